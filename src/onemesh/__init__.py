@@ -1,0 +1,9 @@
+"""Write for one device, run on many, get the same answer.
+
+The public names are listed in `__init__.pyi`. Each is imported at its first use, so that the
+command line starts without torch.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

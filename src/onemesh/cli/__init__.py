@@ -1,0 +1,27 @@
+"""Arguments in, exit code out. Each public module here holds one `command`; none imports torch at its top."""
+
+import importlib
+import pkgutil
+import sys
+
+import click
+
+from onemesh.errors import Error
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="onemesh")
+def onemesh() -> None:
+    """Write for one device, run on many, get the same answer."""
+
+
+def main() -> None:
+    """Run the command that `sys.argv` names."""
+    for module in pkgutil.iter_modules(__path__):
+        if not module.name.startswith("_"):
+            onemesh.add_command(importlib.import_module(f"{__name__}.{module.name}").command)
+    try:
+        onemesh(prog_name="onemesh")
+    except Error as error:
+        click.echo(f"onemesh: {type(error).__name__}: {error}", err=True)
+        sys.exit(2)

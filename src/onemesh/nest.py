@@ -1,0 +1,80 @@
+"""Walk nests of mappings, sequences and dataclasses, keeping their types.
+
+torch's pytree treats every unregistered class as a leaf, among them users' dataclasses and
+tokenizers' `BatchEncoding`, and registering them would change torch for the whole process.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+IsLeaf = Callable[[Any], bool]
+
+
+def children(node: Any) -> dict[Any, Any] | None:
+    """A container's members by key, index or field name; None for anything else."""
+    if isinstance(node, torch.Tensor | torch.Size):
+        return None
+    if isinstance(node, list | tuple):
+        return dict(enumerate(node))
+    if isinstance(node, Mapping):
+        return dict(node.items())
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    return None
+
+
+def rebuild(node: Any, members: dict[Any, Any]) -> Any:
+    """A container like `node` that holds `members`, which has the keys of `children(node)`."""
+    kind = type(node)
+    if kind is dict:
+        return members
+    if isinstance(node, list | tuple):
+        return kind(*members.values()) if hasattr(node, "_fields") else kind(list(members.values()))
+    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
+        return kind(members)
+    twin = copy.copy(node)
+    for key, value in members.items():
+        if isinstance(twin, MutableMapping):
+            twin[key] = value
+        else:
+            object.__setattr__(twin, key, value)  # frozen dataclasses too
+    return twin
+
+
+def map_leaves(function: Callable[[Any], Any], nest: Any, is_leaf: IsLeaf | None = None) -> Any:
+    """`nest` with each leaf replaced by `function(leaf)`. Containers that `is_leaf` accepts are leaves."""
+    members = None if is_leaf and is_leaf(nest) else children(nest)
+    if members is None:
+        return function(nest)
+    return rebuild(nest, {key: map_leaves(function, value, is_leaf) for key, value in members.items()})
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], nest: Any) -> Any:
+    """`nest` with each tensor replaced by `function(tensor)`."""
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, nest)
+
+
+def leaves(nest: Any, is_leaf: IsLeaf | None = None, path: str = "") -> list[tuple[str, Any]]:
+    """Each leaf with its path, such as `['audio'][0]`, in the order of `map_leaves`."""
+    members = None if is_leaf and is_leaf(nest) else children(nest)
+    if members is None:
+        return [(path, nest)]
+    return [pair for key, value in members.items() for pair in leaves(value, is_leaf, f"{path}[{key!r}]")]
+
+
+def tensors(nest: Any) -> list[torch.Tensor]:
+    """The tensors in `nest`, in order."""
+    if isinstance(nest, torch.Tensor):
+        return [nest]
+    members = nest if isinstance(nest, list | tuple) else (children(nest) or {}).values()
+    return [tensor for member in members for tensor in tensors(member)]
+
+
+def with_leaves(nest: Any, values: Iterable[Any], is_leaf: IsLeaf | None = None) -> Any:
+    """`nest` with its leaves replaced by `values`, in order."""
+    supply = iter(values)
+    return map_leaves(lambda _: next(supply), nest, is_leaf)
