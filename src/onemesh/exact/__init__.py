@@ -1,0 +1,1 @@
+"""What makes many ranks equal one device: gradients, random numbers, batch statistics and sharding."""
