@@ -1,0 +1,106 @@
+"""Where a rank's part of a tensor lies in the whole, for any DTensor layout. Calls no other rank."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor, Partial, Placement, Shard
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor.placement_types import _StridedShard
+
+# What the other ranks hold when the first holds the whole value. For the rest (avg, max...) all hold it.
+_NEUTRAL = {"sum": 0, "bxor": 0, "product": 1}
+
+
+class Part(NamedTuple):
+    """A view of local memory that is the block of the whole tensor beginning at index `start`."""
+
+    start: tuple[int, ...]
+    view: torch.Tensor
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """The memory that this rank holds. Unlike `to_local`, this adds nothing to the autograd graph."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def parts(tensor: torch.Tensor) -> list[Part]:
+    """The non-empty blocks that this rank holds: one, but for FSDP over tensor parallelism."""
+    if not isinstance(tensor, DTensor):
+        return [Part((0,) * tensor.ndim, tensor.detach())] if tensor.numel() else []
+    spans = _spans(tensor.shape, tensor.device_mesh, tensor.placements)
+    if spans is None or not all(spans):
+        return []
+    mine = local(tensor).detach()
+    expected = tuple(sum(map(len, along)) for along in spans)
+    if mine.shape != expected:
+        raise ValueError(
+            f"a DTensor of shape {tuple(tensor.shape)} with {tensor.placements} should hold {expected} "
+            f"on this rank, but holds {tuple(mine.shape)}; pass `shape` and `stride` to DTensor.from_local"
+        )
+    if all(len(along) == 1 for along in spans):
+        return [Part(tuple(along[0].start for along in spans), mine)]
+    cuts = [zip(along, itertools.accumulate(map(len, along)), strict=True) for along in spans]
+    return [
+        Part(tuple(span.start for span, _ in cut), mine[tuple(slice(end - len(s), end) for s, end in cut)])
+        for cut in itertools.product(*cuts)
+    ]
+
+
+def neutral(tensor: torch.Tensor) -> int | None:
+    """What this rank must hold, in place of the value, for a partial tensor to reduce to that value."""
+    if isinstance(tensor, DTensor):
+        for index, placement in zip(
+            tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=False
+        ):
+            if index and isinstance(placement, Partial) and placement.reduce_op in _NEUTRAL:
+                return _NEUTRAL[placement.reduce_op]
+    return None
+
+
+def wrap(mine: torch.Tensor, shape: Sequence[int], mesh: Any, placements: Sequence[Placement]) -> DTensor:
+    """A DTensor around `mine`. `from_local` would move offloaded memory to the mesh's device."""
+    strides = [1] * len(shape)
+    for dim in range(len(shape) - 1, 0, -1):
+        strides[dim - 1] = strides[dim] * max(shape[dim], 1)
+    meta = TensorMeta(torch.Size(shape), tuple(strides), mine.dtype)
+    spec = DTensorSpec(mesh, tuple(placements), tensor_meta=meta)
+    # A DTensor takes on the storage offset of what it is made from, and then cannot be deep-copied.
+    tensor = DTensor(mine.as_strided(mine.shape, mine.stride(), 0), spec, requires_grad=False)
+    tensor._local_tensor = mine
+    return tensor
+
+
+def empty_like(tensor: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """An uninitialised tensor with the shape and layout of `tensor`."""
+    mine = torch.empty(local(tensor).shape, dtype=dtype, device=device)
+    if isinstance(tensor, DTensor):
+        return wrap(mine, tensor.shape, tensor.device_mesh, tensor.placements)
+    return mine
+
+
+def _spans(shape: Sequence[int], mesh: Any, placements: Sequence[Placement]) -> list[list[range]] | None:
+    """For each dim, the runs of indices that this rank holds; None if it is outside the mesh."""
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        return None
+    held: list[Any] = [range(length) for length in shape]
+    for index, count, placement in zip(coordinate, mesh.shape, placements, strict=True):
+        if isinstance(placement, _StridedShard):
+            indices = torch.as_tensor(held[placement.dim], dtype=torch.int64, device="cpu")
+            along_first = _StridedShard(0, split_factor=placement.split_factor)
+            held[placement.dim] = along_first._split_tensor(indices, count, with_padding=False)[0][index]
+        elif isinstance(placement, Shard):
+            chunk = -(-len(held[placement.dim]) // count)
+            held[placement.dim] = held[placement.dim][index * chunk : (index + 1) * chunk]
+    return [_runs(indices) for indices in held]
+
+
+def _runs(indices: range | torch.Tensor) -> list[range]:
+    if len(indices) == 0:
+        return []
+    if isinstance(indices, range):
+        return [indices]
+    breaks = (indices.diff() != 1).nonzero().flatten() + 1
+    return [range(int(run[0]), int(run[-1]) + 1) for run in indices.tensor_split(breaks)]

@@ -1,0 +1,48 @@
+"""What checkpoints and averages need to know of a module, and `nn.Module` does not tell in public."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+_WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module)\.")
+
+
+def plain_names(names: Iterable[str]) -> list[str]:
+    """The names without what `torch.compile`, activation checkpointing and DDP add to them."""
+    plain = [_WRAPPERS.sub("", name) for name in names]
+    while plain and all(name.startswith("module.") for name in plain):
+        plain = [name.removeprefix("module.") for name in plain]
+    return plain
+
+
+def persistent_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters and the buffers that `state_dict` holds, each tied one under all of its names."""
+    found: dict[str, torch.Tensor] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                found[f"{path}.{name}" if path else name] = tensor
+    return found
+
+
+def registries(model: nn.Module) -> list[Any]:
+    """Live views of where the model keeps its tensors and submodules: far faster to watch than to walk."""
+    found = (each for m in model.modules() for each in (m._parameters, m._buffers, m._modules))
+    return [registry.values() for registry in found if isinstance(registry, dict)]
+
+
+def customises_loading(model: nn.Module) -> bool:
+    """Whether `load_state_dict` does more to this model than to copy into its tensors."""
+    for module in model.modules():
+        pre_hooks = [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
+        steps = [type(module).load_state_dict, type(module)._load_from_state_dict]
+        for step in (*steps, *pre_hooks, *module._load_state_dict_post_hooks.values()):
+            if not (getattr(step, "__module__", None) or "").startswith(_ONLY_COPY):
+                return True
+    return False
+
+
+_ONLY_COPY = ("torch.nn.modules.", "torch.distributed.fsdp.")

@@ -1,0 +1,73 @@
+"""A save that goes on in a thread, and whose failure is never lost."""
+
+import atexit
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from onemesh.errors import CheckpointError, Error, user_line
+from onemesh.world.group import World
+
+_unclaimed: set["Background"] = set()
+_side_worlds: "weakref.WeakKeyDictionary[World, World]" = weakref.WeakKeyDictionary()
+
+
+def side_world(world: World) -> World:
+    """The same ranks on a group of their own, so that a thread's calls cannot cross the training's."""
+    if world not in _side_worlds:
+        group = dist.new_group(backend="gloo") if world.size > 1 else None
+        _side_worlds[world] = World(world.identity, torch.device("cpu"), tensors=group, host=group)
+    return _side_worlds[world]
+
+
+class Background:
+    """Runs `work` in a thread. If no one calls `finish`, a failure ends the process with status 1."""
+
+    def __init__(self, work: Callable[[], None], what: str, speaks: bool) -> None:
+        self._error: CheckpointError | None = None
+        self._pid = os.getpid()
+        where = user_line()
+
+        def run() -> None:
+            try:
+                work()
+            except Exception as error:
+                reason, hint = (
+                    (error.message, error.hint) if isinstance(error, Error) else (repr(error), None)
+                )
+                message = f"the background save of {what} failed: {reason}"
+                self._error = CheckpointError(message, hint=hint, where=where)
+                self._error.__cause__ = error
+                if speaks:  # at once, since the job may be killed before its next save
+                    print(f"onemesh: {message}", file=sys.stderr, flush=True)
+            else:
+                _unclaimed.discard(self)
+
+        self._thread = threading.Thread(target=run, name="onemesh-save", daemon=False)
+        _unclaimed.add(self)
+        self._thread.start()
+
+    def finish(self) -> None:
+        """Wait for the end, and raise the failure if there was one."""
+        if os.getpid() != self._pid:  # a forked child has neither the thread nor the duty
+            return
+        self._thread.join()
+        _unclaimed.discard(self)
+        if self._error is not None:
+            raise self._error
+
+
+@atexit.register
+def _fail_the_exit() -> None:
+    for each in list(_unclaimed):
+        try:
+            each.finish()
+        except CheckpointError as error:
+            sys.stdout.flush()
+            print(f"onemesh: CheckpointError: {error}", file=sys.stderr, flush=True)
+            os._exit(1)  # an exception from an exit handler would leave the status at 0

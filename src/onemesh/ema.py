@@ -1,0 +1,311 @@
+"""An exponential moving average of a model's weights."""
+
+import contextlib
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, Partial
+
+from onemesh._torch import foreach, local_parts
+from onemesh._torch.local_parts import local
+from onemesh._torch.module_state import persistent_tensors, plain_names, registries
+from onemesh.errors import InvalidArgumentError, ShapeMismatchError, UnimplementedError
+
+# Weights that need a cast or a transfer go in batches of this many elements, to bound the extra memory.
+_BATCH = 1 << 22
+_Pair = tuple[list[torch.Tensor], list[torch.Tensor]]
+
+
+class EMA:
+    """An exponential moving average of a model's weights, starting from those that it has now.
+
+    Averages are float32 or wider, and follow the model when it is moved or sharded. Each rank averages the
+    shards that it holds. Floating-point buffers are averaged too; other buffers are copied.
+
+    Args:
+        model: The model that is being trained.
+        decay: An update is `average += (1 - decay) * (weights - average)`.
+        warmup: Update t, counted from 1, uses `min(decay, (1 + t) / (10 + t))`.
+        every: Only every `every`-th call of `update` makes an update.
+        device: Where to keep the averages, such as `"cpu"`. By default, next to the weights.
+
+    Example:
+        ```python
+        ema = om.EMA(model, decay=0.999)
+        for x, y in data:
+            ...
+            opt.step()
+            ema.update()
+        with ema.applied():
+            evaluate(model)
+        ```
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        decay: float = 0.999,
+        *,
+        warmup: bool = False,
+        every: int = 1,
+        device: torch.device | str | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise InvalidArgumentError(f"EMA needs a torch.nn.Module, but got a {type(model).__name__}")
+        if not isinstance(decay, int | float) or not 0 <= decay <= 1:
+            raise InvalidArgumentError(f"decay must be between 0 and 1, but is {decay!r}")
+        if not isinstance(every, int) or every < 1:
+            raise InvalidArgumentError(f"every must be a whole number of at least 1, but is {every!r}")
+        try:
+            self.device = None if device is None else torch.device(device)
+        except (RuntimeError, TypeError):
+            raise InvalidArgumentError(f"device must be a device such as 'cpu', but is {device!r}") from None
+        self.model, self.decay, self.warmup, self.every = model, decay, warmup, every
+        self._calls = self._updates = 0
+        self._applied = False
+        self._averages: dict[str, torch.Tensor] = {}
+        self._layouts: list[Any] = []
+        self._bind()
+
+    @torch.no_grad()
+    def update(self) -> None:
+        """Move the averages towards the weights. Call it after each optimizer step."""
+        self._refuse_while_applied("update")
+        self._calls += 1
+        if self._calls % self.every:
+            return
+        self._follow()
+        self._updates += 1
+        t = self._updates
+        weight = 1 - (min(self.decay, (1 + t) / (10 + t)) if self.warmup else self.decay)
+        for averages, weights in self._direct:
+            foreach.lerp_(averages, weights, weight)
+        for flat, weights in self._staged:
+            joined = (
+                torch.cat([each.reshape(-1) for each in weights]) if weights[1:] else weights[0].reshape(-1)
+            )
+            flat.lerp_(joined.to(flat.device).to(flat.dtype), weight)
+        for averages, weights in self._copied:
+            foreach.copy_(averages, weights)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[nn.Module]:
+        """Inside this block the model holds the averaged weights; after it, its own again, bit for bit."""
+        self._refuse_while_applied("applied")
+        self._follow()
+        kept = {}
+        for name, weight in self._weights.items():
+            kept[name] = local_parts.empty_like(weight, weight.dtype, local(self._averages[name]).device)
+            _assign(kept[name], weight)
+        self._applied = True
+        try:
+            for name, weight in self._weights.items():
+                _assign(weight, self._averages[name])
+            yield self.model
+        finally:
+            self._applied = False
+            self._follow()
+            for name, weight in self._weights.items():
+                _assign(weight, kept[name])
+
+    def copy_to(self, model: nn.Module) -> None:
+        """Overwrite the weights of `model`: the one that is averaged, or another like it in any layout."""
+        self._follow()
+        _reshard(model.modules())
+        targets = _named(model)
+        averages = {name: self._averages[first] for name, first in self._firsts.items()}
+        _require_alike(averages, targets, "the model")
+        for name, target in targets.items():
+            _assign(target, averages[name])
+
+    def state_dict(self, *, trainable_only: bool = False) -> dict[str, Any]:
+        """The averages by name, sharded like the weights, and the counts of calls and updates.
+
+        Args:
+            trainable_only: Leave out the averages of frozen parameters.
+        """
+        self._follow()
+        frozen = {n for n, w in self._weights.items() if isinstance(w, nn.Parameter) and not w.requires_grad}
+        left_out = frozen if trainable_only else set()
+        averages = {
+            name: self._averages[first] for name, first in self._firsts.items() if first not in left_out
+        }
+        return {
+            "averages": averages,
+            "left_out": [name for name in self._firsts if name not in averages],
+            "calls": self._calls,
+            "updates": self._updates,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` returned, from any layout. Averages left out become the weights."""
+        self._refuse_while_applied("load_state_dict")
+        if absent := sorted({"averages", "left_out", "calls", "updates"} - set(state)):
+            raise InvalidArgumentError(f"expected the state dict of an EMA, but this one lacks {absent}")
+        self._follow()
+        weights = {name: self._weights[first] for name, first in self._firsts.items()}
+        sources = {name: weights[name] for name in state["left_out"] if name in weights} | state["averages"]
+        _require_alike(weights, sources, "the state dict")
+        for name, average in self._averages.items():
+            _assign(average, sources[name])
+        self._calls, self._updates = state["calls"], state["updates"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Views of dicts cannot be copied, and copied views of a buffer may come apart: a copy binds anew.
+        return self.__dict__ | {"_registries": [], "_layouts": []}
+
+    def _refuse_while_applied(self, method: str) -> None:
+        if self._applied:
+            raise InvalidArgumentError(f"`ema.{method}` cannot be called inside `ema.applied()`")
+
+    def _follow(self) -> None:
+        """Notice, in a few microseconds for each hundred tensors, whether the model has changed."""
+        _reshard(self._sharded)
+        members = list(itertools.chain.from_iterable(self._registries))
+        if len(members) == len(self._members) and all(map(operator.is_, members, self._members)):
+            memory = map(local, self._weights.values()) if self._is_global else self._weights.values()
+            if list(map(torch.Tensor.data_ptr, memory)) == self._addresses:
+                return
+        self._bind()
+
+    @torch.no_grad()
+    def _bind(self) -> None:
+        self._sharded = [module for module in self.model.modules() if isinstance(module, FSDPModule)]
+        _reshard(self._sharded)
+        named = _named(self.model)
+        for name, weight in named.items():
+            _require_averageable(name, weight)
+        old = named
+        if self._averages:
+            old = {name: self._averages[first] for name, first in self._firsts.items()}
+            _require_alike(old, named, "the model now")
+        firsts: dict[int, str] = {}
+        self._firsts: dict[str, str] = {name: firsts.setdefault(id(w), name) for name, w in named.items()}
+        self._weights = {name: named[name] for name in firsts.values()}
+        layouts = [(name, w.dtype, local(w).device, _layout(w)) for name, w in self._weights.items()]
+        if layouts != self._layouts:
+            self._allocate(old)
+            self._layouts = layouts
+        self._plan()
+        self._registries = registries(self.model)
+        self._members = list(itertools.chain.from_iterable(self._registries))
+        self._is_global = any(isinstance(weight, DTensor) for weight in self._weights.values())
+        self._addresses = [local(weight).data_ptr() for weight in self._weights.values()]
+
+    def _allocate(self, values: Mapping[str, torch.Tensor]) -> None:
+        """One flat buffer for each device and dtype of the weights, starting from `values`."""
+        groups: dict[tuple[torch.device, torch.dtype], list[str]] = {}
+        for name, weight in self._weights.items():
+            groups.setdefault((local(weight).device, weight.dtype), []).append(name)
+        averages, flats = {}, []
+        for (device, dtype), names in groups.items():
+            wide = torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+            sizes = [local(self._weights[name]).numel() for name in names]
+            with torch.inference_mode(False):  # the model may first be seen to have moved during evaluation
+                flat = torch.empty(sum(sizes), dtype=wide, device=self.device or device)
+                for name, part in zip(names, flat.split(sizes), strict=True):
+                    weight = self._weights[name]
+                    averages[name] = part.view(local(weight).shape)
+                    if isinstance(weight, DTensor):
+                        averages[name] = local_parts.wrap(averages[name], weight.shape, *_layout(weight))
+            flats.append((flat, names))
+        for name in self._weights:
+            _assign(averages[name], values[name])
+        self._averages, self._flats = averages, flats
+
+    def _plan(self) -> None:
+        """Sort the tensors by how they are updated."""
+        self._direct: list[_Pair] = []
+        self._copied: list[_Pair] = []
+        self._staged: list[tuple[torch.Tensor, list[torch.Tensor]]] = []
+        for flat, names in self._flats:
+            averages = [local(self._averages[name]) for name in names]
+            weights = [local(self._weights[name]) for name in names]
+            if not (flat.is_floating_point() or flat.is_complex()):
+                self._copied.append((averages, weights))
+            elif (flat.device, flat.dtype) == (weights[0].device, weights[0].dtype):
+                self._direct.append((averages, weights))
+            else:
+                begin, end, batch = 0, 0, []
+                for index, weight in enumerate(weights, 1):
+                    batch.append(weight)
+                    end += weight.numel()
+                    if index == len(weights) or end - begin + weights[index].numel() > _BATCH:
+                        self._staged.append((flat[begin:end], batch))
+                        begin, batch = end, []
+
+
+def _named(model: nn.Module) -> dict[str, torch.Tensor]:
+    tensors = persistent_tensors(model)
+    return dict(zip(plain_names(tensors), tensors.values(), strict=True))
+
+
+def _reshard(modules: Iterable[nn.Module]) -> None:
+    """After a forward pass FSDP may still hold gathered weights, and would use them again unchanged."""
+    for module in modules:
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def _layout(tensor: torch.Tensor) -> Any:
+    return (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None
+
+
+def _require_averageable(name: str, weight: torch.Tensor) -> None:
+    if nn.parameter.is_lazy(weight) or local(weight).is_meta:
+        raise InvalidArgumentError(
+            f"EMA starts from the model's weights, but {name!r} has no values yet",
+            hint="make the EMA after `run.model`, `run.load_weights` or a lazy module's first forward pass",
+        )
+    placements = weight.placements if isinstance(weight, DTensor) else ()
+    nonlinear = any(isinstance(each, Partial) and each.reduce_op not in ("sum", "avg") for each in placements)
+    if nonlinear or weight.layout != torch.strided:
+        raise UnimplementedError(f"EMA cannot average {name!r}, which is {placements or weight.layout}")
+
+
+def _require_alike(ours: Mapping[str, torch.Tensor], theirs: Mapping[str, torch.Tensor], other: str) -> None:
+    lines = [f"{name!r} is only in the EMA" for name in ours if name not in theirs]
+    for name, tensor in theirs.items():
+        if name not in ours:
+            lines.append(f"{name!r} is only in {other}")
+        elif tensor.shape != ours[name].shape:
+            lines.append(
+                f"{name!r} has shape {tuple(tensor.shape)}, but {tuple(ours[name].shape)} in the EMA"
+            )
+    if lines:
+        more = [f"and {len(lines) - 12} more"] if len(lines) > 12 else []
+        raise ShapeMismatchError(
+            "\n  ".join([f"the EMA and {other} differ:", *lines[:12], *more]),
+            hint="make the EMA once the model has all of its parameters",
+        )
+
+
+@torch.no_grad()
+def _assign(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Copy between any two layouts. Only a DTensor source in another layout needs the other ranks."""
+    if _layout(target) == _layout(source):
+        local(target).copy_(local(source))
+        return
+    whole = _gathered(source) if isinstance(source, DTensor) else source
+    neutral = local_parts.neutral(target)
+    for start, view in local_parts.parts(target):
+        block = whole[tuple(slice(at, at + length) for at, length in zip(start, view.shape, strict=True))]
+        view.copy_(block) if neutral is None else view.fill_(neutral)
+
+
+def _gathered(tensor: DTensor) -> torch.Tensor:
+    mesh = tensor.device_mesh
+    if mesh.get_coordinate() is None:
+        whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=mesh.device_type)
+    else:
+        mine = local(tensor).detach().to(mesh.device_type)
+        whole = local_parts.wrap(mine, tensor.shape, mesh, tensor.placements).full_tensor().contiguous()
+    if mesh.size() < dist.get_world_size():
+        dist.broadcast(whole, int(mesh.mesh.flatten()[0]))
+    return whole
