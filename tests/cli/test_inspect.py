@@ -1,0 +1,50 @@
+import pytest
+import torch
+from checkpoint.support import Net, flip, save, world
+from click.testing import CliRunner
+
+import onemesh as om
+from onemesh.checkpoint import save_weights
+from onemesh.cli.inspect import command
+
+
+def _inspect(*args):
+    result = CliRunner().invoke(command, list(map(str, args)), catch_exceptions=False)
+    return result.exit_code, [" ".join(line.split()) for line in result.output.splitlines()]
+
+
+def test_the_table_shows_each_checkpoint_and_what_the_newest_holds(tmp_path):
+    for step in (1, 2):
+        save(tmp_path, {"model": Net(), "step": step, "[bold]\x1b[2J": "[/red]"})
+    code, lines = _inspect(tmp_path, "--tensors")
+    assert code == 0
+    assert [line.split()[0] for line in lines if line.endswith("complete")] == [
+        "checkpoint-000002",
+        "checkpoint-000001",
+    ]
+    assert "model Net 8 1.4 kB float64" in lines
+    assert "step int 2" in lines
+    assert r"[bold]\x1b[2J str '[/red]'" in lines
+    assert "model/body.0.weight float64 (11, 5) 440 bytes 1" in lines
+
+
+def test_verify_names_a_flipped_byte_and_a_missing_file_shows_without_it(tmp_path):
+    older, newer = (save(tmp_path, {"w": torch.ones(3)}) for _ in range(2))
+    assert _inspect(tmp_path, "--verify")[0] == 0
+    flip(older / "rank-0.safetensors", -1)
+    assert _inspect(tmp_path)[0] == 0
+    code, lines = _inspect(tmp_path, "--verify")
+    assert (code, lines[-1]) == (1, f"{older}/rank-0.safetensors does not match its checksum in 'w'")
+    (newer / "manifest.json").unlink()
+    code, lines = _inspect(newer)
+    assert (code, lines[-1]) == (1, f"{newer}/manifest.json is missing")
+
+
+def test_weights_are_listed_and_a_missing_path_is_an_error(tmp_path):
+    save_weights(world(), Net(), tmp_path)
+    for path in (tmp_path, tmp_path / "model.safetensors"):
+        code, lines = _inspect(path)
+        assert code == 0
+        assert "embed.weight float64 (7, 5) 280 bytes 1" in lines
+    with pytest.raises(om.NotFoundError, match="does not exist"):
+        _inspect(tmp_path / "nothing")
