@@ -42,7 +42,9 @@ def launch(fn: Callable[..., T], n: int, *args: Any) -> list[T]:
                     Path(folder, str(rank)).write_bytes(cloudpickle.dumps(fn(*args)))
                     status = 0
                 except BaseException:
-                    Path(folder, f"error-{time.time_ns()}").write_text(f"rank {rank}: {traceback.format_exc()}")
+                    Path(folder, f"error-{time.time_ns()}").write_text(
+                        f"rank {rank}: {traceback.format_exc()}"
+                    )
                 finally:
                     sys.stdout.flush()
                     sys.stderr.flush()
@@ -60,7 +62,9 @@ def launch(fn: Callable[..., T], n: int, *args: Any) -> list[T]:
                         rank = pids.pop(pid)
                         if status:
                             errors = sorted(Path(folder).glob("error-*"))
-                            raise RankError(errors[0].read_text() if errors else f"rank {rank} died: {status}")
+                            raise RankError(
+                                errors[0].read_text() if errors else f"rank {rank} died: {status}"
+                            )
         finally:
             for pid in pids:
                 with contextlib.suppress(OSError):

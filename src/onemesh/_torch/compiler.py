@@ -1,0 +1,31 @@
+"""Keep `torch.compile` out of our own functions."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
+    """`torch.compiler.disable`, without its second of imports in a script that compiles nothing."""
+    disabled = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if torch.compiler.is_compiling() or "torch._dynamo" in sys.modules:
+            return disabled(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return call
+
+
+def unwrap(module: torch.nn.Module) -> torch.nn.Module:
+    """The module that `torch.compile` wrapped, or `module` itself."""
+    if type(module).__name__ == "OptimizedModule":
+        return module.get_submodule("_orig_mod")
+    return module

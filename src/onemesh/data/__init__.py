@@ -1,0 +1,1 @@
+"""Global batches, and each rank's share of them."""

@@ -1,0 +1,82 @@
+"""Which rows a rank holds, and how to cut them out of a collated batch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from onemesh import nest
+from onemesh.errors import InvalidArgumentError, ShapeMismatchError
+
+
+def share(rows: int, rank: int, world_size: int) -> range:
+    """The rows of a global batch that `rank` holds. The first ranks take one more where some are over."""
+    each, over = divmod(rows, world_size)
+    return range(rank * each + min(rank, over), (rank + 1) * each + min(rank + 1, over))
+
+
+def or_filler(rows: range) -> range:
+    """`rows`, or the first row of the batch as a filler if there are none."""
+    return rows or range(1)
+
+
+def _is_array(node: Any) -> bool:
+    return isinstance(node, torch.Tensor | np.ndarray) and node.ndim > 0
+
+
+def _arrays(node: Any) -> list[Any]:
+    return [leaf for _, leaf in nest.leaves(node) if _is_array(leaf)]
+
+
+def count(batch: Any) -> int:
+    """The rows in a collated batch: the length of its first field, looking at the outermost ones first."""
+    level = [batch]
+    while level:
+        for node in level:
+            if _is_array(node):
+                return len(node)
+        for node in level:
+            plain = isinstance(node, list) and not _arrays(node)
+            if plain or (isinstance(node, tuple) and node and all(isinstance(e, str) for e in node)):
+                return len(node)
+        inner = [child for node in level for child in (nest.children(node) or {}).values()]
+        lists = [node for node in level if isinstance(node, list) and node is not batch]
+        if lists and len({len(array) for array in _arrays(lists[0])}) > 1:
+            return len(lists[0])
+        level = inner
+    raise InvalidArgumentError(
+        f"expected a batch with rows, but this {type(batch).__name__} holds no tensor, array or list",
+        hint="pass tensors whose dim 0 holds the rows, alone or in a tuple, dict or dataclass",
+    )
+
+
+def take(batch: Any, total: int, rows: range, path: str = "") -> Any:
+    """`rows` of a collated batch of `total` rows. Single values, such as mixup's lambda, stay whole."""
+    cut = slice(rows.start, rows.stop)
+    if _is_array(batch):
+        if len(batch) == total:
+            return batch[cut]
+        if len(batch) == 1:
+            return batch
+        raise ShapeMismatchError(
+            f"expected {total} rows on dim 0, but batch{path} has the shape {list(batch.shape)}",
+            hint="put rows on dim 0 (transpose time-first data afterwards); keep shared tensors out of the batch",
+        )
+    members = nest.children(batch)
+    if members is None:
+        return batch
+    if type(batch) in (list, tuple) and len(batch) == total and _has_entry_per_row(batch, total):
+        return batch[cut]
+    parts = {name: take(member, total, rows, f"{path}[{name!r}]") for name, member in members.items()}
+    return nest.rebuild(batch, parts)
+
+
+def _has_entry_per_row(sequence: Any, total: int) -> bool:
+    """Whether a sequence of `total` entries lists rows, and not fields that are as many by chance."""
+    if any(_is_array(entry) and len(entry) == total for entry in sequence):
+        return all(_is_array(entry) for entry in sequence) and any(len(e) not in (1, total) for e in sequence)
+    arrays = _arrays(sequence)
+    if arrays:
+        fields = isinstance(sequence, tuple) and len({type(entry) for entry in sequence}) > 1
+        return not fields and any(len(array) != total for array in arrays)
+    return isinstance(sequence, list) or all(isinstance(entry, str | bytes) for entry in sequence)

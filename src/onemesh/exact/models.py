@@ -1,0 +1,164 @@
+"""The models that a Run has placed, and which of their parameters it keeps equal."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from onemesh._torch import compiler
+from onemesh.errors import InvalidArgumentError
+from onemesh.exact import buckets, forward, materialize, replicas
+from onemesh.step import Step
+
+if TYPE_CHECKING:
+    from onemesh.exact.sharding import Shards
+
+
+class Placed:
+    """One placed model. It holds its parameters weakly, so a model that the script drops is freed."""
+
+    def __init__(self, module: nn.Module, named: dict[str, nn.Parameter], shards: "Shards | None") -> None:
+        self.module, self.shards = weakref.ref(module), shards
+        self.names = list(named)
+        self.references = [weakref.ref(parameter) for parameter in named.values()]
+        sparse = {
+            id(m.weight)
+            for m in module.modules()
+            if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse
+        }
+        self._kinds = [
+            "shard" if replicas.is_shard(p) else "sparse" if id(p) in sparse else "dense"
+            for p in named.values()
+        ]
+        self._form: list[Any] = [_form(parameter) for parameter in named.values()]
+        self.verified = self._form
+        self.trains = False
+        self._plan()
+
+    def parameters(self) -> list[Any]:
+        """The parameters by place; None for one that is gone."""
+        return [reference() for reference in self.references]
+
+    def refresh(self) -> list[Any]:
+        """`parameters()`, after following any freezing, unfreezing or change of dtype."""
+        parameters = self.parameters()
+        form = [old if p is None else _form(p) for p, old in zip(parameters, self._form, strict=True)]
+        if form != self._form:
+            self._form = form
+            self._plan()
+        return parameters
+
+    def verify(self, step: Step) -> None:
+        """After a change of plan, check that all ranks made the same one."""
+        if self.verified is not self._form:
+            entries = [
+                f"{'a trained' if trained else 'a frozen'} {name} in {dtype}"
+                for name, (trained, dtype, _) in zip(self.names, self._form, strict=True)
+            ]
+            hint = "freeze, unfreeze and convert parameters on all ranks alike"
+            replicas.require_same(step.world, entries, "all ranks must train the same parameters", hint)
+            self.verified = self._form
+
+    def _plan(self) -> None:
+        self.trained = [place for place, (trained, _, _) in enumerate(self._form) if trained]
+        self.trains = self.trains or bool(self.trained)
+        self.sparse = [place for place in self.trained if self._kinds[place] == "sparse"]
+        self.dtypes = {self._form[place][1] for place in self.trained}
+        dense = [place for place in self.trained if self._kinds[place] == "dense"]
+        self.buckets = buckets.plan([(place, self._form[place][2], self._form[place][1]) for place in dense])
+
+
+def _form(parameter: torch.Tensor) -> tuple[bool, torch.dtype, int]:
+    return parameter.requires_grad, parameter.dtype, parameter.numel()
+
+
+class Models:
+    """`run.model`. `arrived` is called with each parameter that gets a gradient."""
+
+    def __init__(self, step: Step, arrived: Callable[[torch.Tensor], None]) -> None:
+        self._step, self._arrived = step, arrived
+        self.placed: list[Placed] = []
+        self.names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        self._owners: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
+        self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._handles: list[Any] = []
+
+    def live(self) -> list[nn.Module]:
+        return [module for placed in self.placed if (module := placed.module()) is not None]
+
+    def owner(self, tensor: torch.Tensor) -> int | None:
+        """The number of the placed model that a parameter belongs to."""
+        reference, number = self._owners.get(id(tensor), (None, None))
+        return number if reference is not None and reference() is tensor else None
+
+    def place(self, given: nn.Module, shard: bool | Sequence[type[nn.Module]]) -> None:
+        if not isinstance(given, nn.Module):
+            raise InvalidArgumentError(
+                f"run.model takes a torch.nn.Module, not a {type(given).__name__}",
+                hint="put a lone parameter into one: `run.model(nn.ParameterList([scale]))`",
+            )
+        step, module = self._step, compiler.unwrap(given)
+        _refuse_unfit(module)
+        known = [number for number, placed in enumerate(self.placed) if placed.module() is module]
+        shards = self.placed[known[0]].shards if known else None
+        if step.world.size > 1:
+            entries = [f"{name} {list(t.shape)} in {t.dtype}" for name, t in _stored(module)]
+            entries += [f"a frozen {name}" for name, p in module.named_parameters() if not p.requires_grad]
+            hint = "build the model from the same settings on every rank"
+            replicas.require_same(step.world, entries, "all ranks must pass run.model the same model", hint)
+        if shard is not False and shards is None:
+            from onemesh.exact import sharding  # FSDP takes a second to import
+
+            shards = sharding.shard(step, module, shard, self._watch)
+        else:
+            materialize.to_device(step, module)
+        if module not in self._hooked:
+            self._hooked.add(module)
+            self._handles += forward.attach(module)
+        if not step.alone:
+            self._register(module, known[0] if known else len(self.placed), shards)
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def _register(self, module: nn.Module, number: int, shards: "Shards | None") -> None:
+        named = {name: p for name, p in module.named_parameters() if self.owner(p) in (None, number)}
+        self.placed[number : number + 1] = [Placed(module, named, shards)]
+        for parameter in named.values():
+            self._watch(parameter, number)
+        for name, member in module.named_modules():
+            self.names.setdefault(member, f"{number} {name.replace('_orig_mod.', '')}")
+
+    def _watch(
+        self, parameter: torch.Tensor, number: int | None = None, owner: nn.Module | None = None
+    ) -> None:
+        """Hear of a parameter's gradients, also if it is frozen now and unfrozen later."""
+        if self.owner(parameter) is not None:
+            return
+        if number is None:
+            number = next(n for n, placed in enumerate(self.placed) if placed.module() is owner)
+        self._owners[id(parameter)] = weakref.ref(parameter), number
+        if (parameter.is_floating_point() or parameter.is_complex()) and not replicas.is_shard(parameter):
+            trained = parameter.requires_grad
+            self._handles.append(parameter.requires_grad_().register_post_accumulate_grad_hook(self._arrived))
+            parameter.requires_grad_(trained)
+
+
+def _stored(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    return [*module.named_parameters(), *module.named_buffers()]
+
+
+def _refuse_unfit(module: nn.Module) -> None:
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        raise InvalidArgumentError(
+            f"run.model takes the plain model, not a {type(module).__name__}", hint="drop the wrapper"
+        )
+    for name, tensor in _stored(module):
+        if nn.parameter.is_lazy(tensor):
+            raise InvalidArgumentError(
+                f"run.model needs every shape, but {name} belongs to a lazy module that has not run",
+                hint="call the model once on an example before run.model",
+            )

@@ -1,0 +1,330 @@
+"""`om.Run`: the front of the library. Each member hands its work to the module that does it."""
+
+import atexit
+import contextlib
+import numbers
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from onemesh import devices, generators
+from onemesh import step as steps
+from onemesh.collectives import blocks, gather, reduce, weights
+from onemesh.data import arguments, split
+from onemesh.data.loader import Loader
+from onemesh.devices import Device, Precision
+from onemesh.errors import InvalidArgumentError, by_rank
+from onemesh.exact import optimizers, replicas
+from onemesh.exact.backward import Backward
+from onemesh.nest import map_tensors
+from onemesh.step import Batch, Step
+from onemesh.world.join import join
+
+M = TypeVar("M", bound=nn.Module)
+T = TypeVar("T")
+
+_current: "Run | None" = None
+
+
+class Run:
+    """One training run, on however many ranks the script was started with.
+
+    One Run is active in a process. `close()`, the end of its `with` block or a new Run undoes all that
+    it changed in torch.
+
+    Args:
+        seed: Seeds torch, NumPy and `random`, alike on all ranks.
+        device: `auto`, `cpu`, `cuda` or an `om.Device`.
+        precision: `fp32` (no autocast), `bf16`, or `fp16` (also spelled `amp`).
+        exact: False gives up the parts of exactness that cost speed: random numbers keyed by row, and
+            batch statistics across ranks.
+        timeout: Seconds after which ranks that wait for an idle one end the job.
+
+    Example:
+        ```py
+        run = om.Run(seed=0)
+        model = run.model(Net())
+        opt = torch.optim.AdamW(model.parameters())
+        for x, y in run.loader(train_set, batch_size=64, shuffle=True):
+            opt.zero_grad()
+            run.backward(F.cross_entropy(model(x), y))
+            opt.step()
+        ```
+    """
+
+    def __init__(
+        self,
+        *,
+        seed: int = 0,
+        device: Device | torch.device | str = "auto",
+        precision: Precision | str = "fp32",
+        exact: bool = True,
+        timeout: float = 600,
+    ) -> None:
+        global _current
+        precision = Precision(precision)
+        if not isinstance(seed, numbers.Integral) or not 0 <= seed < 2**64:
+            raise InvalidArgumentError(f"seed must be an integer from 0 to 2**64 - 1, not {seed!r}")
+        if not isinstance(timeout, numbers.Real) or not timeout > 0:
+            raise InvalidArgumentError(f"timeout must be a positive number of seconds, not {timeout!r}")
+        chosen = devices.choose(device)
+        if _current is not None:
+            _current.close()
+        world = join(chosen.device, chosen.dist_backend, timeout)
+        settings = {"seed": int(seed), "precision": precision.value, "exact": bool(exact)}
+        _require_same(world.exchange(settings, "Run"))
+        torch.manual_seed(seed)
+        generators.seed_host(int(seed))
+        self._state = step = Step(world, chosen, precision, int(seed), bool(exact))
+        self._later = weights.Later()
+        self._backward = Backward(step, self._later, self._after_backward)
+        self._models = self._backward.models
+        self._splitter = split.Splitter()
+        self._undo = contextlib.ExitStack()
+        self._undo.callback(self._models.close)
+        self._undo.callback(optimizers.attach(step, self._backward).remove)
+        self._undo.callback(atexit.unregister, atexit.register(self.close))
+        _current, steps.active = self, step
+
+    def close(self) -> None:
+        """Finish pending work, and undo all that this Run changed in torch. Models keep their weights."""
+        global _current
+        if _current is self:
+            try:
+                self._later.settle()
+            finally:
+                _current = steps.active = None
+                self._undo.close()
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Run(rank {self.rank} of {self.world_size}, {self.device}, {self.precision})"
+
+    def _require_open(self) -> None:
+        if _current is not self:
+            raise InvalidArgumentError(
+                "this Run is closed",
+                hint="`close()`, the end of its `with` block and a new Run each close it",
+            )
+
+    @property
+    def _step(self) -> Step:
+        self._require_open()
+        return self._state
+
+    @property
+    def rank(self) -> int:
+        """This process's number among all ranks."""
+        return self._state.world.rank
+
+    @property
+    def local_rank(self) -> int:
+        """This process's number among the ranks of its machine."""
+        return self._state.world.identity.local_rank
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks; 1 under `alone`."""
+        return self._state.world.size
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is rank 0."""
+        return self.rank == 0
+
+    @property
+    def device(self) -> torch.device:
+        """This rank's device. A GPU is made current, so a bare `.cuda()` lands on it."""
+        return self._state.world.device
+
+    @property
+    def precision(self) -> Precision:
+        """The precision of placed models' forward passes."""
+        return self._state.precision
+
+    @property
+    def batch(self) -> Batch | None:
+        """The batch that a loader, `split` or `microbatches` gave last, or None outside their loops."""
+        return self._state.batch
+
+    def model(self, module: M, *, shard: bool | Sequence[type[nn.Module]] = False) -> M:
+        """Place a model: the same object, on the device, with rank 0's weights.
+
+        Call it for each model, before making its optimizer, and again after adding parameters.
+
+        Args:
+            module: The model. One built on the `meta` device gets storage and initial values.
+            shard: True, or a list of block classes, divides the weights among the ranks with FSDP2.
+        """
+        self._models.place(module, shard)
+        return module
+
+    def loader(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        *,
+        shuffle: bool = False,
+        whole_batch: bool = False,
+        **dataloader_args: Any,
+    ) -> Loader:
+        """A loader that gives each rank its share of every global batch, on its device.
+
+        Args:
+            dataset: A data set, a `DataLoader`, an iterable, or a function that makes an iterable.
+            batch_size: Rows over all ranks. None for a stream that yields whole batches.
+            shuffle: Whether each epoch has an order of its own, which the seed sets.
+            whole_batch: Collate the global batch and then slice it, for a collate function that mixes rows
+                or a model whose result depends on the padded length.
+            **dataloader_args: As for `DataLoader`. A `sampler` or `batch_sampler` describes global batches.
+        """
+        return Loader(self._step, arguments.plan(dataset, batch_size, shuffle, dataloader_args), whole_batch)
+
+    def split(self, batch: Any) -> Any:
+        """This rank's share of a global batch that no loader made. It becomes the current batch.
+
+        Args:
+            batch: The same global batch on every rank, or a function that makes it.
+        """
+        return self._splitter(self._step, batch)
+
+    def microbatches(self, batch: T, size: int) -> Iterator[T]:
+        """Parts of at most `size` of this rank's rows, for gradient accumulation.
+
+        Call `backward` once per part, on the part's undivided mean. The last call reduces the whole batch's
+        gradient and returns its loss; the others return their part's.
+        """
+        step = self._step
+        step.forbid_in_part("run.microbatches")
+        if not isinstance(size, numbers.Integral) or size < 1:
+            raise InvalidArgumentError(f"the size of a microbatch must be a positive integer, not {size!r}")
+        even = any(placed.shards for placed in self._models.placed)
+        return split.microbatches(step, batch, size, even, self._backward.abandon)
+
+    def backward(
+        self,
+        loss: torch.Tensor,
+        weight: float | torch.Tensor | None = None,
+        *,
+        inputs: torch.Tensor | Sequence[torch.Tensor] | None = None,
+        retain_graph: bool = False,
+    ) -> torch.Tensor:
+        """Add to `.grad` the gradient of the mean loss over all ranks' items.
+
+        Args:
+            loss: This rank's mean over `weight` items.
+            weight: By default this rank's rows; pass the token count for a mean over tokens.
+            inputs: As for `Tensor.backward`.
+            retain_graph: As for `Tensor.backward`.
+
+        Returns:
+            The mean over all ranks' items, detached.
+        """
+        self._require_open()
+        return self._backward(loss, weight, inputs, retain_graph)
+
+    def mean(self, x: T, weight: float | torch.Tensor | None = None) -> T:
+        """The elementwise mean over ranks of a tensor, a number or a nest, weighed as in `backward`."""
+        result: T = reduce.mean(self._step, x, weight, self._later)
+        return result
+
+    def sum(self, x: T) -> T:
+        """The elementwise sum over ranks of a tensor, a number or a nest. Fillers are left out."""
+        result: T = reduce.total(self._step, x)
+        return result
+
+    def gather(self, x: Any, *, pad_value: float = 0) -> Any:
+        """All ranks' rows, in the order of the global batch, on every rank.
+
+        Tensors and arrays are joined on dim 0, and padded with `pad_value` on the other dims. Lists without
+        tensors, and tuples of strings, are joined. Numbers and 0-dim tensors are stacked by rank. Other
+        lists, tuples, mappings and dataclasses are walked, and keep their type.
+        """
+        return gather.gather(self._step, x, pad_value)
+
+    def broadcast(self, obj: T) -> T:
+        """Rank 0's object, on every rank."""
+        result: T = blocks.broadcast(self._step, obj)
+        return result
+
+    def barrier(self) -> None:
+        """Wait until all ranks are here."""
+        self._step.world.barrier("barrier")
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """`print`, on rank 0 alone."""
+        if self.is_main:
+            print(*args, **{"flush": True, **kwargs})
+
+    def main_first(self) -> AbstractContextManager[None]:
+        """A block that rank 0 runs before the others do: for downloads and caches."""
+        return blocks.main_first(self._step)
+
+    def alone(self) -> AbstractContextManager[None]:
+        """A block for work that one rank does by itself: a world of one, with whole batches.
+
+        Random state, buffers and loaders' positions are as before when it ends.
+        """
+        return blocks.alone(self._step, self._models.live())
+
+    def together(self) -> AbstractContextManager[None]:
+        """A block whose exception on any rank is raised on all, so that all can catch it and go on."""
+        return blocks.together(self._step)
+
+    def using(self, batch: Batch | None) -> AbstractContextManager[None]:
+        """A block in which an earlier value of `run.batch`, or None, is the current batch."""
+        if batch is not None and not isinstance(batch, Batch):
+            raise InvalidArgumentError(
+                f"run.using takes a value of `run.batch`, or None, not a {type(batch).__name__}",
+                hint="keep `batch = run.batch` right after the loader has given the rows",
+            )
+        return self._step.using(batch)
+
+    def to_device(self, nest: T) -> T:
+        """A nest with all its tensors on this rank's device."""
+        result: T = map_tensors(self._state.device.tensor_to_device, nest)
+        return result
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """Autocast to the Run's precision, for work outside a placed model's forward."""
+        return self._state.device.precision_context(self.precision)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The run's own state, which checkpoints include: generators, counters and the loss scale."""
+        step = self._step
+        return {
+            "seed": step.seed,
+            "counts": dict(step.counts),
+            "generators": generators.state_dict(step.device),
+            "scaler": self._backward.scaler.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` gave."""
+        step = self._step
+        step.seed = state["seed"]
+        step.counts.update(state["counts"])
+        generators.load_state_dict(step.device, state["generators"])
+        self._backward.scaler.load_state_dict(state["scaler"])
+
+    def _after_backward(self, check: bool) -> None:
+        if check:
+            replicas.compare(self._state, self._models.live(), None)
+
+
+def _require_same(everyone: list[dict[str, Any]]) -> None:
+    for name in everyone[0]:
+        values = [settings[name] for settings in everyone]
+        if len(set(values)) > 1:
+            raise InvalidArgumentError(
+                f"all ranks must pass om.Run the same {name}, but it is {by_rank(values)}",
+                hint="ranks draw different numbers for their rows from one seed" if name == "seed" else None,
+            )
