@@ -1,74 +1,59 @@
 """Run a function on several ranks, from Python."""
 
-import contextlib
-import os
-import pickle
-import signal
-import socket
-import sys
-import tempfile
-import time
-import traceback
+import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
-import cloudpickle
-
-from onemesh.errors import RankError
+from onemesh.errors import HangError, InvalidArgumentError, RankError
+from onemesh.launcher.job import run_work
+from onemesh.launcher.options import Options
 
 T = TypeVar("T")
 
 
-def launch(fn: Callable[..., T], n: int, *args: Any) -> list[T]:
-    """Call `fn(*args)` on `n` ranks and return their results, in rank order."""
-    import torch.distributed as dist
+class RankHangError(RankError, HangError):
+    """The ranks of `launch` waited for each other. Either base catches it."""
 
-    with tempfile.TemporaryDirectory() as folder:
-        listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
-        port = listener.getsockname()[1]
-        sys.stdout.flush()
-        sys.stderr.flush()
-        pids = {}
-        for rank in range(n):
-            pid = os.fork()
-            if pid == 0:
-                status = 1
-                try:
-                    listener.close()
-                    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(n))
-                    os.environ.update(LOCAL_WORLD_SIZE=str(n), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-                    os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", GLOO_SOCKET_IFNAME="lo")
-                    Path(folder, str(rank)).write_bytes(cloudpickle.dumps(fn(*args)))
-                    status = 0
-                except BaseException:
-                    Path(folder, f"error-{time.time_ns()}").write_text(
-                        f"rank {rank}: {traceback.format_exc()}"
-                    )
-                finally:
-                    sys.stdout.flush()
-                    sys.stderr.flush()
-                    os._exit(status)
-            pids[pid] = rank
-        store = dist.TCPStore(
-            "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+
+def launch(fn: Callable[..., T], n: int, *args: Any, timeout: float | None = None) -> list[T]:
+    """Call `fn(*args)` on `n` ranks of this machine, and return their results in rank order.
+
+    It works in a notebook, and `fn` may be a closure. The ranks are forked from this process. Where that is
+    not safe (CUDA or a process group has been started), they come from a new interpreter, and `fn` and `args`
+    travel by cloudpickle.
+
+    Args:
+        fn: What each rank does; it usually begins with `om.Run()`. Its result must pickle.
+        n: The number of ranks.
+        *args: Passed to `fn`.
+        timeout: Seconds after which a job in which no rank works is ended. By default, that of its `Run`.
+
+    Returns:
+        Each rank's result.
+
+    Raises:
+        RankError: A rank failed. Its text is the one report, and its `__cause__` the first cause's exception.
+            If the ranks waited for each other, it is a `HangError` too.
+
+    Example:
+        ```python
+        def total():
+            run = om.Run()
+            return run.sum(run.rank)
+
+        om.launch(total, 3)  # [3, 3, 3]
+        ```
+    """
+    from onemesh.launcher.rank import Work
+
+    if not callable(fn):
+        raise InvalidArgumentError(
+            f"launch needs a function to call, but got {fn!r}", hint="write `launch(fn, n)`"
         )
-        try:
-            while pids:
-                time.sleep(0.01)
-                for pid in list(pids):
-                    done, status = os.waitpid(pid, os.WNOHANG)
-                    if done:
-                        rank = pids.pop(pid)
-                        if status:
-                            errors = sorted(Path(folder).glob("error-*"))
-                            raise RankError(
-                                errors[0].read_text() if errors else f"rank {rank} died: {status}"
-                            )
-        finally:
-            for pid in pids:
-                with contextlib.suppress(OSError):
-                    os.kill(pid, signal.SIGKILL)
-                    os.waitpid(pid, 0)
-            del store
-        return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(n)]
+    outcome = run_work(Work(functools.partial(fn, *args)), Options(n, timeout=timeout), ["onemesh.run"])
+    if outcome.ok:
+        return outcome.results
+    cause = outcome.results[outcome.rank]
+    kind = RankHangError if outcome.hang else RankError
+    error = kind(outcome.report.removeprefix("onemesh: "), rank=outcome.rank, where="")
+    raise error from cause if isinstance(cause, BaseException) else None

@@ -1,9 +1,16 @@
 """The one gate that all our calls to other ranks pass: it records each call's kind, number and line."""
 
+from collections import deque
 from collections.abc import Sequence
 from types import TracebackType
 
 from onemesh.errors import user_frame
+
+# A GPU rank runs ahead of its collectives, so the call that went wrong may not be its last.
+_REMEMBERED = 64
+
+Members = tuple[int, ...] | None
+Line = tuple[str, int] | None
 
 
 class Call:
@@ -12,12 +19,14 @@ class Call:
     A call that is started now and awaited later is opened at its start and entered at the wait.
     """
 
-    __slots__ = ("cause", "gate", "kind", "line", "number")
+    __slots__ = ("cause", "gate", "kind", "line", "members", "number")
 
-    def __init__(self, gate: "Gate", kind: str, cause: BaseException | None, number: int) -> None:
-        self.gate, self.kind, self.cause, self.number = gate, kind, cause, number
+    def __init__(
+        self, gate: "Gate", kind: str, cause: BaseException | None, number: int, members: Members = None
+    ) -> None:
+        self.gate, self.kind, self.cause, self.number, self.members = gate, kind, cause, number, members
         frame = user_frame()
-        self.line = (frame.f_code.co_filename, frame.f_lineno) if frame else None
+        self.line: Line = (frame.f_code.co_filename, frame.f_lineno) if frame else None
 
     def __enter__(self) -> "Call":
         self.gate.waiting = self
@@ -30,14 +39,23 @@ class Call:
 
 
 class Gate:
-    """Numbers this rank's calls. Ranks that are in step give the same number to the same kind."""
+    """Numbers this rank's calls. Ranks that are in step give the same number to the same kind.
+
+    Attributes:
+        counts: How many calls were opened among each set of ranks; None stands for all ranks.
+        recent: The members, number, kind and line of the last calls.
+        waiting: The call that this rank waits in.
+    """
 
     def __init__(self) -> None:
-        self.counts: dict[tuple[int, ...] | None, int] = {}
+        self.counts: dict[Members, int] = {}
+        self.recent: deque[tuple[Members, int, str, Line]] = deque(maxlen=_REMEMBERED)
         self.waiting: Call | None = None
 
     def open(self, kind: str, cause: BaseException | None = None, ranks: Sequence[int] | None = None) -> Call:
         """Record the next call among `ranks` (default: all). `cause` is the exception that led here."""
         members = None if ranks is None else tuple(sorted(ranks))
         number = self.counts[members] = self.counts.get(members, 0) + 1
-        return Call(self, kind, cause, number)
+        call = Call(self, kind, cause, number, members)
+        self.recent.append((members, number, kind, call.line))
+        return call

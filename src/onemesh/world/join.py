@@ -1,46 +1,70 @@
 """Join the job's other ranks, or adopt the process group that the script made."""
 
-import datetime
+import os
 
 import torch
 import torch.distributed as dist
 
+from onemesh._torch.store import default_store
 from onemesh.errors import set_rank
+from onemesh.world import meeting, versions, watch
 from onemesh.world.environment import Identity, identity
-from onemesh.world.gate import Gate
 from onemesh.world.group import World
+from onemesh.world.peers import Peers
+from onemesh.world.status import DEFAULT_TIMEOUT
+from onemesh.world.store import FOREVER
 
 _world: World | None = None
+_default_group: object = None
 
 
 def who() -> Identity:
     """This process's place in the job, without joining it."""
     found = identity()
     if dist.is_initialized() and (dist.get_rank(), dist.get_world_size()) != (found.rank, found.size):
-        return Identity(dist.get_rank(), dist.get_world_size(), dist.get_rank(), dist.get_world_size())
+        rank, size = dist.get_rank(), dist.get_world_size()
+        return Identity(rank, size, int(os.environ.get("LOCAL_RANK", rank)), size)
     return found
 
 
-def join(device: torch.device, backend: str, timeout: float = 600) -> World:
+def join(device: torch.device, backend: str, timeout: float = DEFAULT_TIMEOUT) -> World:
     """The world of all ranks, whose tensors live on `device`. A world of one makes no process group.
 
-    The groups last as long as the process, so a later call costs nothing.
+    The groups last as long as the default one, so a later call costs nothing. They have no timeout of their
+    own: the job ends when no rank has worked for `timeout` seconds.
     """
-    global _world
+    global _world, _default_group
     me = who()
     set_rank(me.rank)
+    if watching := watch.current():
+        watching.status.timeout = timeout
     if me.size == 1:
         return World(me, device)
-    if _world is None or _world.device != device:
-        limit = datetime.timedelta(seconds=timeout)
-        if not dist.is_initialized():
-            dist.init_process_group(backend, timeout=limit)
-        _world = World(
-            me,
-            device,
-            tensors=dist.new_group(backend=backend, timeout=limit),
-            host=dist.new_group(backend="gloo", timeout=limit),
-            store=dist.distributed_c10d._get_default_store(),
-            gate=Gate(),
-        )
+    if _world is None or _world.device != device or _default_group is not dist.group.WORLD:
+        _world = _join(me, device, backend, timeout)
+        _default_group = dist.group.WORLD
     return _world
+
+
+def _join(me: Identity, device: torch.device, backend: str, timeout: float) -> World:
+    adopted = dist.is_initialized()
+    store = default_store() if adopted else meeting.open_store(me, timeout)
+    watching, peers = watch.current(), None
+    if watching is None:
+        store = meeting.meet(store, me, timeout)
+        peers = Peers(store, me)
+        watching = peers.watch
+        watching.status.timeout = timeout
+    call = watching.gate.open("om.Run()")
+    store = dist.PrefixStore(f"onemesh/world/{call.number}", store)
+    with call:
+        versions.compare(store, me.rank, me.size, [me.rank])
+        if not adopted:
+            dist.init_process_group(backend, store=store, rank=me.rank, world_size=me.size, timeout=FOREVER)
+        if peers:
+            peers.hook()
+        tensors = dist.new_group(backend=backend, timeout=FOREVER)
+        host = dist.new_group(backend="gloo", timeout=FOREVER)
+    world = World(me, device, tensors=tensors, host=host, store=store, gate=watching.gate)
+    world.barrier("om.Run()")  # a rank that ends at once would break the connections that others still make
+    return world

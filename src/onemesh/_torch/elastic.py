@@ -1,0 +1,95 @@
+"""torch elastic's agent loop and rendezvous, behind hooks of our own."""
+
+import abc
+import datetime
+import os
+import signal
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.elastic.agent.server.api import (
+    RunResult,
+    SimpleElasticAgent,
+    WorkerGroup,
+    WorkerSpec,
+    WorkerState,
+)
+from torch.distributed.elastic.events import Event, EventSource
+from torch.distributed.elastic.rendezvous import RendezvousHandler
+from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
+    DynamicRendezvousHandler,
+    RendezvousTimeout,
+)
+
+
+class ElasticLoop(SimpleElasticAgent):
+    """Elastic's loop: meet, number the ranks, start them, watch, and start again when the handler says so."""
+
+    def __init__(self, handler: RendezvousHandler, n: int) -> None:
+        # `poll` does the waiting. Whether to restart is decided once for all machines, not by each agent.
+        super().__init__(
+            WorkerSpec("rank", n, handler, entrypoint="rank", max_restarts=0, monitor_interval=1e-6)
+        )
+
+    @abc.abstractmethod
+    def start(self, group: WorkerGroup) -> None:
+        """Start this machine's ranks."""
+
+    @abc.abstractmethod
+    def poll(self) -> bool:
+        """Watch the ranks for a moment. False once the job is over."""
+
+    @abc.abstractmethod
+    def stop(self) -> None:
+        """End the ranks, if any run."""
+
+    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        self.start(worker_group)
+        return {}
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        return RunResult(WorkerState.HEALTHY if self.poll() else WorkerState.FAILED)
+
+    def _stop_workers(self, worker_group: WorkerGroup, *args: Any, **kwargs: Any) -> None:
+        self.stop()
+
+    def _shutdown(self, death_sig: signal.Signals = signal.SIGTERM, *args: Any, **kwargs: Any) -> None:
+        self.stop()
+
+    def _construct_event(self, state: str, source: EventSource, *args: Any, **kwargs: Any) -> Event:
+        # Elastic's own asks DNS for this machine's name at every event, which nobody reads.
+        return Event(state, source)
+
+
+def dynamic_rendezvous(
+    store: dist.Store,
+    name: str,
+    order: str,
+    nodes: tuple[int, int],
+    seconds: tuple[float, float],
+    serve: Callable[[], dist.TCPStore],
+) -> DynamicRendezvousHandler:
+    """Elastic's rendezvous for the least and most `nodes`, which waits `seconds` for the least and the rest.
+
+    Machines are numbered by their `order`. The first calls `serve` for the ranks' store, where elastic's own
+    would listen on every interface.
+    """
+
+    class Handler(DynamicRendezvousHandler):
+        def _create_tcp_store_server(self, master_addr: str, master_port: int) -> dist.TCPStore:
+            return serve()
+
+    os.environ.pop("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", None)
+    join, last_call = (datetime.timedelta(seconds=value) for value in seconds)
+    backend = C10dRendezvousBackend(store, name)
+    handler: DynamicRendezvousHandler = Handler.from_backend(
+        name, store, backend, *nodes, local_addr=order, timeout=RendezvousTimeout(join, last_call)
+    )
+    return handler
+
+
+def leave(handler: DynamicRendezvousHandler) -> None:
+    """End a handler's thread, without closing the rendezvous for the other machines."""
+    handler._stop_heartbeats()

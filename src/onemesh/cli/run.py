@@ -1,0 +1,60 @@
+"""`onemesh run`."""
+
+import os
+import re
+import sys
+
+import click
+
+from onemesh.cli._target import SETTINGS, takes_script
+from onemesh.errors import InvalidArgumentError
+from onemesh.launcher import Script, run_job
+from onemesh.launcher.options import Options
+from onemesh.world.environment import split_address
+
+
+@click.command("run", context_settings=SETTINGS)
+@click.option("-n", type=int, help="Ranks on this machine.  [default: one per GPU, else 1]")
+@click.option("--devices", metavar="0,1|cpu", help="The GPUs to use, or none.")
+@click.option("--nodes", metavar="K|MIN:MAX", default="1", help="The number of machines.")
+@click.option(
+    "--rendezvous", metavar="HOST:PORT", help="Where the machines meet: one of them, and a free port."
+)
+@click.option("--restarts", metavar="R", default=0, help="How often a failed job starts again.")
+@click.option("--timeout", metavar="S", type=float, help="End a job in which no rank works for so long.")
+@click.option("--grace", metavar="S", default=30.0, show_default=True, help="Time to save after SIGTERM.")
+@takes_script
+def command(
+    script: Script,
+    n: int | None,
+    devices: str | None,
+    nodes: str,
+    rendezvous: str | None,
+    restarts: int,
+    timeout: float | None,
+    grace: float,
+) -> None:
+    """Run a script on several ranks, with one report if it fails."""
+    from onemesh.launcher import resources
+
+    span = _parse_nodes(nodes)
+    address = None if rendezvous is None else split_address(rendezvous, "--rendezvous")
+    Options(
+        1 if n is None else n, {}, timeout, restarts, grace, span, address
+    )  # checks them before torch loads
+    if n is not None:
+        os.environ.update(resources.thread_variables(n))  # NumPy's BLAS reads it only when it is loaded
+    n, env = resources.choose_devices(n, devices, resources.count_gpus())
+    outcome = run_job(
+        script, n, env=env, timeout=timeout, restarts=restarts, grace=grace, nodes=span, rendezvous=address
+    )
+    if outcome.report:
+        click.echo(outcome.report, err=True)
+    sys.exit(outcome.code)
+
+
+def _parse_nodes(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*(\d+)(?::(\d+))?\s*", text)
+    if not match:
+        raise InvalidArgumentError(f"--nodes takes K or MIN:MAX, such as 2 or 2:4; not {text!r}")
+    return int(match[1]), int(match[2] or match[1])

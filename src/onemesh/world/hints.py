@@ -1,0 +1,59 @@
+"""Cures for errors whose cause is known."""
+
+import re
+
+_HINTS = (
+    (
+        r"to be on the same device|(Input|weight) type \(.*\) .*should be the same"
+        r"|either on cpu or on the same",
+        "a tensor kept as a plain attribute does not move with its module; use register_buffer. "
+        "Make new tensors with `device=x.device`.",
+    ),
+    (
+        r"(?i:insufficient|unable to (allocate|write to)|out of) .*(shared memory|shm|</torch_)|Bus error",
+        "loader workers pass batches through /dev/shm, which is full; enlarge it "
+        "(`docker run --shm-size=8g`) or use fewer workers.",
+    ),
+    (
+        r"DataLoader worker \(pid",
+        "a loader worker died. If it was killed, the machine probably ran out of memory: use fewer workers. "
+        "`num_workers=0` shows an error of the data set in the rank itself.",
+    ),
+    (
+        r"OutOfMemoryError|out of memory|^MemoryError|can't allocate memory|Unable to allocate",
+        "cut each batch into parts with `run.microbatches(batch, size)`, which gives the same gradient; "
+        'or use `precision="bf16"`, or `run.model(net, shard=True)`.',
+    ),
+    (
+        r"op\.preamble\.length <= op\.nbytes|Received data size doesn't match|invalid tensor size at index"
+        r"|Input tensor at index \d+ has invalid shape|Gather got an input of invalid size"
+        r"|All tensor operands to scatter/gather must have the same",
+        "the tensors to gather or reduce differ in shape. `run.gather` and `om.DataParallel` pad them; "
+        "torch's own need one shape on all ranks.",
+    ),
+    (
+        r"[Aa]ddress already in use|EADDRINUSE",
+        "the script fixes a port that another job holds. "
+        "Leave MASTER_PORT alone: `onemesh run` picks a free one.",
+    ),
+    (r"Too many open files", "raise the limit with `ulimit -n 65536` before you start the job."),
+    (
+        r"Duplicate GPU detected|invalid device ordinal",
+        "each rank needs a GPU of its own; use `run.device`, and no more ranks than the machine has GPUs.",
+    ),
+    (
+        r"Cannot re-initialize CUDA in forked subprocess",
+        "a loader worker cannot use the GPU: keep the data set on the CPU. "
+        "If this is the rank itself, set ONEMESH_START=spawn.",
+    ),
+    (
+        r"Timed out waiting \d+ms|Watchdog caught collective operation timeout",
+        "the script's own process group ran into its timeout; raise that in `init_process_group`, "
+        "or leave the group to `om.Run`, which waits for a rank that is working.",
+    ),
+)
+
+
+def hint_for(message: str) -> str:
+    """What to do about an error with this text; empty if its cause is not known."""
+    return next((hint for pattern, hint in _HINTS if re.search(pattern, message)), "")

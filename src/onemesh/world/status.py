@@ -1,0 +1,135 @@
+"""What a rank tells about itself, and what is decided about a job. All of it travels as JSON."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+DEFAULT_TIMEOUT = 600.0
+TICK = 0.2  # seconds between two statuses of a rank
+
+# What a rank's main thread is in, where that is not the script's own code.
+CALL = "call"  # a call of ours to other ranks
+COLLECTIVE = "collective"  # a call of torch.distributed
+TORCH = "torch"  # anything else in torch: backward, a loader's queue, a wait for the GPU
+
+
+class Mark(NamedTuple):
+    """A call that passed the gate. `members` is like `0,2`, or empty for all ranks."""
+
+    members: str
+    number: int
+    kind: str
+    where: str
+
+    def involves(self, rank: int) -> bool:
+        return not self.members or str(rank) in self.members.split(",")
+
+
+@dataclass
+class Failure:
+    """Why a rank cannot go on.
+
+    Attributes:
+        message: The last part of a traceback: `ValueError: ...`.
+        time: When it happened, by the clock of the rank's machine.
+        where: The user's file and line.
+        trace: The lines that precede `message`.
+        verb: What the report's heading says that the ranks did.
+        code: The exit status that the job should have.
+        lost_peer: It is only the echo of another rank's end.
+        interrupted: Ctrl-C or SIGTERM caused it.
+    """
+
+    message: str
+    time: float
+    where: str = ""
+    trace: list[str] = field(default_factory=list)
+    hint: str = ""
+    verb: str = "failed"
+    code: int = 1
+    lost_peer: bool = False
+    interrupted: bool = False
+
+
+@dataclass
+class Status:
+    """One rank at one moment.
+
+    Attributes:
+        beat: Grows with each status that the rank sends.
+        work: Grows whenever the rank has done something since its last status.
+        inside: `CALL`, `COLLECTIVE`, `TORCH` or "".
+        where: The user's line that it is at, or ended at.
+        stack: Its main thread's stack; sent only while it does no work.
+        counts: The number of its calls among each set of members.
+        calls: Its last calls; sent only while it does no work.
+        waiting: The call that it waits in.
+        cause: The exception that led it into that call.
+        ended: Its script has ended well.
+        exited: Its process is gone.
+        stopped: A signal has stopped its process.
+        leaving: The signal that asked its launcher to end, or 0.
+        silent: For how many seconds nothing has come from it, or from its machine's launcher.
+    """
+
+    rank: int
+    local_rank: int = 0
+    host: str = ""
+    pid: int = 0
+    timeout: float = DEFAULT_TIMEOUT
+    beat: int = 0
+    work: int = 0
+    inside: str = ""
+    where: str = ""
+    stack: list[str] = field(default_factory=list)
+    counts: dict[str, int] = field(default_factory=dict)
+    calls: list[Mark] = field(default_factory=list)
+    waiting: Mark | None = None
+    cause: Failure | None = None
+    failure: Failure | None = None
+    ended: bool = False
+    exited: bool = False
+    stopped: bool = False
+    leaving: int = 0
+    silent: float = 0.0
+
+    @property
+    def running(self) -> bool:
+        return not (self.ended or self.failure)
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> "Status":
+        """The status that `encode` and `json.loads` made these fields of."""
+        # A rank with another version of onemesh must still be understood well enough to be named.
+        status = cls(**{name: value for name, value in fields.items() if name in cls.__dataclass_fields__})
+        status.calls = [Mark(*mark) for mark in fields["calls"]]
+        status.waiting = fields["waiting"] and Mark(*fields["waiting"])
+        status.cause = fields["cause"] and Failure(**fields["cause"])
+        status.failure = fields["failure"] and Failure(**fields["failure"])
+        return status
+
+
+@dataclass
+class Verdict:
+    """How an attempt at a job ends.
+
+    Attributes:
+        code: The exit status.
+        report: The one report; empty if all went well.
+        rank: The rank of the first cause.
+        hang: The ranks were waiting for each other.
+        machines: The cause is a machine that left or came, not the script.
+        again: The ranks are to be started again.
+    """
+
+    code: int = 0
+    report: str = ""
+    rank: int = 0
+    hang: bool = False
+    machines: bool = False
+    again: bool = False
+
+
+def encode(value: object) -> str:
+    """One line of JSON, from the records above and lists of them."""
+    return json.dumps(value, default=vars, separators=(",", ":"))
