@@ -1,0 +1,144 @@
+"""What global tensors need from DTensor, the dispatcher and autograd beyond their public APIs."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._ops import OpOverload
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor._op_schema import OpSchema
+from torch.optim import optimizer
+from torch.utils import _foreach_utils, _pytree
+
+Op = OpOverload
+Placements = tuple[Placement, ...]
+
+new_dtensor: Callable[..., Any] = DTensor.__new__
+"""`(cls, piece, spec, requires_grad=)`. It leaves out `__init__`, which only costs time."""
+
+subclass_functions_off: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+replicates_implicitly: Callable[[], bool] = torch._C._get_dtensor_allow_implicit_replication  # type: ignore[attr-defined]
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
+"""The number of the backward pass that is running, or -1."""
+
+
+def spec(
+    mesh: DeviceMesh, placements: Placements, shape: Sequence[int], stride: tuple[int, ...], dtype: torch.dtype
+) -> DTensorSpec:
+    """DTensor's description of a tensor."""
+    return DTensorSpec(mesh, placements, TensorMeta(torch.Size(shape), stride, dtype))
+
+
+def unconnected_mesh(device_type: str, ranks: list[Any], rank: int) -> DeviceMesh:
+    """A mesh as `rank` sees it, without process groups."""
+    return DeviceMesh(device_type, ranks, _init_backend=False, _rank=rank)
+
+
+def connected_mesh(device_type: str, ranks: list[Any], backend: str) -> DeviceMesh:
+    """A mesh whose groups use `backend`, whatever the default group's is. All ranks of the job call this."""
+    grid = torch.tensor(ranks, device="cpu")
+    if dist.get_backend() == backend:
+        return DeviceMesh(device_type, grid)
+    return DeviceMesh(device_type, grid, backend_override=((backend, None),) * grid.ndim)
+
+
+def ask_rule(
+    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[list[Placements], list[Placements | None], bool] | None:
+    """DTensor's rule for a call whose tensors are given as specs, or None if it has none that applies.
+
+    Returns:
+        The placements that each tensor among `args` must have; those of each result; and whether DTensor
+        would also rewrite other arguments, such as a size.
+    """
+    rules = DTensor._op_dispatcher.sharding_propagator
+    single_dim = getattr(rules, "op_to_schema_info_for_single_dim_strategy", {})
+    info = rules.op_to_schema_info.get(op) or single_dim.get(op)
+    try:
+        answer = rules.propagate_op_sharding_non_cached(OpSchema(op, args, kwargs, schema_info=info))
+    except Exception:  # rules refuse a case with errors of every kind, assertions included
+        return None
+    wanted = answer.redistribute_schema if answer.needs_redistribute else None
+    inputs = [leaf for leaf in _pytree.tree_leaves(wanted.args_schema if wanted else args) if _is_spec(leaf)]
+    outputs = [answer.output_spec] if _is_spec(answer.output_spec) else _pytree.tree_leaves(answer.output_spec)
+    specs = [each for each in inputs + outputs if each is not None]
+    if not all(DTensorSpec.is_default_device_order(each.shard_order) for each in specs):
+        return None
+    return (
+        [each.placements for each in inputs],
+        [None if each is None else each.placements for each in outputs],
+        answer.use_val_from_redistribute_schema,
+    )
+
+
+def _is_spec(value: object) -> bool:
+    return isinstance(value, DTensorSpec)
+
+
+def schema(op: Op) -> torch.FunctionSchema:
+    """An operator's arguments and results."""
+    return op._schema
+
+
+def is_composite(op: Op) -> bool:
+    """Whether `op.decompose` expresses the operator in others, as autograd does before we see it."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def set_geometry(wrapper: torch.Tensor, shape: Sequence[int], stride: Sequence[int]) -> None:
+    """Change the shape and strides that a wrapper tensor reports."""
+    with torch.utils._mode_utils.no_dispatch(), torch._C.DisableTorchFunction():
+        included = torch._C._meta_in_tls_dispatch_include()
+        torch._C._set_meta_in_tls_dispatch_include(True)  # the CPU and CUDA kernels would allocate
+        try:
+            torch.ops.aten.set_.source_Storage_storage_offset(wrapper, wrapper.untyped_storage(), 0, shape, stride)
+        finally:
+            torch._C._set_meta_in_tls_dispatch_include(included)
+
+
+def accumulating_leaf() -> torch.Tensor | None:
+    """The leaf whose `.grad` autograd is writing right now, if any."""
+    return getattr(torch._C._current_autograd_node(), "variable", None)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` at the end of the backward pass that is running."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@functools.cache
+def register_subclass(cls: type[DTensor]) -> None:
+    """Let optimizers use their multi-tensor paths on a subclass of DTensor, and let it see its operators."""
+    optimizer._foreach_supported_types.append(cls)  # type: ignore[arg-type]
+    _foreach_utils._foreach_supported_types.append(cls)
+    if torch.__version__ < "2.12":
+        _redirect_operators(cls)
+
+
+def _redirect_operators(cls: type[DTensor]) -> None:
+    """Before torch 2.12, C++ skips a subclass's `__torch_dispatch__`, but does look for a custom handler."""
+    handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
+    originals = dict(handlers)
+
+    def handle(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for arg in (*args, *kwargs.values()):
+            if isinstance(arg, cls) or (isinstance(arg, list | tuple) and any(isinstance(a, cls) for a in arg)):
+                return cls.__torch_dispatch__(op, (cls,), args, kwargs)
+        if op in originals:
+            return originals[op](op, args, kwargs)
+        del handlers[op]
+        try:
+            return op(*args, **kwargs)
+        finally:
+            handlers[op] = handle
+
+    for name in torch._C._dispatch_get_all_op_names():
+        namespace, _, rest = name.partition("::")
+        packet, _, overload = rest.partition(".")
+        op = getattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default", None)
+        if op is not None:
+            handlers[op] = handle

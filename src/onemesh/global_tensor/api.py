@@ -1,0 +1,217 @@
+"""`to_global`, `to_local` and `add_methods`."""
+
+import functools
+from typing import Any, NamedTuple, TypeVar, overload
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from onemesh._torch import dtensor
+from onemesh.errors import PlacementError, user_frame
+from onemesh.global_tensor import conversion, modules, routes
+from onemesh.global_tensor.core import GlobalTensor
+from onemesh.global_tensor.layouts import layout_of
+from onemesh.global_tensor.meshes import agree, check_placement, is_known, mesh_of
+from onemesh.global_tensor.placements import Placement, placement
+from onemesh.global_tensor.routes import Holding, by_member
+from onemesh.global_tensor.sbp import Sbp, parse, partial_sum, show, summed
+
+M = TypeVar("M", bound=nn.Module)
+
+
+@overload
+def to_global(x: M, placement: Placement | None = None, sbp: Any = None) -> M: ...
+@overload
+def to_global(x: torch.Tensor, placement: Placement | None = None, sbp: Any = None) -> GlobalTensor: ...
+def to_global(x: Any, placement: Placement | None = None, sbp: Any = None) -> Any:
+    """Make a tensor or module global, or change its layout. Differentiable.
+
+    Every rank of the job makes this call, whether or not the placement holds it.
+
+    Args:
+        x: A local tensor is this rank's piece, of any size, and is copied. Under `broadcast` the first
+            rank's data wins. A global tensor is converted. A module has its parameters and buffers
+            replaced, so make its optimizer afterwards; its scalars are always broadcast.
+        placement: From `om.placement`. A global tensor keeps its own by default.
+        sbp: `split(d)`, `broadcast` or `partial_sum`, or a list with one for each dim of the placement.
+            A global tensor keeps its own by default.
+
+    Returns:
+        A global tensor (`x` itself if nothing changes), or the same module.
+
+    Example:
+        ```py
+        p = om.placement("cuda", [0, 1])
+        x = om.to_global(torch.randn(4, 8), p, om.sbp.split(0))  # 8 rows in all
+        y = om.to_global(x, sbp=om.sbp.broadcast)
+        ```
+    """
+    if isinstance(x, nn.Module):
+        return modules.replace_tensors(x, functools.partial(_all_to_global, where=placement, sbp=sbp))
+    if not isinstance(x, GlobalTensor):
+        return _all_to_global({"": x}, placement, sbp)[0]
+    # Comparing arguments takes a round among all ranks, which would cost more than many conversions do.
+    source, frame = x._layout, user_frame()
+    site = (frame and (frame.f_code, frame.f_lineno), source.sbp)
+    if site in source.mesh.checked and (placement is None or is_known(placement)):
+        where, entries = _target("", x, placement, sbp)
+        return conversion.convert(x, source.converted(entries, mesh_of(where)))
+    result = _all_to_global({"": x}, placement, sbp)[0]
+    source.mesh.checked.add(site)
+    return result
+
+
+to_consistent = to_global
+
+
+def to_local(x: torch.Tensor, *, grad_sbp: Any = None) -> torch.Tensor:
+    """This rank's piece of a global tensor, sharing its memory. Differentiable; calls no other rank.
+
+    A split dim is cut as by `torch.chunk`: 5 rows on 4 ranks are 2, 2, 1 and 0. Outside the placement
+    the piece is empty. A local tensor is returned as it is.
+
+    Args:
+        x: Any tensor.
+        grad_sbp: How the pieces' gradients make up the gradient of `x`. By default, all ranks are taken
+            to use a broadcast tensor alike. Pass `partial_sum` if each uses it on data of its own.
+    """
+    if not isinstance(x, GlobalTensor):
+        if not isinstance(x, torch.Tensor):
+            raise PlacementError(f"to_local needs a tensor, but got {type(x).__name__}", hint="call it on each tensor")
+        return x.to_local() if isinstance(x, DTensor) else x
+    layout = x._layout
+    entries = summed(layout.sbp) if grad_sbp is None else parse(grad_sbp, layout.mesh.ndim, len(layout.shape))
+    if summed(entries) != summed(layout.sbp):
+        raise PlacementError(
+            f"grad_sbp must split the same dims as the tensor's {show(layout.sbp)}, but is {show(entries)}",
+            hint=f"choose only between broadcast and {partial_sum}",
+        )
+    return conversion.to_piece(x, entries)
+
+
+def add_methods() -> None:
+    """Add OneFlow's methods to torch's classes, for the rest of the process.
+
+    `torch.Tensor` and `nn.Module` get `to_global` and `to_consistent`. `torch.Tensor` also gets
+    `to_local`, `is_global` and `is_local`. Global tensors have all of these anyway.
+    """
+    for kind in (torch.Tensor, nn.Module):
+        kind.to_global = kind.to_consistent = to_global  # type: ignore[attr-defined]
+    for name, value in {"to_local": to_local, "is_global": False, "is_local": True}.items():
+        setattr(torch.Tensor, name, value)
+
+
+def placement_of(device_mesh: Any) -> Placement:
+    """A `DeviceMesh` as a placement."""
+    return placement(device_mesh.device_type, device_mesh.mesh.tolist())
+
+
+def cast(x: GlobalTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+    """`Tensor.to`: a change of device is one of placement, and the rest is torch's."""
+    kwargs = dict(kwargs)
+    device = kwargs.pop("device", None)
+    if args and isinstance(args[0], torch.Tensor):
+        device, args = args[0].device, (args[0].dtype, *args[1:])
+    elif args and not isinstance(args[0], torch.dtype):
+        device, args = args[0], args[1:]
+    if args:
+        kwargs.update(zip(("dtype", "non_blocking", "copy"), args, strict=False))
+    kind = x.placement.type if device is None else "cuda" if isinstance(device, int) else torch.device(device).type
+    if kind == "meta":
+        return torch.empty(x.shape, dtype=kwargs.get("dtype") or x.dtype, device="meta")
+    if kind != x.placement.type:
+        where = placement(kind, x.placement.ranks)
+        x = conversion.convert(x, x._layout.converted(x.sbp, mesh_of(where))) if is_known(where) else to_global(x, where)
+    return torch.Tensor.to(x, **kwargs) if kwargs else x
+
+
+class _Piece(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+
+
+def _target(name: str, x: Any, where: Any, sbp: Any) -> tuple[Placement, tuple[Sbp, ...] | Any]:
+    """The placement and sbp that the arguments ask for. A local tensor's sbp awaits its number of dims."""
+    what = f"`{name}`" if name else "a tensor"
+    if not isinstance(x, torch.Tensor):
+        raise PlacementError(
+            f"to_global needs a tensor or a module, but got {type(x).__name__}",
+            hint="make a global tensor from data with `om.tensor(data, placement=…, sbp=…)`",
+        )
+    if isinstance(x, GlobalTensor):
+        if where is None and sbp is None:
+            raise PlacementError("to_global needs a placement or an sbp", hint="pass `sbp=om.sbp.broadcast`, say")
+        where, sbp = x.placement if where is None else where, x.sbp if sbp is None else sbp
+    elif isinstance(x, DTensor) or x.layout != torch.strided:
+        raise PlacementError(
+            f"to_global needs a dense tensor, local or made by onemesh, but {what} is a {type(x).__name__} "
+            f"with {x.layout}",
+            hint="call `.to_dense()` on a sparse tensor, and `.to_local()` on another library's DTensor",
+        )
+    elif where is None or sbp is None:
+        missing = " and ".join(word for word, given in (("placement", where), ("sbp", sbp)) if given is None)
+        raise PlacementError(
+            f"to_global of a local tensor needs both placement and sbp, but got no {missing}",
+            hint="pass `om.placement(…)` and `om.sbp.split(0)` if each rank has rows of its own, "
+            "or `om.sbp.broadcast` for the first rank's data",
+        )
+    dims = len(check_placement(where).shape)
+    if not isinstance(x, GlobalTensor):
+        return where, parse(sbp, dims, 1 << 16) and sbp
+    return where, _parse(name, sbp, dims, len(x._layout.shape))
+
+
+def _parse(name: str, sbp: Any, placement_dims: int, tensor_dims: int) -> tuple[Sbp, ...]:
+    if name and tensor_dims == 0:  # a module's scalars, such as BatchNorm's count of batches
+        return summed((partial_sum,) * placement_dims)
+    return parse(sbp, placement_dims, tensor_dims, f"`{name}`" if name else "a tensor")
+
+
+def _all_to_global(tensors: dict[str, Any], where: Any, sbp: Any) -> list[GlobalTensor]:
+    """Convert tensors after one round of checks among all ranks. A module's tensors have names."""
+    dtensor.register_subclass(GlobalTensor)
+    targets: list[tuple[Placement, Any]] = []
+
+    def prepare() -> tuple[dict[str, object], list[_Piece]]:
+        targets.extend(_target(name, x, where, sbp) for name, x in tensors.items())
+        kinds = [f"global {x._layout.shape}" if isinstance(x, GlobalTensor) else "local" for x in tensors.values()]
+        shared = {
+            "placement": sorted({repr(target) for target, _ in targets}).pop() if targets else None,
+            "sbp": show(tuple(sbp) if isinstance(sbp, list | tuple) else (sbp,)),
+            "tensors": ", ".join(f"{name} {kind}".strip() for name, kind in zip(tensors, kinds, strict=True)),
+        }
+        wanted = torch.is_grad_enabled()
+        return shared, [_Piece(tuple(x.shape), x.dtype, wanted and x.requires_grad) for x in tensors.values()]
+
+    pieces = agree("to_global", prepare)
+    results = []
+    for index, ((name, x), (target, entries)) in enumerate(zip(tensors.items(), targets, strict=True)):
+        if isinstance(x, GlobalTensor):
+            results.append(conversion.convert(x, x._layout.converted(entries, mesh_of(target))))
+        else:
+            results.append(_from_local(name, x, target, entries, [pieces[rank][index] for rank in target.members]))
+    return results
+
+
+def _from_local(name: str, x: torch.Tensor, where: Placement, sbp: Any, pieces: list[_Piece]) -> GlobalTensor:
+    what = f"`{name}`" if name else "a global tensor"
+    for quality, values, hint in (
+        ("dtype", [piece.dtype for piece in pieces], "cast them to one dtype first"),
+        ("number of dims", [len(piece.shape) for piece in pieces], "give a rank without rows a shape like (0, 8)"),
+    ):
+        if len(set(values)) > 1:
+            raise PlacementError(
+                f"the pieces of {what} must have one {quality}, but it is {by_member(where, values)}", hint=hint
+            )
+    entries = _parse(name, sbp, len(where.shape), len(pieces[0].shape))
+    shape, boxes = routes.assemble(where, entries, [piece.shape for piece in pieces], what)
+    layout = layout_of(mesh_of(where), entries, shape, pieces[0].dtype)
+    if layout.box is None:
+        x = layout.nothing() if x.is_meta else x.reshape(-1)[:0]
+    x = x.to(layout.mesh.device, layout.dtype)
+    # Backward is a joint effort, so all ranks must record it or none.
+    if any(piece.requires_grad for piece in pieces) != x.requires_grad:
+        x = x.detach().requires_grad_(not x.requires_grad)
+    return conversion.from_pieces(x, Holding(where, entries, boxes, first_wins=True), layout)

@@ -1,0 +1,191 @@
+"""The class of global tensors."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from onemesh._torch import dtensor
+from onemesh.errors import PlacementError
+from onemesh.global_tensor import picture
+from onemesh.global_tensor.layouts import Layout
+from onemesh.global_tensor.memory import Memory
+from onemesh.global_tensor.placements import Placement
+from onemesh.global_tensor.sbp import Sbp
+
+
+class GlobalTensor(DTensor):
+    """A tensor whose value is laid out over ranks. `om.to_global` and the factories make one.
+
+    Shapes, operators and autograd speak of the whole value. All ranks run the same operators, and
+    those outside the placement only keep track of shapes. It is a `DTensor`; being a subclass, it can
+    have rules of its own and leave other DTensors, such as FSDP's, as they are.
+    """
+
+    __slots__ = ("_layout", "_memory")
+    _layout: Layout
+    _memory: Memory | None
+
+    @property
+    def placement(self) -> Placement:
+        """The ranks that hold this tensor."""
+        return self._layout.mesh.placement
+
+    @property
+    def sbp(self) -> tuple[Sbp, ...]:
+        """How it lies along each dim of its placement."""
+        return self._layout.sbp
+
+    is_global = is_consistent = True
+    is_local = False
+
+    def picture(self) -> str:
+        """A small table of which rank holds what. This calls no other rank."""
+        return picture.draw(self._layout)
+
+    def to_global(self, placement: Placement | None = None, sbp: Any = None) -> "GlobalTensor":
+        """`om.to_global` of this tensor."""
+        return api.to_global(self, placement, sbp)
+
+    to_consistent = to_global
+
+    def to_local(self, *, grad_sbp: Any = None, grad_placements: Any = None) -> torch.Tensor:
+        """`om.to_local` of this tensor. `grad_placements` is DTensor's name for `grad_sbp`."""
+        return api.to_local(self, grad_sbp=grad_placements if grad_sbp is None else grad_sbp)
+
+    def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
+        """The whole value as a local tensor; an empty one outside the placement."""
+        return conversion.convert(self, self._layout.whole()).to_local(grad_placements=grad_placements)
+
+    def redistribute(self, device_mesh: Any = None, placements: Any = None, **options: Any) -> "GlobalTensor":  # type: ignore[override]
+        """`to_global` in DTensor's words. It is never asynchronous."""
+        where = None if device_mesh is None else api.placement_of(device_mesh)
+        return api.to_global(self.to(options.get("forward_dtype") or self.dtype), where, placements)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """The whole value as an array, as in OneFlow: from any device, and without its graph."""
+        return self._value("numpy()").numpy(force=True)
+
+    def tolist(self) -> Any:
+        """The whole value as nested lists."""
+        return self._value("tolist()").tolist()
+
+    def _value(self, what: str) -> torch.Tensor:
+        require_member(self._layout, what)
+        return self.detach().full_tensor()  # type: ignore[attr-defined, no-any-return]
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """As `Tensor.to`. Another kind of device gives a placement of that kind on the same ranks."""
+        return api.cast(self, args, kwargs)
+
+    def cpu(self, *args: Any, **kwargs: Any) -> Any:
+        return self.to("cpu", **kwargs)
+
+    def cuda(self, device: Any = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        return self.to("cuda", **kwargs)
+
+    @property
+    def data(self) -> torch.Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if not isinstance(value, GlobalTensor):
+            raise mixing.error("`.data =`", value, self)
+        torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        rebind(self, value._local_tensor, value._layout, memory_of(value))
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        grad = super().grad
+        if grad is not None and not isinstance(grad, GlobalTensor):  # a few backward formulas make their own
+            self.grad = grad = conversion.convert(conversion.assume_whole(grad, self._layout), self._layout)
+        return grad
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        torch.Tensor.grad.__set__(self, value)  # type: ignore[union-attr]
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        layout = self._layout
+        if layout.box is None:
+            return f"GlobalTensor({picture.describe(layout)})"
+        here = "" if layout.is_whole else f"rank {layout.mesh.world.rank} holds "
+        return f"GlobalTensor({picture.describe(layout)}, {here}{self._local_tensor})"
+
+    def __format__(self, format_spec: str) -> str:
+        if self._layout.shape or (not format_spec and (self._layout.box is None or not self._layout.is_whole)):
+            return object.__format__(self, format_spec)
+        return format(self.item(), format_spec)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if not self.is_leaf:
+            raise RuntimeError("Only leaves of a graph support deepcopy: call `.detach()` first")
+        twin = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+        twin.grad = copy.deepcopy(self.grad, memo)
+        twin.__dict__.update(copy.deepcopy(self.__dict__, memo))
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if not self._layout.is_whole or self._layout.box is None:
+            raise PlacementError(
+                f"a rank can pickle only a tensor that it holds whole, but this is {picture.describe(self._layout)}",
+                hint="save it with `run.save`, or call `.full_tensor()` on all ranks and pickle that",
+            )
+        return piece_of(self).__reduce_ex__(protocol)
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        with dtensor.subclass_functions_off():
+            if kwargs or len(args) > 1 or type(args[0]) is not cls:
+                mixing.check(func, args, kwargs)
+            return func(*args, **kwargs) if kwargs else func(*args)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return operators.dispatch(func, args, kwargs or {})
+
+
+def wrap(piece: torch.Tensor, layout: Layout, memory: Memory | None = None) -> GlobalTensor:
+    """A global tensor from this rank's piece, outside autograd."""
+    result: GlobalTensor = dtensor.new_dtensor(GlobalTensor, piece, layout.spec, requires_grad=False)
+    result._layout, result._memory = layout, memory
+    return result
+
+
+def rebind(x: GlobalTensor, piece: torch.Tensor, layout: Layout, memory: Memory | None = None) -> None:
+    """Give an existing tensor another piece and layout."""
+    x._local_tensor, x._spec, x._layout, x._memory = piece, layout.spec, layout, memory
+
+
+def piece_of(x: GlobalTensor) -> torch.Tensor:
+    """This rank's piece, outside autograd."""
+    if x._memory is not None and x._memory.source is not None:
+        x._memory.before_read()
+    return x._local_tensor
+
+
+def memory_of(x: GlobalTensor) -> Memory:
+    """What `x` shares with its views."""
+    if x._memory is None:
+        x._memory = Memory()
+    return x._memory
+
+
+def require_member(layout: Layout, what: str) -> None:
+    """Raise on a rank that holds nothing of a tensor whose values it needs."""
+    if layout.box is None:
+        raise PlacementError(
+            f"{what} needs the tensor's values, but rank {layout.mesh.world.rank} is not in {layout.mesh.placement}",
+            hint="first move it to all ranks, with "
+            f'`om.to_global(x, om.placement("{layout.mesh.placement.type}"), om.sbp.broadcast)`',
+        )
+
+
+# These modules make global tensors, and the class's methods call them.
+from onemesh.global_tensor import api, conversion, mixing, operators  # noqa: E402

@@ -1,0 +1,113 @@
+"""Random operators. Each element's number is keyed by its global coordinates, so no layout changes it."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from onemesh._torch.dtensor import Op
+from onemesh.errors import ExactnessWarning, InvalidArgumentError
+from onemesh.exact import noise
+from onemesh.global_tensor import execution, network
+from onemesh.global_tensor.calls import base_name, by_name
+from onemesh.global_tensor.core import GlobalTensor, wrap
+from onemesh.global_tensor.layouts import Layout, dense_stride, layout_of
+from onemesh.global_tensor.sbp import summed
+
+Numbers = Callable[[int, Sequence[int], Sequence[int], torch.dtype, torch.device], torch.Tensor]
+"""Makes a piece from a key, its shape, its offsets, a dtype and a device."""
+
+
+def draw(like: Layout, numbers: Numbers, generator: Any = None, dtype: torch.dtype | None = None) -> GlobalTensor:
+    """A random tensor that is split as `like`."""
+    stride = dense_stride(like.shape, like.stride)
+    layout = layout_of(like.mesh, summed(like.sbp), like.shape, dtype or like.dtype, stride)
+    key = _key(like, generator)
+    if 0 in layout.piece_shape:
+        return wrap(layout.nothing(), layout)
+    piece = numbers(key, layout.piece_shape, layout.offsets, layout.dtype, layout.mesh.device)
+    return wrap(layout.conform(piece), layout)
+
+
+def _key(like: Layout, generator: torch.Generator | None) -> int:
+    """All ranks advance their generators. The first member's number counts, as they may be seeded apart."""
+    generator = generator or torch.default_generator
+    mine = int(torch.randint(1 << 62, (), generator=generator, device=generator.device))
+    return network.first_members(mine, like.mesh, "random numbers")
+
+
+def _coins(p: float) -> Numbers:
+    if not 0 <= p <= 1:
+        raise InvalidArgumentError(f"a probability must be in [0, 1], but got {p}")
+    return lambda key, *where: noise.bernoulli(key, p, *where)
+
+
+def random(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Any operator that draws random numbers."""
+    name, named = base_name(op), by_name(op, args, kwargs)
+    x, generator = args[0], named.get("generator")
+    if name == "native_dropout":
+        keep = 1.0 if named["train"] is False else 1 - named["p"]
+        mask = draw(x._layout, _coins(keep), dtype=torch.bool)
+        return (x * mask).mul_(1 / keep if keep else 0.0), mask
+    if named.get("dropout_p", named.get("dropout")) == 0 or named.get("train") is False:
+        return execution.run(op, args, kwargs)
+    value = _keyed(name, named, generator) if isinstance(x, GlobalTensor) and "out" not in named else None
+    if value is None:
+        return _seeded(op, args, kwargs, generator)
+    return x.copy_(value) if op.name().partition(".")[0].endswith("_") else value
+
+
+def _keyed(name: str, named: dict[str, Any], generator: Any) -> torch.Tensor | None:
+    if "self" not in named:
+        return None
+    x = named["self"]
+    layout, dtype = x._layout, named.get("dtype") or x._layout.dtype
+    if name == "bernoulli":
+        p = named.get("p", x)
+        if not isinstance(p, torch.Tensor):
+            return draw(layout, _coins(p), generator)
+        return (draw(layout, noise.uniform, generator, torch.promote_types(p.dtype, torch.float32)) < p).to(dtype)
+    if not dtype.is_floating_point:
+        return None
+    if name in ("rand_like", "randn_like"):
+        return draw(layout, noise.uniform if name == "rand_like" else noise.normal, generator, dtype)
+    if name == "uniform" and named["from"] <= named["to"]:
+        return draw(layout, noise.uniform, generator).mul_(named["to"] - named["from"]).add_(named["from"])
+    if name == "normal" and named["std"] >= 0:
+        return draw(layout, noise.normal, generator).mul_(named["std"]).add_(named["mean"])
+    if name == "exponential" and named["lambd"] > 0:
+        spread = draw(layout, noise.uniform, generator, torch.float64).neg_().log1p_().div_(-named["lambd"])
+        return spread.to(dtype).clamp_(min=torch.finfo(dtype).tiny)
+    return None
+
+
+def _seeded(op: Op, args: Sequence[Any], kwargs: dict[str, Any], generator: Any) -> Any:
+    """Run an operator that draws for itself: whole, from one seed on all ranks."""
+    layout = next(arg for arg in (*args, *kwargs.values()) if isinstance(arg, GlobalTensor))._layout
+    key = _key(layout, generator)
+    fused = "attention" in base_name(op) and not layout.is_whole
+    if fused:  # gathering would undo all that fused attention saves
+        key = noise.key(key, *layout.offsets)
+        warnings.warn(
+            "dropout inside fused attention draws masks that depend on the layout; for the same masks on any "
+            "number of ranks, run it under `sdpa_kernel(SDPBackend.MATH)`",
+            ExactnessWarning,
+            stacklevel=1,
+        )
+    if generator is not None:
+        args = [None if arg is generator else arg for arg in args]
+        kwargs = {name: None if value is generator else value for name, value in kwargs.items()}
+    with _seed(layout.mesh.device, key):
+        return execution.run(op, args, kwargs, by_rule=fused)
+
+
+@contextlib.contextmanager
+def _seed(device: torch.device, key: int) -> Iterator[None]:
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(key)
+        if device.type == "cuda":
+            torch.cuda.manual_seed(key)
+        yield

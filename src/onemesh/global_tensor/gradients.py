@@ -1,0 +1,102 @@
+"""After backward, a leaf's gradient has the leaf's layout.
+
+A broadcast weight that met a split batch gets a partial sum. Left so, every operator of the optimizer
+would add it up again. These are instead added up at the end of backward, in a few large buckets.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from onemesh._torch import dtensor
+from onemesh._torch.dtensor import Op
+from onemesh.global_tensor import conversion, execution, network
+from onemesh.global_tensor.calls import base_name
+from onemesh.global_tensor.core import GlobalTensor, memory_of, piece_of, rebind, wrap
+from onemesh.global_tensor.layouts import Layout
+from onemesh.global_tensor.sbp import broadcast, partial_sum, summed
+
+_BUCKET_BYTES = 25 << 20
+
+_backward, _leaves = -1, list[GlobalTensor]()
+
+
+def accumulate(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The operators with which autograd writes a `.grad`. Watching them needs no hook on any leaf."""
+    x, name = args[0], base_name(op)
+    leaf = dtensor.accumulating_leaf()
+    if isinstance(leaf, GlobalTensor) and isinstance(x, GlobalTensor) and _is_like(x._layout, leaf._layout):
+        _remember(leaf)
+        if name == "detach" and _awaited_dims(x._layout, leaf._layout) is None:
+            x = _laid_out(x, leaf)  # now, so that a split weight's whole gradient is not kept
+        elif op is torch.ops.aten.add_.Tensor and x is leaf.grad and isinstance(args[1], GlobalTensor):
+            _reopen(x, _awaited_dims(args[1]._layout, x._layout) or [])
+    if name == "detach":
+        return wrap(piece_of(x).detach(), x._layout, memory_of(x))
+    return execution.run(op, args, kwargs)
+
+
+def _is_like(layout: Layout, other: Layout) -> bool:
+    return layout.mesh is other.mesh and layout.shape == other.shape
+
+
+def _remember(leaf: GlobalTensor) -> None:
+    global _backward, _leaves
+    if dtensor.backward_id() != _backward or not _leaves:
+        _backward, _leaves = dtensor.backward_id(), []
+        dtensor.after_backward(lambda leaves=_leaves: _finish(leaves))  # type: ignore[misc]
+    _leaves.append(leaf)
+
+
+def _awaited_dims(grad: Layout, leaf: Layout) -> list[int] | None:
+    """The placement's dims along which `grad` has yet to be summed; None if it needs more than that."""
+    if summed(grad.sbp) != summed(leaf.sbp):
+        return None
+    return [dim for dim, entry in enumerate(grad.sbp) if entry is partial_sum]
+
+
+def _laid_out(grad: GlobalTensor, leaf: GlobalTensor) -> GlobalTensor:
+    target = grad._layout.relabelled(summed(leaf.sbp))
+    if grad.requires_grad:
+        with torch.enable_grad():
+            return conversion.convert(grad, target)
+    return wrap(target.conform(network.convert(piece_of(grad), grad._layout, target, "gradients")), target)
+
+
+def _reopen(grad: GlobalTensor, dims: list[int]) -> None:
+    """Turn a finished gradient back into a partial sum, so that adding another needs no exchange."""
+    layout = grad._layout
+    if any(layout.sbp[dim] is broadcast for dim in dims):
+        target = layout.relabelled(tuple(partial_sum if d in dims else sbp for d, sbp in enumerate(layout.sbp)))
+        rebind(grad, target.conform(network.convert(piece_of(grad), layout, target, "gradients")), target)
+
+
+def _finish(leaves: list[GlobalTensor]) -> None:
+    groups: dict[tuple[Any, ...], list[GlobalTensor]] = {}
+    for leaf in {id(leaf): leaf for leaf in leaves}.values():
+        grad = leaf.grad
+        if isinstance(grad, GlobalTensor) and (dims := _awaited_dims(grad._layout, leaf._layout)) != []:
+            if dims is None or grad.requires_grad:
+                leaf.grad = _laid_out(grad, leaf)
+            else:
+                groups.setdefault((grad._layout.mesh, grad._layout.dtype, *dims), []).append(grad)
+    leaves.clear()
+    for (_, dtype, *dims), grads in groups.items():
+        bucket, size = [], 0
+        for grad in grads:
+            bucket.append(grad)
+            size += grad._layout.numel * dtype.itemsize
+            if size >= _BUCKET_BYTES or grad is grads[-1]:
+                _sum_bucket(bucket, dims)
+                bucket, size = [], 0
+
+
+def _sum_bucket(grads: list[GlobalTensor], dims: list[int]) -> None:
+    mesh, pieces = grads[0]._layout.mesh, [piece_of(grad) for grad in grads]
+    if mesh.index is not None:
+        flat = network.total(torch.cat([piece.reshape(-1) for piece in pieces]), mesh, dims, "gradients")
+        pieces = [part.view_as(like) for part, like in zip(flat.split([p.numel() for p in pieces]), pieces, strict=True)]
+    for grad, piece in zip(grads, pieces, strict=True):
+        layout = grad._layout.relabelled(summed(grad._layout.sbp))
+        rebind(grad, layout.conform(piece), layout)

@@ -1,0 +1,144 @@
+"""A placement once the job's ranks have agreed on it: its devices, its groups, and checks across ranks."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from onemesh._torch import dtensor
+from onemesh.errors import Error, PlacementError, UnavailableError, by_rank
+from onemesh.global_tensor.placements import Placement, check_fits
+from onemesh.world.group import World
+from onemesh.world.join import join, who
+
+T = TypeVar("T")
+
+_BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
+
+
+class Mesh:
+    """What a rank needs in order to work on a placement. There is one for each placement in use.
+
+    Attributes:
+        index: This rank's position in `placement.members`, or None if it is not one of them.
+        group: All ranks of the job, for sends and receives of tensors on `device`.
+        checked: The conversions on which the ranks have been seen to agree.
+    """
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement, self.world = placement, world()
+        self.ndim = len(placement.shape)
+        self.index = placement.members.index(self.world.rank) if self.world.rank in placement else None
+        self.device, self.group = _device(placement.type), _group(placement.type)
+        self.checked: set[object] = set()
+        # DTensor's rules must choose alike on all ranks, so all ask them as the first member.
+        self.first_view = dtensor.unconnected_mesh(placement.type, placement.ranks, placement.members[0])
+        self.device_mesh = self.first_view
+        if self.world.size > 1:
+            with self.world.gate.open("placement"):
+                self.device_mesh = dtensor.connected_mesh(placement.type, placement.ranks, _BACKENDS[placement.type])
+
+
+_meshes: dict[Placement, Mesh] = {}
+
+
+def mesh_of(placement: Placement) -> Mesh:
+    """The mesh of a placement. All ranks of the job make the first call together, after `agree`."""
+    if placement not in _meshes:
+        check_fits(placement, world().size)
+        if placement.type != "cpu":  # so that one rank alone can call `.cpu()` later
+            mesh_of(Placement("cpu", placement.shape, placement.members))
+        _meshes[placement] = Mesh(placement)
+    return _meshes[placement]
+
+
+def is_known(placement: Placement) -> bool:
+    """Whether `mesh_of` can answer without the other ranks."""
+    return placement in _meshes
+
+
+@functools.cache
+def world() -> World:
+    """The job's ranks. They meet on the host, because they have yet to agree on a kind of device."""
+    return join(torch.device("cpu"), "gloo")
+
+
+def agree(kind: str, prepare: Callable[[], tuple[dict[str, object], T]]) -> list[T]:
+    """Run `prepare` on all ranks of the job. If it raises on any, or they disagree, raise on all.
+
+    Args:
+        kind: The call that the user made.
+        prepare: Checks the arguments. Returns those that all ranks must share, by name, and a value.
+
+    Returns:
+        Each rank's value.
+    """
+    mine: Any
+    try:
+        mine = prepare()
+    except Error as error:
+        mine = error
+    answers = world().exchange(mine, kind)
+    if isinstance(mine, Error):
+        raise mine
+    for rank, answer in enumerate(answers):
+        if isinstance(answer, Error):
+            raise type(answer)(f"on rank {rank}, {answer.message}", hint=answer.hint)
+    for name in mine[0]:
+        values = [shared.get(name) for shared, _ in answers]
+        if any(value != values[0] for value in values):
+            raise PlacementError(
+                f"all ranks must pass the same {name} to {kind}, but it is {by_rank(values)}",
+                hint="every rank of the job makes this call with the same arguments, "
+                "whether or not the placement holds it",
+            )
+    return [value for _, value in answers]
+
+
+def check_placement(given: object) -> Placement:
+    """`given`, if it is a placement that this rank can work on."""
+    if not isinstance(given, Placement):
+        raise PlacementError(
+            f"placement must come from om.placement, but got {given!r}",
+            hint='write `om.placement("cuda", [0, 1])`',
+        )
+    _device(given.type)
+    return given
+
+
+@functools.cache
+def _device(type: str) -> torch.device:
+    if type == "cpu":
+        return torch.device("cpu")
+    index, count = who().local_rank, torch.cuda.device_count()
+    if index >= count:
+        raise UnavailableError(
+            f'a "cuda" placement needs a GPU for each rank, but local rank {index} finds {count} GPU(s)',
+            hint='use a "cpu" placement, or try the script on virtual GPUs with `onemesh rehearse`',
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+@functools.cache
+def _group(type: str) -> Any:
+    if world().size == 1:
+        return None
+    with world().gate.open("placement"):
+        group = dist.new_group(backend=_BACKENDS[type])
+        if type == "cuda":  # all ranks must take part in an NCCL group's first call
+            dist.all_reduce(torch.zeros(1, device=_device(type)), group=group)
+    return group
+
+
+def _forget() -> None:
+    _meshes.clear()
+    for cached in (world, _device, _group):
+        cached.cache_clear()
+
+
+# `om.launch` forks its ranks from a process that may have used global tensors as a world of one.
+os.register_at_fork(after_in_child=_forget)
