@@ -27,7 +27,11 @@ backward_id: Callable[[], int] = torch._C._current_graph_task_id
 
 
 def spec(
-    mesh: DeviceMesh, placements: Placements, shape: Sequence[int], stride: tuple[int, ...], dtype: torch.dtype
+    mesh: DeviceMesh,
+    placements: Placements,
+    shape: Sequence[int],
+    stride: tuple[int, ...],
+    dtype: torch.dtype,
 ) -> DTensorSpec:
     """DTensor's description of a tensor."""
     return DTensorSpec(mesh, placements, TensorMeta(torch.Size(shape), stride, dtype))
@@ -64,7 +68,9 @@ def ask_rule(
         return None
     wanted = answer.redistribute_schema if answer.needs_redistribute else None
     inputs = [leaf for leaf in _pytree.tree_leaves(wanted.args_schema if wanted else args) if _is_spec(leaf)]
-    outputs = [answer.output_spec] if _is_spec(answer.output_spec) else _pytree.tree_leaves(answer.output_spec)
+    outputs = (
+        [answer.output_spec] if _is_spec(answer.output_spec) else _pytree.tree_leaves(answer.output_spec)
+    )
     specs = [each for each in inputs + outputs if each is not None]
     if not all(DTensorSpec.is_default_device_order(each.shard_order) for each in specs):
         return None
@@ -86,7 +92,9 @@ def schema(op: Op) -> torch.FunctionSchema:
 
 def is_composite(op: Op) -> bool:
     """Whether `op.decompose` expresses the operator in others, as autograd does before we see it."""
-    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), torch._C.DispatchKey.CompositeImplicitAutograd)
+    return torch._C._dispatch_has_kernel_for_dispatch_key(
+        op.name(), torch._C.DispatchKey.CompositeImplicitAutograd
+    )
 
 
 def set_geometry(wrapper: torch.Tensor, shape: Sequence[int], stride: Sequence[int]) -> None:
@@ -95,7 +103,9 @@ def set_geometry(wrapper: torch.Tensor, shape: Sequence[int], stride: Sequence[i
         included = torch._C._meta_in_tls_dispatch_include()
         torch._C._set_meta_in_tls_dispatch_include(True)  # the CPU and CUDA kernels would allocate
         try:
-            torch.ops.aten.set_.source_Storage_storage_offset(wrapper, wrapper.untyped_storage(), 0, shape, stride)
+            torch.ops.aten.set_.source_Storage_storage_offset(
+                wrapper, wrapper.untyped_storage(), 0, shape, stride
+            )
         finally:
             torch._C._set_meta_in_tls_dispatch_include(included)
 
@@ -126,7 +136,9 @@ def _redirect_operators(cls: type[DTensor]) -> None:
 
     def handle(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for arg in (*args, *kwargs.values()):
-            if isinstance(arg, cls) or (isinstance(arg, list | tuple) and any(isinstance(a, cls) for a in arg)):
+            if isinstance(arg, cls) or (
+                isinstance(arg, list | tuple) and any(isinstance(a, cls) for a in arg)
+            ):
                 return cls.__torch_dispatch__(op, (cls,), args, kwargs)
         if op in originals:
             return originals[op](op, args, kwargs)

@@ -78,7 +78,9 @@ def to_local(x: torch.Tensor, *, grad_sbp: Any = None) -> torch.Tensor:
     """
     if not isinstance(x, GlobalTensor):
         if not isinstance(x, torch.Tensor):
-            raise PlacementError(f"to_local needs a tensor, but got {type(x).__name__}", hint="call it on each tensor")
+            raise PlacementError(
+                f"to_local needs a tensor, but got {type(x).__name__}", hint="call it on each tensor"
+            )
         return x.to_local() if isinstance(x, DTensor) else x
     layout = x._layout
     entries = summed(layout.sbp) if grad_sbp is None else parse(grad_sbp, layout.mesh.ndim, len(layout.shape))
@@ -117,12 +119,22 @@ def cast(x: GlobalTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torc
         device, args = args[0], args[1:]
     if args:
         kwargs.update(zip(("dtype", "non_blocking", "copy"), args, strict=False))
-    kind = x.placement.type if device is None else "cuda" if isinstance(device, int) else torch.device(device).type
+    kind = (
+        x.placement.type
+        if device is None
+        else "cuda"
+        if isinstance(device, int)
+        else torch.device(device).type
+    )
     if kind == "meta":
         return torch.empty(x.shape, dtype=kwargs.get("dtype") or x.dtype, device="meta")
     if kind != x.placement.type:
         where = placement(kind, x.placement.ranks)
-        x = conversion.convert(x, x._layout.converted(x.sbp, mesh_of(where))) if is_known(where) else to_global(x, where)
+        x = (
+            conversion.convert(x, x._layout.converted(x.sbp, mesh_of(where)))
+            if is_known(where)
+            else to_global(x, where)
+        )
     return torch.Tensor.to(x, **kwargs) if kwargs else x
 
 
@@ -142,7 +154,9 @@ def _target(name: str, x: Any, where: Any, sbp: Any) -> tuple[Placement, tuple[S
         )
     if isinstance(x, GlobalTensor):
         if where is None and sbp is None:
-            raise PlacementError("to_global needs a placement or an sbp", hint="pass `sbp=om.sbp.broadcast`, say")
+            raise PlacementError(
+                "to_global needs a placement or an sbp", hint="pass `sbp=om.sbp.broadcast`, say"
+            )
         where, sbp = x.placement if where is None else where, x.sbp if sbp is None else sbp
     elif isinstance(x, DTensor) or x.layout != torch.strided:
         raise PlacementError(
@@ -176,7 +190,9 @@ def _all_to_global(tensors: dict[str, Any], where: Any, sbp: Any) -> list[Global
 
     def prepare() -> tuple[dict[str, object], list[_Piece]]:
         targets.extend(_target(name, x, where, sbp) for name, x in tensors.items())
-        kinds = [f"global {x._layout.shape}" if isinstance(x, GlobalTensor) else "local" for x in tensors.values()]
+        kinds = [
+            f"global {x._layout.shape}" if isinstance(x, GlobalTensor) else "local" for x in tensors.values()
+        ]
         shared = {
             "placement": sorted({repr(target) for target, _ in targets}).pop() if targets else None,
             "sbp": show(tuple(sbp) if isinstance(sbp, list | tuple) else (sbp,)),
@@ -191,7 +207,9 @@ def _all_to_global(tensors: dict[str, Any], where: Any, sbp: Any) -> list[Global
         if isinstance(x, GlobalTensor):
             results.append(conversion.convert(x, x._layout.converted(entries, mesh_of(target))))
         else:
-            results.append(_from_local(name, x, target, entries, [pieces[rank][index] for rank in target.members]))
+            results.append(
+                _from_local(name, x, target, entries, [pieces[rank][index] for rank in target.members])
+            )
     return results
 
 
@@ -199,11 +217,16 @@ def _from_local(name: str, x: torch.Tensor, where: Placement, sbp: Any, pieces: 
     what = f"`{name}`" if name else "a global tensor"
     for quality, values, hint in (
         ("dtype", [piece.dtype for piece in pieces], "cast them to one dtype first"),
-        ("number of dims", [len(piece.shape) for piece in pieces], "give a rank without rows a shape like (0, 8)"),
+        (
+            "number of dims",
+            [len(piece.shape) for piece in pieces],
+            "give a rank without rows a shape like (0, 8)",
+        ),
     ):
         if len(set(values)) > 1:
             raise PlacementError(
-                f"the pieces of {what} must have one {quality}, but it is {by_member(where, values)}", hint=hint
+                f"the pieces of {what} must have one {quality}, but it is {by_member(where, values)}",
+                hint=hint,
             )
     entries = _parse(name, sbp, len(where.shape), len(pieces[0].shape))
     shape, boxes = routes.assemble(where, entries, [piece.shape for piece in pieces], what)

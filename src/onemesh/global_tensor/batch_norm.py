@@ -58,10 +58,14 @@ def backward(op: Op, args: dict[str, Any], inputs: Sequence[Layout], outputs: Se
         grad_x = _normalize(x, slope.mul_(inverse), shift, mean, torch.ones_like(mean), 0.0)
         grad_x.addcmul_(grad, gain.view(-1, *[1] * (x.ndim - 2)))
     results = (grad_x, *sums)
-    return tuple(None if out is None else value.to(out.dtype) for value, out in zip(results, outputs, strict=True))
+    return tuple(
+        None if out is None else value.to(out.dtype) for value, out in zip(results, outputs, strict=True)
+    )
 
 
-def _normalize(x: torch.Tensor, weight: Any, bias: Any, mean: torch.Tensor, variance: torch.Tensor, eps: float) -> Any:
+def _normalize(
+    x: torch.Tensor, weight: Any, bias: Any, mean: torch.Tensor, variance: torch.Tensor, eps: float
+) -> Any:
     if not x.numel():
         return torch.empty_like(x)
     weight, bias = (None if each is None else each.to(mean.dtype) for each in (weight, bias))
@@ -76,7 +80,9 @@ def _zeros(x: torch.Tensor) -> torch.Tensor:
 def _sharing(layout: Layout) -> tuple[list[int], torch.Tensor, int]:
     """The placement's dims that share a channel; each rank's part of it along them; its size in all."""
     placement = layout.mesh.placement
-    dims = [dim for dim, entry in enumerate(layout.sbp) if entry.dim not in (None, 1) and placement.shape[dim] > 1]
+    dims = [
+        dim for dim, entry in enumerate(layout.sbp) if entry.dim not in (None, 1) and placement.shape[dim] > 1
+    ]
     mine = placement.coordinates[layout.mesh.world.rank]
     counts = [
         math.prod(routes.sizes(box[:1] + box[2:]))

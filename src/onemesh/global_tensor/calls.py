@@ -29,7 +29,9 @@ class Call:
         results: Meta tensors like its results, or None for one that it leaves out.
     """
 
-    def __init__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], layouts: Sequence[Layout]) -> None:
+    def __init__(
+        self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], layouts: Sequence[Layout]
+    ) -> None:
         self.op, self.name, self.mesh = op, base_name(op), layouts[0].mesh
         self.operands = [Operand(layout) for layout in layouts]
         self.args, self.kwargs = substitute(args, kwargs, self.operands)
@@ -48,7 +50,11 @@ class Call:
     def operands_of(self, name: str) -> list[Operand]:
         """The tensors in one argument."""
         value = self.named[name]
-        return [each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, Operand)]
+        return [
+            each
+            for each in (value if isinstance(value, list | tuple) else [value])
+            if isinstance(each, Operand)
+        ]
 
     def with_values(self, make: Callable[[Operand], Any]) -> tuple[list[Any], dict[str, Any]]:
         """The arguments, with `make(operand)` for each tensor."""
@@ -94,6 +100,10 @@ def substitute(
 
 def _fill(args: Iterable[Any], supply: Iterator[Any], kind: type) -> list[Any]:
     return [
-        next(supply) if isinstance(arg, kind) else _fill(arg, supply, kind) if type(arg) in (list, tuple) else arg
+        next(supply)
+        if isinstance(arg, kind)
+        else _fill(arg, supply, kind)
+        if type(arg) in (list, tuple)
+        else arg
         for arg in args
     ]

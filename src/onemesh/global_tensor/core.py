@@ -116,7 +116,9 @@ class GlobalTensor(DTensor):
         return f"GlobalTensor({picture.describe(layout)}, {here}{self._local_tensor})"
 
     def __format__(self, format_spec: str) -> str:
-        if self._layout.shape or (not format_spec and (self._layout.box is None or not self._layout.is_whole)):
+        if self._layout.shape or (
+            not format_spec and (self._layout.box is None or not self._layout.is_whole)
+        ):
             return object.__format__(self, format_spec)
         return format(self.item(), format_spec)
 
@@ -139,7 +141,11 @@ class GlobalTensor(DTensor):
     @classmethod
     @torch.compiler.disable
     def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+        cls,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         with dtensor.subclass_functions_off():
             if kwargs or len(args) > 1 or type(args[0]) is not cls:

@@ -20,7 +20,9 @@ Numbers = Callable[[int, Sequence[int], Sequence[int], torch.dtype, torch.device
 """Makes a piece from a key, its shape, its offsets, a dtype and a device."""
 
 
-def draw(like: Layout, numbers: Numbers, generator: Any = None, dtype: torch.dtype | None = None) -> GlobalTensor:
+def draw(
+    like: Layout, numbers: Numbers, generator: Any = None, dtype: torch.dtype | None = None
+) -> GlobalTensor:
     """A random tensor that is split as `like`."""
     stride = dense_stride(like.shape, like.stride)
     layout = layout_of(like.mesh, summed(like.sbp), like.shape, dtype or like.dtype, stride)
@@ -69,7 +71,9 @@ def _keyed(name: str, named: dict[str, Any], generator: Any) -> torch.Tensor | N
         p = named.get("p", x)
         if not isinstance(p, torch.Tensor):
             return draw(layout, _coins(p), generator)
-        return (draw(layout, noise.uniform, generator, torch.promote_types(p.dtype, torch.float32)) < p).to(dtype)
+        return (draw(layout, noise.uniform, generator, torch.promote_types(p.dtype, torch.float32)) < p).to(
+            dtype
+        )
     if not dtype.is_floating_point:
         return None
     if name in ("rand_like", "randn_like"):

@@ -42,7 +42,9 @@ def run(op: Op, args: Sequence[Any], kwargs: dict[str, Any], by_rule: bool = Tru
     result = _compute(op, plan, args, kwargs, pieces)
     for index in plan.written:
         if pieces[index] is not held[index]:
-            held[index].copy_(network.convert(pieces[index], plan.inputs[index], plan.sources[index], base_name(op)))
+            held[index].copy_(
+                network.convert(pieces[index], plan.inputs[index], plan.sources[index], base_name(op))
+            )
         if getattr(tensors[index], "_memory", None) is not None:
             tensors[index]._memory.after_write()
 
@@ -52,7 +54,9 @@ def run(op: Op, args: Sequence[Any], kwargs: dict[str, Any], by_rule: bool = Tru
     memory = _view_memory(op, plan, tensors[0], pieces[0]) if op.is_view else None
     results = [
         tensors[index] if index is not None else _wrap_result(op, piece, layout, memory)
-        for piece, layout, index in zip(result if plan.form else (result,), plan.outputs, plan.returned, strict=True)
+        for piece, layout, index in zip(
+            result if plan.form else (result,), plan.outputs, plan.returned, strict=True
+        )
     ]
     return plan.form(results) if plan.form else results[0]
 
@@ -89,7 +93,9 @@ def _layouts(op: Op, tensors: list[Any]) -> list[Layout]:
         )
     whole = (broadcast,) * meshes[0].ndim
     return [
-        each._layout if isinstance(each, GlobalTensor) else layout_of(meshes[0], whole, each.shape, each.dtype, each.stride())
+        each._layout
+        if isinstance(each, GlobalTensor)
+        else layout_of(meshes[0], whole, each.shape, each.dtype, each.stride())
         for each in tensors
     ]
 
@@ -162,4 +168,7 @@ def _wrap_unplanned(result: Any, like: Layout, changed: dict[int, Any]) -> Any:
             f"a global tensor must be dense, but this one would be {result.layout}",
             hint="leave out `sparse=True`, or work on pieces from `om.to_local`",
         )
-    return wrap(result, layout_of(like.mesh, (broadcast,) * like.mesh.ndim, result.shape, result.dtype, result.stride()))
+    return wrap(
+        result,
+        layout_of(like.mesh, (broadcast,) * like.mesh.ndim, result.shape, result.dtype, result.stride()),
+    )

@@ -97,10 +97,13 @@ def arange(
         return torch.arange(start, end, step, dtype=dtype, requires_grad=requires_grad)
     if step == 0 or not math.isfinite(end - start) or (end - start) * step < 0:
         raise InvalidArgumentError(
-            f"arange cannot go from {start} to {end} in steps of {step}", hint="give a step towards a finite end"
+            f"arange cannot go from {start} to {end} in steps of {step}",
+            hint="give a step towards a finite end",
         )
     model = torch.arange(start, end, step, dtype=dtype, device="meta")
-    layout = _agreed_layout("om.arange", model.shape, model.dtype, placement, sbp, requires_grad, (start, step))
+    layout = _agreed_layout(
+        "om.arange", model.shape, model.dtype, placement, sbp, requires_grad, (start, step)
+    )
     exact = torch.int64 if isinstance(start + step, int) else torch.float64
 
     def piece(dense: Layout) -> torch.Tensor:
@@ -155,7 +158,13 @@ def _shape(size: Sequence[Any]) -> tuple[int, ...]:
 
 
 def _agreed_layout(
-    kind: str, size: Sequence[Any], dtype: Any, where: Any, sbp: Any, requires_grad: bool, values: object = None
+    kind: str,
+    size: Sequence[Any],
+    dtype: Any,
+    where: Any,
+    sbp: Any,
+    requires_grad: bool,
+    values: object = None,
 ) -> Layout:
     dtensor.register_subclass(GlobalTensor)
     dtype = dtype or torch.get_default_dtype()

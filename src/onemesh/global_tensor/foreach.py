@@ -33,7 +33,9 @@ def foreach(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         else:
             entry = select([index])
             is_global = any(isinstance(each, GlobalTensor) for arg in entry for each in _listed(arg))
-            results[index] = ((execution.run(op, entry, kwargs) if is_global else op(*entry, **kwargs)) or [None])[0]
+            results[index] = (
+                (execution.run(op, entry, kwargs) if is_global else op(*entry, **kwargs)) or [None]
+            )[0]
     if not alike:
         return results if dtensor.schema(op).returns else None
 
@@ -47,7 +49,9 @@ def foreach(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return None
     for index, piece in zip(alike, pieces, strict=True):
         like = args[0][index]._layout
-        layout = layout_of(like.mesh, like.sbp, like.shape, piece.dtype, dense_stride(like.shape, like.stride))
+        layout = layout_of(
+            like.mesh, like.sbp, like.shape, piece.dtype, dense_stride(like.shape, like.stride)
+        )
         results[index] = wrap(layout.conform(piece), layout)
     return results
 
@@ -70,7 +74,9 @@ def _lie_alike(entry: list[Any]) -> bool:
     for each in entry[1:]:
         if isinstance(each, GlobalTensor):
             other = each._layout
-            same = (other.sbp, other.shape) == (first.sbp, first.shape) or (other.is_whole and not other.shape)
+            same = (other.sbp, other.shape) == (first.sbp, first.shape) or (
+                other.is_whole and not other.shape
+            )
             if other.mesh is not first.mesh or not same:
                 return False
         elif isinstance(each, torch.Tensor) and each.ndim:

@@ -68,7 +68,9 @@ def _reopen(grad: GlobalTensor, dims: list[int]) -> None:
     """Turn a finished gradient back into a partial sum, so that adding another needs no exchange."""
     layout = grad._layout
     if any(layout.sbp[dim] is broadcast for dim in dims):
-        target = layout.relabelled(tuple(partial_sum if d in dims else sbp for d, sbp in enumerate(layout.sbp)))
+        target = layout.relabelled(
+            tuple(partial_sum if d in dims else sbp for d, sbp in enumerate(layout.sbp))
+        )
         rebind(grad, target.conform(network.convert(piece_of(grad), layout, target, "gradients")), target)
 
 
@@ -96,7 +98,10 @@ def _sum_bucket(grads: list[GlobalTensor], dims: list[int]) -> None:
     mesh, pieces = grads[0]._layout.mesh, [piece_of(grad) for grad in grads]
     if mesh.index is not None:
         flat = network.total(torch.cat([piece.reshape(-1) for piece in pieces]), mesh, dims, "gradients")
-        pieces = [part.view_as(like) for part, like in zip(flat.split([p.numel() for p in pieces]), pieces, strict=True)]
+        pieces = [
+            part.view_as(like)
+            for part, like in zip(flat.split([p.numel() for p in pieces]), pieces, strict=True)
+        ]
     for grad, piece in zip(grads, pieces, strict=True):
         layout = grad._layout.relabelled(summed(grad._layout.sbp))
         rebind(grad, layout.conform(piece), layout)

@@ -41,7 +41,9 @@ def _group_norm(op: Op, args: dict[str, Any], inputs: Sequence[Layout], outputs:
     return op(**{**args, "N": len(args["input"])})
 
 
-def _convolution_backward(op: Op, args: dict[str, Any], inputs: Sequence[Layout], outputs: Sequence[Any]) -> Any:
+def _convolution_backward(
+    op: Op, args: dict[str, Any], inputs: Sequence[Layout], outputs: Sequence[Any]
+) -> Any:
     return op(**{**args, "bias_sizes": args["bias_sizes"] and [args["grad_output"].shape[1]]})
 
 

@@ -24,7 +24,9 @@ class Layout:
         piece_stride: Its strides when it is dense, with its dims in the order of the whole.
     """
 
-    def __init__(self, mesh: Mesh, sbp: tuple[Sbp, ...], shape: Shape, dtype: torch.dtype, stride: Shape) -> None:
+    def __init__(
+        self, mesh: Mesh, sbp: tuple[Sbp, ...], shape: Shape, dtype: torch.dtype, stride: Shape
+    ) -> None:
         self.mesh, self.sbp, self.shape, self.dtype, self.stride = mesh, sbp, shape, dtype, stride
         self.holding = Holding(mesh.placement, sbp, routes.boxes(mesh.placement, sbp, shape))
         self.box: Box | None = None if mesh.index is None else self.holding.boxes[mesh.index]
@@ -36,7 +38,9 @@ class Layout:
 
     def spec_on(self, device_mesh: Any) -> Any:
         """DTensor's description of this layout."""
-        return dtensor.spec(device_mesh, tuple(map(to_dtensor, self.sbp)), self.shape, self.stride, self.dtype)
+        return dtensor.spec(
+            device_mesh, tuple(map(to_dtensor, self.sbp)), self.shape, self.stride, self.dtype
+        )
 
     def converted(self, sbp: tuple[Sbp, ...], mesh: Mesh | None = None) -> "Layout":
         """The layout of this tensor after a conversion, which leaves it contiguous."""

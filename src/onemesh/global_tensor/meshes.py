@@ -39,7 +39,9 @@ class Mesh:
         self.device_mesh = self.first_view
         if self.world.size > 1:
             with self.world.gate.open("placement"):
-                self.device_mesh = dtensor.connected_mesh(placement.type, placement.ranks, _BACKENDS[placement.type])
+                self.device_mesh = dtensor.connected_mesh(
+                    placement.type, placement.ranks, _BACKENDS[placement.type]
+                )
 
 
 _meshes: dict[Placement, Mesh] = {}

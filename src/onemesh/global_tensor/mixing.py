@@ -30,7 +30,9 @@ def check(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any] 
     if name in _RECURRENT:
         local = _find(values, lambda t: _is_local(t) and (t is args[0] or t.requires_grad or bool(t.any())))
     if local is not None and name not in _READ_NO_VALUES:
-        what = "an assignment" if name == "__set__" else f"`{name.strip('_') if name.endswith('__') else name}`"
+        what = (
+            "an assignment" if name == "__set__" else f"`{name.strip('_') if name.endswith('__') else name}`"
+        )
         raise error(what, local, _find(values, lambda t: isinstance(t, GlobalTensor)))
 
 

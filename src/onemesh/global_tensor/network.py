@@ -121,7 +121,9 @@ def first_members(number: int, mesh: Mesh, kind: str) -> int:
     slot, host = torch.tensor([number], device="cpu"), mesh.world.host
     with mesh.world.gate.open(kind, ranks=mesh.placement.members):
         tag = _tag(kind, slot)
-        for work in [host.recv([slot], first, tag)] if mesh.index else [host.send([slot], r, tag) for r in others]:
+        for work in (
+            [host.recv([slot], first, tag)] if mesh.index else [host.send([slot], r, tag) for r in others]
+        ):
             work.wait()
     return int(slot)
 

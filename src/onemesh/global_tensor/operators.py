@@ -35,7 +35,12 @@ def _handler(op: Op) -> Handler:
         return views.in_place
     if torch.Tag.nondeterministic_seeded in op.tags:
         return draws.random
-    if name.startswith("_foreach_") or name in ("_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad"):
+    if name.startswith("_foreach_") or name in (
+        "_fused_adam",
+        "_fused_adamw",
+        "_fused_sgd",
+        "_fused_adagrad",
+    ):
         return foreach.foreach
     if any(argument.is_out for argument in dtensor.schema(op).arguments):
         return execution.run if rules.is_pointwise(op) else functools.partial(execution.run, by_rule=False)
@@ -100,7 +105,9 @@ def _nll_loss(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _vendor_batch_norm(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """cuDNN cannot take statistics from outside, so its calls go to torch's own kernel."""
     results = aten.native_batch_norm.default(*args, **kwargs)
-    return (*results, args[0].new_empty(0, dtype=torch.uint8)) if base_name(op).startswith("cudnn") else results
+    return (
+        (*results, args[0].new_empty(0, dtype=torch.uint8)) if base_name(op).startswith("cudnn") else results
+    )
 
 
 def _vendor_batch_norm_backward(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

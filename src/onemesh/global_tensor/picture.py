@@ -20,7 +20,9 @@ def draw(layout: Layout) -> str:
 
     terms: dict[Box, dict[tuple[int, ...], list[int]]] = {}
     idle = []
-    for (rank, seat), box in zip(layout.mesh.placement.coordinates.items(), layout.holding.boxes, strict=True):
+    for (rank, seat), box in zip(
+        layout.mesh.placement.coordinates.items(), layout.holding.boxes, strict=True
+    ):
         if any(box[dim][0] == box[dim][1] for dim in cut):
             idle.append(rank)
         else:
@@ -28,12 +30,16 @@ def draw(layout: Layout) -> str:
             terms.setdefault(box, {}).setdefault(term, []).append(rank)
 
     def label(box: Box, dims: list[int]) -> str:
-        parts = [f"{box[dim][0]}:{box[dim][1]}" if dim in dims else ":" for dim in range(max(dims, default=-1) + 1)]
+        parts = [
+            f"{box[dim][0]}:{box[dim][1]}" if dim in dims else ":" for dim in range(max(dims, default=-1) + 1)
+        ]
         return f"[{', '.join(parts)}]" if parts else ""
 
     table: dict[str, dict[str, str]] = {}
     for box in sorted(terms):
-        table.setdefault(label(box, down), {})[label(box, across)] = " + ".join(map(name_ranks, terms[box].values()))
+        table.setdefault(label(box, down), {})[label(box, across)] = " + ".join(
+            map(name_ranks, terms[box].values())
+        )
     lines = [describe(layout), *(_grid(table) if table else [])]
     if idle:
         lines.append(f"nothing on {name_ranks(idle)}")
@@ -51,5 +57,7 @@ def _grid(table: dict[str, dict[str, str]]) -> list[str]:
     lines = [(" " * margin + "".join(f"  {name:{width}} " for name, width in widths.items())).rstrip()]
     for number, (name, row) in enumerate(table.items()):
         lines.append(rule(*("├┼┤" if number else "┌┬┐")))
-        lines.append(f"{name:{margin}}│" + "".join(f" {row[column]:{width}} │" for column, width in widths.items()))
+        lines.append(
+            f"{name:{margin}}│" + "".join(f" {row[column]:{width}} │" for column, width in widths.items())
+        )
     return [line for line in lines if line] + [rule(*"└┴┘")]

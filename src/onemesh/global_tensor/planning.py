@@ -63,7 +63,10 @@ class Plan:
 def make_plan(call: Call, by_rule: bool = True) -> Plan:
     """Plan a call. Without `by_rule`, it runs whole."""
     sources = [operand.layout for operand in call.operands]
-    written = [call.operands.index(operand) for operand in call.written]
+    changed = call.written
+    if call.name == "native_batch_norm" and call["training"]:  # its schema does not admit it
+        changed = call.operands_of("running_mean") + call.operands_of("running_var")
+    written = [call.operands.index(operand) for operand in changed]
     whole = (broadcast,) * call.mesh.ndim
     try:
         form, returned = _trace(call)
@@ -109,7 +112,9 @@ def _trace(call: Call) -> tuple[type | None, list[int | None]]:
     if not all(each is None or isinstance(each, torch.Tensor) for each in call.results):
         raise NotImplementedError("its result is not a tensor")
     if any(metas[each].shape != each.shape for each in call.written):
-        raise PlacementError(f"`{call.name}` would resize a global tensor", hint="use its result, without `out=`")
+        raise PlacementError(
+            f"`{call.name}` would resize a global tensor", hint="use its result, without `out=`"
+        )
     changed = {id(metas[each]): call.operands.index(each) for each in call.written}
     return form, [changed.get(id(each)) for each in call.results]
 
@@ -123,7 +128,8 @@ def _choose(call: Call, rule: Rule) -> Choice:
     ]
     inputs = [tuple(option.inputs.get(each, broadcast) for option in chosen) for each in call.operands]
     return inputs, [
-        tuple(out if isinstance(out, Sbp) else out[index] for _, out in chosen) for index in range(len(call.results))
+        tuple(out if isinstance(out, Sbp) else out[index] for _, out in chosen)
+        for index in range(len(call.results))
     ]
 
 

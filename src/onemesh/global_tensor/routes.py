@@ -117,7 +117,9 @@ def route(source: Holding, target: Holding, rank: int) -> Route:
         # Along the target's partial dims, just one rank may count this piece: if possible, one that has it.
         seat = next((seats[holder] for holder in holders if holder in seats), (0,) * len(target.sbp))
         counts = _along(seat, target.sbp, partial_sum)
-        for number, ((receiver, coordinate), wanted) in enumerate(zip(seats.items(), target.boxes, strict=True)):
+        for number, ((receiver, coordinate), wanted) in enumerate(
+            zip(seats.items(), target.boxes, strict=True)
+        ):
             if receiver == rank:
                 shape = sizes(wanted)
             common = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(box, wanted, strict=True))
@@ -137,7 +139,9 @@ def _pieces(holding: Holding) -> list[tuple[Shape, Box, list[int]]]:
     pieces: dict[Shape, tuple[Shape, Box, list[int]]] = {}
     for (rank, coordinate), box in zip(holding.placement.coordinates.items(), holding.boxes, strict=True):
         if not (holding.first_wins and any(_along(coordinate, holding.sbp, broadcast))):
-            name = tuple(i for i, entry in zip(coordinate, holding.sbp, strict=True) if entry is not broadcast)
+            name = tuple(
+                i for i, entry in zip(coordinate, holding.sbp, strict=True) if entry is not broadcast
+            )
             pieces.setdefault(name, (_along(coordinate, holding.sbp, partial_sum), box, []))[2].append(rank)
     return sorted(pieces.values())
 

@@ -18,8 +18,12 @@ NO_REDUCTION, MEAN, SUM = 0, 1, 2
 ELEMENTWISE_LOSSES = ("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy")
 ELEMENTWISE_LOSSES += ("binary_cross_entropy_with_logits",)
 
-_ACTIVATIONS = "celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu mish silu softplus softshrink"
-_POINTWISE = {name + end for name in (*_ACTIVATIONS.split(), *ELEMENTWISE_LOSSES) for end in ("", "_backward")}
+_ACTIVATIONS = (
+    "celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu mish silu softplus softshrink"
+)
+_POINTWISE = {
+    name + end for name in (*_ACTIVATIONS.split(), *ELEMENTWISE_LOSSES) for end in ("", "_backward")
+}
 _POINTWISE |= {"_prelu_kernel", "_prelu_kernel_backward", "log_sigmoid_backward", "native_dropout_backward"}
 _POINTWISE |= {"threshold", "_to_copy", "alias", "clone", "copy", "detach", "fill", "zero", "masked_fill"}
 _POINTWISE |= {"floor_divide", "complex", "polar", "_conj", "_neg_view"}
@@ -167,6 +171,14 @@ def _group_norm(call: Call) -> Iterator[Option]:
     yield Option(by_row, (split(0), partial_sum, partial_sum) if call.name.endswith("backward") else split(0))
 
 
+def _layer_norm(call: Call) -> Iterator[Option]:
+    x = call["input"]
+    by_row = [each for each in call.operands if each not in (call["weight"], call["bias"])]
+    for dim in range(x.ndim - len(call["normalized_shape"])):
+        outputs = (split(dim), partial_sum, partial_sum) if call.name.endswith("backward") else split(dim)
+        yield Option(dict.fromkeys(by_row, split(dim)), outputs)
+
+
 def _nll_loss(call: Call) -> Iterator[Option]:
     """A mean needs the total weight, so its forward is run as a sum and divided afterwards."""
     x, target, each = call["self"], call["target"], call["reduction"] == NO_REDUCTION
@@ -222,6 +234,7 @@ _RULES: dict[str, Rule] = {
         _convolution_backward: "convolution_backward",
         _batch_norm: "native_batch_norm native_batch_norm_backward",
         _group_norm: "native_group_norm native_group_norm_backward",
+        _layer_norm: "native_layer_norm native_layer_norm_backward",
         _nll_loss: "nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward",
         _embedding: "embedding",
         _embedding_backward: "embedding_dense_backward",

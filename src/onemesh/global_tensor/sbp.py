@@ -80,7 +80,9 @@ def parse(given: object, placement_dims: int, tensor_dims: int, what: str = "a t
         if sbp.dim is not None and not -tensor_dims <= sbp.dim < tensor_dims:
             raise PlacementError(
                 f"{sbp} is out of range for {what} with {tensor_dims} dim(s)",
-                hint=f"split a dim from 0 to {tensor_dims - 1}" if tensor_dims else "use broadcast for a scalar",
+                hint=f"split a dim from 0 to {tensor_dims - 1}"
+                if tensor_dims
+                else "use broadcast for a scalar",
             )
         entries.append(split(sbp.dim + tensor_dims) if sbp.dim is not None and sbp.dim < 0 else sbp)
     if len(entries) != placement_dims:

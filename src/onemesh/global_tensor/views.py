@@ -37,7 +37,9 @@ class _Reshape(NamedTuple):
     def fetch(self, piece: torch.Tensor) -> torch.Tensor:
         if self.ready is not self.source:
             piece = network.convert(piece, self.source, self.ready, "view")
-        return self.result.conform(self._shift(piece, self.before, self.after).reshape(self.result.piece_shape))
+        return self.result.conform(
+            self._shift(piece, self.before, self.after).reshape(self.result.piece_shape)
+        )
 
     def store(self, piece: torch.Tensor) -> torch.Tensor:
         piece = self._shift(piece, self.after, self.before).reshape(self.ready.piece_shape)
@@ -47,7 +49,9 @@ class _Reshape(NamedTuple):
         mesh = self.source.mesh
         if source.boxes == target.boxes or mesh.index is None:
             return piece
-        return network.transfer(piece.reshape(routes.sizes(source.boxes[mesh.index])), source, target, mesh, "view")
+        return network.transfer(
+            piece.reshape(routes.sizes(source.boxes[mesh.index])), source, target, mesh, "view"
+        )
 
 
 def reshape(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -78,7 +82,9 @@ def _plan(op: Op, source: Layout, args: tuple[Any, ...]) -> tuple[_Reshape, bool
         after.append(split(run[1][0]) if run else kept)
     first = source if tuple(ready) == source.sbp else source.converted(tuple(ready))
     result = layout_of(source.mesh, tuple(after), shape, source.dtype, meta.stride())
-    plan = _Reshape(source, first, _flat(first, [old for old, _ in runs]), _flat(result, [n for _, n in runs]), result)
+    plan = _Reshape(
+        source, first, _flat(first, [old for old, _ in runs]), _flat(result, [n for _, n in runs]), result
+    )
     return plan, first is not source or plan.before.boxes != plan.after.boxes
 
 
@@ -112,8 +118,12 @@ def as_strided(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     x, size, stride, layout = args[0], tuple(named["size"]), tuple(named["stride"]), args[0]._layout
     if size == layout.shape and not named["storage_offset"] and _same_order(size, stride, layout.stride):
         return wrap(piece_of(x), layout_of(layout.mesh, layout.sbp, size, layout.dtype, stride), memory_of(x))
-    if x._is_view() or not _same_order(layout.shape, layout.stride, dense_stride(layout.shape, layout.stride)):
-        raise UnimplementedError("as_strided cannot work on a view of a global tensor", hint="clone the view first")
+    if x._is_view() or not _same_order(
+        layout.shape, layout.stride, dense_stride(layout.shape, layout.stride)
+    ):
+        raise UnimplementedError(
+            "as_strided cannot work on a view of a global tensor", hint="clone the view first"
+        )
     return execution.run(op, args, kwargs, by_rule=False)
 
 
@@ -127,7 +137,9 @@ def in_place(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if name == "resize" and tuple(args[1]) == x._layout.shape:
         return x
     if name not in ("squeeze", "unsqueeze", "t", "transpose", "as_strided"):
-        raise UnimplementedError(f"`{name}_` cannot work on a global tensor", hint="make a new tensor instead")
+        raise UnimplementedError(
+            f"`{name}_` cannot work on a global tensor", hint="make a new tensor instead"
+        )
     view: GlobalTensor = getattr(aten, name)(*args, **kwargs)
     rebind(x, view._local_tensor, view._layout, view._memory)
     dtensor.set_geometry(x, view._layout.shape, view._layout.stride)

@@ -1,0 +1,237 @@
+"""Operators on every layout of their first argument, against plain PyTorch, with dims that do not divide."""
+
+import functools
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from global_helpers import B, P, S, all_sbps, assert_value, lay_out, me, one_world
+
+import onemesh as om
+from onemesh import nest
+
+
+def labels(*shape, classes=3):
+    return lambda: torch.randint(classes, shape)
+
+
+def positive(*shape):
+    return lambda: torch.rand(shape, dtype=torch.float64) * 0.8 + 0.1
+
+
+def _assign(x, y):
+    x = x.clone()
+    row = x[1]
+    x[0] = y
+    x[1:4, 1:].mul_(2)
+    x.view(-1)[7] = 5
+    x.t()[2].add_(1)
+    return x, row * 1
+
+
+def _reshape_in_place(x):
+    return x.clone().unsqueeze_(0).transpose_(0, 2).squeeze_(-1)
+
+
+def _batch_norm(x, weight, bias, mean, variance, training=True):
+    mean, variance = mean.clone(), variance.clone()
+    return F.batch_norm(x, mean, variance, weight, bias, training), mean, variance
+
+
+IMAGE = (5, 4, 5, 4)
+# A shape stands for normal numbers that want a gradient. These keep a split of dim 0 without gathering.
+BY_ROWS = {
+    "arithmetic": (lambda x, y: (2 - x) * y / (y * y + 1) + 3 - x.neg() / 2, (5, 3), (3,)),
+    "activations": (
+        lambda x: [f(x * 4) for f in (F.relu6, F.hardswish, F.gelu, F.silu, F.elu, F.mish)],
+        (5, 3),
+    ),
+    "in place": (lambda x, y: F.relu6((x * 3).add_(y).mul_(y).add_(1), inplace=True), (5, 3), (5, 3)),
+    "prelu": (F.prelu, (5, 3, 2), (3,)),
+    "casts": (lambda x: (x * 3).long() + (x > 0), (5, 3)),
+    "linear": (F.linear, (5, 3, 4), (7, 4), (7,)),
+    "matmul": (torch.matmul, (5, 2, 3, 4), (5, 2, 4, 3)),
+    "reductions": (
+        lambda x: (x.sum(), x.mean(), x.mean(0), x.mean((1, 2)), x.sum(-1, keepdim=True)),
+        (5, 3, 2),
+    ),
+    "extremes": (lambda x: (x.max(), x.min()), (2, 3)),
+    "norms": (lambda x: (x.norm(), x.norm(1, 0)), (5, 3)),
+    "reshapes": (
+        lambda x: (x.view(-1), x.view(3, 10), x.reshape(5, 1, 6).squeeze(), x.flatten(1)),
+        (5, 3, 2),
+    ),
+    "one row": (lambda x: (x.view(1, 6), x.squeeze(1), x.expand(1, 4, 6)), (1, 1, 6)),
+    "reshapes in place": (_reshape_in_place, (5, 3)),
+    "convolution": (lambda x, w, b: F.conv2d(x, w, b, stride=2, padding=1), IMAGE, (6, 4, 3, 3), (6,)),
+    "depthwise": (lambda x, w: F.conv2d(x, w, padding=1, groups=4), (2, 4, 5, 4), (4, 1, 3, 3)),
+    "transposed": (lambda x, w, b: F.conv_transpose1d(x, w, b, stride=2), (5, 12, 3), (12, 12, 2), (12,)),
+    "batch norm": (_batch_norm, (2, 12, 3), (12,), (12,), positive(12), positive(12)),
+    "batch norm, frozen": (
+        functools.partial(_batch_norm, training=False),
+        *((2, 12, 3), (12,), (12,), positive(12), positive(12)),
+    ),
+    "batch norm, bare": (lambda x: F.batch_norm(x + 1e4, None, None, training=True), (5, 3)),
+    "layer norm": (lambda x, w, b: F.layer_norm(x, (4,), w, b), (2, 3, 4), (4,), (4,)),
+    "group norm": (lambda x, w, b: F.group_norm(x, 2, w, b), (2, 4, 3), (4,), (4,)),
+    "pools": (lambda x: (F.max_pool2d(x, 2), F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, 3)), IMAGE),
+    "upsampling": (
+        lambda x: [F.interpolate(x, (7, 6), mode=mode) for mode in ("nearest", "bilinear")],
+        IMAGE,
+    ),
+    "padding": (lambda x: F.pad(x, (1, 2, 2, 1), "reflect"), IMAGE),
+    "softmax": (lambda x: (x.softmax(-1), x.log_softmax(1), F.glu(x), x.argmax(1)), (5, 4)),
+    "cross entropy": (
+        lambda x, y, w: F.cross_entropy(x, y, w, ignore_index=1),
+        (5, 3),
+        labels(5),
+        positive(3),
+    ),
+    "smoothed": (lambda x, y: F.cross_entropy(x, y, label_smoothing=0.1), (2, 3), labels(2)),
+    "per pixel": (lambda x, y: F.cross_entropy(x, y, reduction="none"), IMAGE, labels(5, 5, 4)),
+    "regression": (
+        lambda x, y: (F.mse_loss(x, y), F.huber_loss(x, y, reduction="sum"), F.l1_loss(x, y)),
+        (5, 3),
+        (5, 3),
+    ),
+    "binary": (F.binary_cross_entropy_with_logits, (5, 3), positive(5, 3)),
+    "embedding": (lambda i, w: F.embedding(i, w), labels(5, 2, classes=12), (12, 5)),
+    "attention": (lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True), *[(5, 2, 3, 4)] * 3),
+    "joins": (
+        lambda x, y: (torch.cat([x, y], 1), torch.stack([x, y], 1), x.chunk(2, 1), x[:, 1]),
+        (5, 3),
+        (5, 3),
+    ),
+}
+OTHERS = {
+    "assignments": (_assign, (5, 3), (3,)),
+    "slices": (lambda x: (x[1:4], x[-1], x[::2, 1:], x.split(2), x.flip(0), x.unbind(0)), (5, 3)),
+    "indexing": (lambda x, i: (x[i], x[x > 0], x.index_select(0, i), x[[0, 2]]), (5, 3), labels(4)),
+    "statistics": (
+        lambda x: (x.var(), x.std(0), x.amax(0), x.max(0).values, x.cumsum(0), x.argmax()),
+        (5, 3),
+    ),
+    "largest": (lambda x: x.norm(torch.inf), (5, 3)),
+    "truth": (lambda x: ((x > 1).any(), (x > 0).all(0), (x > 0).sum(0)), (5, 3)),
+    "no rule": (lambda x: (torch.linalg.det(x), x.kthvalue(2).values), (5, 5)),
+    "split weights": (lambda w, x, b: F.conv2d(x, w, b), (12, 12, 2, 2), (2, 12, 3, 3), (12,)),
+    "split table": (lambda w, i: F.embedding(i, w, padding_idx=5), (12, 5), labels(5, 2, classes=12)),
+    "split matrix": (lambda w, x, b: F.linear(x, w, b).relu_(), (5, 7), (3, 7), (5,)),
+    "instance norm": (F.instance_norm, (3, 4, 5)),
+}
+
+
+def _compare(function, wholes, placement, sbps):
+    wholes = [whole.detach().requires_grad_(whole.requires_grad) for whole in wholes]
+    laid = [lay_out(whole, placement, sbp) for whole, sbp in zip(wholes, sbps, strict=True)]
+    expected, found = nest.tensors(function(*wholes)), nest.tensors(function(*laid))
+    pairs = [(want, got) for want, got in zip(expected, found, strict=True) if want.requires_grad]
+    if pairs:
+        sum(want.sin().sum() for want, _ in pairs).backward()
+        sum(got.sin().sum() for _, got in pairs).backward()
+    for want, got in zip(expected, found, strict=True):
+        assert_value(got, want, 1e-9)
+    for want, got in zip(wholes, laid, strict=True):
+        if want.grad is not None:
+            assert_value(got.grad, want.grad, 1e-9)
+
+
+def _check(name, ranks):
+    function, *makers = {**BY_ROWS, **OTHERS}[name]
+    wholes = [
+        make() if callable(make) else torch.randn(make, dtype=torch.float64).requires_grad_()
+        for make in makers
+    ]
+    placement = om.placement("cpu", ranks)
+    layouts = all_sbps(placement, wholes[0].ndim)
+    for sbp in layouts if len(placement.shape) == 1 else layouts[2::3]:
+        others = [[B] * len(sbp)] * (len(wholes) - 1)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", om.global_tensor.GatherWarning)
+            try:
+                _compare(function, wholes, placement, [sbp, *others])
+            except Exception as error:
+                raise AssertionError(f"with {sbp}") from error
+
+
+def _stays_split(name):
+    function, *makers = BY_ROWS[name]
+    placement = om.placement("cpu")
+    wholes = [
+        make() if callable(make) else torch.randn(make, dtype=torch.float64).requires_grad_()
+        for make in makers
+    ]
+    rows = [whole.shape[0] == wholes[0].shape[0] and name != "transposed" for whole in wholes]
+    laid = [lay_out(x, placement, S(0) if index == 0 or rows[index] else B) for index, x in enumerate(wholes)]
+    gathered = []
+    convert = om.global_tensor.network.convert
+
+    def spy(piece, source, target, kind):
+        if source.sbp[0].dim is not None and target.sbp == (B,) and kind not in ("batch_norm", "max", "min"):
+            gathered.append(kind)
+        return convert(piece, source, target, kind)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(om.global_tensor.network, "convert", spy)
+        results = [result for result in nest.tensors(function(*laid)) if result.requires_grad]
+        if results:
+            sum(result.sin().sum() for result in results).backward()
+    assert not gathered, gathered
+
+
+def _says_so_once():
+    om.global_tensor.planning._warned.clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for rows in (7, 8):
+            whole = torch.randn(rows, 3, dtype=torch.float64)
+            assert_value(lay_out(whole, om.placement("cpu"), S(0)).unique(), whole.unique())
+        om.to_global(lay_out(whole, om.placement("cpu"), S(0)), sbp=S(1))
+    assert len(caught) == (me() == 0)
+    for warning in caught:
+        assert "`_unique2` has no sharding rule" in str(warning.message) and warning.filename == __file__
+
+
+def _partial_sums_wait():
+    placement = om.placement("cpu")
+    x, w = (om.ones(4, 4, placement=placement, sbp=S(dim)) for dim in (1, 0))
+    with om.global_tensor.traffic() as transfers:
+        y = (F.linear(x, w.t(), om.ones(4, placement=placement, sbp=B)) * 2 + x @ w).t().view(4, 2, 2)
+    assert (y.sbp, transfers) == ((P,), [])
+    assert y.unique().tolist() == [14]
+
+
+NAMES = [*BY_ROWS, *OTHERS]
+LINE = one_world(
+    3,
+    {name: functools.partial(_check, name, [0, 1, 2]) for name in NAMES}
+    | {f"{name} stays split": functools.partial(_stays_split, name) for name in BY_ROWS}
+    | {"once": _says_so_once, "partial": _partial_sums_wait},
+)
+GRID = one_world(4, {name: functools.partial(_check, name, [[3, 1], [0, 2]]) for name in NAMES})
+ASIDE = one_world(2, {name: functools.partial(_check, name, [1]) for name in NAMES if name != "indexing"})
+
+
+@pytest.mark.parametrize("world", [LINE, GRID], ids=["3 ranks", "2 by 2"])
+def test_values_and_gradients_match_one_device(world):
+    for name in NAMES:
+        world(name)
+
+
+def test_a_rank_outside_the_placement_follows_along():
+    for name in set(NAMES) - {"indexing"}:
+        ASIDE(name)
+
+
+def test_a_split_batch_is_never_gathered():
+    for name in BY_ROWS:
+        LINE(f"{name} stays split")
+
+
+def test_an_operator_without_a_rule_gathers_and_says_so_once():
+    LINE("once")
+
+
+def test_a_partial_sum_passes_through_linear_operators():
+    LINE("partial")
