@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import onemesh as om
-from onemesh import ema as ema_module
+from onemesh.ema import flat
 
 
 def _averages(ema):
@@ -43,9 +43,10 @@ def test_the_average_follows_the_formula_with_tied_weights_and_buffers(warmup, e
         _close(_averages(ema), expected)
 
 
-@pytest.mark.parametrize("batch", [1, 7, 1000])
-def test_an_average_of_bf16_weights_keeps_moving(monkeypatch, batch):
-    monkeypatch.setattr(ema_module, "_BATCH", batch)
+@pytest.mark.parametrize(("batch", "small"), [(1, 0), (7, 0), (7, 1000), (1000, 1000)])
+def test_an_average_of_bf16_weights_keeps_moving(monkeypatch, batch, small):
+    monkeypatch.setattr(flat, "_BATCH", batch)
+    monkeypatch.setattr(flat, "_SMALL", small)
     dtypes = [torch.bfloat16, torch.float32, torch.bfloat16, torch.float16, torch.bfloat16, torch.complex64]
     model = nn.ParameterList(torch.full((3, 1), n + 1, dtype=dtype) for n, dtype in enumerate(dtypes))
     ema = om.EMA(model, 0.999)

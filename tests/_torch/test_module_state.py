@@ -1,5 +1,3 @@
-import itertools
-
 import torch
 from checkpoint.support import Net, shard
 from torch import nn
@@ -23,11 +21,19 @@ def test_persistent_tensors_are_those_of_the_state_dict():
     assert [(name, id(t)) for name, t in found.items()] == [(name, id(t)) for name, t in expected.items()]
 
 
-def test_registries_show_later_changes():
-    model = Net()
-    views = module_state.registries(model)
-    model.gate.bias, model.shift, model.body.new = nn.Parameter(torch.ones(1)), torch.ones(1), nn.Tanh()
-    assert {id(model.gate.bias), id(model.shift), id(model.body.new)} < set(map(id, itertools.chain(*views)))
+def test_a_watch_sees_what_is_replaced_added_or_deleted():
+    for change in (
+        lambda model: setattr(model, "shift", model.shift.clone()),
+        lambda model: setattr(model.body[1], "new", nn.Parameter(torch.ones(1))),
+        lambda model: setattr(model.head, "new", nn.Parameter(torch.ones(1))),
+        lambda model: delattr(model.head, "bias"),
+        lambda model: model.body.__setitem__(1, nn.Tanh()),
+    ):
+        model = Net()
+        watch = module_state.Watch(model)
+        assert not watch.changed()
+        change(model)
+        assert watch.changed()
 
 
 def test_only_a_users_hook_or_override_counts_as_custom_loading():

@@ -1,5 +1,7 @@
 """What checkpoints and averages need to know of a module, and `nn.Module` does not tell in public."""
 
+import itertools
+import operator
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -8,6 +10,7 @@ import torch
 from torch import nn
 
 _WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module)\.")
+_ONLY_COPY = ("torch.nn.modules.", "torch.distributed.fsdp.")
 
 
 def plain_names(names: Iterable[str]) -> list[str]:
@@ -28,10 +31,21 @@ def persistent_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     return found
 
 
-def registries(model: nn.Module) -> list[Any]:
-    """Live views of where the model keeps its tensors and submodules: far faster to watch than to walk."""
-    found = (each for m in model.modules() for each in (m._parameters, m._buffers, m._modules))
-    return [registry.values() for registry in found if isinstance(registry, dict)]
+class Watch:
+    """Tells whether a model has gained, lost or replaced a tensor or submodule, far faster than a walk."""
+
+    def __init__(self, model: nn.Module) -> None:
+        found: list[Any] = [each for m in model.modules() for each in (m._parameters, m._buffers, m._modules)]
+        registries = [each for each in found if isinstance(each, dict)]
+        self._empty = [each for each in registries if not each]
+        # The last member is a mark, which comes at another place if the number of the others has changed.
+        self._views = [*(each.values() for each in registries if each), [object()]]
+        self._members = list(itertools.chain.from_iterable(self._views))
+
+    def changed(self) -> bool:
+        """Whether that has happened since the watch was made."""
+        members = itertools.chain.from_iterable(self._views)
+        return any(self._empty) or not all(map(operator.is_, members, self._members))
 
 
 def customises_loading(model: nn.Module) -> bool:
@@ -43,6 +57,3 @@ def customises_loading(model: nn.Module) -> bool:
             if not (getattr(step, "__module__", None) or "").startswith(_ONLY_COPY):
                 return True
     return False
-
-
-_ONLY_COPY = ("torch.nn.modules.", "torch.distributed.fsdp.")

@@ -1,7 +1,9 @@
 """Save, load and resume: all that `Run` does with checkpoints goes through `Checkpoints`."""
 
+import contextlib
+import gc
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,18 @@ from onemesh.world.group import World
 PathLike = str | os.PathLike[str]
 
 
+@contextlib.contextmanager
+def _without_gc() -> Iterator[None]:
+    """A manifest's many small objects would set off full collections, each of which walks all of torch."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class Checkpoints:
     """The checkpoints of one run. All ranks of `world` make each call, and all get the same error."""
 
@@ -25,6 +39,7 @@ class Checkpoints:
         self._spare: torch.Tensor | None = None
         self._damaged: set[Path] = set()
 
+    @_without_gc()
     def save(
         self,
         world: World,
@@ -58,6 +73,7 @@ class Checkpoints:
             )
         return final
 
+    @_without_gc()
     def load(self, world: World, path: PathLike, state: Mapping[str, Any]) -> Any:
         """Restore `state` from the newest checkpoint under `path`, and return this rank's run state."""
         kind = "run.load"
@@ -79,6 +95,7 @@ class Checkpoints:
             raise CheckpointError(error.message, hint=error.hint or older) from None
         return load.apply()
 
+    @_without_gc()
     def resume(self, world: World, path: PathLike, state: Mapping[str, Any]) -> Any:
         """As `load`, from the newest checkpoint that is whole. Returns None if there is none at all."""
         kind = "run.resume"

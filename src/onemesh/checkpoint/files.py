@@ -98,6 +98,13 @@ def write_at(fd: int, data: bytes | memoryview, offset: int) -> None:
         memory, offset = memory[count:], offset + count
 
 
+def start_flush(fd: int, offset: int, length: int) -> None:
+    """Let the disk work on these bytes while later ones are written, so that `fsync` finds little left."""
+    if hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(fd, offset, length, os.POSIX_FADV_DONTNEED)  # on Linux this starts the writeback
+
+
 def sync_folder(folder: Path) -> None:
     """Make the names in a folder outlast a power cut."""
     fd = os.open(folder, os.O_RDONLY)

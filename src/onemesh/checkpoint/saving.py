@@ -21,6 +21,7 @@ KIND = "run.save"
 _ALIGN = 64
 # Hashed while it is still in the processor's cache from the write.
 _CHUNK = 1 << 20
+_FLUSH = 8 << 20
 
 
 class Save:
@@ -131,5 +132,8 @@ def _write(fd: int, view: torch.Tensor, offset: int) -> str:
             chunk = memory[begin : begin + _CHUNK]
             files.write_at(fd, chunk, offset + begin)
             digest.update(chunk)
+            end = offset + begin + len(chunk)
+            if end % _FLUSH < len(chunk):
+                files.start_flush(fd, end - end % _FLUSH - _FLUSH, _FLUSH)
         offset += len(memory)
     return digest.hexdigest()

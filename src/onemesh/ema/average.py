@@ -1,25 +1,20 @@
-"""An exponential moving average of a model's weights."""
+"""The averages, and how they follow a model that is moved or sharded."""
 
 import contextlib
-import itertools
-import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Partial
 
-from onemesh._torch import foreach, local_parts
+from onemesh._torch import local_parts
 from onemesh._torch.local_parts import local
-from onemesh._torch.module_state import persistent_tensors, plain_names, registries
+from onemesh._torch.module_state import Watch, persistent_tensors, plain_names
+from onemesh.ema.flat import is_small, steps
+from onemesh.ema.layouts import assign, layout
 from onemesh.errors import InvalidArgumentError, ShapeMismatchError, UnimplementedError
-
-# Weights that need a cast or a transfer go in batches of this many elements, to bound the extra memory.
-_BATCH = 1 << 22
-_Pair = tuple[list[torch.Tensor], list[torch.Tensor]]
 
 
 class EMA:
@@ -71,6 +66,7 @@ class EMA:
         self._applied = False
         self._averages: dict[str, torch.Tensor] = {}
         self._layouts: list[Any] = []
+        self._watch: Watch | None = None
         self._bind()
 
     @torch.no_grad()
@@ -84,15 +80,8 @@ class EMA:
         self._updates += 1
         t = self._updates
         weight = 1 - (min(self.decay, (1 + t) / (10 + t)) if self.warmup else self.decay)
-        for averages, weights in self._direct:
-            foreach.lerp_(averages, weights, weight)
-        for flat, weights in self._staged:
-            joined = (
-                torch.cat([each.reshape(-1) for each in weights]) if weights[1:] else weights[0].reshape(-1)
-            )
-            flat.lerp_(joined.to(flat.device).to(flat.dtype), weight)
-        for averages, weights in self._copied:
-            foreach.copy_(averages, weights)
+        for step in self._steps:
+            step(weight)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[nn.Module]:
@@ -102,17 +91,17 @@ class EMA:
         kept = {}
         for name, weight in self._weights.items():
             kept[name] = local_parts.empty_like(weight, weight.dtype, local(self._averages[name]).device)
-            _assign(kept[name], weight)
+            assign(kept[name], weight)
         self._applied = True
         try:
             for name, weight in self._weights.items():
-                _assign(weight, self._averages[name])
+                assign(weight, self._averages[name])
             yield self.model
         finally:
             self._applied = False
             self._follow()
             for name, weight in self._weights.items():
-                _assign(weight, kept[name])
+                assign(weight, kept[name])
 
     def copy_to(self, model: nn.Module) -> None:
         """Overwrite the weights of `model`: the one that is averaged, or another like it in any layout."""
@@ -122,7 +111,7 @@ class EMA:
         averages = {name: self._averages[first] for name, first in self._firsts.items()}
         _require_alike(averages, targets, "the model")
         for name, target in targets.items():
-            _assign(target, averages[name])
+            assign(target, averages[name])
 
     def state_dict(self, *, trainable_only: bool = False) -> dict[str, Any]:
         """The averages by name, sharded like the weights, and the counts of calls and updates.
@@ -153,12 +142,12 @@ class EMA:
         sources = {name: weights[name] for name in state["left_out"] if name in weights} | state["averages"]
         _require_alike(weights, sources, "the state dict")
         for name, average in self._averages.items():
-            _assign(average, sources[name])
+            assign(average, sources[name])
         self._calls, self._updates = state["calls"], state["updates"]
 
     def __getstate__(self) -> dict[str, Any]:
         # Views of dicts cannot be copied, and copied views of a buffer may come apart: a copy binds anew.
-        return self.__dict__ | {"_registries": [], "_layouts": []}
+        return self.__dict__ | {"_watch": None, "_layouts": [], "_steps": []}
 
     def _refuse_while_applied(self, method: str) -> None:
         if self._applied:
@@ -167,8 +156,7 @@ class EMA:
     def _follow(self) -> None:
         """Notice, in a few microseconds for each hundred tensors, whether the model has changed."""
         _reshard(self._sharded)
-        members = list(itertools.chain.from_iterable(self._registries))
-        if len(members) == len(self._members) and all(map(operator.is_, members, self._members)):
+        if self._watch is not None and not self._watch.changed():
             memory = map(local, self._weights.values()) if self._is_global else self._weights.values()
             if list(map(torch.Tensor.data_ptr, memory)) == self._addresses:
                 return
@@ -188,23 +176,26 @@ class EMA:
         firsts: dict[int, str] = {}
         self._firsts: dict[str, str] = {name: firsts.setdefault(id(w), name) for name, w in named.items()}
         self._weights = {name: named[name] for name in firsts.values()}
-        layouts = [(name, w.dtype, local(w).device, _layout(w)) for name, w in self._weights.items()]
+        layouts = [(name, w.dtype, local(w).device, layout(w)) for name, w in self._weights.items()]
         if layouts != self._layouts:
             self._allocate(old)
             self._layouts = layouts
-        self._plan()
-        self._registries = registries(self.model)
-        self._members = list(itertools.chain.from_iterable(self._registries))
+        self._steps = [
+            step
+            for flat, names in self._flats
+            for step in steps(flat, [local(self._weights[name]) for name in names])
+        ]
+        self._watch = Watch(self.model)
         self._is_global = any(isinstance(weight, DTensor) for weight in self._weights.values())
         self._addresses = [local(weight).data_ptr() for weight in self._weights.values()]
 
     def _allocate(self, values: Mapping[str, torch.Tensor]) -> None:
         """One flat buffer for each device and dtype of the weights, starting from `values`."""
-        groups: dict[tuple[torch.device, torch.dtype], list[str]] = {}
+        groups: dict[tuple[torch.device, torch.dtype, bool], list[str]] = {}
         for name, weight in self._weights.items():
-            groups.setdefault((local(weight).device, weight.dtype), []).append(name)
+            groups.setdefault((local(weight).device, weight.dtype, is_small(local(weight))), []).append(name)
         averages, flats = {}, []
-        for (device, dtype), names in groups.items():
+        for (device, dtype, _), names in groups.items():
             wide = torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
             sizes = [local(self._weights[name]).numel() for name in names]
             with torch.inference_mode(False):  # the model may first be seen to have moved during evaluation
@@ -213,32 +204,11 @@ class EMA:
                     weight = self._weights[name]
                     averages[name] = part.view(local(weight).shape)
                     if isinstance(weight, DTensor):
-                        averages[name] = local_parts.wrap(averages[name], weight.shape, *_layout(weight))
+                        averages[name] = local_parts.wrap(averages[name], weight.shape, *layout(weight))
             flats.append((flat, names))
         for name in self._weights:
-            _assign(averages[name], values[name])
+            assign(averages[name], values[name])
         self._averages, self._flats = averages, flats
-
-    def _plan(self) -> None:
-        """Sort the tensors by how they are updated."""
-        self._direct: list[_Pair] = []
-        self._copied: list[_Pair] = []
-        self._staged: list[tuple[torch.Tensor, list[torch.Tensor]]] = []
-        for flat, names in self._flats:
-            averages = [local(self._averages[name]) for name in names]
-            weights = [local(self._weights[name]) for name in names]
-            if not (flat.is_floating_point() or flat.is_complex()):
-                self._copied.append((averages, weights))
-            elif (flat.device, flat.dtype) == (weights[0].device, weights[0].dtype):
-                self._direct.append((averages, weights))
-            else:
-                begin, end, batch = 0, 0, []
-                for index, weight in enumerate(weights, 1):
-                    batch.append(weight)
-                    end += weight.numel()
-                    if index == len(weights) or end - begin + weights[index].numel() > _BATCH:
-                        self._staged.append((flat[begin:end], batch))
-                        begin, batch = end, []
 
 
 def _named(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -251,10 +221,6 @@ def _reshard(modules: Iterable[nn.Module]) -> None:
     for module in modules:
         if isinstance(module, FSDPModule):
             module.reshard()
-
-
-def _layout(tensor: torch.Tensor) -> Any:
-    return (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None
 
 
 def _require_averageable(name: str, weight: torch.Tensor) -> None:
@@ -284,28 +250,3 @@ def _require_alike(ours: Mapping[str, torch.Tensor], theirs: Mapping[str, torch.
             "\n  ".join([f"the EMA and {other} differ:", *lines[:12], *more]),
             hint="make the EMA once the model has all of its parameters",
         )
-
-
-@torch.no_grad()
-def _assign(target: torch.Tensor, source: torch.Tensor) -> None:
-    """Copy between any two layouts. Only a DTensor source in another layout needs the other ranks."""
-    if _layout(target) == _layout(source):
-        local(target).copy_(local(source))
-        return
-    whole = _gathered(source) if isinstance(source, DTensor) else source
-    neutral = local_parts.neutral(target)
-    for start, view in local_parts.parts(target):
-        block = whole[tuple(slice(at, at + length) for at, length in zip(start, view.shape, strict=True))]
-        view.copy_(block) if neutral is None else view.fill_(neutral)
-
-
-def _gathered(tensor: DTensor) -> torch.Tensor:
-    mesh = tensor.device_mesh
-    if mesh.get_coordinate() is None:
-        whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=mesh.device_type)
-    else:
-        mine = local(tensor).detach().to(mesh.device_type)
-        whole = local_parts.wrap(mine, tensor.shape, mesh, tensor.placements).full_tensor().contiguous()
-    if mesh.size() < dist.get_world_size():
-        dist.broadcast(whole, int(mesh.mesh.flatten()[0]))
-    return whole

@@ -1,0 +1,40 @@
+"""Copy a tensor into one of another layout."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from onemesh._torch import local_parts
+from onemesh._torch.local_parts import local
+
+
+def layout(tensor: torch.Tensor) -> Any:
+    """The mesh and placements of a DTensor; None for a plain tensor."""
+    return (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None
+
+
+@torch.no_grad()
+def assign(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Copy between any two layouts. Only a DTensor source in another layout needs the other ranks."""
+    if layout(target) == layout(source):
+        local(target).copy_(local(source))
+        return
+    whole = _gathered(source) if isinstance(source, DTensor) else source
+    neutral = local_parts.neutral(target)
+    for start, view in local_parts.parts(target):
+        block = whole[tuple(slice(at, at + length) for at, length in zip(start, view.shape, strict=True))]
+        view.copy_(block) if neutral is None else view.fill_(neutral)
+
+
+def _gathered(tensor: DTensor) -> torch.Tensor:
+    mesh = tensor.device_mesh
+    if mesh.get_coordinate() is None:
+        whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=mesh.device_type)
+    else:
+        mine = local(tensor).detach().to(mesh.device_type)
+        whole = local_parts.wrap(mine, tensor.shape, mesh, tensor.placements).full_tensor().contiguous()
+    if mesh.size() < dist.get_world_size():
+        dist.broadcast(whole, int(mesh.mesh.flatten()[0]))
+    return whole
