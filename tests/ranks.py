@@ -84,7 +84,10 @@ def _each(cases, options):
 
 @functools.cache
 def _world(cases, n, options):
-    by_rank = [_each(cases, dict(options))] if n == 1 else om.launch(_each, n, cases, dict(options))
+    try:
+        by_rank = [_each(cases, dict(options))] if n == 1 else om.launch(_each, n, cases, dict(options))
+    except Exception:
+        by_rank = [[Failed(traceback.format_exc())] * len(cases)]
     return dict(zip(cases, zip(*by_rank, strict=True), strict=True))
 
 
@@ -101,7 +104,8 @@ class Cases:
     def results(self, case, n):
         results = _world(tuple(self.all), n, self._options)[case]
         for result in results:
-            assert not isinstance(result, Failed), result
+            if isinstance(result, Failed):
+                pytest.fail(result, pytrace=False)
         return list(results)
 
     def each(self):

@@ -8,10 +8,12 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from onemesh import devices, generators
 from onemesh import step as steps
+from onemesh._torch import patches
 from onemesh.collectives import blocks, gather, reduce, weights
 from onemesh.data import arguments, split
 from onemesh.data.loader import Loader
@@ -19,6 +21,8 @@ from onemesh.devices import Device, Precision
 from onemesh.errors import InvalidArgumentError, by_rank
 from onemesh.exact import optimizers, replicas
 from onemesh.exact.backward import Backward
+from onemesh.exact.batch_norm import BatchNorm
+from onemesh.exact.draws import Keyed
 from onemesh.nest import map_tensors
 from onemesh.step import Batch, Step
 from onemesh.world.join import join
@@ -86,6 +90,10 @@ class Run:
         self._undo = contextlib.ExitStack()
         self._undo.callback(self._models.close)
         self._undo.callback(optimizers.attach(step, self._backward).remove)
+        self._keyed, self._batch_norm = Keyed(step, self._models), BatchNorm(step, self._models, self._later)
+        if exact or world.size > 1:
+            self._keyed.install(self._undo)
+            self._undo.enter_context(patches.function(F, "batch_norm", self._batch_norm))
         self._undo.callback(atexit.unregister, atexit.register(self.close))
         _current, steps.active = self, step
 
@@ -288,6 +296,18 @@ class Run:
             )
         return self._step.using(batch)
 
+    @contextlib.contextmanager
+    def rows(self, dim: int | None) -> Iterator[None]:
+        """A block whose random draws have the rows on `dim`; None for draws that all ranks share."""
+        if dim is not None and not isinstance(dim, int):
+            raise InvalidArgumentError(f"run.rows takes the number of a dim, or None, not {dim!r}")
+        step = self._step
+        step.row_dims.append(dim)
+        try:
+            yield
+        finally:
+            step.row_dims.pop()
+
     def to_device(self, nest: T) -> T:
         """A nest with all its tensors on this rank's device."""
         result: T = map_tensors(self._state.device.tensor_to_device, nest)
@@ -302,6 +322,7 @@ class Run:
         step = self._step
         return {
             "seed": step.seed,
+            "reseeded": step.reseeded,
             "counts": dict(step.counts),
             "generators": generators.state_dict(step.device),
             "scaler": self._backward.scaler.state_dict(),
@@ -310,14 +331,16 @@ class Run:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore what `state_dict` gave."""
         step = self._step
-        step.seed = state["seed"]
+        step.seed, step.reseeded = state["seed"], state.get("reseeded")
         step.counts.update(state["counts"])
         generators.load_state_dict(step.device, state["generators"])
         self._backward.scaler.load_state_dict(state["scaler"])
 
     def _after_backward(self, check: bool) -> None:
+        self._batch_norm.share_buffers()
         if check:
-            replicas.compare(self._state, self._models.live(), None)
+            chooser = self._keyed.chooser
+            chooser.compare(replicas.compare(self._state, self._models.live(), chooser.choices()))
 
 
 def _require_same(everyone: list[dict[str, Any]]) -> None:

@@ -78,7 +78,7 @@ class Moment:
 
 @dataclass(eq=False)
 class Holder:
-    """One reason for a batch to be current: a `loop`, a `split`, a `using` or a `forward`."""
+    """One reason for a batch to be current: a `loop`, a `split`, a `using`, a `forward` or a `replay`."""
 
     kind: str
     batch: Batch | None = None
@@ -94,6 +94,7 @@ class Step:
         self.batch: Batch | None = None
         self.part: Part | None = None
         self.counts = {"loaders": 0, "splits": 0}
+        self.reseeded: int | None = None  # what the script gave `torch.manual_seed`, if not the Run's seed
         self.alone = False
         self.taking_turns = False  # inside `main_first`
         self.in_backward = False

@@ -1,6 +1,5 @@
 """Keep `torch.compile` out of our own functions."""
 
-import functools
 import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
@@ -13,9 +12,8 @@ T = TypeVar("T")
 
 def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
     """`torch.compiler.disable`, without its second of imports in a script that compiles nothing."""
-    disabled = torch._disable_dynamo(function)
+    disabled = torch._disable_dynamo(lambda *args, **kwargs: function(*args, **kwargs))
 
-    @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         if torch.compiler.is_compiling() or "torch._dynamo" in sys.modules:
             return disabled(*args, **kwargs)

@@ -57,7 +57,7 @@ def main_first(step: Step) -> Iterator[None]:
 @contextlib.contextmanager
 def alone(step: Step, models: Iterable[torch.nn.Module]) -> Iterator[None]:
     """A world of one, which leaves no trace in the state that ranks must share."""
-    before = step.world, step.alone, step.part, dict(step.counts)
+    before = step.world, step.alone, step.part, dict(step.counts), step.reseeded
     random_state = generators.state_dict(step.device)
     buffers = [
         (module, name, buffer, buffer.clone())
@@ -70,7 +70,7 @@ def alone(step: Step, models: Iterable[torch.nn.Module]) -> Iterator[None]:
         with step.using(None):
             yield
     finally:
-        step.world, step.alone, step.part, step.counts = before
+        step.world, step.alone, step.part, step.counts, step.reseeded = before
         generators.load_state_dict(step.device, random_state)
         for module, name, buffer, value in buffers:
             buffer.data.copy_(value)  # through `data`, or a pending backward would refuse the buffer

@@ -15,7 +15,7 @@ from onemesh.step import Batch, Draws, Holder, Part, Step
 def new_batch(step: Step, global_rows: int, name: int) -> Batch:
     """This rank's share of the global batch that all ranks know as `name`."""
     mine = rows.share(global_rows, step.world.rank, step.world.size)
-    return Batch(len(mine), global_rows, rows.or_filler(mine).start, Draws(name), name)
+    return Batch(len(mine), global_rows, rows.or_filler(mine).start, Draws(key(name, step.reseeded)), name)
 
 
 def warn_of_counted_filler(step: Step, batch: Batch | None, line: tuple[str, int] | None = None) -> None:

@@ -49,7 +49,9 @@ class Backward:
         _require_scalar(loss)
         given = None if weight is None else weights.read(weight, self._later)
         if inputs is not None:
-            inputs = [*([inputs] if isinstance(inputs, torch.Tensor) else inputs), ANCHOR]
+            inputs = self.models.stand_ins(
+                [*([inputs] if isinstance(inputs, torch.Tensor) else inputs), ANCHOR]
+            )
         if part is not None:
             if part.backwards:
                 step.forbid_in_part("a second run.backward")

@@ -1,5 +1,6 @@
 """The models that a Run has placed, and which of their parameters it keeps equal."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ from torch import nn
 
 from onemesh._torch import compiler
 from onemesh.errors import InvalidArgumentError
-from onemesh.exact import buckets, forward, materialize, replicas
+from onemesh.exact import blocks, buckets, forward, materialize, replicas
 from onemesh.step import Step
 
 if TYPE_CHECKING:
@@ -83,7 +84,8 @@ class Models:
         self.names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._owners: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
         self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._handles: list[Any] = []
+        self.shapes: set[tuple[int, ...]] = set()  # of parameters and buffers
+        self._undo = contextlib.ExitStack()
 
     def live(self) -> list[nn.Module]:
         return [module for placed in self.placed if (module := placed.module()) is not None]
@@ -108,27 +110,47 @@ class Models:
             entries += [f"a frozen {name}" for name, p in module.named_parameters() if not p.requires_grad]
             hint = "build the model from the same settings on every rank"
             replicas.require_same(step.world, entries, "all ranks must pass run.model the same model", hint)
-        if shard is not False and shards is None:
+        if shard is not False and shards is None and step.world.size > 1:
             from onemesh.exact import sharding  # FSDP takes a second to import
 
-            shards = sharding.shard(step, module, shard, self._watch)
+            shards = sharding.shard(step, module, shard, self._watch, self._undo)
         else:
+            if shard is not False:
+                blocks.find(module, shard)  # so that one rank refuses what many would
             materialize.to_device(step, module)
         if module not in self._hooked:
             self._hooked.add(module)
-            self._handles += forward.attach(module)
+            for handle in forward.attach(module):
+                self._undo.callback(handle.remove)
+        _warn_of_cudnn_dropout(step, module)
         if not step.alone:
             self._register(module, known[0] if known else len(self.placed), shards)
 
     def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        self._undo.close()
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor has the memory of a parameter, a gradient or a buffer."""
+        if replicas.is_shard(tensor):
+            return False
+        parameters = [p for placed in self.placed for p in placed.parameters() if p is not None]
+        state = [*parameters, *(p.grad for p in parameters), *(b for m in self.live() for b in m.buffers())]
+        dense = (t for t in state if t is not None and t.layout == torch.strided and not replicas.is_shard(t))
+        return any(t.shape == tensor.shape and t.data_ptr() == tensor.data_ptr() for t in dense)
+
+    def stand_ins(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        """`tensors`, with each shard replaced by the whole parameter that autograd meets."""
+        wholes = {
+            k: v for placed in self.placed if placed.shards for k, v in placed.shards.stand_ins().items()
+        }
+        return [wholes.get(id(tensor), tensor) for tensor in tensors]
 
     def _register(self, module: nn.Module, number: int, shards: "Shards | None") -> None:
         named = {name: p for name, p in module.named_parameters() if self.owner(p) in (None, number)}
         self.placed[number : number + 1] = [Placed(module, named, shards)]
         for parameter in named.values():
             self._watch(parameter, number)
+        self.shapes.update(tuple(tensor.shape) for _, tensor in _stored(module))
         for name, member in module.named_modules():
             self.names.setdefault(member, f"{number} {name.replace('_orig_mod.', '')}")
 
@@ -143,7 +165,9 @@ class Models:
         self._owners[id(parameter)] = weakref.ref(parameter), number
         if (parameter.is_floating_point() or parameter.is_complex()) and not replicas.is_shard(parameter):
             trained = parameter.requires_grad
-            self._handles.append(parameter.requires_grad_().register_post_accumulate_grad_hook(self._arrived))
+            self._undo.callback(
+                parameter.requires_grad_().register_post_accumulate_grad_hook(self._arrived).remove
+            )
             parameter.requires_grad_(trained)
 
 
@@ -156,9 +180,31 @@ def _refuse_unfit(module: nn.Module) -> None:
         raise InvalidArgumentError(
             f"run.model takes the plain model, not a {type(module).__name__}", hint="drop the wrapper"
         )
+    if any(isinstance(member, nn.SyncBatchNorm) for member in module.modules()):
+        raise InvalidArgumentError(
+            "run.model takes plain BatchNorm layers, which it makes span all ranks, not SyncBatchNorm",
+            hint="drop `convert_sync_batchnorm`",
+        )
     for name, tensor in _stored(module):
         if nn.parameter.is_lazy(tensor):
             raise InvalidArgumentError(
                 f"run.model needs every shape, but {name} belongs to a lazy module that has not run",
                 hint="call the model once on an example before run.model",
             )
+
+
+def _warn_of_cudnn_dropout(step: Step, module: nn.Module) -> None:
+    if (
+        step.exact
+        and step.world.device.type == "cuda"
+        and step.world.size > 1
+        and torch.backends.cudnn.enabled
+    ):
+        for name, member in module.named_modules():
+            if isinstance(member, nn.RNNBase) and member.dropout and member.num_layers > 1:
+                step.notices.warn(
+                    "cudnn",
+                    f"cuDNN draws the dropout inside {name or type(member).__name__} itself, so it depends on the "
+                    "number of ranks. Stack single layers with nn.Dropout between them, or set "
+                    "`torch.backends.cudnn.enabled = False`.",
+                )

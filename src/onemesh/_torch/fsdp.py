@@ -1,0 +1,41 @@
+"""The insides of an FSDP2 unit: its whole parameters, and the two ends of its backward."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def _groups(unit: Any) -> list[Any]:
+    state = unit._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def parameters(unit: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Each shard, with the whole parameter that stands in for it in a forward. Empty before the first."""
+    return [
+        (member.sharded_param, member._unsharded_param)
+        for group in _groups(unit)
+        for member in group.fsdp_params
+        if hasattr(member, "_unsharded_param")
+    ]
+
+
+def hook_backward(unit: Any, before_start: Callable[[], None], before_reduce: Callable[[], None]) -> None:
+    """Call one function before the unit's backward starts, and one before its gradients are reduced."""
+    for group in _groups(unit):
+        group.pre_backward = _after(before_start, group.pre_backward)
+        group.post_backward = _after(before_reduce, group.post_backward)
+
+
+def _after(first: Callable[[], None], method: Callable[..., Any]) -> Callable[..., Any]:
+    def both(*args: Any, **kwargs: Any) -> Any:
+        first()
+        return method(*args, **kwargs)
+
+    return both
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()

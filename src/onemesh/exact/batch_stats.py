@@ -1,0 +1,119 @@
+"""Batch normalisation over the rows of all ranks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Collective = Callable[[torch.Tensor], torch.Tensor]
+
+
+def normalize(
+    x: torch.Tensor,
+    running_mean: torch.Tensor | None,
+    running_var: torch.Tensor | None,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    momentum: float,
+    eps: float,
+    stack: Collective,
+    total: Collective,
+    *,
+    counts: bool = True,
+    repeated: bool = False,
+) -> torch.Tensor:
+    """`F.batch_norm` in training mode, as if all ranks' `x` were one tensor.
+
+    The gradients of `weight` and `bias` are this rank's part, as any other parameter's are.
+
+    Args:
+        stack: All ranks' copies of a small tensor, along a new first dim.
+        total: The sum of a small tensor over the ranks.
+        counts: False if this rank holds only a filler.
+        repeated: Whether all ranks hold the same rows.
+    """
+    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+        wide = _wide(x)
+        mine = x.numel() // x.shape[1] if counts else 0
+        zero = wide.new_zeros(x.shape[1])
+        variance, mean = torch.var_mean(wide, _dims(x), correction=0) if mine else (zero, zero)
+        sizes, means, variances = stack(torch.stack([zero + mine, mean, variance])).unbind(1)
+        count = sizes.sum(0)
+        mean = (sizes / count * means).sum(0)
+        variance = (sizes / count * (variances + (means - mean).square())).sum(0)
+        if running_mean is not None and running_var is not None:
+            distinct = sizes.amax(0) if repeated else count
+            running_mean.data.lerp_(mean.to(running_mean.dtype), momentum)
+            running_var.data.lerp_((variance * distinct / (distinct - 1)).to(running_var.dtype), momentum)
+    result: torch.Tensor = _Normalize.apply(x, weight, bias, mean, variance, count, eps, total, counts)
+    return result
+
+
+def _wide(x: torch.Tensor) -> torch.Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _dims(x: torch.Tensor) -> list[int]:
+    return [0, *range(2, x.dim())]
+
+
+class _Total(torch.autograd.Function):
+    """A sum over the ranks that can be differentiated any number of times."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, total: Collective) -> torch.Tensor:
+        ctx.total, ctx.calls_ranks = total, True
+        return total(x.clone(memory_format=torch.contiguous_format))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return _Total.apply(gradient, ctx.total), None
+
+
+class _Normalize(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: torch.Tensor,
+        weight: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        mean: torch.Tensor,
+        variance: torch.Tensor,
+        count: torch.Tensor,
+        eps: float,
+        total: Collective,
+        counts: bool,
+    ) -> torch.Tensor:
+        ctx.save_for_backward(x, weight, mean, variance, count)
+        ctx.eps, ctx.total, ctx.counts, ctx.calls_ranks = eps, total, counts, True
+        if not x.numel():
+            return x.clone()
+        weight, bias = (None if t is None else t.to(mean.dtype) for t in (weight, bias))
+        return torch.batch_norm(
+            x, weight, bias, mean, variance, False, 0.0, eps, torch.backends.cudnn.enabled
+        )
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        x, weight, mean, variance, count = ctx.saved_tensors
+        x, gradient, dims = _wide(x), _wide(gradient), _dims(x)
+        channels = (-1, *[1] * (x.dim() - 2))
+
+        def over_ranks(local: torch.Tensor) -> torch.Tensor:
+            summed: torch.Tensor = _Total.apply(local if ctx.counts else local * 0, ctx.total)
+            return summed / count
+
+        if torch.is_grad_enabled():  # a gradient penalty differentiates the statistics too
+            mean = over_ranks(x.sum(dims))
+            variance = over_ranks((x - mean.view(channels)).square().sum(dims))
+        centred, inverse = x - mean.view(channels), (variance + ctx.eps).rsqrt()
+        of_bias, of_weight = gradient.sum(dims), (gradient * centred).sum(dims) * inverse
+        of_x = None
+        if ctx.needs_input_grad[0]:
+            shift, stretch = over_ranks(torch.stack([of_bias, of_weight])) * float(ctx.counts)
+            of_x = torch.addcmul(
+                gradient - shift.view(channels), centred, (-stretch * inverse).view(channels)
+            )
+            of_x = of_x * (inverse if weight is None else inverse * weight).view(channels)
+        needs = ctx.needs_input_grad
+        return of_x, of_weight if needs[1] else None, of_bias if needs[2] else None, *[None] * 6
