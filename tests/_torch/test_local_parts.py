@@ -39,7 +39,9 @@ def test_a_wrapped_view_shares_its_memory_and_can_be_deep_copied():
     def main():
         world()
         flat = torch.arange(5.0)
-        tensor = local_parts.wrap(flat[2:4], (4,), init_device_mesh("cpu", (2,)), [Shard(0)])
+        tensor = local_parts.around(
+            flat[2:4], distribute_tensor(torch.ones(4), init_device_mesh("cpu", (2,)), [Shard(0)])
+        )
         twin = copy.deepcopy(tensor)
         flat += 1
         return tensor.full_tensor().tolist(), twin.full_tensor().tolist()

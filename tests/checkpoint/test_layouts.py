@@ -189,3 +189,40 @@ def test_ranks_that_disagree_all_get_the_same_error_or_a_warning(tmp_path):
     assert "other ranks hold parts of it" in said[3]
     assert warned == ["the ranks hold different values of 'loss', 'total'; the checkpoint has rank 0's"]
     assert load(tmp_path, {"loss": 0, "total": None}) == {"loss": 0.5, "total": 0}
+
+
+def test_a_model_of_global_tensors_goes_on_in_another_layout_with_its_optimizer_and_ema(tmp_path):
+    def story(ranks, sbp, resumes):
+        torch.manual_seed(resumes)
+        model, x = nn.Linear(3, 5).double(), torch.arange(6.0).view(2, 3).double()
+        ema = om.EMA(model, 0.5)
+        if ranks:
+            where = om.placement("cpu", ranks)
+            model, x = (om.to_global(each, where, om.sbp.broadcast) for each in (model, x))
+            om.to_global(model, where, sbp)
+        opt, row = torch.optim.Adam(model.parameters(), 0.1), model.weight.detach()[4]
+        state = {"model": model, "opt": opt, "ema": ema}
+        if resumes:
+            load(tmp_path / "first", state)
+        for _ in range(2):
+            opt.zero_grad()
+            model(x).square().sum().backward()
+            opt.step()
+            ema.update()
+        return state | {"row": row, "gram": model.weight.detach().T @ model.weight.detach()}
+
+    layouts = [([0, 1, 2], om.sbp.split(0)), ([2, 1], om.sbp.split(0)), ([1], om.sbp.broadcast), (None, None)]
+
+    def main():
+        save(tmp_path / "first", story(*layouts[0], False))
+        for layout in layouts:
+            save(tmp_path / "second", story(*layout, True))
+
+    def contents(path):
+        state = load(path, story(None, None, False))
+        same(load(path, {"row": None})["row"], state["model"].weight.data[4].clone())
+        return weights(state["model"]), state["ema"].state_dict()["averages"], state["gram"]
+
+    om.launch(main, 3)
+    results = [contents(path) for path in sorted((tmp_path / "second").iterdir())]
+    torch.testing.assert_close(results, [results[-1]] * 4, rtol=1e-12, atol=1e-14)

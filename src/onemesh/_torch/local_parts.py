@@ -59,14 +59,16 @@ def neutral(tensor: torch.Tensor) -> int | None:
     return None
 
 
-def wrap(mine: torch.Tensor, shape: Sequence[int], mesh: Any, placements: Sequence[Placement]) -> DTensor:
-    """A DTensor around `mine`. `from_local` would move offloaded memory to the mesh's device."""
-    strides = [1] * len(shape)
-    for dim in range(len(shape) - 1, 0, -1):
-        strides[dim - 1] = strides[dim] * max(shape[dim], 1)
-    meta = TensorMeta(torch.Size(shape), tuple(strides), mine.dtype)
-    spec = DTensorSpec(mesh, tuple(placements), tensor_meta=meta)
-    # A DTensor takes on the storage offset of what it is made from, and then cannot be deep-copied.
+def around(mine: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """A tensor of the class and layout of `like` whose local memory is `mine`, of any dtype and device."""
+    if not isinstance(like, DTensor):
+        return mine
+    if hasattr(like, "_around"):
+        return like._around(mine)  # type: ignore[no-any-return]
+    meta = TensorMeta(like.shape, torch.empty(like.shape, device="meta").stride(), mine.dtype)
+    spec = DTensorSpec(like.device_mesh, like.placements, tensor_meta=meta)
+    # `from_local` would move offloaded memory to the mesh's device. And a DTensor takes on the storage offset
+    # of what it is made from, after which it cannot be deep-copied.
     tensor = DTensor(mine.as_strided(mine.shape, mine.stride(), 0), spec, requires_grad=False)
     tensor._local_tensor = mine
     return tensor
@@ -74,10 +76,20 @@ def wrap(mine: torch.Tensor, shape: Sequence[int], mesh: Any, placements: Sequen
 
 def empty_like(tensor: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """An uninitialised tensor with the shape and layout of `tensor`."""
-    mine = torch.empty(local(tensor).shape, dtype=dtype, device=device)
-    if isinstance(tensor, DTensor):
-        return wrap(mine, tensor.shape, tensor.device_mesh, tensor.placements)
-    return mine
+    return around(torch.empty(local(tensor).shape, dtype=dtype, device=device), tensor)
+
+
+def before_read(tensor: torch.Tensor) -> None:
+    """Bring local memory up to date: a view of a global tensor may be a copy. All ranks call it."""
+    if hasattr(tensor, "_before_read"):
+        tensor._before_read()
+
+
+def after_write(tensor: torch.Tensor) -> None:
+    """Tell autograd, and a global tensor's views, that local memory was overwritten. All ranks call it."""
+    torch.autograd.graph.increment_version(tensor)
+    if hasattr(tensor, "_after_write"):
+        tensor._after_write()
 
 
 def _spans(shape: Sequence[int], mesh: Any, placements: Sequence[Placement]) -> list[list[range]] | None:

@@ -154,7 +154,7 @@ class Reader:
                     )
                     within = [low - at for low, at in zip(lows, piece.start, strict=True)]
                     self._fill_block(view[index], stored.dtype, piece, within)
-        torch.autograd.graph.increment_version(tensor)
+        local_parts.after_write(tensor)
 
     def _fill_block(self, target: torch.Tensor, dtype: torch.dtype, piece: Piece, start: list[int]) -> None:
         shape, size = tuple(target.shape), dtype.itemsize

@@ -3,9 +3,8 @@
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
-from onemesh._torch import local_parts
 from onemesh.checkpoint import fitting, members, values
 from onemesh.checkpoint.manifest import Entry
 from onemesh.checkpoint.source import Source
@@ -90,9 +89,4 @@ def _template(parameter: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor |
         return None
     if not isinstance(parameter, DTensor):
         return parameter
-    mine, mesh = local_parts.local(parameter), parameter.device_mesh
-    if shape == parameter.shape:
-        placements = [Replicate() if each.is_partial() else each for each in parameter.placements]
-        return local_parts.wrap(mine.detach(), shape, mesh, placements)
-    whole = mine.new_empty(shape if mesh.get_coordinate() is not None else (0,))
-    return local_parts.wrap(whole, shape, mesh, [Replicate()] * mesh.ndim)
+    return torch.zeros_like(parameter) if shape == parameter.shape else parameter.detach().new_zeros(shape)

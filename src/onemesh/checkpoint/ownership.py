@@ -68,10 +68,10 @@ def my_parts(world: World, tensors: Mapping[str, torch.Tensor]) -> dict[str, lis
         group: Hashable = None
         copies, index = world.size, world.rank
         if isinstance(tensor, DTensor):
+            tensor = _reduced(tensor)
             coordinate = tensor.device_mesh.get_coordinate()
             if coordinate is None:
                 continue
-            tensor = _reduced(tensor)
             group, copies, index = (tensor.device_mesh, tensor.placements), 1, 0
             for at, count, placement in zip(
                 coordinate, tensor.device_mesh.shape, tensor.placements, strict=True
@@ -90,6 +90,7 @@ def my_parts(world: World, tensors: Mapping[str, torch.Tensor]) -> dict[str, lis
 
 
 def _reduced(tensor: DTensor) -> DTensor:
+    local_parts.before_read(tensor)
     if not any(placement.is_partial() for placement in tensor.placements):
         return tensor
     placements = [Replicate() if placement.is_partial() else placement for placement in tensor.placements]

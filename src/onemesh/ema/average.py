@@ -156,11 +156,14 @@ class EMA:
     def _follow(self) -> None:
         """Notice, in a few microseconds for each hundred tensors, whether the model has changed."""
         _reshard(self._sharded)
-        if self._watch is not None and not self._watch.changed():
-            memory = map(local, self._weights.values()) if self._is_global else self._weights.values()
-            if list(map(torch.Tensor.data_ptr, memory)) == self._addresses:
-                return
-        self._bind()
+        if self._watch is None or self._watch.changed() or self._whereabouts() != self._seen:
+            self._bind()
+
+    def _whereabouts(self) -> list[Any]:
+        weights = self._weights.values()
+        if self._is_global:  # an empty shard has no address that could change
+            return [(local(weight).data_ptr(), layout(weight)) for weight in weights]
+        return list(map(torch.Tensor.data_ptr, weights))
 
     @torch.no_grad()
     def _bind(self) -> None:
@@ -187,7 +190,7 @@ class EMA:
         ]
         self._watch = Watch(self.model)
         self._is_global = any(isinstance(weight, DTensor) for weight in self._weights.values())
-        self._addresses = [local(weight).data_ptr() for weight in self._weights.values()]
+        self._seen: list[Any] = self._whereabouts()
 
     def _allocate(self, values: Mapping[str, torch.Tensor]) -> None:
         """One flat buffer for each device and dtype of the weights, starting from `values`."""
@@ -202,9 +205,7 @@ class EMA:
                 flat = torch.empty(sum(sizes), dtype=wide, device=self.device or device)
                 for name, part in zip(names, flat.split(sizes), strict=True):
                     weight = self._weights[name]
-                    averages[name] = part.view(local(weight).shape)
-                    if isinstance(weight, DTensor):
-                        averages[name] = local_parts.wrap(averages[name], weight.shape, *layout(weight))
+                    averages[name] = local_parts.around(part.view(local(weight).shape), weight)
             flats.append((flat, names))
         for name in self._weights:
             assign(averages[name], values[name])

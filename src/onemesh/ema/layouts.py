@@ -20,21 +20,20 @@ def assign(target: torch.Tensor, source: torch.Tensor) -> None:
     """Copy between any two layouts. Only a DTensor source in another layout needs the other ranks."""
     if layout(target) == layout(source):
         local(target).copy_(local(source))
-        return
-    whole = _gathered(source) if isinstance(source, DTensor) else source
-    neutral = local_parts.neutral(target)
-    for start, view in local_parts.parts(target):
-        block = whole[tuple(slice(at, at + length) for at, length in zip(start, view.shape, strict=True))]
-        view.copy_(block) if neutral is None else view.fill_(neutral)
+    else:
+        whole = _gathered(source) if isinstance(source, DTensor) else source
+        neutral = local_parts.neutral(target)
+        for start, view in local_parts.parts(target):
+            block = whole[tuple(slice(at, at + length) for at, length in zip(start, view.shape, strict=True))]
+            view.copy_(block) if neutral is None else view.fill_(neutral)
+    local_parts.after_write(target)
 
 
 def _gathered(tensor: DTensor) -> torch.Tensor:
     mesh = tensor.device_mesh
-    if mesh.get_coordinate() is None:
-        whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=mesh.device_type)
-    else:
-        mine = local(tensor).detach().to(mesh.device_type)
-        whole = local_parts.wrap(mine, tensor.shape, mesh, tensor.placements).full_tensor().contiguous()
-    if mesh.size() < dist.get_world_size():
-        dist.broadcast(whole, int(mesh.mesh.flatten()[0]))
-    return whole
+    on_device: Any = local_parts.around(local(tensor).detach().to(mesh.device_type), tensor)
+    whole: list[torch.Tensor] = [on_device.full_tensor()]
+    if dist.is_initialized() and mesh.size() < dist.get_world_size():
+        whole = [whole[0].cpu().clone()]  # as an object, since the backend may not serve this device
+        dist.broadcast_object_list(whole, int(mesh.mesh.flatten()[0]))
+    return whole[0]

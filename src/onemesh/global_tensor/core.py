@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from onemesh._torch import dtensor
 from onemesh.errors import PlacementError
 from onemesh.global_tensor import picture
-from onemesh.global_tensor.layouts import Layout
+from onemesh.global_tensor.layouts import Layout, layout_of
 from onemesh.global_tensor.memory import Memory
 from onemesh.global_tensor.placements import Placement
 from onemesh.global_tensor.sbp import Sbp
@@ -40,6 +40,17 @@ class GlobalTensor(DTensor):
 
     is_global = is_consistent = True
     is_local = False
+
+    # For checkpoints and averages, which work on pieces and may not import this package.
+    def _around(self, piece: torch.Tensor) -> "GlobalTensor":
+        return wrap(piece, layout_of(self._layout.mesh, self.sbp, self._layout.shape, piece.dtype))
+
+    def _before_read(self) -> None:
+        piece_of(self)
+
+    def _after_write(self) -> None:
+        if self._memory is not None:
+            self._memory.after_write()
 
     def picture(self) -> str:
         """A small table of which rank holds what. This calls no other rank."""
