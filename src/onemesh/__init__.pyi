@@ -5,6 +5,7 @@ from .devices import Device, DeviceCPU, DeviceGPU, Precision
 from .ema import EMA
 from .errors import (
     CheckpointError,
+    CheckpointWarning,
     DeviceMismatchError,
     EnforceNotMet,
     Error,
@@ -47,6 +48,7 @@ __all__ = [
     "EMA",
     "Batch",
     "CheckpointError",
+    "CheckpointWarning",
     "DataParallel",
     "Device",
     "DeviceCPU",

@@ -147,6 +147,10 @@ class ExactnessWarning(UserWarning):
     """The result may depend on the number of ranks."""
 
 
+class CheckpointWarning(UserWarning):
+    """A checkpoint was passed over, or does not hold quite what the script may expect."""
+
+
 def enforce(condition: object, message: str = "a check failed", error: type[Exception] = Error) -> None:
     """Raise `error(message)` unless `condition` holds. Unlike `assert`, it stays on under `python -O`."""
     if not condition:

@@ -2,10 +2,13 @@
 
 import atexit
 import contextlib
+import functools
 import numbers
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -25,7 +28,11 @@ from onemesh.exact.batch_norm import BatchNorm
 from onemesh.exact.draws import Keyed
 from onemesh.nest import map_tensors
 from onemesh.step import Batch, Step
+from onemesh.world.group import World
 from onemesh.world.join import join
+
+if TYPE_CHECKING:
+    from onemesh.checkpoint import Checkpoints, LoadedWeights
 
 M = TypeVar("M", bound=nn.Module)
 T = TypeVar("T")
@@ -316,6 +323,101 @@ class Run:
     def autocast(self) -> AbstractContextManager[Any]:
         """Autocast to the Run's precision, for work outside a placed model's forward."""
         return self._state.device.precision_context(self.precision)
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        state: Mapping[str, Any],
+        *,
+        keep: int | None = None,
+        wait: bool = True,
+        trainable_only: bool = False,
+    ) -> Path:
+        """Add a numbered checkpoint under `path`, which any number of ranks can load, and return its folder.
+
+        Args:
+            path: A folder that all ranks see.
+            state: Modules, optimizers, anything with `state_dict`, tensors and plain values, by name. The
+                run's random state and loss scale are added. Gradients are not.
+            keep: Once this one is complete, delete all but the newest `keep`.
+            wait: False returns once the state is copied. A failure is then raised by the next `save`,
+                `load`, `resume` or `close`, or at exit.
+            trainable_only: Leave out frozen weights.
+        """
+        world, own = self._meet("run.save"), self.state_dict()
+        return self._checkpoints.save(
+            world, path, state, own, keep=keep, wait=wait, trainable_only=trainable_only
+        )
+
+    def load(self, path: str | os.PathLike[str], state: MutableMapping[str, Any]) -> None:
+        """Restore `state` in place from the newest checkpoint under `path`, or the one that it names.
+
+        Plain values are replaced in the dict. Nothing changes if the checkpoint is damaged or does not fit.
+        """
+        self.load_state_dict(self._checkpoints.load(self._meet("run.load"), path, state))
+
+    def resume(self, path: str | os.PathLike[str], state: MutableMapping[str, Any]) -> bool:
+        """As `load`, but passes over damaged checkpoints with a warning, and raises if all are.
+
+        Returns:
+            False where there is no checkpoint yet, else True.
+        """
+        own = self._checkpoints.resume(self._meet("run.resume"), path, state)
+        if own is not None:
+            self.load_state_dict(own)
+        return own is not None
+
+    def save_weights(
+        self,
+        model: nn.Module,
+        path: str | os.PathLike[str],
+        *,
+        trainable_only: bool = False,
+        max_file_size: int = 5 * 10**9,
+    ) -> None:
+        """Write a model, sharded or not, as ordinary safetensors.
+
+        Args:
+            model: The model.
+            path: One file if it ends in `.safetensors`, else a Hugging Face folder with an index.
+            trainable_only: Leave out frozen weights.
+            max_file_size: The bytes of weights after which a folder gets another file.
+        """
+        world = self._meet("run.save_weights")
+        self._checkpoints.save_weights(
+            world, model, path, trainable_only=trainable_only, max_file_size=max_file_size
+        )
+
+    def load_weights(
+        self, model: nn.Module, path: str | os.PathLike[str], *, strict: bool = True, cast: bool = False
+    ) -> "LoadedWeights":
+        """Load safetensors into a model. Each rank reads only its slices, straight to its device.
+
+        Args:
+            model: The model, which may be sharded or on the `meta` device.
+            path: One file, or a Hugging Face folder.
+            strict: False passes over keys that only the model or only the file has.
+            cast: Convert between floating-point dtypes, instead of raising.
+
+        Returns:
+            The `missing_keys` and `unexpected_keys` that were passed over.
+        """
+        return self._checkpoints.load_weights(
+            self._meet("run.load_weights"), model, path, strict=strict, cast=cast
+        )
+
+    @functools.cached_property
+    def _checkpoints(self) -> "Checkpoints":
+        self._require_open()
+        from onemesh.checkpoint import Checkpoints  # DTensor takes a second to import
+
+        checkpoints = Checkpoints()
+        self._undo.callback(checkpoints.close)
+        return checkpoints
+
+    def _meet(self, call: str) -> World:
+        self._step.forbid_in_part(call)
+        return self._step.world
 
     def state_dict(self) -> dict[str, Any]:
         """The run's own state, which checkpoints include: generators, counters and the loss scale."""

@@ -199,15 +199,26 @@ def test_a_background_save_holds_the_state_as_it_was_while_training_goes_on(tmp_
 
 def test_a_background_save_is_finished_at_exit_and_its_failure_sets_the_status(tmp_path):
     script = """
-import resource, torch
-from onemesh.checkpoint import Checkpoints
-from onemesh.world.join import join
-world = join(torch.device("cpu"), "gloo")
+import resource, torch, onemesh as om
+run = om.Run(device="cpu")
 resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-Checkpoints().save(world, "small", {"w": torch.ones(10)}, {}, wait=False)
-Checkpoints().save(world, "large", {"w": torch.ones(100_000)}, {}, wait=False)
+run.save("small", {"w": torch.ones(10)}, wait=False)
+run.save("large", {"w": torch.ones(100_000)}, wait=False)
 """
     done = subprocess.run([sys.executable, "-Bc", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1
     assert "CheckpointError: the background save of" in done.stderr
     same(load(tmp_path / "small", {"w": None}), {"w": torch.ones(10)})
+
+
+def test_a_launched_rank_finishes_its_background_save_or_fails_the_job(tmp_path):
+    def main(step, limit):
+        run = om.Run(device="cpu")
+        if run.rank == 1:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+        run.save(tmp_path, _state(step), wait=False)
+
+    om.launch(main, 2, 1, 10**7)
+    with pytest.raises(om.RankError):
+        om.launch(main, 2, 2, 10**5)
+    assert _step_in(tmp_path) == 1

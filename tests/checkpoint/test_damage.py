@@ -10,7 +10,7 @@ import torch
 from checkpoint.support import Net, flip, load, rewrite, same, save, shard, weights, world
 
 import onemesh as om
-from onemesh.checkpoint import Checkpoints, CheckpointWarning, manifest
+from onemesh.checkpoint import Checkpoints, manifest
 
 DATA = "rank-0.safetensors"
 
@@ -207,7 +207,7 @@ def test_a_checkpoint_that_resume_found_damaged_does_not_count_as_kept(tmp_path)
     checkpoints, state = Checkpoints(), {"w": torch.ones(1)}
     whole = save(tmp_path, state)
     flip(save(tmp_path, state) / DATA, -1)
-    with pytest.warns(CheckpointWarning):
+    with pytest.warns(om.CheckpointWarning):
         checkpoints.resume(world(), tmp_path, state)
     checkpoints.save(world(), tmp_path, state, {}, keep=2)
     assert whole.exists()

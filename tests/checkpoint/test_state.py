@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import onemesh as om
-from onemesh.checkpoint import Checkpoints, CheckpointWarning, values
+from onemesh.checkpoint import Checkpoints, values
 
 
 def test_plain_values_come_back_with_their_types(tmp_path):
@@ -286,7 +286,7 @@ def test_an_object_that_refuses_its_state_leaves_all_as_it_was(tmp_path):
 def test_part_of_a_checkpoint_loads_and_resume_names_the_rest(tmp_path):
     save(tmp_path, {"model": Net(1), "step": 4})
     assert load(tmp_path, {"step": 0}) == {"step": 4}
-    with pytest.warns(CheckpointWarning, match="also holds 'model'"):
+    with pytest.warns(om.CheckpointWarning, match="also holds 'model'"):
         Checkpoints().resume(world(), tmp_path, {"step": 0})
 
 

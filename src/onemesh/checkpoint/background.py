@@ -12,15 +12,15 @@ import torch.distributed as dist
 
 from onemesh.errors import CheckpointError, Error, user_line
 from onemesh.world.group import World
+from onemesh.world.store import FOREVER
 
-_unclaimed: set["Background"] = set()
 _side_worlds: "weakref.WeakKeyDictionary[World, World]" = weakref.WeakKeyDictionary()
 
 
 def side_world(world: World) -> World:
     """The same ranks on a group of their own, so that a thread's calls cannot cross the training's."""
     if world not in _side_worlds:
-        group = dist.new_group(backend="gloo") if world.size > 1 else None
+        group = dist.new_group(backend="gloo", timeout=FOREVER) if world.size > 1 else None
         _side_worlds[world] = World(world.identity, torch.device("cpu"), tensors=group, host=group)
     return _side_worlds[world]
 
@@ -45,28 +45,23 @@ class Background:
                 self._error.__cause__ = error
                 if speaks:  # at once, since the job may be killed before its next save
                     print(f"onemesh: {message}", file=sys.stderr, flush=True)
-            else:
-                _unclaimed.discard(self)
 
         self._thread = threading.Thread(target=run, name="onemesh-save", daemon=False)
-        _unclaimed.add(self)
         self._thread.start()
+        atexit.register(self._finish_at_exit)  # now, so that it runs before the handler that closes the Run
 
     def finish(self) -> None:
         """Wait for the end, and raise the failure if there was one."""
         if os.getpid() != self._pid:  # a forked child has neither the thread nor the duty
             return
         self._thread.join()
-        _unclaimed.discard(self)
+        atexit.unregister(self._finish_at_exit)
         if self._error is not None:
             raise self._error
 
-
-@atexit.register
-def _fail_the_exit() -> None:
-    for each in list(_unclaimed):
+    def _finish_at_exit(self) -> None:
         try:
-            each.finish()
+            self.finish()
         except CheckpointError as error:
             sys.stdout.flush()
             print(f"onemesh: CheckpointError: {error}", file=sys.stderr, flush=True)

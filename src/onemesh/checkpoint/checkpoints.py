@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from onemesh.checkpoint import folder, saving
+from onemesh.checkpoint import folder, saving, weights_load, weights_save
 from onemesh.checkpoint.background import Background, side_world
 from onemesh.checkpoint.faults import DamageError, agree, listing, on_main, shared_path, some, warn
 from onemesh.checkpoint.loading import Load
@@ -33,6 +33,9 @@ def _without_gc() -> Iterator[None]:
 
 class Checkpoints:
     """The checkpoints of one run. All ranks of `world` make each call, and all get the same error."""
+
+    save_weights = staticmethod(weights_save.save_weights)
+    load_weights = staticmethod(weights_load.load_weights)
 
     def __init__(self) -> None:
         self._pending: Background | None = None

@@ -7,7 +7,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from onemesh.errors import CheckpointError, Error, InvalidArgumentError, by_rank, name_ranks, user_frame
+from onemesh.errors import (
+    CheckpointError,
+    CheckpointWarning,
+    Error,
+    InvalidArgumentError,
+    by_rank,
+    name_ranks,
+    user_frame,
+)
 from onemesh.world.group import World
 
 T = TypeVar("T")
@@ -22,10 +30,6 @@ _HINTS = {
 
 class DamageError(CheckpointError):
     """Files are not as they were written. Only this makes `resume` try an older checkpoint."""
-
-
-class CheckpointWarning(UserWarning):
-    """A checkpoint was passed over, or does not hold quite what the script may expect."""
 
 
 def agree(world: World, kind: str, work: Callable[[], T]) -> list[T]:
