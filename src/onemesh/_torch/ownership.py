@@ -1,0 +1,18 @@
+"""Who is to blame in a rehearsal: the user, a package that the script calls, or we. Imports no torch."""
+
+import functools
+import os
+import sysconfig
+
+from onemesh.errors import is_library
+
+LIMIT_HINT = "this is a limit of the rehearsal, not a fault of the script; turn that part off to see the rest"
+_SCRIPTS = sysconfig.get_path("scripts") + os.sep
+
+
+@functools.cache
+def ownership(filename: str) -> int:
+    """2 for the user's own files, 1 for other packages', 0 for torch's, Python's and ours."""
+    if is_library(filename) or filename.startswith(_SCRIPTS):
+        return 0
+    return 1 if f"-packages{os.sep}" in filename or filename == "<string>" else 2

@@ -1,0 +1,72 @@
+"""Virtual GPUs during backward, where C++ makes the gradients and Python hooks read them."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+from torch.utils import checkpoint
+
+from onemesh._torch.virtual.labels import HOST, Label, fill, label_of, unseen
+from onemesh._torch.virtual.machine import machine
+from onemesh._torch.virtual.mode import watching
+from onemesh._torch.virtual.patches import Patches
+
+
+def _labels(values: Any) -> list[Label | None]:
+    with unseen():
+        return [label_of(value) if isinstance(value, torch.Tensor) else None for value in values]
+
+
+def _fill_each(grads: Any, labels: list[Label | None]) -> None:
+    with unseen():
+        for grad, label in zip(grads, labels, strict=False):
+            fill(grad, label)
+
+
+def _run_engine(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    thread = machine.thread
+    before = thread.gpu, thread.guess
+    root = next((label for label in _labels(outputs) if label and label.place != HOST), None)
+    if root is not None:  # CUDA runs backward in a thread of that GPU
+        thread.gpu = thread.guess = root.place
+    try:
+        with watching():
+            grads = original(outputs, *args, **kwargs)
+    finally:
+        thread.gpu, thread.guess = before
+    if grads:  # from autograd.grad, whose fourth argument is its inputs
+        _fill_each(grads, _labels(args[3]))
+    return grads
+
+
+def _backward_of_function(original: Any, ctx: Any, *grads: Any) -> Any:
+    _fill_each(grads, getattr(ctx, "_onemesh_labels", []))
+    return original(ctx, *grads)
+
+
+def _beneath(function: Any, tensor: torch.Tensor) -> Any:
+    with unseen():
+        return function(tensor)
+
+
+def install(patches: Patches) -> None:
+    """Keep the mode on in backward, and put each gradient where its tensor is."""
+    apply = vars(torch.autograd.Function)["apply"].__func__
+
+    def apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = apply(cls, *args, **kwargs)
+        outputs = result if isinstance(result, tuple) else (result,)
+        with unseen():
+            nodes = (output.grad_fn for output in outputs if isinstance(output, torch.Tensor))
+            ctx = next((node for node in nodes if isinstance(node, cls._backward_cls)), None)
+        if ctx is not None:
+            ctx._onemesh_labels = _labels(outputs)
+        return result
+
+    patches.set(torch.autograd.Function, apply=classmethod(apply_function))
+    # It compares devices as a hook saw them, which is beneath the mode in forward and above it here.
+    checks = checkpoint._allowed_determinism_checks_to_fns
+    patches.put(checks, "default", functools.partial(_beneath, checks["default"]))
+    patches.wrap(BackwardCFunction, "apply", _backward_of_function)
+    patches.wrap(torch.autograd, "_engine_run_backward", _run_engine)

@@ -1,0 +1,38 @@
+"""Switch the virtual GPUs on, and off again."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+# These copy names out of torch.cuda as they are imported, so they would keep ours for good.
+import torch._dynamo
+import torch.distributed.fsdp
+from torch.nn.parallel import _functions
+
+from onemesh._torch.virtual import backward, dtensor, groups, mode, peers, random, runtime, sources
+from onemesh._torch.virtual.machine import Machine, Witness, machine
+from onemesh._torch.virtual.patches import Patches
+
+
+@contextlib.contextmanager
+def switched_on(count: int, witness: Witness) -> Iterator[None]:
+    """Give this process a machine with `count` virtual GPUs. `witness` is told what happens on them.
+
+    Inside another such block, the new machine takes the outer one's place for a while.
+    """
+    with Patches() as patches:
+        if not machine.count:
+            for part in (runtime, random, sources, backward, peers, groups, dtensor, mode):
+                part.install(patches)
+        patches.set(machine, **vars(Machine(count, witness)))
+        patches.set(torch.cuda, _initialized=False, default_generators=random.new_generators(count))
+        patches.set(_functions, _streams=None)
+        patches.callback(_forget_default_gpu)
+        yield
+
+
+def _forget_default_gpu() -> None:
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    if context is not None and context.device.type == "cuda":
+        torch.set_default_device(None)

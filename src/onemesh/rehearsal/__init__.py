@@ -1,0 +1,1 @@
+"""Run a script on virtual GPUs, and say what would have gone wrong on real ones."""
