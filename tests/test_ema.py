@@ -83,6 +83,19 @@ def test_applied_gives_the_weights_back_even_after_an_error():
     ema.update()
 
 
+def test_applied_takes_effect_inside_an_autocast_block_that_has_cast_the_weights():
+    model, x = nn.Linear(1, 1), torch.ones(1)
+    ema = om.EMA(model)
+    with torch.autocast("cpu"):
+        averaged = model(x)
+    _nudge(model)
+    with torch.autocast("cpu"):
+        trained = model(x)
+        with ema.applied():
+            same(model(x), averaged)
+        same(model(x), trained)
+
+
 def test_a_state_dict_or_a_deep_copy_goes_on_alike():
     model = Net(1)
     ema = om.EMA(model, 0.9, warmup=True, every=2)

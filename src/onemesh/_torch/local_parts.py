@@ -88,6 +88,7 @@ def before_read(tensor: torch.Tensor) -> None:
 def after_write(tensor: torch.Tensor) -> None:
     """Tell autograd, and a global tensor's views, that local memory was overwritten. All ranks call it."""
     torch.autograd.graph.increment_version(tensor)
+    torch.clear_autocast_cache()  # it would go on serving casts of the old values
     if hasattr(tensor, "_after_write"):
         tensor._after_write()
 

@@ -4,7 +4,6 @@ The safetensors library writes a file from tensors that are all in host memory a
 process. Here ranks stream from their devices, share a file, and read straight into the live tensors.
 """
 
-import ctypes
 import json
 import math
 import os
@@ -15,6 +14,7 @@ import numpy as np
 import torch
 
 from onemesh._torch import local_parts
+from onemesh._torch.host_memory import is_dense, memory_of
 from onemesh.checkpoint import files
 from onemesh.checkpoint.manifest import Piece, Stored
 from onemesh.checkpoint.values import dtype_name
@@ -66,20 +66,9 @@ def header(
     return data, {name: len(data) + start for name, start in starts.items()}, len(data) + end
 
 
-def memory_of(tensor: torch.Tensor) -> memoryview:
-    """The bytes of a dense host tensor, valid while it lives. `numpy()` would forbid it to be resized."""
-    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
-
-
-def _is_dense_on_host(tensor: torch.Tensor) -> bool:
-    return (
-        tensor.device.type == "cpu" and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-    )
-
-
 def host_slabs(view: torch.Tensor) -> Iterator[torch.Tensor]:
     """`view` as consecutive runs of rows, each dense in host memory."""
-    if _is_dense_on_host(view):
+    if is_dense(view):
         yield view
         return
     for slab in view.split(max(1, _SLAB * len(view) // view.nbytes)) if view.ndim else (view,):
@@ -160,7 +149,7 @@ class Reader:
         shape, size = tuple(target.shape), dtype.itemsize
         cut = max((dim for dim in range(len(shape)) if shape[dim] != piece.shape[dim]), default=0)
         whole_rows = cut > 0 and math.prod(shape[cut:]) * size < _SHORT_RUN
-        if not whole_rows and target.dtype == dtype and _is_dense_on_host(target):
+        if not whole_rows and target.dtype == dtype and is_dense(target):
             self._read_runs(target, piece, start)
         elif not shape:
             target.copy_(self._read_runs(torch.empty((), dtype=dtype, device="cpu"), piece, start))

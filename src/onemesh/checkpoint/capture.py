@@ -8,6 +8,7 @@ import torch
 import xxhash
 from torch.distributed.tensor import DTensor
 
+from onemesh._torch.host_memory import memory_of
 from onemesh.checkpoint import blocks, members, ownership, values
 from onemesh.checkpoint.manifest import Entry
 from onemesh.errors import CheckpointError
@@ -84,7 +85,7 @@ class Capture:
                 tensor = self.shared.tensors[key]
                 if not isinstance(tensor, DTensor) and 0 < tensor.nbytes <= _COMPARED:
                     for slab in blocks.host_slabs(tensor.detach()):
-                        digest.update(blocks.memory_of(slab))
+                        digest.update(memory_of(slab))
             found[name] = digest.intdigest()
         return found
 

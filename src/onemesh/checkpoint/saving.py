@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import xxhash
 
+from onemesh._torch.host_memory import memory_of
 from onemesh._torch.local_parts import Part, local
 from onemesh.checkpoint import blocks, files, folder, ownership
 from onemesh.checkpoint.capture import Capture
@@ -127,7 +128,7 @@ def _describe(tensors: Mapping[str, torch.Tensor]) -> dict[str, Stored]:
 def _write(fd: int, view: torch.Tensor, offset: int) -> str:
     digest = xxhash.xxh3_64()
     for slab in blocks.host_slabs(view):
-        memory = blocks.memory_of(slab)
+        memory = memory_of(slab)
         for begin in range(0, len(memory), _CHUNK):
             chunk = memory[begin : begin + _CHUNK]
             files.write_at(fd, chunk, offset + begin)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from onemesh._torch import foreach
+from onemesh._torch.host_memory import is_dense, memory_of
 
 # Weights that need a cast or a transfer go in batches of this many elements, to bound the extra memory.
 _BATCH = 1 << 22
@@ -15,7 +16,7 @@ _SMALL = 1 << 12
 
 def is_small(weight: torch.Tensor) -> bool:
     """Whether a weight is best updated together with others like it."""
-    return weight.device.type == "cpu" and weight.numel() <= _SMALL and weight.is_contiguous()
+    return 0 < weight.numel() <= _SMALL and is_dense(weight) and weight.data_ptr() != 0
 
 
 def steps(flat: torch.Tensor, weights: list[torch.Tensor]) -> Iterator[Callable[[float], None]]:
@@ -30,15 +31,22 @@ def steps(flat: torch.Tensor, weights: list[torch.Tensor]) -> Iterator[Callable[
     else:
         begin, end, batch = 0, 0, []
         for index, weight in enumerate(weights, 1):
-            # Views of large weights are not kept: they would hold on to the memory of a model that has moved.
-            batch.append(weight.detach().view(-1) if small else weight)
+            batch.append(weight)
             end += weight.numel()
             if index == len(weights) or end - begin + weights[index].numel() > _BATCH:
-                yield functools.partial(_lerp_joined, flat[begin:end], batch, small)
+                yield functools.partial(_lerp, flat[begin:end], _joiner(batch, small))
                 begin, batch = end, []
 
 
-def _lerp_joined(flat: torch.Tensor, batch: list[torch.Tensor], are_flat: bool, weight: float) -> None:
-    batch = batch if are_flat else [each.reshape(-1) for each in batch]
-    joined = torch.cat(batch) if len(batch) > 1 else batch[0]
-    flat.lerp_(joined.to(flat.device).to(flat.dtype), weight)
+def _joiner(batch: list[torch.Tensor], small: bool) -> Callable[[], torch.Tensor]:
+    """A function that gives the weights' current values as one vector."""
+    if not small:
+        return lambda: torch.cat([each.reshape(-1) for each in batch]) if batch[1:] else batch[0].reshape(-1)
+    # `torch.cat` takes over twice as long on many small tensors. The views keep the memory alive.
+    views = [each.detach() for each in batch]
+    memory = [memory_of(view) for view in views]
+    return lambda: torch.frombuffer(bytearray().join(memory), dtype=views[0].dtype)
+
+
+def _lerp(flat: torch.Tensor, joined: Callable[[], torch.Tensor], weight: float) -> None:
+    flat.lerp_(joined().to(flat.device).to(flat.dtype), weight)
