@@ -77,7 +77,7 @@ def _each(cases, options):
             warnings.simplefilter("error", om.ExactnessWarning)
             try:
                 results.append(case(run))
-            except om.Error:  # most are raised on all ranks, which can then go on to the next case
+            except (om.Error, AssertionError):  # if all ranks raised it, they can go on to the next case
                 results.append(Failed(traceback.format_exc()))
     return results
 

@@ -19,7 +19,7 @@ class Precision(str, enum.Enum):
     FP32 = "fp32"
     BF16 = "bf16"
     FP16 = "fp16"
-    AMP = "fp16"
+    AMP = FP16
 
     def __str__(self) -> str:
         return self.value

@@ -14,7 +14,8 @@ from onemesh.devices import Device
 def seed_host(seed: int) -> None:
     """Seed the generators that run on the CPU."""
     torch.default_generator.manual_seed(seed)
-    np.random.seed(seed % 2**32 if seed < 2**32 else [seed % 2**32, seed >> 32])
+    # Without the third word, NumPy and `random` would make one stream from a long seed.
+    np.random.seed(seed if seed < 2**32 else [seed % 2**32, seed >> 32, 1])
     random.seed(seed)
 
 

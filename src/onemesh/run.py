@@ -28,6 +28,7 @@ from onemesh.exact.batch_norm import BatchNorm
 from onemesh.exact.draws import Keyed
 from onemesh.nest import map_tensors
 from onemesh.step import Batch, Step
+from onemesh.world import preemption
 from onemesh.world.group import World
 from onemesh.world.join import join
 
@@ -278,6 +279,13 @@ class Run:
         """`print`, on rank 0 alone."""
         if self.is_main:
             print(*args, **{"flush": True, **kwargs})
+
+    def should_stop(self) -> bool:
+        """Whether the job was asked to end (SIGTERM), and so should save. All ranks get the same answer.
+
+        Call it on all ranks, once per step or less often. It costs one small exchange between the hosts.
+        """
+        return preemption.should_stop(self._step.world)
 
     def main_first(self) -> AbstractContextManager[None]:
         """A block that rank 0 runs before the others do: for downloads and caches."""

@@ -46,7 +46,7 @@ def _leaf(step: Step, path: str, leaf: Any, headers: list[Header], pad_value: fl
     if len(set(kinds)) > 1:
         raise ShapeMismatchError(
             f"run.gather needs one kind of value on all ranks, but x{path} is {by_rank(kinds)}",
-            hint="a bare `.squeeze()` drops the row dim on a rank that holds one row: name the dim to squeeze",
+            hint="a bare `.squeeze()` drops the row dim on a rank that holds one row: name the dim",
         )
     if isinstance(leaf, torch.Tensor):
         return _tensor(step, leaf, parts, headers, pad_value)

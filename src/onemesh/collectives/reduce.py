@@ -28,7 +28,7 @@ def mean(step: Step, x: Any, weight: Any, later: weights.Later) -> Any:
         mine = 0.0
     on_gpu = isinstance(mine, torch.Tensor)
     headers = header.exchange(step, "mean", nest.leaves(x), None if on_gpu else float(mine))
-    if on_gpu or mine == 0:
+    if any(not one.weight and not one.is_filler for one in headers):
         step.zero_weight_line = user_line()
     known = [one.weight for one in headers if one.weight is not None]
     if len(known) < len(headers):

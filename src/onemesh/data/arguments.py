@@ -132,5 +132,5 @@ def _check_stream(dataset: Any, given: dict[str, Any]) -> None:
     ):
         raise InvalidArgumentError(
             f"each worker would repeat the whole {type(dataset).__name__}",
-            hint="leave num_workers out, or write an IterableDataset that divides itself by `get_worker_info()`",
+            hint="leave num_workers out, or write an IterableDataset that divides itself among workers",
         )

@@ -41,8 +41,11 @@ def count(batch: Any) -> int:
                 return len(node)
         inner = [child for node in level for child in (nest.children(node) or {}).values()]
         lists = [node for node in level if isinstance(node, list) and node is not batch]
-        if lists and len({len(array) for array in _arrays(lists[0])}) > 1:
-            return len(lists[0])
+        for node in lists:
+            if len({array.shape for array in _arrays(node)}) > 1 and len(lists) > 1:
+                return len(node)
+            if len({len(array) for array in _arrays(node)}) > 1:
+                return len(node)
         level = inner
     raise InvalidArgumentError(
         f"expected a batch with rows, but this {type(batch).__name__} holds no tensor, array or list",
@@ -60,7 +63,7 @@ def take(batch: Any, total: int, rows: range, path: str = "") -> Any:
             return batch
         raise ShapeMismatchError(
             f"expected {total} rows on dim 0, but batch{path} has the shape {list(batch.shape)}",
-            hint="put rows on dim 0 (transpose time-first data afterwards); keep shared tensors out of the batch",
+            hint="put rows on dim 0 (transpose time-first data later); keep shared tensors out of a batch",
         )
     members = nest.children(batch)
     if members is None:

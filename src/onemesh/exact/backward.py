@@ -136,7 +136,7 @@ class Backward:
             for name, member in model.named_parameters():
                 if member is parameter:
                     return InvalidArgumentError(
-                        f"{name} was added to the {type(model).__name__} after run.model, so ranks do not share it",
+                        f"{name} was added to the {type(model).__name__} after run.model",
                         hint="call `run.model(model)` again after adding or replacing parameters",
                     )
         return InvalidArgumentError(

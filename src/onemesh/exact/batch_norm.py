@@ -43,8 +43,8 @@ class BatchNorm:
             if step.exact and step.part and (step.part.count > 1 or step.world.size > 1):
                 step.notices.warn(
                     "batch norm",
-                    "BatchNorm takes its statistics from each microbatch alone, so the result depends on the "
-                    "microbatch size and the number of ranks. Use GroupNorm or LayerNorm, or no microbatches.",
+                    "BatchNorm takes its statistics from each microbatch alone, so the result depends on "
+                    "their size and on the number of ranks. Use GroupNorm or LayerNorm, or no microbatches.",
                 )
             # One value has no variance, but the global batch has more: use the running statistics.
             return local(not (single and batch is not None and running_mean is not None), momentum, eps)

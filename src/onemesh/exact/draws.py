@@ -79,6 +79,8 @@ class Keyed:
         if operator == "multinomial":
             derived, replaces = len(shape) > 1, len(args) > 2 and args[2]
             shape = (*shape[:-1], args[1]) if replaces else shape
+        elif operator == "_sample_dirichlet":
+            shape = shape[:-1]  # the last dim holds the classes
         if site.compiled:
             choice = self._compiled(site)
         elif operator == "multinomial" and not (derived or replaces):

@@ -204,7 +204,7 @@ def _warn_of_cudnn_dropout(step: Step, module: nn.Module) -> None:
             if isinstance(member, nn.RNNBase) and member.dropout and member.num_layers > 1:
                 step.notices.warn(
                     "cudnn",
-                    f"cuDNN draws the dropout inside {name or type(member).__name__} itself, so it depends on the "
-                    "number of ranks. Stack single layers with nn.Dropout between them, or set "
-                    "`torch.backends.cudnn.enabled = False`.",
+                    f"cuDNN draws the dropout inside {name or type(member).__name__} itself, so it "
+                    "depends on the number of ranks. Stack single layers with nn.Dropout between them, or "
+                    "set `torch.backends.cudnn.enabled = False`.",
                 )

@@ -58,9 +58,10 @@ class Replay:
         if self._ours():
             site = sites.locate(self._models.names, self.outside)
             site.frame = site.source = None
-            reference = weakref.ref(state, lambda _, name=id(state): snapshots.pop(name, None))  # type: ignore[misc]
+            name = id(state)
+            reference = weakref.ref(state, lambda _: snapshots.pop(name, None))
             draws = step.batch.draws.copy() if step.batch else None
-            snapshots[id(state)] = _Snapshot(
+            snapshots[name] = _Snapshot(
                 reference, step.batch, draws, list(step.row_dims), site, autograd.in_backward(), self._running
             )
         return state

@@ -100,9 +100,13 @@ class Chooser:
     ) -> Choice:
         rows = batch.held
         fits = [dim for dim, size in enumerate(shape) if size == rows]
-        if before is not None and before.dim is not None and before.doubt is None:
-            if before.dim in fits or (derived and before.dim == 0 and shape[0] % rows == 0):
-                return before
+        merged = derived and shape[0] % rows == 0
+        if (
+            before is not None
+            and before.doubt is None
+            and (before.dim in fits or (merged and before.dim == 0))
+        ):
+            return before
         if fits[:2] == [0, 1] and len(shape) > 2:
             return Choice(int(self._is_time_first(site, shape)), "tie")
         # A last dim is rarely the rows, if the first could be too.
@@ -136,7 +140,7 @@ def _stated(dim: int | None, shape: Shape, batch: Batch) -> Choice:
         return SHARED
     if not -len(shape) <= dim < len(shape) or shape[dim] % batch.held:
         raise InvalidArgumentError(
-            f"run.rows({dim}) expects this rank's {batch.held} row(s) on that dim, but the draw is {list(shape)}",
+            f"run.rows({dim}) expects {batch.held} row(s) on that dim, but the draw is {list(shape)}",
             hint="keep only draws with one layout inside the block",
         )
     return Choice(dim % len(shape))

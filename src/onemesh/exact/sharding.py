@@ -89,7 +89,7 @@ class Shards:
         return trail
 
     def put_away(self) -> None:
-        """Free the root's whole weights. FSDP2 keeps them after a forward, for a backward that may not come."""
+        """Free the root's whole weights, which FSDP2 keeps for a backward that may never come."""
         root: Any = self._root()
         if root in self._units:
             root.reshard()

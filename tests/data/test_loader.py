@@ -1,0 +1,212 @@
+"""The loader gives the same global batches on any number of ranks."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+from ranks import Cases, error_of
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils import data
+
+cases, alike = Cases(), []
+NUMBERS = list(range(11))
+
+
+def compared(case):
+    """A case whose result must not depend on the rank count."""
+    alike.append(case)
+    return cases(case)
+
+
+def epoch(run, loader):
+    return [run.gather(batch).tolist() for batch in loader]
+
+
+class Augmented(data.Dataset):
+    def __len__(self):
+        return 7
+
+    def __getitem__(self, index):
+        return torch.tensor([index, torch.rand(()), np.random.rand(), random.random()])
+
+
+class Lines(data.IterableDataset):
+    def __iter__(self):
+        worker = data.get_worker_info()
+        assert worker is None or isinstance(worker.dataset, Lines)
+        return iter(NUMBERS[worker.id :: worker.num_workers] if worker else NUMBERS)
+
+
+@cases
+def unshuffled_batches_are_those_of_a_dataloader(run):
+    options = [
+        {"batch_size": 5},
+        {"batch_size": 4, "drop_last": True},
+        {"batch_sampler": [[3, 1], [7], [2, 2, 9]]},
+    ]
+    for option, dataset in itertools.product(options, [NUMBERS, data.Subset(torch.arange(20), NUMBERS)]):
+        expected = [batch.tolist() for batch in data.DataLoader(dataset, **option)]
+        for loader in (run.loader(dataset, **option), run.loader(data.DataLoader(dataset, **option))):
+            assert (epoch(run, loader), len(loader)) == (expected, len(expected))
+
+
+@compared
+def each_epoch_is_shuffled_anew(run):
+    loader = run.loader(data.DataLoader(NUMBERS, 4, shuffle=True))
+    first, second = epoch(run, loader), epoch(run, loader)
+    assert first != second
+    assert sorted(itertools.chain(*first)) == sorted(itertools.chain(*second)) == NUMBERS
+    assert epoch(run, run.loader(NUMBERS, 4, shuffle=True)) == first
+    return first, second
+
+
+@compared
+def a_random_sampler_describes_global_batches_and_resumes(run):
+    def make(seed):
+        generator = seed and torch.Generator().manual_seed(seed)
+        return run.loader(NUMBERS, 4, sampler=data.WeightedRandomSampler(NUMBERS, 9, generator=generator))
+
+    results = []
+    for seed in (None, 3):
+        loader, later = make(seed), make(seed)
+        first = epoch(run, loader)
+        later.load_state_dict(loader.state_dict())
+        assert first != epoch(run, loader) == epoch(run, later)
+        results.append(first)
+    return results
+
+
+@compared
+def augmentation_is_seeded_per_sample_and_epoch(run):
+    before = torch.get_rng_state()
+    plain, subset = run.loader(Augmented(), 3), run.loader(data.Subset(Augmented(), range(7)), 3)
+    workers = run.loader(Augmented(), 3, num_workers=2, persistent_workers=True)
+    for loader in (subset, workers):
+        loader.load_state_dict(plain.state_dict())
+    epochs = [epoch(run, plain), epoch(run, plain)]
+    assert [epoch(run, workers), epoch(run, workers)] == epochs
+    assert epoch(run, subset) == epochs[0]
+    draws = [value for batches in epochs for batch in batches for row in batch for value in row[1:]]
+    assert len(set(draws)) == 42
+    assert torch.equal(before, torch.get_rng_state())
+    return epochs
+
+
+@compared
+def whole_batch_pads_and_draws_as_one_device_does(run):
+    def collate(samples):
+        return pad_sequence(samples, batch_first=True) + torch.rand(len(samples), 1)
+
+    loader = run.loader(
+        [torch.ones(n) for n in (1, 2, 3, 9, 4, 2, 1)], 5, whole_batch=True, collate_fn=collate
+    )
+    batches = [(x.shape[1], run.gather(x).tolist()) for x in loader]
+    assert [width for width, _ in batches] == [9, 2]
+    return batches
+
+
+@cases
+def the_position_survives_in_mid_epoch_and_on_the_last_batch(run):
+    loader = run.loader(NUMBERS, 4, shuffle=True)
+    seen = [(e, run.gather(x).tolist(), loader.state_dict()) for e in loader.epochs(2) for x in loader]
+    for done, (_, _, state) in enumerate(seen, 1):
+        later, epochs, rest = run.loader(NUMBERS, 4, shuffle=True), [], []
+        later.load_state_dict(state)
+        for number in later.epochs(2):
+            epochs.append(number)
+            rest += [(number, batch) for batch in epoch(run, later)]
+        assert rest == [(number, batch) for number, batch, _ in seen[done:]]
+        assert epochs == ([0, 1] if done <= 3 else [1])
+    assert "batch_size was 4 and is 5" in error_of(lambda: run.loader(NUMBERS, 5).load_state_dict(seen[0][2]))
+
+
+@cases
+def leaving_a_loop_ends_the_epoch_and_leaving_steps_does_not(run):
+    loader = run.loader(NUMBERS, 5)
+    for _ in loader:
+        break
+    assert (loader.state_dict()["epoch"], run.batch) == (1, None)
+    for _ in loader.steps(9):
+        break
+    found = [(step, run.gather(x).tolist()) for step, x in loader.steps(5)]
+    assert found == [(2, NUMBERS[5:10]), (3, [10]), (4, NUMBERS[:5])]
+
+
+@cases
+def a_second_pass_over_a_loader_moves_nothing(run):
+    loader, seen = run.loader(NUMBERS, 6), []
+    for number in loader.epochs(2):
+        for x in loader:
+            outer, position = run.batch, loader.state_dict()
+            assert len(epoch(run, loader)) == 2
+            assert (run.batch, loader.state_dict()) == (outer, position)
+            seen.append((number, run.sum(len(x))))
+        assert len(epoch(run, loader)) == 2
+    assert seen == [(0, 6), (0, 5), (1, 6), (1, 5)]
+
+
+@cases
+def streams_lose_and_repeat_no_row(run):
+    expected = [NUMBERS[:5], NUMBERS[5:10], [10]]
+    for stream in (Lines(), (n for n in NUMBERS), lambda: iter(NUMBERS)):
+        assert epoch(run, run.loader(stream, 5)) == expected
+    assert epoch(run, run.loader(lambda: map(torch.tensor, expected), None)) == expected
+    with_workers = [batch.tolist() for batch in data.DataLoader(Lines(), 4, num_workers=2)]
+    assert epoch(run, run.loader(Lines(), 4, num_workers=2)) == with_workers
+
+
+@compared
+def a_shuffling_stream_resumes_at_its_position(run):
+    def shuffled():
+        yield from random.sample(NUMBERS, len(NUMBERS))
+
+    loader, later = run.loader(shuffled, 4), run.loader(shuffled, 4)
+    first = [run.gather(x).tolist() for _, x in loader.steps(4)]
+    later.load_state_dict(loader.state_dict())
+    rest = [[run.gather(x).tolist() for _, x in one.steps(7)] for one in (loader, later)]
+    assert rest[0] == rest[1]
+    assert sorted(itertools.chain(first[3], *rest[0][:2])) == NUMBERS
+    return first, rest
+
+
+@cases
+def a_generator_goes_on_where_steps_was_left(run):
+    loader = run.loader(iter(NUMBERS), 4)
+    found = [run.gather(x).tolist() for n in (1, 3) for _, x in loader.steps(n)]
+    assert found == [NUMBERS[:4], NUMBERS[4:8], NUMBERS[8:]]
+    assert "pass the function that makes it" in error_of(lambda: list(loader.steps(4)))
+
+
+@cases
+def bad_input_gets_one_clear_error(run):
+    spread = data.DistributedSampler(NUMBERS, 2, 0)
+    refused = {
+        "the data set is empty": lambda: run.loader([]),
+        "epoch 0 of its data is empty": lambda: list(run.loader(iter([]))),
+        "11 samples give none": lambda: run.loader(NUMBERS, 12, drop_last=True),
+        "got a DistributedSampler": lambda: run.loader(data.DataLoader(NUMBERS, sampler=spread)),
+        "drop the sampler": lambda: run.loader(NUMBERS, batch_sampler=data.BatchSampler(spread, 2, False)),
+        "positive integer, not 0": lambda: run.loader(NUMBERS, 0),
+        "no argument 'workers'": lambda: run.loader(NUMBERS, workers=2),
+        "a stream has no indices": lambda: run.loader(Lines(), shuffle=True),
+        "not a float": lambda: run.loader(0.5),
+        "the batch is empty": lambda: run.split(torch.ones(0, 3)),
+    }
+    if run.world_size > 1:
+        refused |= {
+            "length is 11 on rank 0; 10 on rank 1": lambda: run.loader(NUMBERS[run.rank :]),
+            "data set's checksum": lambda: run.loader(data.TensorDataset(torch.arange(9) + run.rank)),
+            "must not divide itself by rank": lambda: list(run.loader(iter(NUMBERS[run.rank :: 2]), 2)),
+            "same global batch": lambda: run.split(torch.full((6,), run.rank)),
+        }
+    for words, action in refused.items():
+        assert words in error_of(action)
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize("n", [1, 2, 3])
+@cases.each()
+def test_on_ranks(case, n):
+    assert cases.results(case, n) == (cases.results(case, 1) if case in alike else [None]) * n

@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import onemesh as om
+from onemesh.data import rows
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.integers(0, 200), st.integers(1, 40))
+def test_shares_cover_each_row_once_and_are_even(total, world_size):
+    shares = [rows.share(total, rank, world_size) for rank in range(world_size)]
+    assert [row for share in shares for row in share] == list(range(total))
+    assert [len(share) for share in shares] == [
+        len(part) for part in np.array_split(range(total), world_size)
+    ]
+
+
+@pytest.mark.parametrize("total", [2, 3, 4])
+def test_fields_are_told_from_rows_even_if_they_are_as_many(total):
+    x, names = torch.arange(total), tuple("abcd"[:total])
+    boxes = [{"boxes": torch.ones(5 + row, 4)} for row in range(total)]
+    batch = [x, names, {"boxes": boxes, "size": (8, 8), "lambda": torch.tensor(0.3)}]
+    assert rows.count(batch) == total
+    got_x, got_names, rest = rows.take(batch, total, range(1, 2))
+    assert (got_x.tolist(), got_names, rest["size"]) == ([1], ("b",), (8, 8))
+    assert [len(entry["boxes"]) for entry in rest["boxes"]] == [6]
+    assert [part.tolist() for part in rows.take([x] * total, total, range(1))] == [[0]] * total
+
+
+def test_lists_of_ragged_tensors_have_an_entry_per_row():
+    images = [torch.ones(3, 5), torch.ones(3, 6)]
+    batch = (images, [{"boxes": torch.ones(1, 4)}, {"boxes": torch.ones(7, 4)}])
+    assert rows.count(batch) == 2
+    mine, targets = rows.take(batch, 2, range(1, 2))
+    assert ([image.shape for image in mine], len(targets[0]["boxes"])) == ([(3, 6)], 7)
+
+
+def test_a_field_without_rows_is_named():
+    with pytest.raises(om.ShapeMismatchError, match=r"batch\['y'\] has the shape \[3, 4\]"):
+        rows.take({"x": torch.ones(4), "y": torch.ones(3, 4)}, 4, range(2))

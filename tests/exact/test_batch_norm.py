@@ -1,0 +1,76 @@
+"""BatchNorm over the global batch, against plain PyTorch."""
+
+import functools
+
+import pytest
+import torch
+from ranks import Cases, distance, on_ranks, plain, warnings_of, weights
+from torch import nn
+
+cases = Cases()
+
+
+def normalised(run, norm, shape, offset=0.0, penalty=False):
+    model = run.model(nn.Sequential(nn.Linear(shape[-1], shape[-1]), norm, nn.Tanh()))
+    opt, found = torch.optim.SGD(model.parameters(), 0.1), []
+    for rows in (7, 2, 4):
+        x = run.split(functools.partial(torch.randn, rows, *shape)).add(offset).requires_grad_()
+        loss = model(x).sub(0.3).square().mean()
+        if penalty:
+            (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+            loss = loss + slope.square().mean()
+        opt.zero_grad()
+        found.append(run.backward(loss))
+        opt.step()
+    return weights(model), found
+
+
+@cases
+def one_dim(run):
+    return normalised(run, nn.BatchNorm1d(3, eps=0.1), (3,))
+
+
+@cases
+def two_dims_without_weights_or_running_statistics(run):
+    return normalised(run, nn.BatchNorm2d(3, affine=False, track_running_stats=False), (3, 2, 4))
+
+
+@cases
+def three_dims(run):
+    return normalised(run, nn.BatchNorm3d(2, momentum=None), (2, 2, 2, 3))
+
+
+@cases
+def a_mean_far_from_zero(run):
+    return normalised(run, nn.BatchNorm1d(2), (2, 1), offset=1e3)[1]
+
+
+@cases
+def gradient_penalty(run):
+    return normalised(run, nn.BatchNorm1d(3), (3, 4), penalty=True)
+
+
+@cases
+def rows_that_were_gathered(run):
+    model = run.model(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
+    run.backward(model[1](run.gather(model[0](run.split(torch.randn(5, 2))))).tanh().square().mean())
+    return weights(model), model[0].weight.grad
+
+
+@pytest.mark.parametrize("n", [2, 3])
+@cases.each()
+def test_ranks_match_plain_pytorch(case, n):
+    assert all(distance(found, plain(case)) < 1e-9 for found in cases.results(case, n))
+
+
+def test_microbatches_use_local_statistics_say_so_and_keep_buffers_equal():
+    def case(run):
+        model, batch = run.model(nn.BatchNorm1d(2)), run.split(torch.randn(5, 2))
+        said = warnings_of(
+            lambda: [run.backward(model(x).square().mean()) for x in run.microbatches(batch, 2)]
+        )
+        return said, [tensor.tolist() for tensor in weights(model)]
+
+    (said, state), (also_said, other_state) = on_ranks(2, case)
+    assert ["each microbatch alone" in text for text in said + also_said] == [True]
+    assert state == other_state
