@@ -78,7 +78,10 @@ def _has_entry_per_row(sequence: Any, total: int) -> bool:
     """Whether a sequence of `total` entries lists rows, and not fields that are as many by chance."""
     if any(_is_array(entry) and len(entry) == total for entry in sequence):
         return all(_is_array(entry) for entry in sequence) and any(len(e) not in (1, total) for e in sequence)
+    columns = list if isinstance(sequence, list) else list | tuple
     arrays = _arrays(sequence)
+    if arrays and all(isinstance(entry, columns) and len(entry) == total for entry in sequence):
+        return False
     if arrays:
         fields = isinstance(sequence, tuple) and len({type(entry) for entry in sequence}) > 1
         return not fields and any(len(array) != total for array in arrays)
