@@ -9,6 +9,7 @@ import torch
 import onemesh as om
 
 B, P, S = om.sbp.broadcast, om.sbp.partial_sum, om.sbp.split
+me = om.global_tensor.rank
 
 
 def grids(size):
@@ -35,10 +36,6 @@ def lay_out(whole, placement, sbp):
             if entry is P:
                 x.to_local().add_(0.5 * (1 - count) if index == 0 else 0.5)
     return x.requires_grad_(whole.requires_grad)
-
-
-def me():
-    return om.global_tensor.meshes.world().rank
 
 
 def assert_value(x, expected, tolerance=1e-10):

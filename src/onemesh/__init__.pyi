@@ -1,4 +1,4 @@
-from . import testing
+from . import global_tensor, testing
 from .data.loader import Loader
 from .data_parallel import DataParallel, force_gatherable, make_non_pad_mask, make_pad_mask, pad_collate
 from .devices import Device, DeviceCPU, DeviceGPU, Precision
@@ -78,6 +78,7 @@ __all__ = [
     "enforce_lt",
     "enforce_ne",
     "force_gatherable",
+    "global_tensor",
     "launch",
     "make_non_pad_mask",
     "make_pad_mask",

@@ -7,7 +7,7 @@ from onemesh.global_tensor.core import GlobalTensor
 from onemesh.global_tensor.api import add_methods, to_consistent, to_global, to_local
 from onemesh.global_tensor.factories import arange, ones, rand, randn, tensor, zeros
 from onemesh.global_tensor.network import Transfer, traffic
-from onemesh.global_tensor.placements import Placement, placement
+from onemesh.global_tensor.placements import Placement, placement, rank
 from onemesh.global_tensor.planning import GatherWarning
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "placement",
     "rand",
     "randn",
+    "rank",
     "sbp",
     "tensor",
     "to_consistent",

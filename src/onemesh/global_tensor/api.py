@@ -99,7 +99,7 @@ def add_methods() -> None:
     `to_local`, `is_global` and `is_local`. Global tensors have all of these anyway.
     """
     for kind in (torch.Tensor, nn.Module):
-        kind.to_global = kind.to_consistent = to_global  # type: ignore[attr-defined]
+        kind.to_global = kind.to_consistent = to_global  # type: ignore[union-attr]
     for name, value in {"to_local": to_local, "is_global": False, "is_local": True}.items():
         setattr(torch.Tensor, name, value)
 
@@ -193,7 +193,7 @@ def _all_to_global(tensors: dict[str, Any], where: Any, sbp: Any) -> list[Global
         kinds = [
             f"global {x._layout.shape}" if isinstance(x, GlobalTensor) else "local" for x in tensors.values()
         ]
-        shared = {
+        shared: dict[str, object] = {
             "placement": sorted({repr(target) for target, _ in targets}).pop() if targets else None,
             "sbp": show(tuple(sbp) if isinstance(sbp, list | tuple) else (sbp,)),
             "tensors": ", ".join(f"{name} {kind}".strip() for name, kind in zip(tensors, kinds, strict=True)),

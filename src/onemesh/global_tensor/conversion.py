@@ -3,6 +3,7 @@
 A gradient has its tensor's layout, except that every term of a partial sum gets the whole gradient.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,19 +24,19 @@ def convert(x: GlobalTensor, target: Layout) -> GlobalTensor:
         return x
     target = source.converted(target.sbp, target.mesh)
     if torch.is_grad_enabled() and x.requires_grad:
-        return _Convert.apply(x, target)  # type: ignore[no-any-return]
+        return _convert(x, target)
     return _converted(x, target)
 
 
 def from_pieces(piece: torch.Tensor, source: Holding, layout: Layout) -> GlobalTensor:
     """A global tensor from pieces of any size, which lie as `source` says."""
-    return _Wrap.apply(_Shift.apply(piece, source, layout.holding, layout.mesh), layout)  # type: ignore[no-any-return]
+    return _wrap(_shift(piece, source, layout.holding, layout.mesh), layout)
 
 
 def to_piece(x: GlobalTensor, grad_sbp: tuple[Sbp, ...]) -> torch.Tensor:
     """This rank's piece, which shares the memory of `x`. Its gradient is a piece under `grad_sbp`."""
     if torch.is_grad_enabled() and x.requires_grad:
-        return _Unwrap.apply(x, grad_sbp)  # type: ignore[no-any-return]
+        return _unwrap(x, grad_sbp)
     return piece_of(x)
 
 
@@ -67,7 +68,7 @@ class _Convert(torch.autograd.Function):
         return _converted(x, target)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
         return convert(assume_whole(grad, ctx.target), ctx.source.converted(summed(ctx.source.sbp))), None
 
 
@@ -79,8 +80,8 @@ class _Shift(torch.autograd.Function):
         return network.transfer(piece, source, target, mesh, "to_global")
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:  # type: ignore[override]
-        return _Shift.apply(grad, *ctx.back, ctx.mesh), None, None, None
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+        return _shift(grad, *ctx.back, ctx.mesh), None, None, None
 
 
 class _Wrap(torch.autograd.Function):
@@ -90,7 +91,7 @@ class _Wrap(torch.autograd.Function):
         return wrap(piece.detach(), layout)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
         return to_piece(convert(assume_whole(grad, ctx.layout), ctx.layout), ctx.layout.sbp), None
 
 
@@ -101,5 +102,11 @@ class _Unwrap(torch.autograd.Function):
         return piece_of(x).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
-        return _Wrap.apply(grad.contiguous(), ctx.layout), None
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _wrap(grad.contiguous(), ctx.layout), None
+
+
+_convert: Callable[..., GlobalTensor] = _Convert.apply
+_shift: Callable[..., torch.Tensor] = _Shift.apply
+_wrap: Callable[..., GlobalTensor] = _Wrap.apply
+_unwrap: Callable[..., torch.Tensor] = _Unwrap.apply

@@ -13,7 +13,7 @@ from onemesh.global_tensor import picture
 from onemesh.global_tensor.layouts import Layout, layout_of
 from onemesh.global_tensor.memory import Memory
 from onemesh.global_tensor.placements import Placement
-from onemesh.global_tensor.sbp import Sbp
+from onemesh.global_tensor.sbp import Sbp, parse
 
 
 class GlobalTensor(DTensor):
@@ -70,10 +70,15 @@ class GlobalTensor(DTensor):
         """The whole value as a local tensor; an empty one outside the placement."""
         return conversion.convert(self, self._layout.whole()).to_local(grad_placements=grad_placements)
 
-    def redistribute(self, device_mesh: Any = None, placements: Any = None, **options: Any) -> "GlobalTensor":  # type: ignore[override]
-        """`to_global` in DTensor's words. It is never asynchronous."""
-        where = None if device_mesh is None else api.placement_of(device_mesh)
-        return api.to_global(self.to(options.get("forward_dtype") or self.dtype), where, placements)
+    def redistribute(  # type: ignore[override]
+        self, device_mesh: Any = None, placements: Any = None, *, forward_dtype: Any = None, **options: Any
+    ) -> "GlobalTensor":
+        """`to_global` in DTensor's words: within its mesh, only the members call. It is never asynchronous."""
+        x: GlobalTensor = self if forward_dtype is None else self.to(forward_dtype)
+        if device_mesh is not None and device_mesh != self.device_mesh:
+            return api.to_global(x, api.placement_of(device_mesh), placements)
+        layout = x._layout
+        return conversion.convert(x, layout.converted(parse(placements, layout.mesh.ndim, len(layout.shape))))
 
     def numpy(self, *, force: bool = False) -> Any:
         """The whole value as an array, as in OneFlow: from any device, and without its graph."""
@@ -94,7 +99,7 @@ class GlobalTensor(DTensor):
     def cpu(self, *args: Any, **kwargs: Any) -> Any:
         return self.to("cpu", **kwargs)
 
-    def cuda(self, device: Any = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def cuda(self, device: Any = None, *args: Any, **kwargs: Any) -> Any:
         return self.to("cuda", **kwargs)
 
     @property
@@ -110,7 +115,8 @@ class GlobalTensor(DTensor):
 
     @property
     def grad(self) -> torch.Tensor | None:
-        grad = super().grad
+        with dtensor.subclass_functions_off():
+            grad = super().grad
         if grad is not None and not isinstance(grad, GlobalTensor):  # a few backward formulas make their own
             self.grad = grad = conversion.convert(conversion.assume_whole(grad, self._layout), self._layout)
         return grad
@@ -119,7 +125,7 @@ class GlobalTensor(DTensor):
     def grad(self, value: torch.Tensor | None) -> None:
         torch.Tensor.grad.__set__(self, value)  # type: ignore[union-attr]
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         layout = self._layout
         if layout.box is None:
             return f"GlobalTensor({picture.describe(layout)})"
@@ -144,13 +150,12 @@ class GlobalTensor(DTensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not self._layout.is_whole or self._layout.box is None:
             raise PlacementError(
-                f"a rank can pickle only a tensor that it holds whole, but this is {picture.describe(self._layout)}",
+                f"a rank can pickle only what it holds whole, not {picture.describe(self._layout)}",
                 hint="save it with `run.save`, or call `.full_tensor()` on all ranks and pickle that",
             )
         return piece_of(self).__reduce_ex__(protocol)
 
     @classmethod
-    @torch.compiler.disable
     def __torch_function__(
         cls,
         func: Callable[..., Any],
@@ -158,14 +163,22 @@ class GlobalTensor(DTensor):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        with dtensor.subclass_functions_off():
-            if kwargs or len(args) > 1 or type(args[0]) is not cls:
-                mixing.check(func, args, kwargs)
-            return func(*args, **kwargs) if kwargs else func(*args)
+        return (_call_uncompiled if torch.compiler.is_dynamo_compiling() else _call)(func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return operators.dispatch(func, args, kwargs or {})
+
+
+def _call(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
+    with dtensor.subclass_functions_off():
+        if kwargs or len(args) != 1 or type(args[0]) is not GlobalTensor:
+            mixing.check(func, args, kwargs)
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+
+# A compiler cannot trace our exchanges, so it must leave these calls as they are.
+_call_uncompiled = torch.compiler.disable(_call)
 
 
 def wrap(piece: torch.Tensor, layout: Layout, memory: Memory | None = None) -> GlobalTensor:
@@ -197,10 +210,11 @@ def memory_of(x: GlobalTensor) -> Memory:
 def require_member(layout: Layout, what: str) -> None:
     """Raise on a rank that holds nothing of a tensor whose values it needs."""
     if layout.box is None:
+        rank, where = layout.mesh.world.rank, layout.mesh.placement
         raise PlacementError(
-            f"{what} needs the tensor's values, but rank {layout.mesh.world.rank} is not in {layout.mesh.placement}",
+            f"{what} needs the tensor's values, but rank {rank} is not in {where}",
             hint="first move it to all ranks, with "
-            f'`om.to_global(x, om.placement("{layout.mesh.placement.type}"), om.sbp.broadcast)`',
+            f'`om.to_global(x, om.placement("{where.type}"), om.sbp.broadcast)`',
         )
 
 

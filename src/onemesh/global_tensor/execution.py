@@ -1,4 +1,4 @@
-"""Run an operator on global tensors by its plan: convert the inputs, compute on the pieces, wrap the results."""
+"""Run an operator by its plan: convert the inputs, compute on the pieces, wrap the results."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -19,15 +19,19 @@ from onemesh.global_tensor.sbp import broadcast, partial_sum
 
 _MOST_PLANS = 1 << 14
 _plans: dict[object, Plan] = {}
-_is_pointwise = functools.cache(rules.is_pointwise)
+
+
+@functools.cache
+def _ignores_numbers(op: Op) -> bool:
+    """A pointwise plan depends only on the types of numbers, and optimizers pass new ones in each step."""
+    return rules.is_pointwise(op) and "reduction" not in by_name(op, (), {})
 
 
 def run(op: Op, args: Sequence[Any], kwargs: dict[str, Any], by_rule: bool = True) -> Any:
     """Run `op`, below autograd. Without `by_rule`, every member runs it on the whole tensors."""
     tensors: list[Any] = []
-    # A pointwise plan does not depend on the values of numbers, and optimizers pass new ones in each step.
-    by_type = _is_pointwise(op) and "loss" not in base_name(op)
-    key = (op, by_rule, _signature((*args, *kwargs, *kwargs.values()) if kwargs else args, tensors, by_type))
+    values = (*args, *kwargs, *kwargs.values()) if kwargs else args
+    key = (id(op), by_rule, _signature(values, tensors, _ignores_numbers(op)))
     plan = _plans.get(key)
     if plan is None:
         if len(_plans) >= _MOST_PLANS:
@@ -52,13 +56,16 @@ def run(op: Op, args: Sequence[Any], kwargs: dict[str, Any], by_rule: bool = Tru
         changed = {id(pieces[index]): tensors[index] for index in plan.written}
         return _wrap_unplanned(result, plan.sources[0], changed)
     memory = _view_memory(op, plan, tensors[0], pieces[0]) if op.is_view else None
+    if plan.form is None:
+        index = plan.returned[0]
+        return _wrap_result(op, result, plan.outputs[0], memory) if index is None else tensors[index]
     results = [
         tensors[index] if index is not None else _wrap_result(op, piece, layout, memory)
         for piece, layout, index in zip(
-            result if plan.form else (result,), plan.outputs, plan.returned, strict=True
+            result, plan.outputs, plan.returned, strict=True
         )
     ]
-    return plan.form(results) if plan.form else results[0]
+    return plan.form(results)
 
 
 def _signature(values: Iterable[Any], tensors: list[Any], by_type: bool) -> tuple[Any, ...]:
@@ -114,7 +121,12 @@ def _compute(op: Op, plan: Plan, args: Sequence[Any], kwargs: dict[str, Any], pi
         raise plan.failure  # type: ignore[misc]
     if isinstance(plan.failure, PlacementError):
         raise plan.failure
-    args, kwargs = substitute(args, kwargs, pieces)
+    if plan.positions is None:
+        args, kwargs = substitute(args, kwargs, pieces)
+    else:
+        args = list(args)
+        for position, piece in zip(plan.positions, pieces, strict=True):
+            args[position] = piece
     if "device" in kwargs:  # a result stays on its placement; `.to` is what changes that
         kwargs = {**kwargs, "device": None}
     if plan.kernel is None:
@@ -151,7 +163,7 @@ def _corrected(op: Op, piece: torch.Tensor, layout: Layout) -> Layout:
     if layout.is_whole or piece.shape == (0,):
         return layout_of(layout.mesh, (broadcast,) * layout.mesh.ndim, piece.shape, piece.dtype)
     raise UnimplementedError(
-        f"the sharding rule of `{base_name(op)}` gave a piece of shape {list(piece.shape)} for {describe(layout)}",
+        f"the rule of `{base_name(op)}` gave a piece of shape {list(piece.shape)} for {describe(layout)}",
         hint="convert its inputs to `om.sbp.broadcast` first",
     )
 

@@ -12,27 +12,27 @@ import torch
 from onemesh._torch import dtensor
 from onemesh._torch.dtensor import Op
 from onemesh.global_tensor import conversion, execution, network
-from onemesh.global_tensor.calls import base_name
 from onemesh.global_tensor.core import GlobalTensor, memory_of, piece_of, rebind, wrap
 from onemesh.global_tensor.layouts import Layout
 from onemesh.global_tensor.sbp import broadcast, partial_sum, summed
 
 _BUCKET_BYTES = 25 << 20
+_DETACH = torch.ops.aten.detach.default
 
 _backward, _leaves = -1, list[GlobalTensor]()
 
 
 def accumulate(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The operators with which autograd writes a `.grad`. Watching them needs no hook on any leaf."""
-    x, name = args[0], base_name(op)
+    x, detaches = args[0], op is _DETACH
     leaf = dtensor.accumulating_leaf()
     if isinstance(leaf, GlobalTensor) and isinstance(x, GlobalTensor) and _is_like(x._layout, leaf._layout):
         _remember(leaf)
-        if name == "detach" and _awaited_dims(x._layout, leaf._layout) is None:
+        if detaches and _awaited_dims(x._layout, leaf._layout) is None:
             x = _laid_out(x, leaf)  # now, so that a split weight's whole gradient is not kept
         elif op is torch.ops.aten.add_.Tensor and x is leaf.grad and isinstance(args[1], GlobalTensor):
             _reopen(x, _awaited_dims(args[1]._layout, x._layout) or [])
-    if name == "detach":
+    if detaches:
         return wrap(piece_of(x).detach(), x._layout, memory_of(x))
     return execution.run(op, args, kwargs)
 

@@ -64,7 +64,7 @@ class Layout:
         return torch.empty(self.piece_shape, dtype=self.dtype, device=self.mesh.device)
 
     def conform(self, piece: torch.Tensor) -> torch.Tensor:
-        """`piece` with its dims in the order of the whole, so that any view of the whole is one of the piece."""
+        """`piece` with its dims in the whole's order, so that any view of the whole is one of the piece."""
         strides = zip(piece.stride(), self.piece_stride, self.piece_shape, strict=True)
         if 0 in self.piece_shape or all(have == want or size == 1 for have, want, size in strides):
             return piece

@@ -12,7 +12,8 @@ from onemesh._torch import dtensor
 from onemesh.errors import Error, PlacementError, UnavailableError, by_rank
 from onemesh.global_tensor.placements import Placement, check_fits
 from onemesh.world.group import World
-from onemesh.world.join import join, who
+from onemesh.world.join import any_world, who
+from onemesh.world.store import FOREVER
 
 T = TypeVar("T")
 
@@ -65,7 +66,7 @@ def is_known(placement: Placement) -> bool:
 @functools.cache
 def world() -> World:
     """The job's ranks. They meet on the host, because they have yet to agree on a kind of device."""
-    return join(torch.device("cpu"), "gloo")
+    return any_world()
 
 
 def agree(kind: str, prepare: Callable[[], tuple[dict[str, object], T]]) -> list[T]:
@@ -130,7 +131,7 @@ def _group(type: str) -> Any:
     if world().size == 1:
         return None
     with world().gate.open("placement"):
-        group = dist.new_group(backend=_BACKENDS[type])
+        group = dist.new_group(backend=_BACKENDS[type], timeout=FOREVER)
         if type == "cuda":  # all ranks must take part in an NCCL group's first call
             dist.all_reduce(torch.zeros(1, device=_device(type)), group=group)
     return group

@@ -13,6 +13,7 @@ from onemesh._torch import dtensor
 from onemesh.errors import PlacementError
 from onemesh.global_tensor.core import GlobalTensor
 
+_HARMLESS = {GlobalTensor, int, float, bool, str, type(None)}
 # These read only the shape, dtype or device of their second tensor.
 _READ_NO_VALUES = {"to", "type_as", "view_as", "reshape_as", "expand_as", "is_same_size", "result_type"}
 _READ_NO_VALUES |= {"_has_compatible_shallow_copy_type"}
@@ -23,6 +24,8 @@ _RECURRENT = {name + end for name in ("lstm", "gru", "rnn_tanh", "rnn_relu") for
 def check(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any] | None) -> None:
     """Raise if a local tensor other than a plain scalar is among the arguments."""
     values = (*args, *kwargs.values()) if kwargs else args
+    if _HARMLESS.issuperset(map(type, values)):
+        return
     local = _find(values, _is_local)
     if local is None or dtensor.replicates_implicitly():
         return

@@ -19,11 +19,11 @@ _replaced = WeakIdKeyDictionary()
 def replace_tensors(module: M, convert: Callable[[dict[str, torch.Tensor]], Sequence[torch.Tensor]]) -> M:
     """Put `convert`'s results in place of the tensors, which it gets by name. Tied ones stay tied."""
     seats = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
-    distinct = {name: tensor for name, tensor in {id(t): (n, t) for n, t in reversed(seats)}.values()}
+    names: dict[int, str] = {}
+    distinct = {name: tensor for name, tensor in seats if names.setdefault(id(tensor), name) == name}
+    replacements = {}
     with torch.no_grad():
-        converted = convert(dict(reversed(distinct.items())))
-        replacements = {}
-        for (name, old), new in zip(reversed(distinct.items()), converted, strict=True):
+        for (name, old), new in zip(distinct.items(), convert(distinct), strict=True):
             if new is not old and isinstance(old, nn.Parameter):
                 new = nn.Parameter(new, old.requires_grad)
                 _replaced[old] = name

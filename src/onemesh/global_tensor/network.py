@@ -106,7 +106,7 @@ def total(piece: torch.Tensor, mesh: Mesh, dims: Sequence[int], kind: str) -> to
 
 
 def stack(piece: torch.Tensor, mesh: Mesh, dims: Sequence[int], kind: str) -> torch.Tensor:
-    """The tensors of the members along `dims` of the placement, which have one shape, along a new first dim."""
+    """The equally shaped tensors of the members along `dims` of the placement, along a new first dim."""
     sbp = tuple(split(0) if dim in dims else broadcast for dim in range(mesh.ndim))
     count = math.prod(mesh.placement.shape[dim] for dim in dims)
     source = layout_of(mesh, sbp, (count, *piece.shape), piece.dtype)

@@ -1,4 +1,4 @@
-"""Hand each operator on global tensors to the code that runs it. Some are first rewritten in terms of others."""
+"""Hand each operator to the code that runs it. Some are first rewritten in terms of others."""
 
 import functools
 import math
@@ -52,7 +52,7 @@ def _is_whole(args: Sequence[Any]) -> bool:
 
 
 def _mean(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """A sum over the global count. The mean of the ranks' means is wrong where their pieces differ in size."""
+    """A sum over the global count. The mean of the ranks' means is wrong where pieces differ in size."""
     x, named = args[0], by_name(op, args, kwargs)
     dtype = named["dtype"] or x.dtype
     if _is_whole(args) or not (dtype.is_floating_point or dtype.is_complex):

@@ -77,6 +77,11 @@ def placement(type: str | torch.device, ranks: Any = None) -> Placement:
     return result
 
 
+def rank() -> int:
+    """This process's rank in the job; 0 without a launcher. This calls no other rank."""
+    return who().rank
+
+
 def check_fits(where: Placement, size: int) -> None:
     """Raise unless a job of `size` ranks has all the ranks of a placement."""
     needed = max(where.members) + 1

@@ -41,6 +41,7 @@ class Plan:
         form: The type of the container of results; None for a single one.
         returned: For each result that is one of the arguments, its position among them.
         written: The positions of the tensors that the call changes.
+        positions: Where the tensors stand among the arguments, if none is in a list or passed by name.
         is_idle: Whether this rank has nothing to compute: its results are empty, or zeros of a sum.
         failure: What to raise outside the placement, where `outputs` is None.
     """
@@ -51,6 +52,7 @@ class Plan:
     outputs: list[Layout | None] | None = None
     form: type | None = None
     returned: list[int | None] = field(default_factory=list)
+    positions: list[int] | None = None
     kernel: kernels.Kernel | None = None
     is_idle: bool = False
     failure: Exception | None = None
@@ -87,6 +89,8 @@ def make_plan(call: Call, by_rule: bool = True) -> Plan:
         for meta, sbp in zip(call.results, choice[1], strict=True)
     ]
     plan = Plan(sources, inputs, written, outputs, form, returned)
+    positions = [position for position, arg in enumerate(call.args) if isinstance(arg, Operand)]
+    plan.positions = positions if len(positions) == len(sources) else None
     if not all(layout.is_whole for layout in inputs):
         plan.kernel = kernels.kernel_for(call.op)
         results = [*filter(None, outputs), *(inputs[index] for index in written)]
@@ -193,8 +197,9 @@ def _warn(call: Call, sources: list[Layout]) -> None:
         _warned.add(call.name)
         frame = user_frame()
         warnings.warn_explicit(
-            f"`{call.name}` has no sharding rule for this layout, so each rank gathers its inputs and computes "
-            "all of it. The value is right; for speed, run it on pieces between `om.to_local` and `om.to_global`.",
+            f"`{call.name}` has no sharding rule for this layout, so each rank gathers its inputs and "
+            "computes all of it. The value is right; for speed, run it on pieces between `om.to_local` and "
+            "`om.to_global`.",
             GatherWarning,
             *((frame.f_code.co_filename, frame.f_lineno) if frame else (__file__, 0)),
         )

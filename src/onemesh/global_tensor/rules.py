@@ -15,8 +15,8 @@ from onemesh.global_tensor.calls import Call, Operand, Option, Rule, base_name
 from onemesh.global_tensor.sbp import broadcast, partial_sum, split
 
 NO_REDUCTION, MEAN, SUM = 0, 1, 2
-ELEMENTWISE_LOSSES = ("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy")
-ELEMENTWISE_LOSSES += ("binary_cross_entropy_with_logits",)
+ELEMENTWISE_LOSSES = ["mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy"]
+ELEMENTWISE_LOSSES += ["binary_cross_entropy_with_logits"]
 
 _ACTIVATIONS = (
     "celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu mish silu softplus softshrink"
@@ -225,11 +225,12 @@ def _along_dim(call: Call) -> Iterator[Option]:
 _RULES: dict[str, Rule] = {
     name: rule
     for rule, names in {
-        _like: "empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full new_empty_strided",
+        _like: "empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full "
+        "new_empty_strided",
         _expand: "expand",
         _reduction: "sum argmax argmin amax amin",
         _extreme: "max min",
-        _by_rows: "grid_sampler_2d grid_sampler_2d_backward im2col pixel_shuffle pixel_unshuffle channel_shuffle",
+        _by_rows: "grid_sampler_2d grid_sampler_2d_backward im2col pixel_shuffle pixel_unshuffle",
         _convolution: "convolution",
         _convolution_backward: "convolution_backward",
         _batch_norm: "native_batch_norm native_batch_norm_backward",
@@ -238,7 +239,8 @@ _RULES: dict[str, Rule] = {
         _nll_loss: "nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward",
         _embedding: "embedding",
         _embedding_backward: "embedding_dense_backward",
-        _attention: "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward",
+        _attention: "_scaled_dot_product_flash_attention_for_cpu "
+        "_scaled_dot_product_flash_attention_for_cpu_backward",
         _along_dim: "glu glu_backward _safe_softmax",
     }.items()
     for name in names.split()

@@ -26,7 +26,7 @@ aten = torch.ops.aten
 
 
 class _Reshape(NamedTuple):
-    """`source` is first converted to `ready`. Flat in each run of dims, that is `before`; the result, `after`."""
+    """`source` becomes `ready`. With each run of dims flat, that is `before`, and `result` is `after`."""
 
     source: Layout
     ready: Layout

@@ -46,6 +46,14 @@ def join(device: torch.device, backend: str, timeout: float = DEFAULT_TIMEOUT) -
     return _world
 
 
+def any_world() -> World:
+    """The world that this process has joined, as it is; else one on the host."""
+    if _world is not None and _default_group is dist.group.WORLD and _world.identity == who():
+        return _world
+    watching = watch.current()
+    return join(torch.device("cpu"), "gloo", watching.status.timeout if watching else DEFAULT_TIMEOUT)
+
+
 def _join(me: Identity, device: torch.device, backend: str, timeout: float) -> World:
     adopted = dist.is_initialized()
     store = default_store() if adopted else meeting.open_store(me, timeout)
