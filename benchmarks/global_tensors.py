@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import logging
 import sys
 import warnings
 from pathlib import Path
@@ -84,7 +85,8 @@ def mobilenet(width, rows, size):
 
 def on_rank():
     torch.set_num_threads(1)
-    warnings.filterwarnings("ignore", "CPU process group does not support alltoall")
+    warnings.filterwarnings("ignore", "this optimizer updates a tensor that belongs to no placed model")
+    logging.disable(logging.WARNING)  # DTensor's note that gloo has no all-to-all
     return conversions() + mobilenet(1.0, 32, 64) + mobilenet(0.25, 32, 32)
 
 

@@ -61,7 +61,7 @@ def _embedding(op: Op, args: dict[str, Any], inputs: Sequence[Layout], outputs: 
 def _extreme(op: Op, args: dict[str, Any], inputs: Sequence[Layout], outputs: Sequence[Any]) -> Any:
     piece, layout = args["self"], inputs[0]
     mine = op(piece) if piece.numel() else piece.new_zeros(())
-    extremes = network.stack(mine, layout.mesh, range(layout.mesh.ndim), base_name(op))
+    extremes = network.stack(mine, layout.mesh, tuple(range(layout.mesh.ndim)), base_name(op))
     held = [all(start < stop for start, stop in box) for box in layout.holding.boxes]
     return op(extremes if all(held) else torch.stack([e for e, h in zip(extremes, held, strict=True) if h]))
 

@@ -1,6 +1,7 @@
 """Every exchange of tensor data between the ranks of global tensors."""
 
 import contextlib
+import functools
 import math
 import zlib
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ from onemesh.global_tensor.sbp import broadcast, partial_sum, split
 # Up to these sizes, sending straight to each peer beats gloo's collectives, which take several rounds.
 _DIRECT_RANKS = 8
 _DIRECT_BYTES = 2 << 20
+_SMALL_BYTES = 64 << 10
 
 
 class Transfer(NamedTuple):
@@ -98,19 +100,36 @@ def transfer(piece: torch.Tensor, source: Holding, target: Holding, mesh: Mesh, 
     return result
 
 
-def total(piece: torch.Tensor, mesh: Mesh, dims: Sequence[int], kind: str) -> torch.Tensor:
-    """The sum of the members' tensors along `dims` of the placement."""
+def total(piece: torch.Tensor, mesh: Mesh, dims: tuple[int, ...], kind: str) -> torch.Tensor:
+    """The sum of the members' equally shaped tensors along `dims` of the placement."""
+    if piece.nbytes <= _SMALL_BYTES and _line(mesh, dims):
+        return stack(piece, mesh, dims, kind).sum(0)
     sbp = tuple(partial_sum if dim in dims else broadcast for dim in range(mesh.ndim))
     source = layout_of(mesh, sbp, piece.shape, piece.dtype)
     return convert(piece, source, source.whole(), kind)
 
 
-def stack(piece: torch.Tensor, mesh: Mesh, dims: Sequence[int], kind: str) -> torch.Tensor:
+def stack(piece: torch.Tensor, mesh: Mesh, dims: tuple[int, ...], kind: str) -> torch.Tensor:
     """The equally shaped tensors of the members along `dims` of the placement, along a new first dim."""
+    if ranks := _line(mesh, dims):  # BatchNorm comes here twice per layer, so this skips the routes
+        piece, me = piece.contiguous(), mesh.world.rank
+        rows = [piece if rank == me else torch.empty_like(piece) for rank in ranks]
+        incoming = [(rank, row) for rank, row in zip(ranks, rows, strict=True) if rank != me]
+        with _call(mesh, kind, piece.nbytes * len(incoming)):
+            for work in _post(mesh, incoming, [(rank, piece) for rank, _ in incoming], kind):
+                work.wait()
+        return torch.stack(rows)
     sbp = tuple(split(0) if dim in dims else broadcast for dim in range(mesh.ndim))
     count = math.prod(mesh.placement.shape[dim] for dim in dims)
     source = layout_of(mesh, sbp, (count, *piece.shape), piece.dtype)
     return convert(piece.unsqueeze(0), source, source.whole(), kind)
+
+
+@functools.cache
+def _line(mesh: Mesh, dims: tuple[int, ...]) -> list[int]:
+    """This rank and its peers along `dims`, if it has some and should send to each of them; else nothing."""
+    ranks = mesh.placement.line(mesh.world.rank, dims)
+    return ranks if mesh.placement.type == "cpu" and 1 < len(ranks) <= _DIRECT_RANKS else []
 
 
 def first_members(number: int, mesh: Mesh, kind: str) -> int:
@@ -120,7 +139,7 @@ def first_members(number: int, mesh: Mesh, kind: str) -> int:
         return number
     slot, host = torch.tensor([number], device="cpu"), mesh.world.host
     with mesh.world.gate.open(kind, ranks=mesh.placement.members):
-        tag = _tag(kind, slot)
+        tag = _tag(kind, slot.nbytes)
         for work in (
             [host.recv([slot], first, tag)] if mesh.index else [host.send([slot], r, tag) for r in others]
         ):
@@ -139,8 +158,8 @@ def _post(
 ) -> list[Any]:
     group = mesh.group
     if mesh.placement.type == "cpu":
-        receives = [group.recv([tensor], peer, _tag(kind, tensor)) for peer, tensor in incoming]
-        return receives + [group.send([tensor], peer, _tag(kind, tensor)) for peer, tensor in outgoing]
+        receives = [group.recv([tensor], peer, _tag(kind, tensor.nbytes)) for peer, tensor in incoming]
+        return receives + [group.send([tensor], peer, _tag(kind, tensor.nbytes)) for peer, tensor in outgoing]
     # NCCL would deadlock on a send and a receive that are not in one batch. As bytes, any dtype can travel.
     batch = [
         dist.P2POp(op, tensor.reshape(-1).view(torch.uint8), peer, group)
@@ -150,9 +169,10 @@ def _post(
     return dist.batch_isend_irecv(batch) if batch else []
 
 
-def _tag(kind: str, tensor: torch.Tensor) -> int:
+@functools.lru_cache(maxsize=4096)
+def _tag(kind: str, size: int) -> int:
     """Ranks that are out of step then wait, which the hang watch reports, and never swap unrelated data."""
-    return zlib.crc32(f"{kind} {tensor.nbytes}".encode()) >> 1
+    return zlib.crc32(f"{kind} {size}".encode()) >> 1
 
 
 def _is_large_group(mesh: Mesh, dim: int) -> bool:

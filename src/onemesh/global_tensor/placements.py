@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +37,11 @@ class Placement:
     def coordinates(self) -> dict[int, tuple[int, ...]]:
         """Each rank's place in the grid."""
         return dict(zip(self.members, itertools.product(*map(range, self.shape)), strict=True))
+
+    def line(self, rank: int, dims: Sequence[int]) -> list[int]:
+        """The members, in order, whose place in the grid differs from that of `rank` only along `dims`."""
+        fixed = [(dim, index) for dim, index in enumerate(self.coordinates[rank]) if dim not in dims]
+        return [other for other, seat in self.coordinates.items() if all(seat[d] == i for d, i in fixed)]
 
     def __contains__(self, rank: object) -> bool:
         return rank in self.members
