@@ -49,7 +49,7 @@ def mobilenet(width, rows, size):
     om.add_methods()
     placement = om.placement("cpu")
     batch = next(mobilenet_v2.batches(rows, size, 1))
-    images, labels = (part.tensor_split(RANKS)[dist.get_rank()] for part in batch)
+    images, labels = (part.tensor_split(RANKS)[om.global_tensor.rank()] for part in batch)
     network = mobilenet_v2.mobilenet_v2(width=width)
     laid_out = copy.deepcopy(network).to_global(placement, B)
     ddp = DistributedDataParallel(copy.deepcopy(network))

@@ -33,7 +33,7 @@ class Mesh:
         self.placement, self.world = placement, world()
         self.ndim = len(placement.shape)
         self.index = placement.members.index(self.world.rank) if self.world.rank in placement else None
-        self.device, self.group = _device(placement.type), _group(placement.type)
+        self._sample, self.group = torch.empty(0, device=_device(placement.type)), _group(placement.type)
         self.checked: set[object] = set()
         # DTensor's rules must choose alike on all ranks, so all ask them as the first member.
         self.first_view = dtensor.unconnected_mesh(placement.type, placement.ranks, placement.members[0])
@@ -43,6 +43,11 @@ class Mesh:
                 self.device_mesh = dtensor.connected_mesh(
                     placement.type, placement.ranks, _BACKENDS[placement.type]
                 )
+
+    @property
+    def device(self) -> torch.device:
+        """This rank's device, as a tensor reports it: below autograd, a virtual GPU must pass for the CPU."""
+        return self._sample.device
 
 
 _meshes: dict[Placement, Mesh] = {}
