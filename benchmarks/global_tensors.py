@@ -56,7 +56,10 @@ def mobilenet(width, rows, size):
 
     with om.Run(device="cpu") as run:
         placed = run.model(network)
-        sgd = {model: torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9) for model in (laid_out, ddp, placed)}
+        sgd = {
+            model: torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+            for model in (laid_out, ddp, placed)
+        }
 
         def run_step():
             x, y = run.split(batch)

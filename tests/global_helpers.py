@@ -49,7 +49,7 @@ def assert_value(x, expected, tolerance=1e-10):
 def one_world(size, cases):
     """Run all cases in one job, at the first call. The result takes a case's name and fails as it did.
 
-    A case must fail on all ranks or after its last exchange; otherwise the job ends at the test's timeout.
+    A case must fail on all ranks or after its last exchange; otherwise the job ends, and all cases fail.
     """
 
     def rank():
@@ -62,7 +62,12 @@ def one_world(size, cases):
                 failures[name] = traceback.format_exc()
         return failures
 
-    results = functools.cache(lambda: om.launch(rank, size))
+    @functools.cache
+    def results():
+        try:
+            return om.launch(rank, size)
+        except om.Error as error:
+            return [dict.fromkeys(cases, str(error))]
 
     def check(name):
         for number, failures in enumerate(results()):

@@ -24,7 +24,9 @@ def report(model, reference):
     train(reference, reference, lambda x: x, lambda y: y)
     everywhere = om.placement("cpu")
     found = [om.to_global(p.detach(), everywhere, om.sbp.broadcast).to_local() for p in model.parameters()]
-    found, expected = (torch.cat([p.detach().flatten() for p in each]) for each in (found, reference.parameters()))
+    found, expected = (
+        torch.cat([p.detach().flatten() for p in each]) for each in (found, reference.parameters())
+    )
     distance = ((found - expected).norm() / expected.norm()).item()
     if om.global_tensor.rank() == 0:
         print(f"relative distance from one device: {distance:.1e}")

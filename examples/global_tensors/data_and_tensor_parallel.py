@@ -1,6 +1,6 @@
 """Both at once on a 2 x 2 grid: its rows share out the batch, and its columns the hidden units.
 
-    onemesh run -n 4 examples/global_tensors/data_and_tensor_parallel.py
+onemesh run -n 4 examples/global_tensors/data_and_tensor_parallel.py
 """
 
 import copy

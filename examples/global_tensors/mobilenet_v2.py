@@ -15,7 +15,15 @@ from torch import nn
 import onemesh as om
 
 # Expansion, channels, repeats and first stride of each stage.
-STAGES = [(1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1)]
+STAGES = [
+    (1, 16, 1, 1),
+    (6, 24, 2, 2),
+    (6, 32, 3, 2),
+    (6, 64, 4, 2),
+    (6, 96, 3, 1),
+    (6, 160, 3, 2),
+    (6, 320, 1, 1),
+]
 
 
 def conv_norm(inputs, outputs, kernel=1, stride=1, groups=1):
@@ -45,7 +53,12 @@ def mobilenet_v2(classes=10, width=1.0, dropout=0.2):
         for repeat in range(repeats):
             layers.append(InvertedResidual(channels, scaled(outputs), 1 if repeat else stride, expansion))
             channels = scaled(outputs)
-    layers += [*conv_norm(channels, scaled(1280)), nn.ReLU6(inplace=True), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    layers += [
+        *conv_norm(channels, scaled(1280)),
+        nn.ReLU6(inplace=True),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+    ]
     return nn.Sequential(*layers, nn.Dropout(dropout), nn.Linear(scaled(1280), classes))
 
 

@@ -1,6 +1,6 @@
 """An MLP split by columns, then by rows. Its hidden activations stay split, and one sum joins the output.
 
-    onemesh run -n 2 examples/global_tensors/tensor_parallel.py
+onemesh run -n 2 examples/global_tensors/tensor_parallel.py
 """
 
 import copy

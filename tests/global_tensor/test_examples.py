@@ -7,14 +7,13 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
+import jobs
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from global_helpers import B, me
 
 import onemesh as om
-from onemesh import nest
 
 FOLDER = Path(__file__).parents[2] / "examples" / "global_tensors"
 STEPS, ROWS = 20, 7
@@ -44,7 +43,9 @@ def _mobilenet_steps():
     plain = example["mobilenet_v2"](width=0.1).double()
     model = copy.deepcopy(plain).to_global(placement, B)
     plain[-2] = _GivenMask()
-    optimizer, plain_optimizer = (torch.optim.SGD(m.parameters(), lr=0.01, momentum=0.9) for m in (model, plain))
+    optimizer, plain_optimizer = (
+        torch.optim.SGD(m.parameters(), lr=0.01, momentum=0.9) for m in (model, plain)
+    )
     layouts, distances = set(), []
     for module in model.modules():
         module.register_forward_hook(lambda module, inputs, output: layouts.add(output.sbp))
@@ -92,7 +93,12 @@ def test_mobilenet_steps_match_one_device_and_activations_stay_split(size):
     for _, layouts, transfers, channels, weights in results:
         assert layouts == {(om.sbp.split(0),)}
         # On 3 ranks the script's 3, 2, 2 rows become 3, 3, 1: one image and one label change ranks.
-        expected = {"batch_norm": 2 * len(channels), "nll_loss_forward": 2, "gradients": 1, "to_global": 2 * (size - 2)}
+        expected = {
+            "batch_norm": 2 * len(channels),
+            "nll_loss_forward": 2,
+            "gradients": 1,
+            "to_global": 2 * (size - 2),
+        }
         assert Counter(transfer.kind for transfer in transfers) == Counter(expected)
         statistics = sum(transfer.bytes for transfer in transfers if transfer.kind == "batch_norm")
         assert statistics == 4 * sum(channels) * 8 * (size - 1)
@@ -121,12 +127,17 @@ def test_examples_equal_one_device(size):
 
 @pytest.mark.parametrize(
     ("size", "script"),
-    [(2, "tensor_parallel.py"), (3, "pipeline.py"), (4, "data_and_tensor_parallel.py"), (2, "mobilenet_v2.py --steps 1")],
+    [
+        (2, "tensor_parallel.py"),
+        (3, "pipeline.py"),
+        (4, "data_and_tensor_parallel.py"),
+        (2, "mobilenet_v2.py --steps 1"),
+    ],
 )
-def test_examples_pass_rehearsal_on_cuda_placements(size, script):
+def test_examples_pass_rehearsal_on_cuda_placements(size, script, tmp_path):
     name, *arguments = script.split()
-    job = jobs.run("rehearse", "-n", str(size), str(FOLDER / name), *arguments)
-    assert job.code == 0, job.err
+    with jobs.Job(tmp_path, "rehearse", "-n", size, FOLDER / name, *arguments) as job:
+        assert job.wait().code == 0, job.err
     assert "no findings" in job.err and f"rank {size - 1}" in job.err
     assert "step 0: loss" in job.out if arguments else _distances(job.out)[0] < 1e-9
 

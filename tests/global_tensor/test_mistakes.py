@@ -72,10 +72,16 @@ def a_mistake_on_one_rank_alone():
 @case
 def pieces_that_disagree():
     wide = torch.ones(2, 4 if me() == 2 else 3)
-    raises("all dims but 0", "[2, 3] on ranks 0-1; [2, 4] on rank 2")(lambda: om.to_global(wide, everyone(), S(0)))
-    raises("one shape", "are [2, 3] on rank 1; [2, 4]")(lambda: om.to_global(wide, om.placement("cpu", [1, 2]), B))
+    raises("all dims but 0", "[2, 3] on ranks 0-1; [2, 4] on rank 2")(
+        lambda: om.to_global(wide, everyone(), S(0))
+    )
+    raises("one shape", "are [2, 3] on rank 1; [2, 4]")(
+        lambda: om.to_global(wide, om.placement("cpu", [1, 2]), B)
+    )
     mixed = torch.ones(2, dtype=torch.float64 if me() else torch.float32)
-    raises("torch.float32 on rank 0; torch.float64 on ranks 1-2")(lambda: om.to_global(mixed, everyone(), S(0)))
+    raises("torch.float32 on rank 0; torch.float64 on ranks 1-2")(
+        lambda: om.to_global(mixed, everyone(), S(0))
+    )
     raises("number of dims")(lambda: om.to_global(torch.ones((2, 2) if me() else 0), everyone(), S(0)))
     raises("`weight`", "one shape")(lambda: om.to_global(nn.Linear(2, 2 + me()), everyone(), B))
     raises("same tensors")(lambda: om.to_global(nn.Linear(2, 2, bias=me() == 0), everyone(), B))

@@ -111,16 +111,18 @@ def a_gradient_penalty():
 
 @case
 def transformers_and_recurrent_layers():
-    placement = om.placement("cpu")
+    placement, said = om.placement("cpu"), []
     layers = [nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True), nn.GRU(8, 4, batch_first=True)]
     for reference in [*layers, nn.LSTM(8, 4, batch_first=True)]:
         model, x = om.to_global(copy.deepcopy(reference.double()), placement, B), rows(5, 3, 8)
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             for each, batch in ((reference, x), (model, lay_out(x, placement, S(0)))):
                 out = each(batch)
                 (out[0] if isinstance(out, tuple) else out).sin().sum().backward()
         assert_same_model(model, reference, gradients=True)
+        said += [str(warning.message) for warning in caught]
+    assert not said, said
 
 
 @case
@@ -212,7 +214,11 @@ def _draws(placement, sbp):
 def _draws_on_every_layout(size):
     warnings.simplefilter("ignore", om.global_tensor.GatherWarning)
     placements = [om.placement("cpu", ranks) for ranks in grids(size)[:4]]
-    return [_draws(each, sbp) for each in placements for sbp in all_sbps(each, 2)[:: len(each.shape) ** 2 - 1 or 1]]
+    return [
+        _draws(each, sbp)
+        for each in placements
+        for sbp in all_sbps(each, 2)[:: len(each.shape) ** 2 - 1 or 1]
+    ]
 
 
 def test_one_seed_gives_the_same_numbers_for_any_layout_and_number_of_ranks():
@@ -226,7 +232,13 @@ def test_one_seed_gives_the_same_numbers_for_any_layout_and_number_of_ranks():
 
 def _moments():
     x = om.randn(300, 300, placement=om.placement("cpu"), sbp=S(0))
-    made = [x, torch.rand_like(x), x.clone().normal_(3, 2), x.clone().uniform_(-1, 3), x.clone().exponential_(2)]
+    made = [
+        x,
+        torch.rand_like(x),
+        x.clone().normal_(3, 2),
+        x.clone().uniform_(-1, 3),
+        x.clone().exponential_(2),
+    ]
     made.append(F.dropout(torch.ones_like(x), 0.2))
     return [figure.item() for each in made for figure in (each.mean(), each.std())]
 

@@ -67,7 +67,9 @@ def backward(op: Op, args: dict[str, Any], inputs: Sequence[Layout], outputs: Se
         slope, shift = (sums * gain).div_(-size).unbind()
         grad_x = _normalize(x, slope.mul_(inverse), shift, mean, torch.ones_like(mean), 0.0)
         grad_x.addcmul_(grad, gain.view(-1, *[1] * (x.ndim - 2)))
-    return tuple(out and _as(value, out) for value, out in zip((grad_x, *sums.unbind()), outputs, strict=True))
+    return tuple(
+        out and _as(value, out) for value, out in zip((grad_x, *sums.unbind()), outputs, strict=True)
+    )
 
 
 def _as(tensor: Any, like: torch.Tensor | Layout) -> Any:

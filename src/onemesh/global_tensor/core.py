@@ -16,6 +16,13 @@ from onemesh.global_tensor.placements import Placement
 from onemesh.global_tensor.sbp import Sbp, parse
 
 
+class _Absent:
+    """Takes away an inherited attribute."""
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        raise AttributeError("global tensors cannot be traced")
+
+
 class GlobalTensor(DTensor):
     """A tensor whose value is laid out over ranks. `om.to_global` and the factories make one.
 
@@ -154,6 +161,9 @@ class GlobalTensor(DTensor):
                 hint="save it with `run.save`, or call `.full_tensor()` on all ranks and pickle that",
             )
         return piece_of(self).__reduce_ex__(protocol)
+
+    # With this, a compiler would take the tensor apart, and trace it by DTensor's rules in place of ours.
+    __tensor_unflatten__ = _Absent()
 
     @classmethod
     def __torch_function__(

@@ -61,9 +61,7 @@ def run(op: Op, args: Sequence[Any], kwargs: dict[str, Any], by_rule: bool = Tru
         return _wrap_result(op, result, plan.outputs[0], memory) if index is None else tensors[index]
     results = [
         tensors[index] if index is not None else _wrap_result(op, piece, layout, memory)
-        for piece, layout, index in zip(
-            result, plan.outputs, plan.returned, strict=True
-        )
+        for piece, layout, index in zip(result, plan.outputs, plan.returned, strict=True)
     ]
     return plan.form(results)
 

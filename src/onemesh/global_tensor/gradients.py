@@ -97,7 +97,9 @@ def _finish(leaves: list[GlobalTensor]) -> None:
 def _sum_bucket(grads: list[GlobalTensor], dims: list[int]) -> None:
     mesh, pieces = grads[0]._layout.mesh, [piece_of(grad) for grad in grads]
     if mesh.index is not None:
-        flat = network.total(torch.cat([piece.reshape(-1) for piece in pieces]), mesh, tuple(dims), "gradients")
+        flat = network.total(
+            torch.cat([piece.reshape(-1) for piece in pieces]), mesh, tuple(dims), "gradients"
+        )
         pieces = [
             part.view_as(like)
             for part, like in zip(flat.split([p.numel() for p in pieces]), pieces, strict=True)

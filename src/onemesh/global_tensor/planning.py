@@ -22,7 +22,7 @@ Choice = tuple[list[Sbps], list[Sbps | None]]
 
 # DTensor's rules may keep a partial sum only through these, which are linear beyond doubt.
 _LINEAR = {"mm", "bmm", "addmm", "t", "transpose", "permute", "unsqueeze", "select", "slice", "cat", "stack"}
-_LINEAR |= {"split", "split_with_sizes", "unbind", "select_backward", "slice_backward"}
+_LINEAR |= {"split", "split_with_sizes", "select_backward", "slice_backward"}
 _READS_VALUES = {"_local_scalar_dense", "equal", "allclose"}
 
 

@@ -222,6 +222,13 @@ def _along_dim(call: Call) -> Iterator[Option]:
         yield Option(dict.fromkeys(call.operands, split(dim)), split(dim))
 
 
+def _unbind(call: Call) -> Iterator[Option]:
+    x = call["self"]
+    yield Option({x: partial_sum}, partial_sum)
+    gone = call["dim"] % x.ndim
+    yield from (Option({x: split(dim)}, split(dim - (dim > gone))) for dim in range(x.ndim) if dim != gone)
+
+
 _RULES: dict[str, Rule] = {
     name: rule
     for rule, names in {
@@ -241,7 +248,8 @@ _RULES: dict[str, Rule] = {
         _embedding_backward: "embedding_dense_backward",
         _attention: "_scaled_dot_product_flash_attention_for_cpu "
         "_scaled_dot_product_flash_attention_for_cpu_backward",
-        _along_dim: "glu glu_backward _safe_softmax",
+        _unbind: "unbind",
+        _along_dim: "glu glu_backward _safe_softmax unsafe_split unsafe_split_with_sizes",
     }.items()
     for name in names.split()
 }
