@@ -20,8 +20,10 @@ def main() -> None:
     for module in pkgutil.iter_modules(__path__):
         if not module.name.startswith("_"):
             onemesh.add_command(importlib.import_module(f"{__name__}.{module.name}").command)
+    arguments = ["doctor", *sys.argv[2:]] if sys.argv[1:2] == ["--doctor"] else sys.argv[1:]
     try:
-        onemesh(prog_name="onemesh")
+        onemesh(arguments, prog_name="onemesh")
     except Error as error:
+        error.where = None  # the mistake is on the command line
         click.echo(f"onemesh: {type(error).__name__}: {error}", err=True)
         sys.exit(2)

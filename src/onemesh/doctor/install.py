@@ -20,9 +20,15 @@ _SECONDS = 180
 _REINSTALL = "install torch again, with the command that https://pytorch.org gives for this machine"
 _IMPORT_CURES = (
     (r"No module named 'torch'", f"install it for this Python: `{sys.executable} -m pip install torch`"),
-    (r"undefined symbol|version `\w+_[\d.]+' not found", "another copy of a library is found first: unset LD_LIBRARY_PATH and LD_PRELOAD, or " + _REINSTALL),
+    (
+        r"undefined symbol|version `\w+_[\d.]+' not found",
+        "another copy of a library is found first: unset LD_LIBRARY_PATH and LD_PRELOAD, or " + _REINSTALL,
+    ),
     (r"cannot open shared object", "a library that torch needs is missing: " + _REINSTALL),
-    (r"partially initialized|has no attribute|is not a package", "a file or folder named torch hides the real one: rename it"),
+    (
+        r"partially initialized|has no attribute|is not a package",
+        "a file or folder named torch hides the real one: rename it",
+    ),
     (r"SIGILL", "this build needs instructions that the processor lacks: " + _REINSTALL),
 )
 
@@ -52,7 +58,9 @@ def packages() -> Iterator[Finding]:
     try:
         version, needs = importlib.metadata.version("onemesh"), importlib.metadata.requires("onemesh")
     except importlib.metadata.PackageNotFoundError:
-        yield warning("onemesh", "runs from its source, not installed", "`pip install .` brings what it needs")
+        yield warning(
+            "onemesh", "runs from its source, not installed", "`pip install .` brings what it needs"
+        )
         return
     unmet = []
     for need in needs or ():
@@ -77,7 +85,9 @@ def assess(facts: Facts, env: Mapping[str, str]) -> Iterator[Finding]:
         cure = next((cure for pattern, cure in _IMPORT_CURES if re.search(pattern, error)), _REINSTALL)
         yield problem("torch", f"`import torch` fails: {error}", cure)
         return
-    built = f"CUDA {facts['cuda']}" if facts["cuda"] else f"ROCm {facts['hip']}" if facts["hip"] else "CPU only"
+    built = (
+        f"CUDA {facts['cuda']}" if facts["cuda"] else f"ROCm {facts['hip']}" if facts["hip"] else "CPU only"
+    )
     if _numbers(facts["torch"]) < _LEAST_TORCH:
         least = "{}.{}".format(*_LEAST_TORCH)
         yield problem("torch", f"{facts['torch']} is older than {least}", f"`pip install 'torch>={least}'`")
@@ -104,7 +114,9 @@ def all_reduce(facts: Facts) -> Iterator[Finding]:
     elif (result := facts.get("all_reduce")) and result["sums"] != [3, 3]:
         yield problem("all-reduce", f"1 + 2 gave {result['sums']} over {result['backend']}", cure)
     elif result:
-        yield Finding("all-reduce", f"right on 2 ranks over {result['backend']}, in {result['seconds']:.1f} s")
+        yield Finding(
+            "all-reduce", f"right on 2 ranks over {result['backend']}, in {result['seconds']:.1f} s"
+        )
 
 
 def _driver(facts: Facts) -> Finding:
@@ -113,7 +125,9 @@ def _driver(facts: Facts) -> Finding:
         return Finding("driver", "no NVIDIA driver")
     if not built:
         return problem("driver", f"it runs CUDA {driver}, but this torch has no CUDA", _REINSTALL)
-    if _numbers(driver)[0] < _numbers(built)[0]:  # within a major version, a newer build runs on an older driver
+    if (
+        _numbers(driver)[0] < _numbers(built)[0]
+    ):  # within a major version, a newer build runs on an older driver
         cure = f"update the driver, or install a torch built for CUDA {_numbers(driver)[0]}"
         return problem("driver", f"it runs CUDA up to {driver}, but torch needs {built}", cure)
     return Finding("driver", f"runs CUDA up to {driver}")

@@ -1,4 +1,4 @@
-"""The part of the doctor that loads torch and the driver. It runs as a process of its own, since they may crash.
+"""The part of the doctor that loads torch and the driver. It is a process of its own: they may crash.
 
 Each fact is written as soon as it is known, as a line of JSON, to the file that the argument names.
 """

@@ -75,7 +75,7 @@ class Agent(ElasticLoop):
         if count > 1 and (store := group.store) is not None:
             mine = [worker.global_rank for worker in group.workers]
             self._compare_versions(store, index, count, mine)
-            self._board = Board(store.clone(), index, count, reads=self._leads)
+            self._board = Board(store, index, count, reads=self._leads)
         defaults = {**self._meeting.variables(), "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
         shared = {
             **{name: value for name, value in defaults.items() if name not in os.environ},
@@ -93,7 +93,7 @@ class Agent(ElasticLoop):
             "TORCHELASTIC_RESTART_COUNT": self._meeting.attempt,
             "TORCHELASTIC_MAX_RESTARTS": self._options.restarts,
         }
-        self._ranks = Ranks(self._keeper, self._screen)
+        self._ranks = Ranks(self._keeper, self._screen, self._options.timeout)
         for worker in group.workers:
             own = {
                 "RANK": worker.global_rank,

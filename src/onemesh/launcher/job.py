@@ -4,6 +4,7 @@ import contextlib
 import io
 import pickle
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -83,13 +84,14 @@ def run_job(
 def run_work(work: Any, options: Options, preload: list[str], capture: bool = False) -> Outcome:
     """Run a `Work` on the ranks. A script's job takes this process's signals for as long as it runs."""
     from onemesh.launcher.keeper import FORWARDED, Keeper
-    from onemesh.launcher.relay import Screen, own_screen
+    from onemesh.launcher.relay import Screen, without_torch_log
 
     output = io.StringIO()
-    with contextlib.closing(Keeper(work, preload)) as keeper:
+    muted = without_torch_log() if options.rendezvous else contextlib.nullcontext()
+    with contextlib.closing(Keeper(work, preload)) as keeper, muted:
         from onemesh.launcher.agent import Agent, Interrupted
 
-        screen = Screen(output, output) if capture else own_screen()
+        screen = Screen(output, output) if capture else Screen(sys.stdout, sys.stderr)
         with contextlib.closing(Agent(keeper, options, screen)) as agent:
             try:
                 with _handling(FORWARDED if work.is_script else (), agent.on_signal):

@@ -151,9 +151,10 @@ def _leave_parent(work: Work, env: dict[str, str], files: Files) -> None:
     _forget_exit_handlers()
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
-        # torch read the variable when the parent imported it. The call also rebuilds torch's thread
-        # pool, which two threads of a forked process would race to do ("Invalid thread pool!").
-        torch.set_num_threads(int(env.get("OMP_NUM_THREADS", torch.get_num_threads())))
+        # torch read the variable when the parent imported it. The call also rebuilds the thread pool that the
+        # fork has lost, which two threads would otherwise race to do.
+        threads = os.environ.get("OMP_NUM_THREADS", "")
+        torch.set_num_threads((int(threads) if threads.isdecimal() else 0) or torch.get_num_threads())
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
 

@@ -77,9 +77,9 @@ class Ranks:
         leaving: The signal that asked this launcher to end, or 0.
     """
 
-    def __init__(self, keeper: Keeper, screen: Screen) -> None:
+    def __init__(self, keeper: Keeper, screen: Screen, timeout: float | None) -> None:
         self.leaving = 0
-        self._keeper, self._screen = keeper, screen
+        self._keeper, self._screen, self._timeout = keeper, screen, timeout
         self._ranks: list[Rank] = []
         self._swept = self._orphaned = False
         self._memory_kills = death.memory_kills()
@@ -157,7 +157,13 @@ class Ranks:
             return
         # It holds the GIL in C code, so what it told last is out of date.
         status.inside, status.waiting = "", None
-        if rank.dumped < rank.heard + _MUTE and status.beat and time.monotonic() - rank.heard > 2 * _MUTE:
+        # A signal can cut a system call short, so it is sent only when the stack is about to be needed.
+        idle = time.monotonic() - max(rank.heard, outside.worked_at)
+        if (
+            rank.dumped < rank.heard + _MUTE
+            and status.beat
+            and idle > 0.7 * (self._timeout or status.timeout)
+        ):
             rank.dumped = time.monotonic()
             self._keeper.send("signal", index, DUMP_SIGNAL)
         if rank.dumped > rank.heard + _MUTE and (frames := read_dump(rank.dump())):

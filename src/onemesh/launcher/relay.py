@@ -4,13 +4,17 @@ import codecs
 import contextlib
 import fcntl
 import os
+import re
 import sys
 import termios
 import time
 import tty
+from collections.abc import Iterator
 from typing import TextIO
 
 _LONGEST = 1 << 20
+# Every rank would say so, for each connection, wherever addresses have no names. It changes nothing.
+_NOISE = re.compile(r"(?m)^\[W[^\]\n]*\] \[c10d\] The hostname of the client socket cannot be retrieved.*\n")
 _PATIENCE = 1.0  # seconds after which rank 0's unfinished line is shown in a file too: it may be a prompt
 
 
@@ -85,7 +89,7 @@ class Pipe:
         lines, newline, rest = (self._held + text).rpartition("\n")
         if newline or not self._held:
             self._since = time.monotonic()
-        self._show(lines + newline)
+        self._show(_NOISE.sub("", lines + newline))
         # Of another rank's progress bar, only the last state is kept.
         self._held = rest if self._draws else rest[max(rest.rstrip("\r").rfind("\r"), 0) :]
         if len(self._held) > _LONGEST or (self._draws and "\r" in self._held):
@@ -124,9 +128,19 @@ class Pipe:
             fcntl.ioctl(self.ours, termios.TIOCSWINSZ, size)
 
 
-def own_screen() -> Screen:
-    """This process's streams as they are now, so that a notebook's or a test's are used."""
-    return Screen(sys.stdout, sys.stderr)
+@contextlib.contextmanager
+def without_torch_log() -> Iterator[None]:
+    """Keep torch's C++ log off this process's stderr: it has a stack for every call to a lost store."""
+    if "TORCH_CPP_LOG_LEVEL" in os.environ or _descriptor(sys.stderr) != 2:
+        yield
+        return
+    with open(os.dup(2), "w", 1, errors="backslashreplace") as real, open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            with contextlib.redirect_stderr(real):
+                yield
+        finally:
+            os.dup2(real.fileno(), 2)
 
 
 def _descriptor(stream: TextIO) -> int | None:

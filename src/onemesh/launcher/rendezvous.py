@@ -124,8 +124,9 @@ class Machines(OneMachine):
         return least < most and self._handler is not None and self._handler.num_nodes_waiting() > 0
 
     def shutdown(self) -> bool:
-        if self._handler:
-            leave(self._handler)
+        if handler := self._handler:
+            with contextlib.suppress(TimeoutError):  # its thread may be in a call to a store that is silent
+                stores.within(0.5, lambda: leave(handler))
         self._store = self._handler = None
         return super().shutdown()
 
@@ -164,7 +165,7 @@ class Machines(OneMachine):
             while (attempt := int(store.get("onemesh/attempt"))) <= ended:
                 time.sleep(0.05)
             self.attempt = attempt
-        store.append(f"onemesh/came/{self.attempt}", f"{socket.gethostname()}\n")
+        store.append(f"onemesh/came/{self.attempt}", f"{socket.gethostname()}\n")  # type: ignore[attr-defined]
         order = "0" if self._is_host else f"1 {socket.gethostname()} {os.getpid()} {secrets.token_hex(4)}"
         times = (seconds, min(_LAST_CALL, self._timeout / 2))
         self._handler = dynamic_rendezvous(store, str(self.attempt), order, self._nodes, times, self._serve)

@@ -93,9 +93,9 @@ class Outside:
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
-        self._at, self._cpu = time.monotonic(), 0.0
+        self._at = self._cpu = self.worked_at = 0.0
         self.work = 0
-        self.stopped = self.gone = False
+        self.stopped = False
 
     def look(self) -> None:
         try:
@@ -104,11 +104,17 @@ class Outside:
         except psutil.Error:
             state, cpu = psutil.STATUS_DEAD, self._cpu
         self.stopped = state == psutil.STATUS_STOPPED
-        self.gone = state in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
         now = time.monotonic()
         if now - self._at >= 0.5:
-            self.work += cpu - self._cpu > 0.05 * (now - self._at)
+            if self._cpu and cpu - self._cpu > 0.05 * (now - self._at):
+                self.work, self.worked_at = self.work + 1, now
             self._at, self._cpu = now, cpu
+
+    def resume(self) -> None:
+        """Let the process run again, if it is stopped."""
+        if self.stopped:
+            with contextlib.suppress(psutil.Error):
+                psutil.Process(self._pid).resume()
 
 
 def _bytes(process: psutil.Process) -> int:

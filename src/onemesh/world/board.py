@@ -24,11 +24,12 @@ class Board:
     """
 
     def __init__(self, store: dist.Store, index: int, count: int, reads: bool) -> None:
-        """`store` must have a connection of its own. Only a member that `reads` fetches the others' posts."""
+        """Only a member that `reads` fetches the others' posts."""
         self.verdict: Verdict | None = None
         self.proposed = self.broken = False
         self.done = threading.Event()
-        self._store, self._index, self._count, self._reads = store, index, count, reads
+        self._store: dist.Store = store.clone()  # type: ignore[attr-defined]  # a connection of its own
+        self._index, self._count, self._reads = index, count, reads
         self._mine = "[]"
         self._proposal: Verdict | None = None
         self._posts: dict[int, tuple[bytes, float]] = {}

@@ -34,7 +34,7 @@ def join(device: torch.device, backend: str, timeout: float = DEFAULT_TIMEOUT) -
     own: the job ends when no rank has worked for `timeout` seconds.
     """
     global _world, _default_group
-    me = who()
+    me, timeout = who(), min(float(timeout), FOREVER.total_seconds())
     set_rank(me.rank)
     if watching := watch.current():
         watching.status.timeout = timeout

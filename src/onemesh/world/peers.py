@@ -31,7 +31,7 @@ class Peers:
     def __init__(self, store: dist.Store, me: Identity) -> None:
         self._me, self._judges = me, me.rank in (0, me.size - 1)
         self._store = store  # on rank 0 the server lasts as long as this
-        self._board = Board(store.clone(), me.rank, me.size, reads=self._judges)
+        self._board = Board(store, me.rank, me.size, reads=self._judges)
         self.watch = Watch(me, lambda status: self._board.post([status]))
         self._judge = Judge()
         self._outside: dict[int, Outside] = {}
@@ -117,6 +117,8 @@ class Peers:
             _say(verdict.report)
         else:
             time.sleep(1)  # the first exit makes the launcher kill all ranks, the one that speaks too
+        for outside in self._outside.values():
+            outside.resume()  # it then ends by itself; srun would wait for it
         if self.watch.status.failure:
             return  # the interpreter ends as after any uncaught exception
         for stream in (sys.stdout, sys.stderr):

@@ -22,6 +22,22 @@ def should_stop(world: World) -> bool:
     return bool(world.sum(torch.tensor([int(_asked)], device="cpu"), "should_stop"))
 
 
+def shield_worker() -> None:
+    """Let only its parent end this loader worker by SIGTERM.
+
+    A scheduler sends it to every process of a job, and a rank whose worker has died cannot finish its step.
+    """
+
+    def obey_parent() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=obey_parent, name="onemesh-shield", daemon=True).start()
+
+
 def _listen() -> None:
     global _listener, _asked
     if _listener == os.getpid() or threading.current_thread() is not threading.main_thread():

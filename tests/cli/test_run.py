@@ -1,0 +1,163 @@
+import json
+import os
+import subprocess
+import sys
+
+import jobs
+import pytest
+from jobs import Job, run
+
+import onemesh as om
+from onemesh.launcher import Script, resources, run_job
+
+AS_UNDER_PYTHON = """
+import atexit, gzip, json, pickle, threading
+import neighbour
+class Point: pass
+print(json.dumps([
+    __name__, __file__, sys.argv, sys.path[0], __package__, __spec__ and __spec__.name, sys.stdin.read(),
+    type(pickle.loads(pickle.dumps(Point()))) is Point,
+    [str(signal.getsignal(number)) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD, signal.SIGPIPE)],
+    sorted(signal.pthread_sigmask(signal.SIG_BLOCK, ())),
+]))
+threading.Timer(0.1, print, ["thread"]).start()
+atexit.register(print, "atexit")
+left_open, packed = open("left", "w"), gzip.open("packed.gz", "wt")
+left_open.write("kept"); packed.write("kept")
+"""
+
+
+@pytest.mark.parametrize("target", [["tools/train.py"], ["-m", "tools.train"]], ids=["script", "module"])
+def test_a_script_sees_what_it_would_under_python(tmp_path, target):
+    (tmp_path / "tools").mkdir()
+    (tmp_path / ("neighbour.py" if "-m" in target else "tools/neighbour.py")).touch()
+    (tmp_path / "tools/train.py").write_text(f"import sys, signal\n{AS_UNDER_PYTHON}")
+    (tmp_path / "typed").write_text("typed")
+    arguments = [*target, "-n", "5", "--help", "--", "two words"]
+    usual = subprocess.run(
+        [sys.executable, *arguments], cwd=tmp_path, input="typed", capture_output=True, text=True, check=True
+    )
+    (tmp_path / "left").unlink()
+    (tmp_path / "packed.gz").unlink()
+    with Job(tmp_path, "run", *arguments, before=lambda: os.dup2(os.open("typed", os.O_RDONLY), 0)) as job:
+        assert (job.wait().code, job.err) == (0, "")
+    assert job.out == usual.stdout
+    assert (tmp_path / "left").read_text() == "kept"
+    assert subprocess.check_output(["gzip", "-dc", tmp_path / "packed.gz"]) == b"kept"
+
+
+def test_a_plain_distributed_script_gets_torchruns_variables(tmp_path):
+    script = """
+        dist.init_process_group("gloo")
+        dist.all_reduce(total := torch.tensor(RANK + 1))
+        print(*(os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")), total.item())
+        print(om.Run().sum(1), file=sys.stderr)
+        dist.destroy_process_group()
+    """
+    job = run(tmp_path, script, n=3)
+    assert (job.code, job.err) == (0, "3\n" * 3)
+    assert sorted(job.out.splitlines()) == [f"{rank} {rank} 3 3 6" for rank in range(3)]
+
+
+def test_ranks_share_the_cores_unless_the_user_has_chosen(tmp_path, monkeypatch):
+    monkeypatch.setattr(resources, "cores", lambda: 7)
+    script = "print(torch.get_num_threads(), os.environ['OMP_NUM_THREADS'])"
+    assert run(tmp_path, script).out == "1 1\n" * 2
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    assert run(tmp_path, script).out == "3 3\n" * 2
+
+
+def test_the_installed_command_runs_a_job_whose_ranks_import_torch_themselves(tmp_path):
+    script = "import sys\nprint('torch' in sys.modules)\nimport onemesh as om\nprint(om.Run().sum(1))"
+    (tmp_path / "train.py").write_text(script)
+    command = [sys.executable, "-m", "onemesh", "run", "-n", "2", "train.py"]
+    with Job(tmp_path, command=command, env={"ONEMESH_START": "spawn"}) as job:
+        assert (job.wait().code, job.err) == (0, "")
+        assert sorted(job.out.split()) == ["2", "2", "False", "False"]
+
+
+def test_a_syntax_error_is_reported_once(tmp_path):
+    job = run(tmp_path, "def broken(:\n    pass")
+    assert job.err.startswith("onemesh: ranks 0-1 failed at train.py:4")
+    assert job.err.count("SyntaxError") == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ("trian.py", "NotFoundError: there is no script trian.py\nhint: did you mean train.py?"),
+        ("python train.py", "leave out `python`"),
+        ("-m nowhere.train", "NotFoundError: there is no module 'nowhere.train'"),
+        ("-m train.py", "without `.py`"),
+        (".", "a folder without __main__.py"),
+        ("-n 2", "there is nothing to run"),
+        ("-n 0 train.py", "the number of ranks must be a whole number, 1 or more, but is 0"),
+        ("--restarts -1 train.py", "restarts must be"),
+        ("--timeout 0 train.py", "timeout must be a positive number"),
+        ("--timeout nan train.py", "timeout must be a positive number"),
+        ("--devices 0,x train.py", "--devices takes distinct GPU numbers"),
+        ("--devices 0,0 train.py", "--devices takes distinct GPU numbers"),
+        ("--devices 0,2 train.py", "--devices names GPU 2, but this machine shows 2 GPUs"),
+        ("-n 4 train.py", "UnavailableError: 4 ranks need 4 GPUs, but this machine shows 2 GPUs"),
+        ("-n 2 --devices 1 train.py", "2 ranks need 2 GPUs, but --devices names 1 GPU"),
+        ("--nodes 2 train.py", "needs a place to meet"),
+        ("--nodes 3:2 --rendezvous 127.0.0.1:1 train.py", "1 <= MIN <= MAX"),
+        ("--nodes two train.py", "--nodes takes K or MIN:MAX"),
+        ("--nodes 2 --rendezvous 127.0.0.1 train.py", "--rendezvous must be HOST:PORT"),
+    ],
+)
+def test_bad_input_gets_one_error_before_any_work(tmp_path, monkeypatch, arguments, said):
+    monkeypatch.setattr(resources, "count_gpus", lambda: 2)
+    jobs.write(tmp_path, "print('ran')")
+    with Job(tmp_path, "run", *arguments.split()) as job:
+        assert (job.wait().code, job.out) == (2, "")
+        assert job.err.startswith("onemesh: ")
+        assert said in job.err
+        assert len(job.err.splitlines()) <= 2
+
+
+def test_devices_are_chosen_among_those_that_a_scheduler_shows(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert resources.choose_devices(None, None, 4) == (4, {})
+    assert resources.choose_devices(None, None, 0) == (1, {})
+    assert resources.choose_devices(None, "3, 1", 4) == (2, {"CUDA_VISIBLE_DEVICES": "3,1"})
+    assert resources.choose_devices(8, "CPU", 4) == (8, {"CUDA_VISIBLE_DEVICES": ""})
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,GPU-a1,7")
+    assert resources.choose_devices(1, "1,2", 3) == (1, {"CUDA_VISIBLE_DEVICES": "GPU-a1,7"})
+
+
+def test_run_job_prepares_each_rank_and_collects_from_it(tmp_path):
+    path = jobs.write(tmp_path, "print(os.environ['GREETING']); sys.seen.append(RANK); assert RANK == 0")
+    outcome = run_job(
+        Script(str(path)),
+        2,
+        prepare=lambda: setattr(sys, "seen", ["prepared"]),
+        collect=lambda: sys.seen,
+        env={"GREETING": "hello"},
+        capture=True,
+    )
+    assert (outcome.ok, outcome.code, outcome.rank) == (False, 1, 1)
+    assert outcome.results == [["prepared", 0], ["prepared", 1]]
+    assert outcome.output == "hello\n" * 2
+    assert "AssertionError" in outcome.report
+    with pytest.raises(om.NotFoundError):
+        Script(str(tmp_path / "missing.py"))
+
+
+def test_help_imports_no_torch():
+    code = "import sys; from onemesh.cli import main\ntry: main()\nfinally: print('torch' in sys.modules)"
+    shown = subprocess.check_output([sys.executable, "-c", code, "run", "--help"], text=True)
+    assert "--rendezvous" in shown
+    assert shown.endswith("False\n")
+
+
+@pytest.mark.gpu(2)
+def test_each_rank_gets_its_chosen_gpu(tmp_path):
+    script = """
+        run = om.Run()
+        run.print(__import__("json").dumps([torch.cuda.device_count(), run.gather([str(run.device)])]))
+    """
+    jobs.write(tmp_path, script)
+    command = [sys.executable, "-m", "onemesh", "run", "--devices", "1,0", "train.py"]
+    with Job(tmp_path, command=command) as job:
+        assert json.loads(job.wait().out) == [2, ["cuda:0", "cuda:1"]]
