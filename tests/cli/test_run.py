@@ -17,7 +17,7 @@ class Point: pass
 print(json.dumps([
     __name__, __file__, sys.argv, sys.path[0], __package__, __spec__ and __spec__.name, sys.stdin.read(),
     type(pickle.loads(pickle.dumps(Point()))) is Point,
-    [str(signal.getsignal(number)) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD, signal.SIGPIPE)],
+    [str(signal.getsignal(signal.Signals[f"SIG{name}"])) for name in ("INT", "TERM", "CHLD", "PIPE")],
     sorted(signal.pthread_sigmask(signal.SIG_BLOCK, ())),
 ]))
 threading.Timer(0.1, print, ["thread"]).start()
@@ -50,7 +50,8 @@ def test_a_plain_distributed_script_gets_torchruns_variables(tmp_path):
     script = """
         dist.init_process_group("gloo")
         dist.all_reduce(total := torch.tensor(RANK + 1))
-        print(*(os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")), total.item())
+        names = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+        print(*(os.environ[name] for name in names), total.item())
         print(om.Run().sum(1), file=sys.stderr)
         dist.destroy_process_group()
     """

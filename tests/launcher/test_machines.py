@@ -44,16 +44,22 @@ class Pair:
         self.holders, self.host = holders, "10.9.0.1"
 
     def ip(self, pid, line):
-        subprocess.run(["nsenter", "-t", str(pid), "-n", "ip", *line.split()], check=True, capture_output=True)
+        subprocess.run(
+            ["nsenter", "-t", str(pid), "-n", "ip", *line.split()], check=True, capture_output=True
+        )
 
     def start(self, index, *options, nodes=2, before=lambda: None):
         def enter():
             for name, kind in (("net", _NETWORK), ("uts", _HOST_NAME)) if self.holders else ():
-                assert ctypes.CDLL(None).setns(os.open(f"/proc/{self.holders[index]}/ns/{name}", 0), kind) == 0
+                assert (
+                    ctypes.CDLL(None).setns(os.open(f"/proc/{self.holders[index]}/ns/{name}", 0), kind) == 0
+                )
             before()
 
         meeting = ("--nodes", nodes, "--rendezvous", f"{self.host}:{self.port}")
-        job = self.stack.enter_context(Job(self.folder, "run", "-n", 2, *meeting, *options, "train.py", before=enter))
+        job = self.stack.enter_context(
+            Job(self.folder, "run", "-n", 2, *meeting, *options, "train.py", before=enter)
+        )
         if index == 0 and not self.holders:  # on one machine, the launcher that is first holds the rendezvous
             jobs.wait_until(lambda: job.processes()[0].net_connections())
         return job
@@ -87,14 +93,18 @@ def test_two_machines_give_one_ranks_weights(pair, tmp_path):
     assert sorted(first.out.splitlines()) == ["0 0", "1 1"]
     assert sorted(second.out.splitlines()) == ["2 0", "3 1"]
     assert first.err == second.err == ""
-    torch.testing.assert_close(torch.load(tmp_path / "4.pt"), torch.load(tmp_path / "1.pt"), rtol=1e-9, atol=0)
+    torch.testing.assert_close(
+        torch.load(tmp_path / "4.pt"), torch.load(tmp_path / "1.pt"), rtol=1e-9, atol=0
+    )
 
 
 def test_an_error_on_the_second_machine_is_reported_on_the_first_and_restarts_both(pair, tmp_path):
     jobs.write(tmp_path, "run = om.Run()\nassert RANK != 3, 'bad disk'\nrun.barrier()")
     first, second = pair.start(0, "--restarts", 1), pair.start(1, "--restarts", 1)
     assert (first.wait().code, second.wait().code) == (1, 1)
-    assert first.err.startswith(f"onemesh: rank 3{pair.on('second')} failed at {line_of(tmp_path, 'bad disk')}")
+    assert first.err.startswith(
+        f"onemesh: rank 3{pair.on('second')} failed at {line_of(tmp_path, 'bad disk')}"
+    )
     assert first.err.count("AssertionError: bad disk") == 2
     assert first.err.count("starting again") == 1
     assert first.err == second.err

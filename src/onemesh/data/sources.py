@@ -16,6 +16,7 @@ from onemesh.data import rows
 from onemesh.data.digest import digest
 from onemesh.errors import InvalidArgumentError
 from onemesh.keys import key, now_and_then
+from onemesh.world.preemption import shield_worker
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,7 @@ class _Orders:
 
 def _start_worker(dataset: Any, start: Callable[[int], None] | None, worker: int) -> None:
     object.__setattr__(get_worker_info(), "dataset", dataset)  # scripts expect their own there
+    shield_worker()
     if start is not None:
         start(worker)
 

@@ -96,7 +96,7 @@ def user_place(frames: list[Frame]) -> str:
 def show(frames: list[Frame], lines: int) -> list[str]:
     """About `lines` lines of a stack: the user's innermost frames and the very last are kept longest."""
     if not _is_full():
-        frames = [frame for frame in frames[:-1] if frame.name not in _PLUMBING] + frames[-1:]
+        frames = [frame for frame in frames[:-1] if not _is_plumbing(frame)] + frames[-1:]
     kept = list(range(len(frames)))
     if 2 * len(frames) > lines and not _is_full():
 
@@ -115,6 +115,12 @@ def show(frames: list[Frame], lines: int) -> list[str]:
     if len(kept) < len(frames):
         text.append(f"    ({len(frames) - len(kept)} frames left out; ONEMESH_TRACEBACK=full shows all)")
     return text
+
+
+def _is_plumbing(frame: Frame) -> bool:
+    """Whether a frame only passes a call on."""
+    names = frame.name in _PLUMBING or frame.filename.endswith("/torch/overrides.py")
+    return is_library(frame.filename) and (names or "/onemesh/_torch/" in frame.filename)
 
 
 def _is_full() -> bool:
