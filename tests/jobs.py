@@ -120,6 +120,9 @@ class Job:
                     found.append(process)
         return found
 
+    def listens(self) -> bool:
+        return any(link.status == psutil.CONN_LISTEN for link in psutil.Process(self.pid).net_connections())
+
     def ended(self) -> bool:
         if self.code is None and self._process:
             self.code = self._process.poll()

@@ -61,7 +61,7 @@ class Pair:
             Job(self.folder, "run", "-n", 2, *meeting, *options, "train.py", before=enter)
         )
         if index == 0 and not self.holders:  # on one machine, the launcher that is first holds the rendezvous
-            jobs.wait_until(lambda: job.processes()[0].net_connections())
+            jobs.wait_until(job.listens)
         return job
 
     def on(self, name):

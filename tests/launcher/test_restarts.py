@@ -136,9 +136,7 @@ def test_a_job_goes_on_without_a_lost_machine_and_takes_in_a_new_one(folder, und
     options = ("--nodes", "1:2", "--rendezvous", f"127.0.0.1:{jobs.free_port()}", "--timeout", 6, "train.py")
     with contextlib.ExitStack() as stack:
         first = stack.enter_context(Job(folder, "run", "-n", 2, *options))
-        jobs.wait_until(
-            lambda: any(link.status == "LISTEN" for link in first.processes()[0].net_connections())
-        )
+        jobs.wait_until(first.listens)
         second = stack.enter_context(Job(folder, "run", "-n", 2, *options))
         assert ranks_of(first, 0, 2)[0][1] == 4
         jobs.wait_until(lambda: [4] in said(first, "step"))

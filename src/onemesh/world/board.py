@@ -47,7 +47,9 @@ class Board:
         return self._proposal is not None
 
     def post(self, statuses: Sequence[Status]) -> None:
-        self._mine = encode(statuses)
+        first, self._mine = self._mine == "[]", encode(statuses)
+        if first:  # it tells where the ranks run, which a judge needs if they fall silent
+            self._wake.set()
 
     def read(self) -> dict[int, Status]:
         """The last status of each rank that has posted one."""
