@@ -36,8 +36,8 @@ class Keyed:
         self._busy = threading.local()
 
     def install(self, undo: contextlib.ExitStack) -> None:
-        kernels: dict[str, Callable[..., Any]] = {"randperm.generator_out": self._permutation}
-        kernels |= {name: functools.partial(self._sample, name) for name in samplers.SAMPLERS}
+        kernels: dict[str, Callable[..., Any]] = {"randperm.generator_out": self.permute}
+        kernels |= {name: functools.partial(self.sample, name) for name in samplers.SAMPLERS}
         kernels |= {name: functools.partial(self._compose, name) for name in samplers.COMPOSITES}
         on_gpu = self._step.world.device.type == "cuda"
         undo.enter_context(patches.kernels(kernels, ["CPU", "CUDA"] if on_gpu else ["CPU"]))
@@ -70,7 +70,8 @@ class Keyed:
         count = batch.draws.counts[name] = batch.draws.counts.get(name, 0) + 1
         return site, name, key(batch.draws.seed, name, count)
 
-    def _sample(self, operator: str, kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
+    def sample(self, operator: str, kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
+        """Run an operator of `samplers.SAMPLERS`."""
         batch = self._batch(args, kwargs)
         if batch is None or not args[0].numel():
             return kernel(*args, **kwargs)
@@ -115,7 +116,8 @@ class Keyed:
         result = samplers.COMPOSITES[operator](*args, **{k: v for k, v in kwargs.items() if k != "generator"})
         return kernel(*args, **kwargs) if result is NotImplemented else result
 
-    def _permutation(self, kernel: Kernel, n: int, *, generator: Any, out: torch.Tensor) -> Any:
+    def permute(self, kernel: Kernel, n: int, *, generator: Any, out: torch.Tensor) -> Any:
+        """Run `randperm`, whose result all ranks share."""
         batch = self._batch([generator])
         if batch is None:
             return kernel(n, generator=generator, out=out)

@@ -1,0 +1,38 @@
+# Each target makes the virtual environment that it needs, with the versions in constraints.txt.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo test lint docs bench
+
+demo: $(VENV)/.examples
+	@mkdir -p build
+	$(BIN)/onemesh run -n 1 --devices cpu examples/digits.py --float64 --save build/one.safetensors
+	$(BIN)/onemesh run -n 3 --devices cpu examples/digits.py --float64 --save build/three.safetensors
+	$(BIN)/python examples/distance.py build/one.safetensors build/three.safetensors
+	@echo; echo "A faulty script, rehearsed on two virtual GPUs:"
+	$(BIN)/onemesh rehearse -n 2 examples/faulty/stray_tensor.py; test $$? -eq 1
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 --dist loadfile -q
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict --quiet
+
+bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/all.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+.PRECIOUS: $(VENV)/.%
+$(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[$*]'
+	@touch $@

@@ -1,0 +1,61 @@
+"""What a run that follows the tape hands back."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass
+class Finding:
+    """One comparison.
+
+    Attributes:
+        kind: batch, draw, input, output, loss, reduction, gradient, setting or weight.
+        name: Alike for the same comparison in every run.
+        what: The thing compared, in words.
+        where: The user's file and line.
+        error: The relative distance from one rank.
+        limit: The distance that rounding explains in any model.
+        facts: Clues to the cause.
+    """
+
+    step: int
+    kind: str
+    name: str
+    what: str
+    where: str | None
+    error: float
+    limit: float
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Log:
+    """One rank's findings, in the order in which it made them, and the seeds that the script set."""
+
+    findings: list[Finding] = field(default_factory=list)
+    seeds: list[Any] = field(default_factory=list)
+    steps: int = 0
+    backwards: int = 0
+    runs: int = 0
+    exact: bool = True
+
+    def write(self, path: Path) -> None:
+        draft = path.with_suffix(".draft")  # the rank may be stopped at any time
+        draft.write_text(json.dumps(dataclasses.asdict(self)))
+        draft.replace(path)
+
+    @classmethod
+    def read(cls, path: Path) -> "Log":
+        if not path.exists():
+            return cls()
+        log = cls(**json.loads(path.read_text()))
+        log.findings = [Finding(**entry) for entry in log.findings]  # type: ignore[arg-type]
+        return log
+
+
+def log_path(folder: Path, label: str, rank: int) -> Path:
+    """Where a rank of the run named `label` leaves its log."""
+    return folder / f"{label}-{rank}.log"

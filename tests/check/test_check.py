@@ -1,0 +1,133 @@
+"""`onemesh check` names each fault, and lets rounding pass."""
+
+import json
+
+import pytest
+from jobs import Job, line_of, write
+
+SCRIPT = """
+import numpy as np, torch.nn.functional as F
+from torch import nn
+from torch.utils.data import TensorDataset
+run = om.Run(seed=0)
+# after the run
+x, y = torch.randn(40, 5, 4), torch.randint(3, (40, 5)).masked_fill(torch.rand(40, 5) < 0.4, -100)
+y[:, 0] = 1
+data = run.loader(TensorDataset(x, y), 8, shuffle=True)
+model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.1), nn.ReLU(), nn.Linear(8, 3))
+opt = torch.optim.AdamW(run.model(model).parameters(), lr=0.01)
+for _, (x, y) in data.steps(100):
+    # in the loop
+    opt.zero_grad()
+    run.backward(F.cross_entropy(model(x).transpose(1, 2), y), (y != -100).sum())
+    opt.step()
+"""
+RAGGED = """
+def pad(rows):
+    return [nn.utils.rnn.pad_sequence(c, True, v) for c, v in zip(zip(*rows), (0, -100))]
+data = run.loader([(x[i, : 1 + i % 5], y[i, : 1 + i % 5]) for i in range(40)], 5, collate_fn=pad)
+model = """
+POOL = """
+class Pool(nn.Module):
+    def forward(self, x):
+        return x + x.mean(1, keepdim=True)
+"""
+WAVES = """
+class Wave(nn.BatchNorm1d):
+    def forward(self, x):
+        return torch.sin(4 * super().forward(x))
+model = """
+
+FAULTS = {
+    "weight": ({", (y != -100).sum()": ""}, "the loss", "run.backward("),
+    "world size": ({"lr=0.01": "lr=0.01 * run.world_size"}, "the learning rate", "opt.step"),
+    "seed": ({"model = ": "torch.manual_seed(RANK)\nmodel = "}, "a random draw", "run.backward("),
+    "statistic": ({"# in the loop": "x = x - x.mean(0)"}, "the input of Sequential", "run.backward("),
+    "mixup": ({"# in the loop": "x = (x + x[torch.randperm(len(x))]) / 2"}, "permutation", "randperm"),
+    "padding": (
+        {"model = ": POOL + RAGGED, "nn.ReLU()": "Pool()"},
+        "the output of 2 (Pool)",
+        "run.backward(",
+    ),
+    "unseeded": (
+        {"y[:, 0] = 1": "x += torch.tensor(np.random.default_rng().random(x.shape))"},
+        "the batch",
+        "steps",
+    ),
+    "sum": ({", y), (y != -100).sum()": ", y, reduction='sum')"}, "the loss", "run.backward("),
+}
+SOUND = {
+    "plain": {},
+    "sharded microbatches": {
+        "model(model)": "model(model, shard=True)",
+        "    run.backward(": "    for x, y in run.microbatches((x, y), 2): run.backward(",
+    },
+    "masked padding": {"model = ": RAGGED},
+    "amplified rounding": {"model = ": WAVES, "nn.ReLU()": "*[Wave(5) for _ in range(6)]"},
+    "bf16": {"seed=0": "precision='bf16'"},
+}
+
+
+def check(folder, changes, *options):
+    body = SCRIPT
+    for old, new in changes.items():
+        assert old in body
+        body = body.replace(old, new)
+    write(folder, body)
+    with Job(folder, "check", "--devices", "cpu", "--steps", 3, *options, "train.py") as job:
+        return job.wait()
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_a_fault_is_named_with_its_place_and_cause(tmp_path, cause):
+    changes, what, line = FAULTS[cause]
+    job = check(tmp_path, changes, "--json")
+    assert job.code == 1, job.out + job.err
+    found = json.loads(job.out)["difference"]
+    assert (found["cause"], found["step"], found["where"]) == (cause, 1, line_of(tmp_path, line))
+    assert what in found["what"]
+
+
+@pytest.mark.parametrize("seeding", ["# after the run", "run = om.Run(seed=0)"])
+def test_a_ranks_seed_is_named_when_it_makes_the_run_refuse(tmp_path, seeding):
+    job = check(
+        tmp_path, {seeding: "run = om.Run(seed=RANK)" if "=" in seeding else "torch.manual_seed(RANK)"}
+    )
+    assert job.code == 1, job.out + job.err
+    assert f"a seed is taken from the rank ({line_of(tmp_path, 'RANK)')})" in job.out
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sound_script_passes(tmp_path, name):
+    job = check(tmp_path, SOUND[name], "--json")
+    assert job.code == 0, job.out + job.err
+    assert all(json.loads(job.out)["compared"].values())
+    assert ("telling rounding" in job.err) == (name == "amplified rounding")
+
+
+def test_checkpoints_are_neither_read_nor_written(tmp_path):
+    (tmp_path / "ckpt").mkdir()
+    files = {tmp_path / "ckpt" / "manifest.json": "mine", tmp_path / "model.pt": "mine too"}
+    for path, text in files.items():
+        path.write_text(text)
+    saves = "run.resume('ckpt', {}); run.save('ckpt', {}, keep=1); run.save_weights(model, 'w'); torch.save(1, 'model.pt')"
+    assert check(tmp_path, {"# in the loop": saves}).code == 0
+    assert {
+        path: path.read_text() for path in [*(tmp_path / "ckpt").iterdir(), tmp_path / "model.pt"]
+    } == files
+    assert not (tmp_path / "w").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"opt.step()": "pass"}, "never steps"),
+        ({"run = om.Run(seed=0)": "sys.exit()"}, "makes none"),
+        ({"# in the loop": "1 / 0"}, "ZeroDivisionError"),
+        ({"# in the loop": "1 / (1 - RANK)"}, "though it runs on one"),
+    ],
+)
+def test_a_script_that_cannot_be_checked_exits_with_2(tmp_path, changes, words):
+    job = check(tmp_path, changes)
+    assert (job.code, job.out) == (2, "")
+    assert words in job.err
