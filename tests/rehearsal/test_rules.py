@@ -77,6 +77,8 @@ ALLOWED = {
     "as_tensor keeps the device": (lambda: torch.as_tensor(gpu(2)), "cuda:0"),
     "as_tensor moves": (lambda: torch.as_tensor(gpu(2), device="cpu"), "cpu"),
     "as_tensor of an array": (lambda: torch.as_tensor(np.ones(2), device=0), "cuda:0"),
+    "normal of tensors": (lambda: torch.normal(gpu(2), 1.0), "cuda:0"),
+    "normal of numbers": (lambda: torch.normal(0.0, 1.0, (2,)), "cpu"),
     "like": (lambda: torch.zeros_like(gpu(2)), "cuda:0"),
     "like, elsewhere": (lambda: torch.zeros_like(gpu(2), device="cpu"), "cpu"),
     "new_tensor": (lambda: gpu(2).new_tensor([1.0]), "cuda:0"),

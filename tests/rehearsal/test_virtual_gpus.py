@@ -1,5 +1,6 @@
 """What ordinary scripts use of CUDA beside tensors, and that nothing of it stays behind."""
 
+import gc
 import os
 import pickle
 import subprocess
@@ -51,6 +52,23 @@ def test_torch_is_left_as_it_was_even_after_an_error():
     assert torch.cuda.is_available() == available
     assert not torch.overrides.has_torch_function((torch.ones(1),))
     assert model.module(torch.Tensor([1, 2])).device.type == "cpu"
+
+
+def test_steps_leave_no_objects_behind(virtual_gpus):
+    model, x = nn.Sequential(nn.Linear(2, 2), nn.Dropout()).to(GPU), torch.ones(4, 2, requires_grad=True)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def blocks_after(steps):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            checkpoint(model, x.to(GPU), use_reentrant=True).sum().backward()
+            optimizer.step()
+        gc.collect()
+        sys._clear_type_cache()  # it keeps attribute names, up to a bound
+        return sys.getallocatedblocks()
+
+    before = blocks_after(100)
+    assert blocks_after(300) - before < 150
 
 
 def test_blocks_nest_and_earlier_tensors_are_on_the_cpu():

@@ -94,6 +94,11 @@ def factory(name: str, args: Args, kwargs: Kwargs) -> Label | None:
     return label_of(out) if isinstance(out, torch.Tensor) else machine.label(HOST)
 
 
+def normal(name: str, args: Args, kwargs: Kwargs) -> Label | None:
+    """`torch.normal` is a factory when its mean and deviation are numbers."""
+    return (same if _inputs(args, kwargs) else factory)(name, args, kwargs)
+
+
 def conversion(name: str, args: Args, kwargs: Kwargs) -> Label | None:
     """`torch.tensor` keeps a tensor's device. All other data, lists of GPU tensors too, lands on the CPU."""
     data = args[0] if args else kwargs.get("data", kwargs.get("obj"))
@@ -143,6 +148,7 @@ _BY_NAME: dict[Rule, str] = {
     "tensor_split pad_sequence pad interpolate split unflatten __deepcopy__ __contains__ module_load",
     any_gpu: "broadcast_tensors atleast_1d atleast_2d atleast_3d sparse_coo_tensor sparse_csr_tensor "
     "sparse_csc_tensor sparse_compressed_tensor _sparse_coo_tensor_unsafe _make_subclass",
+    normal: "normal",
     conversion: "tensor as_tensor asarray",
     indexed: "__getitem__ __setitem__ index_put index_put_",
     recurrent: "lstm gru rnn_tanh rnn_relu",

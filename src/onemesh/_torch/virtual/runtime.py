@@ -89,6 +89,13 @@ def _group_by_device(original: Any, lists: Any, with_indices: bool = False) -> A
     return grouped or original(lists, with_indices)
 
 
+def _kernel_for(original: Any, operator: str, key: Any) -> Any:
+    """For `torch.library.get_kernel`: a build without CUDA's kernels answers with those that stand in."""
+    cuda = torch._C.DispatchKey.CUDA
+    absent = key == cuda and not torch._C._dispatch_has_computed_kernel_for_dispatch_key(operator, "CUDA")
+    return original(operator, torch._C.DispatchKey.CPU if absent else key)
+
+
 def _compile(original: Any, *args: Any, **kwargs: Any) -> Any:
     machine.tell_once("note", message="torch.compile was not rehearsed: the code ran uncompiled")
     return original(*args, **kwargs)
@@ -173,6 +180,7 @@ def install(patches: Patches) -> None:
     patches.set(torch.backends.cudnn, is_available=_answer(True), version=_answer(91002))
     patches.set(torch.backends.cudnn, is_acceptable=_answer(False))
     patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", _group_by_device)
+    patches.wrap(torch._C, "_dispatch_get_computed_kernel_for_dispatch_key", _kernel_for)
     # Compiled code would skip the mode, and generate kernels for a GPU that is not there.
     patches.enter_context(torch.compiler.set_stance("force_eager"))
     patches.wrap(torch, "compile", _compile)
