@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 import subprocess
 import sys
 
@@ -58,6 +59,28 @@ def test_a_plain_distributed_script_gets_torchruns_variables(tmp_path):
     job = run(tmp_path, script, n=3)
     assert (job.code, job.err) == (0, "3\n" * 3)
     assert sorted(job.out.splitlines()) == [f"{rank} {rank} 3 3 6" for rank in range(3)]
+
+
+def test_a_script_that_fixes_a_taken_port_runs_and_can_make_its_group_again(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        script = f"""
+            os.environ["MASTER_PORT"] = "{port}"
+            for method in ("env://", "tcp://127.0.0.1:{port}", None):
+                time.sleep(0.1 * RANK)
+                if method: dist.init_process_group("gloo", method, rank=RANK, world_size=2)
+                print(om.Run().sum(1))
+                dist.destroy_process_group()
+        """
+        job = run(tmp_path, script)
+    assert (job.code, job.out, job.err) == (0, "2\n" * 6, "")
+
+
+def test_a_launcher_in_each_task_of_srun_is_warned_of(tmp_path):
+    env = {"SLURM_STEP_ID": "0", "SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "8"}
+    job = run(tmp_path, "om.Run().print('ran')", env=env)
+    assert (job.code, job.out) == (0, "ran\n")
+    assert "each of srun's 8 tasks starts a job of its own" in job.err
 
 
 def test_ranks_share_the_cores_unless_the_user_has_chosen(tmp_path, monkeypatch):

@@ -154,7 +154,7 @@ def test_a_rank_that_leaves_early_with_status_0_is_the_cause(tmp_path):
     job = run(tmp_path, training(f"if run.rank == 1 and step == 2: {NOTE_TIME}; sys.exit()"), n=3)
     assert job.code == 1
     assert job.err.startswith("onemesh: rank 1 ended while others wait")
-    assert f"rank 1: ended without an error at {line_of(tmp_path, 'sys.exit')}" in job.err
+    assert f"rank 1: ended without an exception at {line_of(tmp_path, 'sys.exit')}" in job.err
     assert line_of(tmp_path, "run.backward") in job.err
     assert seconds_to_report(job) < 5
 

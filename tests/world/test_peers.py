@@ -72,7 +72,7 @@ def test_tasks_of_srun_need_no_flags_and_end_in_silence(tmp_path):
 def test_tasks_of_srun_give_one_report_and_all_end(tmp_path, fault, first_line):
     timeout = 2 if "sleep" in fault else 3600
     step = Step(tmp_path, f"run = om.Run(timeout={timeout})\n{fault}\nrun.barrier()")
-    assert step.codes.count(0) <= ("sys.exit" in fault)
+    assert step.codes[0] and step.codes[2]
     assert step.err.count(first_line) == 1, step.err
     assert step.err.count("Traceback") == ("raise" in fault)
 

@@ -1,4 +1,9 @@
-"""The store of a process group that a script made itself."""
+"""The store of a process group that a script makes itself."""
+
+import inspect
+import itertools
+import sys
+from typing import Any
 
 import torch.distributed as dist
 
@@ -7,3 +12,24 @@ def default_store() -> dist.Store:
     """The store of the default process group."""
     store: dist.Store = dist.distributed_c10d._get_default_store()
     return store
+
+
+def meet_at(host: str, port: int, size: int) -> None:
+    """Make every `init_process_group` of `size` ranks use the store at `host:port`, with keys of its own.
+
+    Scripts often fix an address of their own. Under a launcher that holds the store nothing listens there,
+    and they would wait for half an hour.
+    """
+    module: Any = sys.modules["torch.distributed.rendezvous"]  # the attribute of that name is a function
+    usual, calls = inspect.unwrap(module._create_c10d_store), itertools.count()
+
+    def create(
+        their_host: str, their_port: int, rank: int, world_size: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        if world_size != size:
+            return usual(their_host, their_port, rank, world_size, *args, **kwargs)
+        store, number = usual(host, port, rank, size, *args, **kwargs), next(calls)
+        return dist.PrefixStore(f"onemesh/group/{number}", store) if number else store
+
+    create.__wrapped__ = usual  # type: ignore[attr-defined]
+    module._create_c10d_store = create

@@ -1,5 +1,6 @@
 """`onemesh run`."""
 
+import contextlib
 import os
 import re
 import sys
@@ -10,7 +11,7 @@ from onemesh.cli._target import SETTINGS, takes_script
 from onemesh.errors import InvalidArgumentError
 from onemesh.launcher import Script, run_job
 from onemesh.launcher.options import Options
-from onemesh.world.environment import split_address
+from onemesh.world.environment import identity, split_address
 
 
 @click.command("run", context_settings=SETTINGS)
@@ -42,6 +43,8 @@ def command(
     Options(
         1 if n is None else n, {}, timeout, restarts, grace, span, address
     )  # checks them before torch loads
+    if address is None:
+        _warn_of_twins()
     if n is not None:
         os.environ.update(resources.thread_variables(n))  # NumPy's BLAS reads it only when it is loaded
     n, env = resources.choose_devices(n, devices, resources.count_gpus())
@@ -51,6 +54,17 @@ def command(
     if outcome.report:
         click.echo(outcome.report, err=True)
     sys.exit(outcome.code)
+
+
+def _warn_of_twins() -> None:
+    with contextlib.suppress(InvalidArgumentError):  # the ranks get variables of our own
+        me = identity()
+        if me.size > 1 and me.rank == 0 and me.launcher in ("srun", "mpirun"):
+            click.echo(
+                f"onemesh: each of {me.launcher}'s {me.size} tasks starts a job of its own. For one job, "
+                f"use `{me.launcher} python train.py`, or add --nodes and --rendezvous.",
+                err=True,
+            )
 
 
 def _parse_nodes(text: str) -> tuple[int, int]:

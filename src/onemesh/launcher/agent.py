@@ -23,7 +23,7 @@ from onemesh.world.report import Report
 from onemesh.world.status import DEFAULT_TIMEOUT, Status, Verdict
 from onemesh.world.store import within
 
-_REVIEW_EVERY = 0.03
+_REVIEW_EVERY = 0.1
 _LOST_AFTER = 30.0  # seconds of silence from a machine, unless the timeout is shorter
 
 

@@ -72,6 +72,11 @@ def _enter_rank(work: Work, files: Files) -> int:
     link = socket.socket(fileno=files.link)
     watch = Watch(me, lambda status: link.sendall(f"{encode(status)}\n".encode(), socket.MSG_NOSIGNAL))
     set_rank(me.rank)
+    watch.store_at = host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    if "torch" in sys.modules:
+        from onemesh._torch.store import meet_at
+
+        meet_at(host, port, me.size)
     where, failure = "", None
     try:
         try:

@@ -80,9 +80,9 @@ class Board:
             while self.verdict is None:
                 closing, beat = self._closing, beat + 1
                 self._store.set(keys[self._index], f"{'last' if closing else beat} {self._mine}")
-                self._trade(keys)
-                if closing:
+                if closing:  # the store may end as soon as that post is read
                     break
+                self._trade(keys)
                 if self.verdict is None:
                     self._wake.wait(TICK + self._count / 500)
                     self._wake.clear()

@@ -77,7 +77,7 @@ def stack_of(frame: FrameType | None) -> list[Frame]:
 
 def read_dump(text: str) -> list[Frame]:
     """The stack in faulthandler's last dump: that of the thread that crashed, else of the main thread."""
-    threads = re.split(r"(?m)^(Current thread|Thread|Stack)\b.*:$", text)
+    threads = re.split(r"(?m)^(Current thread(?= 0x)|Thread|Stack)\b.*:$", text)
     if len(threads) < 3:
         return []
     crashed = "Fatal Python error" in text and "Current thread" in threads

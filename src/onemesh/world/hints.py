@@ -33,8 +33,8 @@ _HINTS = (
     ),
     (
         r"[Aa]ddress already in use|EADDRINUSE",
-        "the script fixes a port that another job holds. "
-        "Leave MASTER_PORT alone: `onemesh run` picks a free one.",
+        "another job holds that port. Choose another, or start the script with `onemesh run`, "
+        "which picks a free one.",
     ),
     (r"Too many open files", "raise the limit with `ulimit -n 65536` before you start the job."),
     (

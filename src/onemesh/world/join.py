@@ -56,8 +56,13 @@ def any_world() -> World:
 
 def _join(me: Identity, device: torch.device, backend: str, timeout: float) -> World:
     adopted = dist.is_initialized()
-    store = default_store() if adopted else meeting.open_store(me, timeout)
     watching, peers = watch.current(), None
+    if adopted:
+        store = default_store()
+    elif watching and watching.store_at:
+        store = dist.TCPStore(*watching.store_at, timeout=FOREVER)
+    else:
+        store = meeting.open_store(me, timeout)
     if watching is None:
         store = meeting.meet(store, me, timeout)
         peers = Peers(store, me)

@@ -89,7 +89,7 @@ def _doing(status: Status) -> str:
     last = status.calls[-1] if status.calls else None
     if status.ended:
         after = f"; last call: {last.kind}{_at(last.where)}" if last else ""
-        return f"ended without an error{_at(status.where)}{after}"
+        return f"ended without an exception{_at(status.where)}{after}"
     if status.failure:
         kind = f" in {last.kind}" if last and last.where == status.failure.where else ""
         return f"waiting{kind}{_at(status.failure.where)}" if status.failure.lost_peer else "failed"

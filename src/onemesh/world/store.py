@@ -1,12 +1,14 @@
 """Open a key-value store on a socket of our own, and reach one without hanging."""
 
+import contextlib
 import datetime
 import ipaddress
 import socket
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 import psutil
 import torch.distributed as dist
@@ -29,7 +31,7 @@ def is_loopback(host: str) -> bool:
 
 def listen(host: str, port: int = 0) -> socket.socket:
     """A socket that listens at `host` alone, where torch would listen on every interface."""
-    family, _, _, _, where = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    family, where = _resolve(host, port)
     if is_loopback(str(where[0])) and not is_loopback(host):
         where = ("", port)  # Debian maps a machine's own name to loopback, where no other could reach it
     return socket.create_server(where, family=family, backlog=4096)
@@ -94,13 +96,27 @@ def within(seconds: float, work: Callable[[], T]) -> T:
 def interface_to(host: str) -> str | None:
     """The network interface that leads to `host`. gloo would go by this machine's name, often to loopback."""
     try:
-        family, _, _, _, where = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+        family, where = _resolve(host, 9)
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect(where)  # asks the routing table; nothing is sent
             mine = probe.getsockname()[0]
     except OSError:
         return None
     if is_loopback(mine):
-        return "lo" if is_loopback(host) else None
+        return "lo" if is_loopback(host) else _default_interface()
     found = (name for name, links in psutil.net_if_addrs().items() if mine in {a.address for a in links})
     return next(found, None)
+
+
+def _default_interface() -> str | None:
+    with contextlib.suppress(OSError):
+        routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()]
+        return next((name for name, destination, *_ in routes if destination == "00000000"), None)
+    return None
+
+
+def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
+    """The host's first address, of IPv4 if it has one."""
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    family, _, _, _, where = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    return family, where

@@ -28,12 +28,14 @@ class Watch:
     Attributes:
         gate: The gate of every world that this process joins.
         status: What was sent last.
+        store_at: The store of our launcher, whatever the script makes of MASTER_ADDR and MASTER_PORT.
     """
 
     def __init__(self, me: Identity, send: Callable[[Status], None]) -> None:
         global _current
         self.gate = Gate()
         self.status = Status(me.rank, me.local_rank, socket.gethostname(), os.getpid())
+        self.store_at: tuple[str, int] | None = None
         self._send = send
         self._activity = Activity()
         self._lock = threading.Lock()
