@@ -80,7 +80,7 @@ class GlobalTensor(DTensor):
     def redistribute(  # type: ignore[override]
         self, device_mesh: Any = None, placements: Any = None, *, forward_dtype: Any = None, **options: Any
     ) -> "GlobalTensor":
-        """`to_global` in DTensor's words: within its mesh, only the members call. It is never asynchronous."""
+        """`to_global` in DTensor's words: within its mesh, only the members call. It always waits."""
         x: GlobalTensor = self if forward_dtype is None else self.to(forward_dtype)
         if device_mesh is not None and device_mesh != self.device_mesh:
             return api.to_global(x, api.placement_of(device_mesh), placements)

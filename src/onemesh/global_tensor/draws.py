@@ -101,9 +101,12 @@ def _seeded(op: Op, args: Sequence[Any], kwargs: dict[str, Any], generator: Any)
             ExactnessWarning,
             stacklevel=1,
         )
-    if generator is not None:
-        args = [None if arg is generator else arg for arg in args]
-        kwargs = {name: None if value is generator else value for name, value in kwargs.items()}
+    names = list(by_name(op, (), {}))
+    if "generator" in names:  # an `om.Run` leaves a draw alone only if it names its generator
+        own, at = torch.Generator(layout.mesh.device).manual_seed(key), names.index("generator")
+        if at < len(args):
+            return execution.run(op, [*args[:at], own, *args[at + 1 :]], kwargs, by_rule=False)
+        return execution.run(op, args, {**kwargs, "generator": own}, by_rule=False)
     with _seed(layout.mesh.device, key):
         return execution.run(op, args, kwargs, by_rule=fused)
 

@@ -43,8 +43,8 @@ def error(what: str, local: torch.Tensor, other: Any) -> PlacementError:
     """The error for `local` beside the global tensor `other`."""
     return PlacementError(
         f"{what} got a local tensor of shape {list(local.shape)} beside a global one on {other.placement}",
-        hint="make it global with `om.to_global(x, placement, sbp)`, where sbp is broadcast if it is the same "
-        "on all ranks; or take the other's piece with `om.to_local`",
+        hint="make it global with `om.to_global(x, placement, sbp)`, where sbp is broadcast if it is the "
+        "same on all ranks; or take the other's piece with `om.to_local`",
     )
 
 

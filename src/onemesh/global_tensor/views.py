@@ -118,7 +118,8 @@ def as_strided(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     x, size, stride, layout = args[0], tuple(named["size"]), tuple(named["stride"]), args[0]._layout
     if size == layout.shape and not named["storage_offset"] and _same_order(size, stride, layout.stride):
         return wrap(piece_of(x), layout_of(layout.mesh, layout.sbp, size, layout.dtype, stride), memory_of(x))
-    if x._is_view() or not _same_order(
+    absolute = named["storage_offset"] is not None and x._is_view()
+    if absolute or not _same_order(
         layout.shape, layout.stride, dense_stride(layout.shape, layout.stride)
     ):
         raise UnimplementedError(
