@@ -2,11 +2,11 @@
 
 import datetime
 import importlib.metadata
+import mmap
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import xxhash
 
@@ -60,8 +60,9 @@ class Save:
         """Copy this rank's blocks to the host, so that training can go on. Returns memory to reuse."""
         sizes = [-(-part.view.nbytes // _ALIGN) * _ALIGN for _, part in self._parts.values()]
         if spare is None or len(spare) < sum(sizes):
-            # NumPy asks for huge pages, which makes the first copy several times faster.
-            spare = torch.from_numpy(np.empty(sum(sizes) + _ALIGN, np.uint8))
+            # To get all pages in one call is much faster than a fault for each during the copy.
+            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_POPULATE", 0)
+            spare = torch.frombuffer(mmap.mmap(-1, sum(sizes) + _ALIGN, flags=flags), dtype=torch.uint8)
         offset = 0
         for (key, (name, (start, view))), size in zip(self._parts.items(), sizes, strict=True):
             copy = spare[offset : offset + view.nbytes].view(view.dtype).view(view.shape).copy_(view)
