@@ -9,8 +9,6 @@ import safetensors.torch
 import torch
 from checkpoint.support import Net, same, save, shard, train, weights, world
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 
 import onemesh as om
 from onemesh.checkpoint import load_weights, save_weights
@@ -184,13 +182,13 @@ def test_distilgpt2_sharded_over_3_ranks_gives_the_logits_of_transformers_and_is
 
     @torch.no_grad()
     def main():
-        mesh = init_device_mesh("cpu", (3,))
+        run = om.Run(device="cpu")
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config).eval()
-        for block in (*model.transformer.h, model):
-            fully_shard(block, mesh=mesh)
-        logits = _loaded(model, source)(tokens).logits
-        save_weights(world(), model, tmp_path, max_file_size=200 * 10**6)
+        run.load_weights(run.model(model, shard=True), source)
+        assert len(model.lm_head.weight.to_local()) < config.vocab_size / 2.9
+        logits = model(tokens).logits
+        run.save_weights(model, tmp_path, max_file_size=200 * 10**6)
         return logits
 
     @torch.no_grad()
@@ -209,3 +207,21 @@ def test_distilgpt2_sharded_over_3_ranks_gives_the_logits_of_transformers_and_is
     torch.testing.assert_close(logits, om.launch(reference, 1) * 3, rtol=1e-6, atol=1e-5)
     for each in tmp_path.glob("*.safetensors"):
         each.unlink()
+
+
+def test_a_loras_adapters_are_saved_alone_and_no_config_misdescribes_it(tmp_path):
+    def main():
+        from peft import LoraConfig, get_peft_model
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        config = GPT2Config(vocab_size=5, n_embd=4, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+        first, second = (
+            get_peft_model(GPT2LMHeadModel(config), LoraConfig(fan_in_fan_out=True)) for _ in "12"
+        )
+        save_weights(world(), first, tmp_path / "full")
+        save_weights(world(), first, tmp_path / "lora.safetensors", trainable_only=True)
+        return weights(first), weights(second), weights(_loaded(second, tmp_path / "lora.safetensors"))
+
+    first, second, loaded = om.launch(main, 1)[0]
+    same(loaded, {key: (first if "lora" in key else second)[key] for key in first})
+    assert not (tmp_path / "full" / "config.json").exists()

@@ -190,11 +190,13 @@ def _select(world: World, model: nn.Module, trainable_only: bool) -> tuple[dict[
 
 def _config(model: nn.Module) -> str | None:
     """The config.json of a transformers model, without which `from_pretrained` cannot build it."""
-    config: Any = getattr(model, "config", None)
-    if not (hasattr(model, "save_pretrained") and hasattr(config, "to_json_string")):
+    inner: Any = next((each for each in model.modules() if hasattr(type(each), "save_pretrained")), None)
+    # Not for a PEFT model, which passes its base's config on but has other keys than that describes.
+    if not (hasattr(model, "config") and hasattr(type(inner), "config_class")):
         return None
-    fields = json.loads(config.to_json_string())
-    inner = next(module for module in model.modules() if hasattr(type(module), "save_pretrained"))
+    if not hasattr(inner.config, "to_json_string") or inner.config is not model.config:
+        return None
+    fields = json.loads(inner.config.to_json_string())
     fields["architectures"] = [type(inner).__name__.removeprefix("FSDP")]
     # `from_pretrained` casts to this, and the config's own may date from before a `model.to(dtype)`.
     for dtype in [parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()][:1]:
