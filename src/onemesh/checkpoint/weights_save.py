@@ -194,9 +194,10 @@ def _config(model: nn.Module) -> str | None:
     # Not for a PEFT model, which passes its base's config on but has other keys than that describes.
     if not (hasattr(model, "config") and hasattr(type(inner), "config_class")):
         return None
-    if not hasattr(inner.config, "to_json_string") or inner.config is not model.config:
+    config: Any = model.config
+    if not hasattr(config, "to_json_string"):
         return None
-    fields = json.loads(inner.config.to_json_string())
+    fields = json.loads(config.to_json_string())
     fields["architectures"] = [type(inner).__name__.removeprefix("FSDP")]
     # `from_pretrained` casts to this, and the config's own may date from before a `model.to(dtype)`.
     for dtype in [parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()][:1]:
