@@ -176,6 +176,9 @@ def optimizer_cases():
 
 @pytest.mark.parametrize(("name", "options"), list(optimizer_cases()))
 def test_optimizer_matches_the_cpu_and_resumes(name, options):
+    if name == "Adagrad" and options.get("fused") and torch.__version__ < "2.13":
+        pytest.skip("this torch fuses Adagrad on the CPU only")
+
     def compute(device):
         torch.manual_seed(0)
         model = nn.Embedding(3, 4, sparse=name == "SparseAdam").to(device)

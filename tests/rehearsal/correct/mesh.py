@@ -34,8 +34,9 @@ for work in dist.batch_isend_irecv(ring):
 assert received[0] == (rank - 1) % 4
 dist.all_to_all_single(received, mine)
 assert received.tolist() == [0, 1, 2, 3]
-dist.all_to_all(list(received.zero_().chunk(4)), list(mine.chunk(4)))
-assert received.tolist() == [0, 1, 2, 3]
+if torch.__version__ >= "2.13":  # gloo has no list form in 2.11
+    dist.all_to_all(list(received.zero_().chunk(4)), list(mine.chunk(4)))
+    assert received.tolist() == [0, 1, 2, 3]
 dist.reduce_scatter(received, [mine] * 4, dist.ReduceOp.AVG)
 assert received[0] == 1.5
 odd = dist.new_group([1, 3])

@@ -52,10 +52,10 @@ def _beneath(function: Any, tensor: torch.Tensor) -> Any:
 
 def install(patches: Patches) -> None:
     """Keep the mode on in backward, and put each gradient where its tensor is."""
-    apply = vars(torch.autograd.Function)["apply"].__func__
+    apply = vars(torch.autograd.Function)["apply"]
 
     def apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = apply(cls, *args, **kwargs)
+        result = apply.__get__(None, cls)(*args, **kwargs)
         outputs = result if isinstance(result, tuple) else (result,)
         with unseen():
             nodes = (output.grad_fn for output in outputs if isinstance(output, torch.Tensor))
