@@ -6,6 +6,7 @@ A benchmark is a script with `measure() -> list[Result]` that ends in `harness.m
 import argparse
 import dataclasses
 import json
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -28,7 +29,8 @@ class Result:
 
     @property
     def ratios(self) -> list[float]:
-        return [ours / theirs for ours, theirs in zip(self.ours, self.theirs, strict=True)]
+        pairs = zip(self.ours, self.theirs, strict=True)
+        return [ours / theirs if theirs else math.inf if ours else 1.0 for ours, theirs in pairs]
 
     @property
     def ratio(self) -> float:
@@ -67,6 +69,8 @@ def interleave(
 
 def _amount(samples: list[float], unit: str) -> str:
     value = statistics.median(samples)
+    if unit == "distance":
+        return f"{value:.0e}"
     if unit == "s" and value < 1:
         value, unit = value * 1000, "ms"
     return f"{value:.0f} {unit}".strip() if value >= 100 else f"{value:.3g} {unit}".strip()
