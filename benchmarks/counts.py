@@ -45,9 +45,13 @@ def measure():
     results = []
     for name, workload in (("MLP", workloads.mlp), ("10M transformer", workloads.transformer)):
         with om.testing.virtual_gpus(2):
-            ours, theirs = (om.launch(count, 2, runtime, workload)[0] for runtime in (peers.onemesh, peers.ddp))
+            ours, theirs = (
+                om.launch(count, 2, runtime, workload)[0] for runtime in (peers.onemesh, peers.ddp)
+            )
         for what, mine, other in zip(("Collectives", "Host reads"), ours, theirs, strict=True):
-            results.append(harness.Result(f"{what} per step, {name}, token mean", "DDP", [mine], [other], 1.0, ""))
+            results.append(
+                harness.Result(f"{what} per step, {name}, token mean", "DDP", [mine], [other], 1.0, "")
+            )
     return results
 
 

@@ -9,7 +9,13 @@ from torch.utils.data import TensorDataset
 
 import onemesh as om
 
-CASES = ["96 rows, plain mean", "101 rows, so a short last batch", "Token mean, ragged labels", "Dropout", "BatchNorm"]
+CASES = [
+    "96 rows, plain mean",
+    "101 rows, so a short last batch",
+    "Token mean, ragged labels",
+    "Dropout",
+    "BatchNorm",
+]
 RUNTIMES = [peers.onemesh, peers.ddp, peers.accelerate, peers.fabric]
 
 

@@ -28,7 +28,9 @@ def train(runtime):
         peak = torch.cuda.max_memory_allocated() if peers.on_gpus() else peak_resident() - before
         tensors = [t for p in trainer.model.parameters() for t in (p, p.grad, *opt.state[p].values())]
         storages = [(t.to_local() if hasattr(t, "to_local") else t).untyped_storage() for t in tensors]
-        return peak / 2**20, sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()) / 2**20
+        return peak / 2**20, sum(
+            {storage.data_ptr(): storage.nbytes() for storage in storages}.values()
+        ) / 2**20
 
 
 def largest(runtime, ranks):

@@ -88,7 +88,9 @@ def plain(model, dataset, batch_size):
 @contextlib.contextmanager
 def ddp(model, dataset, batch_size):
     device = join()
-    yield Trainer(DistributedDataParallel(model.to(device)), own_rows(dataset, batch_size, device), plain_backward)
+    yield Trainer(
+        DistributedDataParallel(model.to(device)), own_rows(dataset, batch_size, device), plain_backward
+    )
 
 
 @contextlib.contextmanager
@@ -105,7 +107,9 @@ def accelerate(model, dataset, batch_size):
     from accelerate import Accelerator, DataLoaderConfiguration
 
     join()
-    accelerator = Accelerator(cpu=not on_gpus(), dataloader_config=DataLoaderConfiguration(split_batches=True))
+    accelerator = Accelerator(
+        cpu=not on_gpus(), dataloader_config=DataLoaderConfiguration(split_batches=True)
+    )
     model, loader = accelerator.prepare(model, DataLoader(dataset, batch_size))
     yield Trainer(model, loader, lambda loss, items: accelerator.backward(loss))
 

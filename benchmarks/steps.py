@@ -60,7 +60,9 @@ def dropout():
         with om.Run(device="cpu") as run:
             run.split(x)
             seconds["ours"] += harness.interleave({"": lambda: F.dropout(x, 0.1)}, rounds=1, repeat=5)[""]
-    return harness.Result("Keyed dropout, 2M elements, CPU", "F.dropout", seconds["ours"], seconds["theirs"], 1.0)
+    return harness.Result(
+        "Keyed dropout, 2M elements, CPU", "F.dropout", seconds["ours"], seconds["theirs"], 1.0
+    )
 
 
 def measure():
@@ -70,7 +72,9 @@ def measure():
         *compare("Step, MLP, 2 ranks", 2, peers.onemesh, {peers.ddp: 0.95, **others}, *small),
         *compare("Step with loader, MLP, 2 ranks", 2, peers.onemesh, {peers.ddp: None}, *small, True),
         *compare("Step, 10M transformer, 2 ranks", 2, peers.onemesh, {peers.ddp: 1.0, **others}, *large),
-        *compare("Step, GPT-2 with dropout, 2 ranks", 2, peers.onemesh, {peers.ddp: 1.05}, workloads.gpt2, 4, 4),
+        *compare(
+            "Step, GPT-2 with dropout, 2 ranks", 2, peers.onemesh, {peers.ddp: 1.05}, workloads.gpt2, 4, 4
+        ),
         *compare("Step, sharded transformer, 2 ranks", 2, peers.onemesh_sharded, {peers.fsdp2: 1.05}, *large),
         *compare("Step, MLP, 1 rank", 1, peers.onemesh, {peers.plain: 1.05}, *small),
         *compare("Step, 10M transformer, 1 rank", 1, peers.onemesh, {peers.plain: 1.05}, *large),

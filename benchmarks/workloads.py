@@ -17,7 +17,8 @@ class Transformer(nn.Module):
         super().__init__()
         self.embed, self.head = nn.Embedding(words, width), nn.Linear(width, words)
         self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(width, 8, 4 * width, dropout=0.0, batch_first=True) for _ in range(depth)
+            nn.TransformerEncoderLayer(width, 8, 4 * width, dropout=0.0, batch_first=True)
+            for _ in range(depth)
         )
 
     def forward(self, ids):
@@ -41,7 +42,11 @@ def gpt2():
     from transformers import GPT2Config, GPT2LMHeadModel
 
     sizes = {"vocab_size": 1000, "n_positions": 128, "n_embd": 256, "n_layer": 4, "n_head": 4}
-    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False)), tokens(128), 4
+    return (
+        GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False)),
+        tokens(128),
+        4,
+    )
 
 
 def step(trainer, opt, x, y, weight=None):

@@ -21,7 +21,9 @@ import onemesh as om
 parser = argparse.ArgumentParser()
 parser.add_argument("--epochs", type=int, default=8)
 parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--float64", action="store_true", help="compute in float64, to see how equal the weights are")
+parser.add_argument(
+    "--float64", action="store_true", help="compute in float64, to see how equal the weights are"
+)
 parser.add_argument("--save", metavar="FILE", help="write the weights to this safetensors file")
 args = parser.parse_args()
 if args.float64:

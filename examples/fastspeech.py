@@ -67,7 +67,9 @@ for epoch in data.epochs(args.epochs):
         mel, log_durations, frames = model(phonemes, durations)
         spoken, real = om.make_non_pad_mask(frames), phonemes != 0
         mel_loss = run.sum((mel - target).abs().mean(2)[spoken].sum()) / run.sum(frames.sum())
-        duration_loss = run.mean((log_durations[real] - durations[real].log()).square().mean(), weight=real.sum())
+        duration_loss = run.mean(
+            (log_durations[real] - durations[real].log()).square().mean(), weight=real.sum()
+        )
         opt.zero_grad()
         run.backward(mel_loss + 0.5 * duration_loss)
         opt.step()

@@ -36,7 +36,9 @@ with run.main_first():  # rank 0 downloads, the others then read its cache
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_cache=False)
 
 paragraphs = [text.strip() for text in args.text.read_text(encoding="utf-8").split("\n\n") if text.strip()]
-tokens = [torch.tensor([*tokenizer.encode(text, verbose=False), tokenizer.eos_token_id]) for text in paragraphs]
+tokens = [
+    torch.tensor([*tokenizer.encode(text, verbose=False), tokenizer.eos_token_id]) for text in paragraphs
+]
 rows = [row for paragraph in tokens for row in paragraph.split(args.length) if len(row) > 1]
 om.enforce_ge(len(rows), 10, f"{args.text} has too few paragraphs")
 
@@ -66,7 +68,9 @@ opt = torch.optim.AdamW(model.parameters(), lr=1e-4)
 schedule = torch.optim.lr_scheduler.LinearLR(opt, 1.0, 0.1, total_iters=args.steps)
 ema = om.EMA(model, decay=0.99, warmup=True)
 held_out = run.loader(rows[::10], args.microbatch, collate_fn=collate)
-data = run.loader([r for n, r in enumerate(rows) if n % 10], args.batch_size, shuffle=True, collate_fn=collate)
+data = run.loader(
+    [r for n, r in enumerate(rows) if n % 10], args.batch_size, shuffle=True, collate_fn=collate
+)
 state = {"model": model, "opt": opt, "schedule": schedule, "ema": ema, "data": data}
 if not run.resume(args.out / "checkpoints", state):
     run.print(f"held-out perplexity before: {perplexity():.3f}")

@@ -1,6 +1,8 @@
 """The errors that onemesh raises, and checks that raise them for users."""
 
 import functools
+import math
+import numbers
 import operator
 import os
 import sys
@@ -149,6 +151,14 @@ class ExactnessWarning(UserWarning):
 
 class CheckpointWarning(UserWarning):
     """A checkpoint was passed over, or does not hold quite what the script may expect."""
+
+
+def require_integer(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    """`value` as an int, if it is an integer of any type in that range."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        kind = "a positive integer" if least == 1 else f"an integer from {least} to {most}"
+        raise InvalidArgumentError(f"{name} must be {kind}, not {value!r}")
+    return int(value)
 
 
 def enforce(condition: object, message: str = "a check failed", error: type[Exception] = Error) -> None:

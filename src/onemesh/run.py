@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import functools
-import numbers
 import os
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager
@@ -21,7 +20,7 @@ from onemesh.collectives import blocks, gather, reduce, weights
 from onemesh.data import arguments, split
 from onemesh.data.loader import Loader
 from onemesh.devices import Device, Precision
-from onemesh.errors import InvalidArgumentError, by_rank
+from onemesh.errors import InvalidArgumentError, by_rank, require_integer
 from onemesh.exact import optimizers, replicas
 from onemesh.exact.backward import Backward
 from onemesh.exact.batch_norm import BatchNorm
@@ -78,19 +77,18 @@ class Run:
     ) -> None:
         global _current
         precision = Precision(precision)
-        if not isinstance(seed, numbers.Integral) or not 0 <= seed < 2**64:
-            raise InvalidArgumentError(f"seed must be an integer from 0 to 2**64 - 1, not {seed!r}")
-        if not isinstance(timeout, numbers.Real) or not timeout > 0:
+        seed = require_integer("seed", seed, 0, 2**64 - 1)
+        if not isinstance(timeout, int | float) or not timeout > 0:
             raise InvalidArgumentError(f"timeout must be a positive number of seconds, not {timeout!r}")
         chosen = devices.choose(device)
         if _current is not None:
             _current.close()
         world = join(chosen.device, chosen.dist_backend, timeout)
-        settings = {"seed": int(seed), "precision": precision.value, "exact": bool(exact)}
+        settings = {"seed": seed, "precision": precision.value, "exact": bool(exact)}
         _require_same(world.exchange(settings, "Run"))
         torch.manual_seed(seed)
-        generators.seed_host(int(seed))
-        self._state = step = Step(world, chosen, precision, int(seed), bool(exact))
+        generators.seed_host(seed)
+        self._state = step = Step(world, chosen, precision, seed, bool(exact))
         self._later = weights.Later()
         self._backward = Backward(step, self._later, self._after_backward)
         self._models = self._backward.models
@@ -220,8 +218,7 @@ class Run:
         """
         step = self._step
         step.forbid_in_part("run.microbatches")
-        if not isinstance(size, numbers.Integral) or size < 1:
-            raise InvalidArgumentError(f"the size of a microbatch must be a positive integer, not {size!r}")
+        size = require_integer("the size of a microbatch", size, 1)
         even = any(placed.shards for placed in self._models.placed)
         return split.microbatches(step, batch, size, even, self._backward.abandon)
 

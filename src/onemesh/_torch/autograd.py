@@ -7,7 +7,7 @@ import torch
 
 def clock() -> int:
     """The number that this thread's next autograd node will get."""
-    return int(torch.autograd._get_sequence_nr())
+    return int(torch._C._autograd._get_sequence_nr())
 
 
 def birth(node: Any) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import torch
+from torch._compile import _disable_dynamo
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -12,7 +13,7 @@ T = TypeVar("T")
 
 def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
     """`torch.compiler.disable`, without its second of imports in a script that compiles nothing."""
-    disabled = torch._disable_dynamo(lambda *args, **kwargs: function(*args, **kwargs))
+    disabled = _disable_dynamo(lambda *args, **kwargs: function(*args, **kwargs))
 
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         if torch.compiler.is_compiling() or "torch._dynamo" in sys.modules:

@@ -47,6 +47,8 @@ def kernels(replacements: dict[str, Replacement], backends: list[str]) -> Iterat
             warnings.simplefilter("ignore")  # that a kernel is being overridden
             for backend in backends:
                 for name, replacement in replacements.items():
+                    if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", backend):
+                        continue  # this build of torch has nothing to replace
                     kernel = _kernel(torch.library.get_kernel(operator(name), backend), replacement)
                     library.impl(
                         name, compiler.uncompiled(kernel), backend, with_keyset=True, allow_override=True
@@ -69,7 +71,7 @@ def dtensor_operators(names: list[str], replacement: Replacement) -> Iterator[No
     from torch.distributed.tensor import DTensor
 
     handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
-    before = {op: handlers.get(op) for op in map(operator, names)}
+    before: dict[Any, Any] = {op: handlers.get(op) for op in map(operator, names)}
 
     def handle(op: Any, args: Any, kwargs: Any) -> Any:
         result = replacement(op, *args, **kwargs)

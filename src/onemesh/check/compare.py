@@ -91,4 +91,6 @@ def _alignments(mine: Piece, theirs: list[Piece]) -> Iterator[tuple[torch.Tensor
 
 
 def _by_row(piece: Piece, dim: int) -> torch.Tensor:
-    return piece.values.movedim(dim, 0).unflatten(0, (piece.rows, piece.values.shape[dim] // piece.rows))
+    return torch.unflatten(
+        piece.values.movedim(dim, 0), 0, (piece.rows, piece.values.shape[dim] // piece.rows)
+    )

@@ -85,7 +85,8 @@ class Observer:
             return
         expected = self._tape.value(name)
         if expected is not None:
-            error = compare.distance(*(torch.tensor(x, dtype=torch.float64) for x in (value, expected)))
+            mine, theirs = (torch.tensor(x, dtype=torch.float64, device="cpu") for x in (value, expected))
+            error = compare.distance(mine, theirs)
             self._find(kind, name, what, error, found=value, expected=expected, **facts)
 
     def placed(self, step: Step, model: nn.Module) -> None:
@@ -110,15 +111,15 @@ class Observer:
             return
         total = self._tape.value(call)
         for name, parameter in reversed(named) if total is not None else ():
-            pieces, gradient = self._tape.pieces(call + name), parameter.grad
-            if not pieces or gradient is None:
-                error = 0.0 if not pieces and gradient is None else math.inf
+            pieces, found = self._tape.pieces(call + name), parameter.grad
+            if not pieces or found is None:
+                error = 0.0 if not pieces and found is None else math.inf
             else:
                 expected = _my_part(pieces[0].values, parameter)
-                mine = gradient.to_dense() if gradient.is_sparse else replicas.local(gradient)
+                mine = found.to_dense() if found.is_sparse else replicas.local(found)
                 # A gradient that is zero in theory, as that of a bias before a norm, is all rounding.
                 error = compare.distance(mine, expected, max(compare.norm(pieces[0].values), total / 100))
-                if mine.shape == expected.shape and not gradient.is_sparse:
+                if mine.shape == expected.shape and not found.is_sparse:
                     mine.copy_(expected)
             self._find("gradient", call + name, f"the gradient of {name}", error)
 

@@ -1,7 +1,6 @@
 """Make a source of batches from the arguments of `run.loader`."""
 
 import inspect
-import numbers
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +17,7 @@ from torch.utils.data import (
 )
 
 from onemesh.data.sources import Indexed, Stream
-from onemesh.errors import InvalidArgumentError
+from onemesh.errors import InvalidArgumentError, require_integer
 
 _ARGUMENTS = list(inspect.signature(DataLoader.__init__).parameters)[2:]
 _FOR_WORKERS = (
@@ -55,8 +54,8 @@ def plan(dataset: Any, batch_size: int | None, shuffle: bool, given: dict[str, A
         changed = {k: v for k, v in given.items() if (k, v) not in (("batch_size", 1), ("shuffle", False))}
         dataset, given = dataset.dataset, {**_settings(dataset), **changed}
     size, sampler, batch_sampler = given["batch_size"], given.get("sampler"), given.get("batch_sampler")
+    size = None if size is None else require_integer("batch_size", size, 1)
     _check(size, given["shuffle"], sampler, batch_sampler)
-    size = None if size is None else int(size)
     options = {name: given[name] for name in _FOR_WORKERS if given.get(name) is not None}
     drop_last = bool(given.get("drop_last"))
     collate = given.get("collate_fn") or (default_convert if size is None else default_collate)
@@ -98,12 +97,6 @@ def _settings(loader: DataLoader[Any]) -> dict[str, Any]:
 
 
 def _check(size: Any, shuffle: bool, sampler: Any, batch_sampler: Any) -> None:
-    if size is not None and (
-        isinstance(size, bool) or not isinstance(size, numbers.Integral) or int(size) < 1
-    ):
-        raise InvalidArgumentError(
-            f"batch_size must be a positive integer, not {size!r}", hint="it counts the rows over all ranks"
-        )
     inner = batch_sampler.sampler if isinstance(batch_sampler, BatchSampler) else batch_sampler
     if isinstance(sampler, DistributedSampler) or isinstance(inner, DistributedSampler):
         raise InvalidArgumentError(

@@ -44,7 +44,7 @@ class Backward:
         """Whether some microbatches of a batch have had their backward, and some have not."""
         return self._gradients is not None
 
-    def __call__(self, loss: Any, weight: Any, inputs: Any, retain_graph: bool) -> torch.Tensor:
+    def __call__(self, loss: torch.Tensor, weight: Any, inputs: Any, retain_graph: bool) -> torch.Tensor:
         step, part = self._step, self._step.part
         _require_scalar(loss)
         given = None if weight is None else weights.read(weight, self._later)

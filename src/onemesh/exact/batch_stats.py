@@ -101,7 +101,7 @@ class _Normalize(torch.autograd.Function):
 
         def over_ranks(local: torch.Tensor) -> torch.Tensor:
             summed: torch.Tensor = _Total.apply(local if ctx.counts else local * 0, ctx.total)
-            return summed / count
+            return torch.div(summed, count)
 
         if torch.is_grad_enabled():  # a gradient penalty differentiates the statistics too
             mean = over_ranks(x.sum(dims))

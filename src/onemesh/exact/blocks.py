@@ -63,4 +63,5 @@ def _of_classes(root: nn.Module, classes: Any) -> dict[str, nn.Module]:
                 f"shard names {kind.__name__}, but this {type(root).__name__} has no such block with weights",
                 hint=f"use shard=True, or some of: {', '.join(present)}",
             )
-    return {name: module for name, module in members.items() if isinstance(module, tuple(classes))}
+    kinds: Any = tuple(classes)
+    return {name: module for name, module in members.items() if isinstance(module, kinds)}

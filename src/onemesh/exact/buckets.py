@@ -25,7 +25,7 @@ def plan(entries: Sequence[tuple[int, int, torch.dtype]], limit: int = BUCKET_BY
     closed: list[Bucket] = []
     filling: dict[torch.dtype, tuple[Bucket, int]] = {}
     for place, size, dtype in reversed(entries):
-        bucket, taken = filling.pop(dtype, None) or (Bucket([], [], dtype), 0)
+        bucket, taken = filling.pop(dtype, (Bucket([], [], dtype), 0))
         bucket.members.append(place)
         bucket.sizes.append(size)
         if (taken + size) * dtype.itemsize >= limit:

@@ -34,7 +34,7 @@ def _hashes(seed: int, shape: Sequence[int], offsets: Offsets) -> NDArray[np.int
     x = np.concatenate(streams) * np.uint64(_GOLDEN)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(_MULTIPLIERS[0])
     x = (x ^ (x >> np.uint64(27))) * np.uint64(_MULTIPLIERS[1])
-    return (x ^ (x >> np.uint64(31))).view(np.int64)
+    return np.asarray(x ^ (x >> np.uint64(31))).view(np.int64)
 
 
 def _halves(words: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,0 +1,60 @@
+"""The private parts of torch that exactness stands on. FSDP2's are covered by the tests of sharding."""
+
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from onemesh._torch import autograd, compiler, frames, patches
+from onemesh.exact import samplers
+
+
+def test_the_clock_dates_autograd_nodes():
+    x = torch.ones(1, requires_grad=True)
+    before = autograd.clock()
+    assert (autograd.birth((x * 2).grad_fn), autograd.clock()) == (before, before + 1)
+
+
+def test_backward_is_told_from_forward():
+    x, seen = torch.ones(1, requires_grad=True), [autograd.in_backward()]
+    x.register_hook(lambda _: seen.append(autograd.in_backward()))
+    x.sum().backward()
+    assert seen == [False, True]
+
+
+@pytest.mark.parametrize("name", [*samplers.SAMPLERS, *samplers.COMPOSITES, "randperm.generator_out"])
+def test_each_random_operator_has_a_kernel_to_replace(name):
+    assert torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "CPU")
+
+
+def test_a_replaced_kernel_is_reached_from_cpp_and_put_back():
+    roles = []
+
+    def all_ones(original, x, *args):
+        frame = sys._getframe()
+        while frame := frame.f_back:
+            roles.append(frames.role(frame.f_code))
+        return original(x, 1.0)
+
+    with patches.kernels({"bernoulli_.float": all_ones}, ["CPU"]):
+        assert torch.nn.Dropout()(torch.ones(64)).min() == 2
+    assert F.dropout(torch.ones(64)).min() == 0
+    assert [role for role in roles if role] == [frames.Role.DROPOUT, frames.Role.MODULE]
+
+
+def test_a_patched_function_that_was_imported_meanwhile_goes_back_to_normal():
+    with patches.function(F, "relu", lambda original, x: original(-x)):
+        relu = F.relu
+        assert relu(torch.tensor(-1)) == 1
+    assert (relu(torch.tensor(-1)), F.relu is relu) == (0, False)
+
+
+def test_an_uncompiled_function_runs_as_python_inside_a_compiled_one():
+    inner = compiler.uncompiled(lambda x: x + torch.compiler.is_compiling())
+    assert (
+        torch.compile(lambda x: inner(x) + torch.compiler.is_compiling(), backend="eager")(torch.zeros(()))
+        == 1
+    )
+    module = torch.nn.ReLU()
+    assert compiler.unwrap(torch.compile(module)) is module

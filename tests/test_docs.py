@@ -1,0 +1,69 @@
+"""The code in the manual runs.
+
+A `python` block is a whole script, run on two ranks, or on as many as `<!-- ranks: N -->` above it says.
+A `diff` block that imports torch is two scripts, which must print the same.
+"""
+
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+from jobs import Job
+
+import onemesh as om
+
+ROOT = Path(__file__).parent.parent
+BLOCK = re.compile(r"^(?:<!-- ranks: (\d+) -->\n)? *```(python|diff)\n(.*?)^ *```", re.M | re.S)
+
+
+def blocks(language):
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+        text = page.read_text()
+        for match in BLOCK.finditer(text):
+            if match[2] == language and (language == "python" or "import torch," in match[3]):
+                name = f"{page.name}:{text[: match.start()].count(chr(10)) + 1}"
+                yield pytest.param(match[3], match[1] and int(match[1]), id=name)
+
+
+def output(folder, code, ranks):
+    (folder / "train.py").write_text(textwrap.dedent(code))
+    with Job(folder, "run", "-n", ranks, "--devices", "cpu", "train.py") as job:
+        assert job.wait().code == 0, job.err
+    assert "ExactnessWarning" not in job.err
+    return job.out
+
+
+def side(diff, mark):
+    return "\n".join(line[1:] for line in diff.splitlines() if line[:1] in ("", " ", mark))
+
+
+@pytest.mark.parametrize(("code", "ranks"), list(blocks("python")))
+def test_a_script_runs(tmp_path, code, ranks):
+    output(tmp_path, code, ranks or 2)
+
+
+@pytest.mark.parametrize(
+    ("diff", "ranks"), [one for one in blocks("diff") if one.id.startswith("porting.md")]
+)
+def test_a_ported_script_prints_what_the_original_did(tmp_path, diff, ranks):
+    before, after = output(tmp_path, side(diff, "-"), ranks or 1), output(tmp_path, side(diff, "+"), 3)
+    assert set(re.findall(r"-?\d\.\d{5}", after)) == {before.strip()}
+
+
+def test_porting_from_one_gpu_changes_at_most_six_lines():
+    diff = next(one.values[0] for one in blocks("diff") if one.id.startswith("porting.md"))
+    hunks = re.findall(r"(?:^[-+].*\n)+", diff, re.M)
+    assert 0 < sum(max(len(re.findall(f"^[{mark}]", hunk, re.M)) for mark in "-+") for hunk in hunks) <= 6
+
+
+def test_the_reference_has_every_public_name():
+    listed = set(re.findall(r"^::: onemesh\.(\w+)", (ROOT / "docs/reference.md").read_text(), re.M))
+    errors = {name for name in om.__all__ if hasattr(om.errors, name)}
+    assert set(om.__all__) - listed - errors <= {"to_consistent"}
+
+
+def test_the_architecture_page_shows_the_real_layout():
+    page = (ROOT / "docs/architecture.md").read_text()
+    real = {path.name for path in (ROOT / "src/onemesh").iterdir() if not path.name.startswith(("__", "py."))}
+    assert {name.rstrip("/") for name in re.findall(r"^\| `([\w.]+/?)` \|", page, re.M)} == real
