@@ -25,6 +25,7 @@ class HostReads(TorchFunctionMode):
 
 def count(runtime, workload):
     peers.GPUS = torch.cuda.device_count()
+    torch.manual_seed(0)
     with runtime(*workload()) as trainer:
         opt, batches = torch.optim.SGD(trainer.model.parameters()), iter(trainer.loader)
 

@@ -21,6 +21,7 @@ def train(runtime):
     with open("/proc/self/clear_refs", "w") as marks:
         marks.write("5")  # forget the peak so far
     before = psutil.Process().memory_info().rss
+    torch.manual_seed(0)
     with runtime(*workloads.transformer()) as trainer:
         opt = torch.optim.AdamW(trainer.model.parameters())
         for _, batch in zip(range(5), trainer.loader, strict=False):
