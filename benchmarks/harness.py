@@ -67,7 +67,7 @@ def interleave(
     return seconds
 
 
-def _amount(samples: list[float], unit: str) -> str:
+def amount(samples: list[float], unit: str) -> str:
     value = statistics.median(samples)
     if unit == "distance":
         return f"{value:.0e}"
@@ -86,7 +86,7 @@ def table(results: list[Result]) -> str:
             ratio += f" ({low:.2f} to {high:.2f})"
         verdict = "met" if result.met else "**missed**"
         target = "" if result.target is None else f"{result.target:.2f}, {verdict}"
-        ours, theirs = _amount(result.ours, result.unit), _amount(result.theirs, result.unit)
+        ours, theirs = amount(result.ours, result.unit), amount(result.theirs, result.unit)
         lines.append(f"| {result.name} | {ours} | {result.peer}: {theirs} | {ratio} | {target} |")
     return "\n".join(lines)
 
