@@ -52,19 +52,23 @@ def connected_mesh(device_type: str, ranks: list[Any], backend: str) -> DeviceMe
 
 def ask_rule(
     op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[list[Placements], list[Placements | None], bool] | None:
+) -> tuple[list[Placements], list[Placements | None]] | None:
     """DTensor's rule for a call whose tensors are given as specs, or None if it has none that applies.
 
     Returns:
-        The placements that each tensor among `args` must have; those of each result; and whether DTensor
-        would also rewrite other arguments, such as a size.
+        The placements that each tensor among `args` must have, and those of each result.
     """
     rules = DTensor._op_dispatcher.sharding_propagator
     single_dim = getattr(rules, "op_to_schema_info_for_single_dim_strategy", {})
     info = rules.op_to_schema_info.get(op) or single_dim.get(op)
+    known = op in rules.op_strategy_funcs or op in getattr(rules, "op_single_dim_strategy_funcs", ())
+    if not known and sum(leaf.mesh.ndim for leaf in _pytree.tree_leaves(args) if _is_spec(leaf)) > 3:
+        return None  # it would derive a rule by trying every combination of placements, which takes minutes
     try:
         answer = rules.propagate_op_sharding_non_cached(OpSchema(op, args, kwargs, schema_info=info))
     except Exception:  # rules refuse a case with errors of every kind, assertions included
+        return None
+    if answer.use_val_from_redistribute_schema:  # it rewrites other arguments too, for the rank that asks
         return None
     wanted = answer.redistribute_schema if answer.needs_redistribute else None
     inputs = [leaf for leaf in _pytree.tree_leaves(wanted.args_schema if wanted else args) if _is_spec(leaf)]
@@ -77,7 +81,6 @@ def ask_rule(
     return (
         [each.placements for each in inputs],
         [None if each is None else each.placements for each in outputs],
-        answer.use_val_from_redistribute_schema,
     )
 
 

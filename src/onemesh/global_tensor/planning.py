@@ -21,8 +21,7 @@ Sbps = tuple[Sbp, ...]
 Choice = tuple[list[Sbps], list[Sbps | None]]
 
 # DTensor's rules may keep a partial sum only through these, which are linear beyond doubt.
-_LINEAR = {"mm", "bmm", "addmm", "t", "transpose", "permute", "unsqueeze", "select", "slice", "cat", "stack"}
-_LINEAR |= {"split", "split_with_sizes", "select_backward", "slice_backward"}
+_LINEAR = {"mm", "bmm", "addmm", "t", "transpose", "permute", "unsqueeze", "cat", "stack", "split"}
 _READS_VALUES = {"_local_scalar_dense", "equal", "allclose"}
 
 
@@ -151,6 +150,9 @@ def _cost(call: Call, operand: Operand, dim: int, option: Option) -> float:
 
 
 def _ask_dtensor(call: Call) -> Choice | None:
+    if call.name == "squeeze_copy":  # it would also drop a dim of which a rank happens to hold one index
+        return None
+
     def spec(operand: Operand) -> Any:
         layout = operand.layout
         keeps = call.name in _LINEAR and layout.dtype.is_floating_point
@@ -160,20 +162,24 @@ def _ask_dtensor(call: Call) -> Choice | None:
     answer = dtensor.ask_rule(call.op, tuple(args), kwargs)
     if answer is None or len(answer[0]) != len(call.operands) or len(answer[1]) != len(call.results):
         return None
-    if answer[2] and kernels.kernel_for(call.op) is None:
-        return None
     inputs: list[Any] = [tuple(map(from_dtensor, each)) for each in answer[0]]
     outputs: list[Any] = [each and tuple(map(from_dtensor, each)) for each in answer[1]]
-    for tensor, sbp in zip((*call.operands, *call.results), inputs + outputs, strict=True):
-        if tensor is not None and sbp and not _can_hold(tensor, sbp):
-            return None
-    return inputs, outputs
+    laid = zip((*call.operands, *call.results), inputs + outputs, strict=True)
+    return (inputs, outputs) if _is_sound([pair for pair in laid if pair[0] is not None and pair[1]]) else None
 
 
-def _can_hold(tensor: Any, sbp: Sequence[Sbp | None]) -> bool:
-    if partial_sum in sbp and not tensor.dtype.is_floating_point:
-        return False
-    return all(entry is not None and (entry.dim is None or 0 <= entry.dim < tensor.ndim) for entry in sbp)
+def _is_sound(laid: list[tuple[Any, Sequence[Sbp | None]]]) -> bool:
+    """Whether we can follow DTensor's answer. Some of its rules pair up pieces that do not correspond."""
+    sizes: dict[int, int] = {}
+    for tensor, sbp in laid:
+        for level, entry in enumerate(sbp):
+            if entry is None or (entry is partial_sum and not tensor.dtype.is_floating_point):
+                return False
+            if entry.dim is not None:
+                size = tensor.shape[entry.dim] if 0 <= entry.dim < tensor.ndim else None
+                if size is None or sizes.setdefault(level, size) != size:
+                    return False
+    return True
 
 
 def _is_idle(inputs: list[Layout], results: list[Layout], writes: bool) -> bool:

@@ -215,18 +215,25 @@ def _attention(call: Call) -> Iterator[Option]:
         yield Option(inputs, split(dim))
 
 
+def _selection(call: Call) -> Iterator[Option]:
+    """`slice`, `select`, `unbind` and their backwards, along every dim but the one that they cut."""
+    x, result = call.operands[0], call.results[0] if call.results else call.operands[0]
+    is_backward = call.name.endswith("backward")
+    whole, part = (result, x) if is_backward else (x, result)
+    cut = call["dim"] % whole.ndim
+    yield Option({x: partial_sum}, partial_sum)
+    for dim in range(whole.ndim):
+        if dim != cut or whole.shape == part.shape:
+            inner = split(dim - (dim > cut and part.ndim < whole.ndim))
+            yield Option({x: inner}, split(dim)) if is_backward else Option({x: split(dim)}, inner)
+
+
 def _along_dim(call: Call) -> Iterator[Option]:
-    """Operators that mix elements only along their `dim` argument."""
+    """Operators that mix elements only along their `dim` argument. `gather` lets the other sizes differ."""
     ndim = call.operands[0].ndim
     for dim in set(range(ndim)) - reduced_dims(call["dim"], ndim):
-        yield Option(dict.fromkeys(call.operands, split(dim)), split(dim))
-
-
-def _unbind(call: Call) -> Iterator[Option]:
-    x = call["self"]
-    yield Option({x: partial_sum}, partial_sum)
-    gone = call["dim"] % x.ndim
-    yield from (Option({x: split(dim)}, split(dim - (dim > gone))) for dim in range(x.ndim) if dim != gone)
+        if len({each.shape[dim : dim + 1] for each in call.operands}) == 1:
+            yield Option(dict.fromkeys(call.operands, split(dim)), split(dim))
 
 
 _RULES: dict[str, Rule] = {
@@ -248,8 +255,9 @@ _RULES: dict[str, Rule] = {
         _embedding_backward: "embedding_dense_backward",
         _attention: "_scaled_dot_product_flash_attention_for_cpu "
         "_scaled_dot_product_flash_attention_for_cpu_backward",
-        _unbind: "unbind",
-        _along_dim: "glu glu_backward _safe_softmax unsafe_split unsafe_split_with_sizes",
+        _selection: "slice select unbind slice_backward select_backward",
+        _along_dim: "glu glu_backward _safe_softmax unsafe_split unsafe_split_with_sizes "
+        "gather scatter scatter_add scatter_reduce",
     }.items()
     for name in names.split()
 }
