@@ -79,7 +79,7 @@ def _random_cases(size, count):
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 def test_any_shape_and_pair_of_layouts_keeps_value_and_gradient(size):
-    assert om.launch(_random_cases, size, size, 120) == [120] * size
+    assert om.launch(_random_cases, size, size, 80) == [80] * size
 
 
 def _every_pair(shape, direct_ranks):

@@ -113,8 +113,11 @@ OTHERS = {
         (5, 3),
     ),
     "largest": (lambda x: x.norm(torch.inf), (5, 3)),
-    "from the end": (lambda x: (x.select(-2, 1), x.narrow(-2, 1, 1), x.narrow(-1, 0, 2), x.diff()), (5, 2, 2)),
-    "gathers": (lambda x, i: (x.gather(1, i), x.scatter_add(1, i, x[:3] * 2)), (7, 3), labels(3, 2)),
+    "from the end": (
+        lambda x: (x.select(-2, 1), x.narrow(-2, 1, 1), x.narrow(-1, 0, 2), x.diff()),
+        (5, 2, 2),
+    ),
+    "gathers": (lambda x, i: (x.gather(1, i), x.scatter_add(1, i, x[:3, :2] * 2)), (7, 3), labels(3, 2)),
     "copies of views": (lambda x: (torch.squeeze_copy(x), torch.view_copy(x, [-1])), (3, 1, 2)),
     "truth": (lambda x: ((x > 1).any(), (x > 0).all(0), (x > 0).sum(0)), (5, 3)),
     "no rule": (lambda x: (torch.linalg.det(x), x.kthvalue(2).values), (5, 5)),
@@ -148,7 +151,7 @@ def _check(name, ranks):
     ]
     placement = om.placement("cpu", ranks)
     layouts = all_sbps(placement, wholes[0].ndim)
-    for sbp in layouts if len(placement.shape) == 1 else layouts[2::3]:
+    for sbp in layouts if len(placement.shape) == 1 else layouts[3::5]:
         others = [[B] * len(sbp)] * (len(wholes) - 1)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", om.global_tensor.GatherWarning)

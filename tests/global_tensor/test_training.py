@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from global_helpers import B, P, S, all_sbps, assert_value, collect, grids, lay_out, me, one_world
 from torch import nn
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.utils.checkpoint import checkpoint
 
 import onemesh as om
@@ -171,6 +172,28 @@ def a_compiled_model_gives_the_same_values():
 
 
 @case
+def cudnns_batch_norm_sees_the_whole_batch_too():
+    placement = om.placement("cpu")
+    wholes = [rows(5, 3, 2).requires_grad_(), rows(3).requires_grad_(), rows(3).requires_grad_()]
+    laid = [lay_out(whole, placement, S(0) if whole.ndim > 1 else B) for whole in wholes]
+    expected = F.batch_norm(wholes[0], None, None, *wholes[1:], training=True)
+    found = torch.cudnn_batch_norm(*laid, None, None, True, 0.1, 1e-5)[0]
+    for result in (expected, found):
+        result.sin().sum().backward()
+    for got, want in zip(
+        (found, *(x.grad for x in laid)), (expected, *(x.grad for x in wholes)), strict=True
+    ):
+        assert_value(got, want)
+
+
+@case
+def a_model_that_makes_local_tensors():
+    x = om.ones(5, 3, placement=om.placement("cpu"), sbp=S(0))
+    with implicit_replication():
+        assert_value(x * torch.arange(5.0).unsqueeze(1), torch.arange(5.0).unsqueeze(1).expand(5, 3))
+
+
+@case
 def the_factories():
     for sbp in (S(0), B, P):
         where = {"placement": om.placement("cpu", [2, 1]), "sbp": sbp}
@@ -187,9 +210,9 @@ def the_factories():
 WORLD = one_world(3, CASES)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_on_three_ranks(name):
-    WORLD(name)
+def test_modules_optimizers_and_factories_match_one_device():
+    for name in CASES:
+        WORLD(name)
 
 
 def _draws(placement, sbp):

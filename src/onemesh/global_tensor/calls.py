@@ -95,7 +95,7 @@ def substitute(
     """The arguments with each instance of `kind` replaced by the next of `values`."""
     supply = iter(values)
     filled = _fill(args, supply, kind)
-    return filled, dict(zip(kwargs, _fill(kwargs.values(), supply, kind), strict=True)) if kwargs else kwargs
+    return filled, dict(zip(kwargs, _fill(kwargs.values(), supply, kind), strict=True)) if kwargs else {}
 
 
 def _fill(args: Iterable[Any], supply: Iterator[Any], kind: type) -> list[Any]:

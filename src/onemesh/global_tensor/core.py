@@ -77,7 +77,7 @@ class GlobalTensor(DTensor):
         """The whole value as a local tensor; an empty one outside the placement."""
         return conversion.convert(self, self._layout.whole()).to_local(grad_placements=grad_placements)
 
-    def redistribute(  # type: ignore[override]
+    def redistribute(
         self, device_mesh: Any = None, placements: Any = None, *, forward_dtype: Any = None, **options: Any
     ) -> "GlobalTensor":
         """`to_global` in DTensor's words: within its mesh, only the members call. It always waits."""

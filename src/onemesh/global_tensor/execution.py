@@ -57,8 +57,8 @@ def run(op: Op, args: Sequence[Any], kwargs: dict[str, Any], by_rule: bool = Tru
         return _wrap_unplanned(result, plan.sources[0], changed)
     memory = _view_memory(op, plan, tensors[0], pieces[0]) if op.is_view else None
     if plan.form is None:
-        index = plan.returned[0]
-        return _wrap_result(op, result, plan.outputs[0], memory) if index is None else tensors[index]
+        same = plan.returned[0]
+        return _wrap_result(op, result, plan.outputs[0], memory) if same is None else tensors[same]
     results = [
         tensors[index] if index is not None else _wrap_result(op, piece, layout, memory)
         for piece, layout, index in zip(result, plan.outputs, plan.returned, strict=True)

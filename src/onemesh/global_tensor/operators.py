@@ -9,10 +9,11 @@ import torch
 
 from onemesh._torch import dtensor
 from onemesh._torch.dtensor import Op
-from onemesh.global_tensor import draws, execution, foreach, gradients, rules, views
+from onemesh.global_tensor import conversion, draws, execution, foreach, gradients, rules, views
 from onemesh.global_tensor.calls import base_name, by_name
 from onemesh.global_tensor.core import GlobalTensor, piece_of
 from onemesh.global_tensor.rules import MEAN, NO_REDUCTION, SUM
+from onemesh.global_tensor.sbp import summed
 
 aten = torch.ops.aten
 
@@ -74,7 +75,10 @@ def _norm(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             return x.abs().max().to(dtype)
         if 0 < order < math.inf:
             powers = x.to(torch.promote_types(dtype, torch.float32)).abs().pow_(order)
-            return powers.sum(sorted(reduced), named["keepdim"]).pow(1 / order).to(dtype)
+            total = powers.sum(sorted(reduced), named["keepdim"])
+            return (
+                conversion.convert(total, total._layout.converted(summed(total.sbp))).pow(1 / order).to(dtype)
+            )
     return execution.run(op, args, kwargs)
 
 

@@ -109,6 +109,8 @@ def _trace(call: Call) -> tuple[type | None, list[int | None]]:
         for each in call.operands
     }
     args, kwargs = call.with_values(metas.__getitem__)
+    args = [None if isinstance(arg, torch.Generator) else arg for arg in args]
+    kwargs.pop("generator", None)
     result = call.op(*args, **{**kwargs, **({"device": "meta"} if "device" in call.named else {})})
     form = list if isinstance(result, list) else tuple if isinstance(result, tuple) else None
     call.results = list(result) if form else [result]
@@ -165,7 +167,9 @@ def _ask_dtensor(call: Call) -> Choice | None:
     inputs: list[Any] = [tuple(map(from_dtensor, each)) for each in answer[0]]
     outputs: list[Any] = [each and tuple(map(from_dtensor, each)) for each in answer[1]]
     laid = zip((*call.operands, *call.results), inputs + outputs, strict=True)
-    return (inputs, outputs) if _is_sound([pair for pair in laid if pair[0] is not None and pair[1]]) else None
+    return (
+        (inputs, outputs) if _is_sound([pair for pair in laid if pair[0] is not None and pair[1]]) else None
+    )
 
 
 def _is_sound(laid: list[tuple[Any, Sequence[Sbp | None]]]) -> bool:

@@ -119,9 +119,7 @@ def as_strided(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if size == layout.shape and not named["storage_offset"] and _same_order(size, stride, layout.stride):
         return wrap(piece_of(x), layout_of(layout.mesh, layout.sbp, size, layout.dtype, stride), memory_of(x))
     absolute = named["storage_offset"] is not None and x._is_view()
-    if absolute or not _same_order(
-        layout.shape, layout.stride, dense_stride(layout.shape, layout.stride)
-    ):
+    if absolute or not _same_order(layout.shape, layout.stride, dense_stride(layout.shape, layout.stride)):
         raise UnimplementedError(
             "as_strided cannot work on a view of a global tensor", hint="clone the view first"
         )
