@@ -102,3 +102,14 @@ def test_architecture_trains_and_generates_as_on_the_cpu(name):
     assert rehearsed_losses == pytest.approx(losses, rel=1e-5)
     assert rehearsed_generated == generated
     assert gpus.usage == {None: [1]}
+
+
+def test_pretrained_model_spread_over_two_gpus(virtual_gpus, tmp_path):
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER)).eval()
+    model.save_pretrained(tmp_path)
+    places = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.layers.0": 0}
+    places |= {"model.layers.1": 1, "model.norm": 1, "lm_head": 1}
+    spread = hf.LlamaForCausalLM.from_pretrained(tmp_path, device_map=places)
+    assert spread.lm_head.weight.device == torch.device("cuda:1")
+    tokens = words()
+    torch.testing.assert_close(spread(tokens.cuda()).logits.cpu(), model(tokens).logits)

@@ -13,6 +13,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
@@ -217,9 +218,35 @@ def test_threads_have_the_gpus_and_start_on_the_first(virtual_gpus):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_torchscript_results_stay_on_the_gpu(virtual_gpus):
+def test_torchscript_results_stay_on_the_gpu(virtual_gpus, tmp_path):
     traced = torch.jit.trace(nn.Linear(2, 2).to(GPU), torch.ones(2, device=GPU))
     assert traced(torch.ones(2, device=GPU)).device == GPU
+    torch.jit.save(traced, tmp_path / "traced.pt")
+    assert torch.jit.load(tmp_path / "traced.pt", map_location=GPU).weight.device == GPU
+
+
+def test_export_and_the_profiler_stay_on_the_cpu(virtual_gpus, capfd):
+    model, x = nn.Linear(2, 2).to(GPU), torch.ones(2, device=GPU)
+    assert torch.equal(torch.export.export(model, (x,)).module()(x), model(x))
+    kinds = torch.profiler.ProfilerActivity
+    with torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA]) as profile:
+        model(x)
+    assert "aten::linear" in profile.key_averages().table(sort_by="cuda_time_total")
+    assert "CUDA event" not in capfd.readouterr().err
+
+
+def test_attention_runs_under_a_choice_of_cuda_kernel(virtual_gpus):
+    query = torch.randn(1, 1, 4, 8, device=GPU)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        assert nn.functional.scaled_dot_product_attention(query, query, query).device == GPU
+
+
+def test_activations_can_be_offloaded(virtual_gpus):
+    x = torch.ones(2, device=GPU, requires_grad=True)
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+        loss = (x * x).sum()
+    loss.backward()
+    assert torch.equal(x.grad, 2 * x)
 
 
 def test_safetensors_load_onto_the_device_asked_for(virtual_gpus, tmp_path):

@@ -43,6 +43,8 @@ def session(gpus: int, ledger: Ledger, *, inherited: bool = False) -> Iterator[N
         if not inherited:
             patches.put(os.environ, "CUDA_VISIBLE_DEVICES", None)  # it names real GPUs
             patches.put(os.environ, _VARIABLE, json.dumps({"gpus": gpus, "folder": ledger.folder}))
+            # On a GPU, from_pretrained would fetch compiled CUDA kernels in place of a model's own layers.
+            patches.put(os.environ, "USE_HUB_KERNELS", os.environ.get("USE_HUB_KERNELS", "NO"))
             paths = [_STARTUP, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
             patches.put(os.environ, "PYTHONPATH", os.pathsep.join(dict.fromkeys(paths)))
         patches.wrap(multiprocessing.process.BaseProcess, "run", run_process)

@@ -96,9 +96,14 @@ def judge(processes: list[Process], gpus: int, failure: str | None = None) -> Ve
     )
     notes = [f"{event['message']} ({event['where']})" for _, event in events if event["event"] == "note"]
     if failure is not None and not findings:  # the script ended itself, or was killed
-        findings = caught or [Finding("error", failure.partition("\n")[0].removeprefix("onemesh: "))]
-    elif not findings:
-        notes += [f"the script caught this at {fault.where}: {fault.message}" for fault in caught]
+        headline = failure.partition("\n")[0].removeprefix("onemesh: ")
+        findings = caught[-1:] if caught and "exited" in headline else [Finding("error", headline)]
+    raised = {(finding.kind, finding.where) for finding in findings}
+    notes += [
+        f"the script caught this at {fault.where}: {fault.message}"
+        for fault in caught
+        if (fault.kind, fault.where) not in raised
+    ]
     # A job that stopped early may not have reached its GPUs yet.
     findings += collisions(processes) + ([] if findings else idle(processes, gpus))
     return Verdict(gpus, processes, findings, list(dict.fromkeys(notes)))

@@ -9,7 +9,7 @@ from torch.utils import checkpoint
 
 from onemesh._torch.virtual.labels import HOST, Label, fill, label_of, unseen
 from onemesh._torch.virtual.machine import machine
-from onemesh._torch.virtual.mode import watching
+from onemesh._torch.virtual.mode import watched, watching
 from onemesh._torch.virtual.patches import Patches
 
 
@@ -50,6 +50,13 @@ def _beneath(function: Any, tensor: torch.Tensor) -> Any:
         return function(tensor)
 
 
+def _saved_tensor_hooks(original: Any, hooks: Any, pack_hook: Any, unpack_hook: Any) -> None:
+    """A hook that offloads activations is called from within an operator, beneath the mode."""
+    if getattr(pack_hook, "__module__", None) != checkpoint.__name__:
+        pack_hook = functools.partial(watched, pack_hook)
+    original(hooks, pack_hook, unpack_hook)
+
+
 def install(patches: Patches) -> None:
     """Keep the mode on in backward, and put each gradient where its tensor is."""
     apply = vars(torch.autograd.Function)["apply"]
@@ -68,5 +75,6 @@ def install(patches: Patches) -> None:
     # It compares devices as a hook saw them, which is beneath the mode in forward and above it here.
     checks = checkpoint._allowed_determinism_checks_to_fns
     patches.put(checks, "default", functools.partial(_beneath, checks["default"]))
+    patches.wrap(torch.autograd.graph.saved_tensors_hooks, "__init__", _saved_tensor_hooks)
     patches.wrap(BackwardCFunction, "apply", _backward_of_function)
     patches.wrap(torch.autograd, "_engine_run_backward", _run_engine)

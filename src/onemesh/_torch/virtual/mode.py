@@ -47,6 +47,13 @@ def _stack() -> list[Any]:
     return [torch._C._get_function_stack_at(index) for index in range(_modes_beneath())]
 
 
+def _set_stack(modes: list[Any]) -> None:
+    for _ in range(_modes_beneath()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
 @contextlib.contextmanager
 def watching() -> Iterator[None]:
     """Have the mode on in this thread, for Python code that torch calls from beneath it."""
@@ -58,11 +65,18 @@ def watching() -> Iterator[None]:
     try:
         yield
     finally:  # modes that were entered since, and never left, stay
-        others = [mode for mode in _stack() if mode is not mine]
-        for _ in range(_modes_beneath()):
-            torch._C._pop_torch_function_stack()
-        for mode in others:
-            torch._C._push_on_torch_function_stack(mode)
+        _set_stack([mode for mode in _stack() if mode is not mine])
+
+
+@contextlib.contextmanager
+def not_watching() -> Iterator[None]:
+    """Have the mode off in this thread, so that all tensors are the CPU's."""
+    before = _stack()
+    _set_stack([mode for mode in before if not isinstance(mode, VirtualMode)])
+    try:
+        yield
+    finally:
+        _set_stack(before)
 
 
 def watched(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -180,15 +194,6 @@ def _foreach(name: str, func: Any, args: Args, kwargs: Kwargs) -> Any:
     return result
 
 
-def _scripted(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """TorchScript runs in C++, unchecked."""
-    result = original(*args, **kwargs)
-    with unseen():
-        label = rules.any_gpu("", args, kwargs)
-        fill(result, label if label and label.place != HOST else None)
-    return result
-
-
 def _repr(func: Any, args: Args, kwargs: Kwargs) -> Any:
     tensor = args[0]
     if machine.place_of(tensor) == HOST or (func.__name__ == "__format__" and (args[1] or not tensor.dim())):
@@ -238,6 +243,4 @@ def label_existing_tensors() -> None:
 def install(patches: Patches) -> None:
     """Switch the mode on in this thread, and in each that starts from now on."""
     patches.wrap(threading.Thread, "_bootstrap_inner", watched)
-    patches.wrap(torch._C.ScriptFunction, "__call__", _scripted)
-    patches.wrap(torch._C.ScriptMethod, "__call__", _scripted)
     patches.enter_context(watching())

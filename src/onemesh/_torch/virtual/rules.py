@@ -147,7 +147,7 @@ _BY_NAME: dict[Rule, str] = {
     first: "copy_ fill_ fill view_as expand_as reshape_as resize_as_ resize_as set_ new new_tensor ctc_loss "
     "tensor_split pad_sequence pad interpolate split unflatten __deepcopy__ __contains__ module_load",
     any_gpu: "broadcast_tensors atleast_1d atleast_2d atleast_3d sparse_coo_tensor sparse_csr_tensor "
-    "sparse_csc_tensor sparse_compressed_tensor _sparse_coo_tensor_unsafe _make_subclass",
+    "sparse_csc_tensor sparse_compressed_tensor nested_tensor",
     normal: "normal",
     conversion: "tensor as_tensor asarray",
     indexed: "__getitem__ __setitem__ index_put index_put_",
@@ -173,12 +173,14 @@ def rule_for(name: str) -> Rule:
         return _RULES[name]
     if name.startswith("__"):
         return elementwise
+    if name.startswith("_"):  # torch's own helpers keep sizes and offsets on the CPU as they please
+        return any_gpu
     operators = overloads(name)
     if not operators:
         return same
     inputs = [[arg for arg in operator._schema.arguments if not arg.is_out] for operator in operators]
     if any(arg.name == "device" for args in inputs for arg in args):
-        return first if name.startswith(("new_", "_")) or name.endswith("_like") else factory
+        return first if name.startswith("new_") or name.endswith("_like") else factory
     signatures = [" ".join(str(arg.type) for arg in args) for args in inputs]
     if all(types.count("Tensor") < 2 and "List[Tensor" not in types for types in signatures):
         return unary

@@ -96,11 +96,6 @@ def _kernel_for(original: Any, operator: str, key: Any) -> Any:
     return original(operator, torch._C.DispatchKey.CPU if absent else key)
 
 
-def _compile(original: Any, *args: Any, **kwargs: Any) -> Any:
-    machine.tell_once("note", message="torch.compile was not rehearsed: the code ran uncompiled")
-    return original(*args, **kwargs)
-
-
 def _install_cuda(patches: Patches) -> None:
     functions = {
         "is_available": lambda: _device_count() > 0,
@@ -144,6 +139,7 @@ def _install_cuda(patches: Patches) -> None:
     patches.set(torch.cuda, _get_device_properties=_properties)
     patches.set(torch.cuda.nvtx, range_push=_nothing, range_pop=_nothing, mark=_nothing)
     patches.set(torch.cuda.nvtx, range_start=_answer(0), range_end=_nothing)
+    patches.set(torch.cuda.profiler, start=_nothing, stop=_nothing)
     patches.set(torch.cuda.nccl, version=_answer((2, 28, 9)), is_available=_answer(False))
     patches.set(torch._C, _cuda_setDevice=machine.select, _cuda_clearCublasWorkspaces=_nothing)
     patches.set(torch.version, cuda=torch.version.cuda or "12.8", hip=None)
@@ -179,8 +175,7 @@ def install(patches: Patches) -> None:
     # `is_acceptable` leads to cuDNN's own calls, such as the flattening of an LSTM's weights.
     patches.set(torch.backends.cudnn, is_available=_answer(True), version=_answer(91002))
     patches.set(torch.backends.cudnn, is_acceptable=_answer(False))
+    # A script may allow only fused attention kernels that the CPU lacks.
+    patches.set(torch._C, _set_sdp_use_math=_nothing)
     patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", _group_by_device)
     patches.wrap(torch._C, "_dispatch_get_computed_kernel_for_dispatch_key", _kernel_for)
-    # Compiled code would skip the mode, and generate kernels for a GPU that is not there.
-    patches.enter_context(torch.compiler.set_stance("force_eager"))
-    patches.wrap(torch, "compile", _compile)

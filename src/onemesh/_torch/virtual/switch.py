@@ -10,7 +10,7 @@ import torch._dynamo
 import torch.distributed.fsdp
 from torch.nn.parallel import _functions
 
-from onemesh._torch.virtual import backward, dtensor, groups, mode, peers, random, runtime, sources
+from onemesh._torch.virtual import backward, dtensor, groups, mode, peers, random, runtime, sources, tools
 from onemesh._torch.virtual.machine import Machine, Witness, machine
 from onemesh._torch.virtual.patches import Patches
 
@@ -23,7 +23,7 @@ def switched_on(count: int, witness: Witness) -> Iterator[None]:
     """
     with Patches() as patches:
         if not machine.count:
-            for part in (runtime, random, sources, backward, peers, groups, dtensor, mode):
+            for part in (runtime, random, sources, backward, peers, groups, dtensor, tools, mode):
                 part.install(patches)
         patches.set(machine, **vars(Machine(count, witness)))
         patches.set(torch.cuda, _initialized=False, default_generators=random.new_generators(count))
