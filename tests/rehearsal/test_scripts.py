@@ -211,7 +211,9 @@ def test_command_prints_the_finding_and_writes_json():
     assert written["usage"] == [{"rank": None, "gpus": [{"gpu": 0, "where": f"{script}:18"}]}]
 
 
-@pytest.mark.parametrize("options", [("--gpus", "0"), ("-n", "65"), ("--json", "absent/findings.json")])
+@pytest.mark.parametrize(
+    "options", [("--gpus", "0"), ("-n", "65"), ("--json", "absent/findings.json"), ("--json", "train.py")]
+)
 def test_command_refuses_bad_options_before_it_runs(options):
     Path("train.py").write_text("open('ran', 'w')")
     result = command(*options, "train.py")

@@ -12,6 +12,7 @@ from multiprocessing.reduction import ForkingPickler
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
@@ -114,6 +115,23 @@ def test_launched_ranks_are_watched_too(virtual_gpus):
     assert om.launch(lambda: str(torch.ones(1).cuda().device), 2) == ["cuda:0", "cuda:0"]
     assert gpus.usage == {0: [0], 1: [0]}
     assert [finding.kind for finding in gpus.findings] == ["shared-gpu", "idle-gpu"]
+
+
+def test_groups_refuse_what_their_back_end_does(virtual_gpus):
+    def refusals():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group("nccl")
+        host, tensor = dist.new_group(backend="gloo"), torch.ones(2, 2).cuda()
+        with pytest.raises(ValueError, match="Tensors must be contiguous"):
+            dist.all_reduce(tensor[:, 0])
+        with pytest.raises(RuntimeError, match="gloo cannot send a CUDA tensor"):
+            dist.send(tensor, 1 - dist.get_rank(), host)
+        with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
+            nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+        dist.all_reduce(tensor, group=host)
+        return tensor.sum().item()
+
+    assert om.launch(refusals, 2) == [8, 8]
 
 
 def test_queries(virtual_gpus):

@@ -1,8 +1,9 @@
 """`onemesh rehearse`."""
 
 import json
+import os
 import sys
-from typing import TextIO
+from pathlib import Path
 
 import click
 
@@ -24,34 +25,37 @@ from onemesh.launcher import Script
 @click.option(
     "--json",
     "json_path",
-    type=click.Path(dir_okay=False),
+    type=click.Path(dir_okay=False, path_type=Path),
     metavar="FILE",
     help="Write the findings here too.",
 )
 @takes_script
-def command(script: Script, ranks: int | None, gpus: int | None, json_path: str | None) -> None:
+def command(script: Script, ranks: int | None, gpus: int | None, json_path: Path | None) -> None:
     """Run any PyTorch script, unchanged, on virtual GPUs.
 
     Exits with 0 if it ends well with no finding, 1 with a finding, and 2 if it cannot be rehearsed.
     """
     from onemesh.rehearsal.job import rehearse
 
-    file = _open(json_path) if json_path else None  # now, so that a bad path costs no run
+    if json_path:
+        _check_writable(json_path)
     verdict, outcome = rehearse(script, ranks, gpus or ranks or 1)
     if outcome.interrupted:
         sys.exit(outcome.code)
-    # A finding that names its cause says more than the traceback, and a limit is not the script's failure.
+    # The report speaks of a failed script, which a limit of ours is not.
     if outcome.report and verdict.code == 1:
         click.echo(f"{outcome.report.rstrip()}\n", err=True)
     click.echo(str(verdict), err=True)
-    if file:
-        with file:
-            file.write(json.dumps(verdict.as_json(), indent=2) + "\n")
+    if json_path:
+        json_path.write_text(json.dumps(verdict.as_json(), indent=2) + "\n", encoding="utf-8")
     sys.exit(verdict.code)
 
 
-def _open(path: str) -> TextIO:
-    try:
-        return open(path, "w", encoding="utf-8")
-    except OSError as error:
-        raise click.BadParameter(f"cannot write {path}: {error.strerror}", param_hint="--json") from None
+def _check_writable(path: Path) -> None:
+    """Before the run, so that a bad path costs none, and without emptying an earlier result."""
+    if path.suffix == ".py":
+        raise click.BadParameter(
+            f"expected a file to write to, but got the script {path}", param_hint="--json"
+        )
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise click.BadParameter(f"cannot write {path}", param_hint="--json")

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from onemesh import nest
 from onemesh.data_parallel.padding import as_tensor, pad_to_largest, same_members
 from onemesh.errors import ShapeMismatchError
+from onemesh.nest import leaves, map_leaves, rebuild
 
 
 def force_gatherable(nest: Any, device: torch.device | str | int) -> Any:
@@ -26,10 +26,7 @@ def force_gatherable(nest: Any, device: torch.device | str | int) -> Any:
         return om.force_gatherable((loss, {"accuracy": 0.9}, len(x)), loss.device)
         ```
     """
-    return _map_leaves(lambda leaf: _gatherable(leaf, device), nest)
-
-
-_map_leaves = nest.map_leaves
+    return map_leaves(lambda leaf: _gatherable(leaf, device), nest)
 
 
 def _gatherable(leaf: Any, device: torch.device | str | int) -> Any:
@@ -58,14 +55,14 @@ def gather(
             key: gather(column, rows, device, dim, pad_value, f"{path}[{key!r}]")
             for key, column in members.items()
         }
-        return nest.rebuild(outputs[0], joined)
-    leaves = [_gatherable(output, device) for output in outputs]
-    is_tensor = [isinstance(leaf, torch.Tensor) for leaf in leaves]
+        return rebuild(outputs[0], joined)
+    values = [_gatherable(output, device) for output in outputs]
+    is_tensor = [isinstance(leaf, torch.Tensor) for leaf in values]
     if all(is_tensor):
         # A value for each replica, or for each row, has no other dim to be joined on.
-        along = dim if -leaves[0].dim() <= dim < leaves[0].dim() else 0
+        along = dim if -values[0].dim() <= dim < values[0].dim() else 0
         return (
-            torch.cat(pad_to_largest(leaves, pad_value, path, along), along) if len(leaves) > 1 else leaves[0]
+            torch.cat(pad_to_largest(values, pad_value, path, along), along) if len(values) > 1 else values[0]
         )
     if any(is_tensor):
         raise ShapeMismatchError(
@@ -73,18 +70,18 @@ def gather(
             f"but got {', '.join(type(output).__name__ for output in outputs)}",
             hint="return an empty tensor, or a zero, where a replica has no value",
         )
-    if all(isinstance(leaf, np.ndarray) for leaf in leaves):  # of strings or objects
-        return np.concatenate([np.atleast_1d(leaf) for leaf in leaves])
-    first = leaves[0]
+    if all(isinstance(leaf, np.ndarray) for leaf in values):  # of strings or objects
+        return np.concatenate([np.atleast_1d(leaf) for leaf in values])
+    first = values[0]
     alike = all(
-        leaf is first or (isinstance(leaf, str | bytes | torch.Size) and leaf == first) for leaf in leaves
+        leaf is first or (isinstance(leaf, str | bytes | torch.Size) and leaf == first) for leaf in values
     )
-    return first if alike else leaves
+    return first if alike else values
 
 
 def _hold_rows(lists: list[list[Any]], rows: list[int]) -> bool:
     """Whether the lists hold an item for each row, such as a text, and not a value for each layer."""
-    leaves = [leaf for _, leaf in nest.leaves(lists)]
-    if any(isinstance(leaf, torch.Tensor | np.ndarray) for leaf in leaves):
+    found = [leaf for _, leaf in leaves(lists)]
+    if any(isinstance(leaf, torch.Tensor | np.ndarray) for leaf in found):
         return False
-    return all(isinstance(leaf, str | bytes) for leaf in leaves) or [len(items) for items in lists] == rows
+    return all(isinstance(leaf, str | bytes) for leaf in found) or [len(items) for items in lists] == rows
