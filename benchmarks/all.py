@@ -19,7 +19,9 @@ import torch
 
 HERE = Path(__file__).parent
 ROOT, SAMPLES = HERE.parent, HERE.parent / "build/benchmarks"
-NAMES = "exactness steps counts memory startup reports watching checkpoints ema global_tensors rehearsal".split()
+NAMES = (
+    "exactness steps counts memory startup reports watching checkpoints ema global_tensors rehearsal".split()
+)
 PEERS = ["DDP", "Accelerate", "Fabric"]
 HEADLINES = {
     "101 rows, so a short last batch": "Distance from one device's weights: short last batch",
@@ -45,8 +47,14 @@ def side_by_side(results, labels):
 
 def machine():
     models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
-    gpus = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if torch.cuda.is_available() else "no GPU"
-    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "accelerate", "lightning", "ema-pytorch"))
+    gpus = (
+        f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
+        if torch.cuda.is_available()
+        else "no GPU"
+    )
+    packages = ", ".join(
+        f"{name} {version(name)}" for name in ("torch", "accelerate", "lightning", "ema-pytorch")
+    )
     memory = psutil.virtual_memory().total / 2**30
     return (
         f"Measured on {len(os.sched_getaffinity(0))} cores ({models[0]}), {memory:.0f} GiB and {gpus}, "
@@ -77,7 +85,9 @@ def plot(exactness, steps):
 def fill(path, sections):
     """Replace what stands between `<!-- name -->` and `<!-- end -->`."""
     pattern = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.S)
-    path.write_text(pattern.sub(lambda found: f"{found[1]}\n{sections[found[2]]}\n\n{found[3]}", path.read_text()))
+    path.write_text(
+        pattern.sub(lambda found: f"{found[1]}\n{sections[found[2]]}\n\n{found[3]}", path.read_text())
+    )
 
 
 def main():

@@ -98,6 +98,7 @@ class Step:
         self.alone = False
         self.taking_turns = False  # inside `main_first`
         self.in_backward = False
+        self.dates_forwards = True  # whether the next backward will ask which batch they saw
         self.draws_locally = False  # a data set or a collate function is running
         self.row_dims: list[int | None] = []
         self.zero_weight_line: str | None = None

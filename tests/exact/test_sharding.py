@@ -121,10 +121,10 @@ def test_each_rank_holds_its_share_and_mistakes_are_refused():
     assert on_ranks(2, case) == [[3] * 6, [2] * 6]
 
 
-def test_a_block_that_only_some_ranks_run_is_named():
-    with pytest.raises(om.Error, match=r"sharded block layers\.1") as caught:
-        on_ranks(2, lambda run: run.model(Stack(), shard=True)(torch.ones(1, 3), skip=run.rank))
-    assert "sharded block layers.0" in str(caught.value)
+@pytest.mark.parametrize(("skips", "blocks"), [((0, 1), True), ((None, 1), True), ((0, None), [nn.Linear])])
+def test_a_block_that_only_some_ranks_run_is_named(skips, blocks):
+    with pytest.raises(om.Error, match=r"sharded block layers\.1"):
+        on_ranks(2, lambda run: run.model(Stack(), shard=blocks)(torch.ones(1, 3), skip=skips[run.rank]))
 
 
 def test_a_batch_norm_that_only_some_ranks_reach_is_named():

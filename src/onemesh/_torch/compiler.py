@@ -1,10 +1,10 @@
 """Keep `torch.compile` out of our own functions."""
 
-import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import torch
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._compile import _disable_dynamo
 
 P = ParamSpec("P")
@@ -12,11 +12,11 @@ T = TypeVar("T")
 
 
 def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
-    """`torch.compiler.disable`, without its second of imports in a script that compiles nothing."""
+    """`torch.compiler.disable`, which costs nothing, and imports nothing, outside compiled code."""
     disabled = _disable_dynamo(lambda *args, **kwargs: function(*args, **kwargs))
 
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        if torch.compiler.is_compiling() or "torch._dynamo" in sys.modules:
+        if torch.compiler.is_compiling() or get_eval_frame_callback():
             return disabled(*args, **kwargs)
         return function(*args, **kwargs)
 

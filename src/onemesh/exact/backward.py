@@ -11,7 +11,7 @@ from onemesh.collectives.header import OUT_OF_STEP
 from onemesh.collectives.nodes import ANCHOR
 from onemesh.collectives.weights import Weight
 from onemesh.devices import Precision
-from onemesh.errors import Error, InvalidArgumentError, RankError, by_rank, user_line
+from onemesh.errors import Error, InvalidArgumentError, RankError, user_line
 from onemesh.exact import buckets, graph
 from onemesh.exact.gradients import Gradients
 from onemesh.exact.models import Models
@@ -90,6 +90,7 @@ class Backward:
 
     def _on_one_rank(self, loss: torch.Tensor, inputs: Inputs, retain_graph: bool) -> torch.Tensor:
         step = self._step
+        step.dates_forwards = step.alone or now_and_then(self.count + 1)
         if now_and_then(self.count) and not step.alone:  # so that one rank shows the faults that many would
             found = graph.survey(step, loss)
             self._batch(found)
@@ -99,7 +100,7 @@ class Backward:
         if step.batch is not None:
             step.batch.had_backward = True
         self._run(loss, None, inputs, retain_graph)
-        return loss.detach().reshape(())
+        return loss.detach().reshape(()) if loss.dim() else loss.detach()
 
     def _batch(self, found: graph.Survey) -> Batch | None:
         """The batch whose rows the loss is a mean over."""
@@ -152,13 +153,12 @@ class Backward:
         parameters = [model.refresh() for model in placed]
         reached, free = self._sort(found)
         trained = [number for number, model in enumerate(placed) if model.trains]
-        sharded = any(model.shards for model in placed)
         if found.opaque or len(trained) == 1:
             reached.update(trained)
         if last and step.world.size > 1:
             reached.update(self._gradients.models if self._gradients else ())
-            if len(trained) > 1 or sharded:
-                reached = self._agree(reached)
+            if len(trained) > 1:
+                reached = reached.union(*step.world.exchange(reached, "backward"))
             for number in sorted(reached):
                 placed[number].verify(step)
         if self._gradients is None:
@@ -167,16 +167,6 @@ class Backward:
             self._gradients.include(number, placed[number], parameters[number])
         self._gradients.include_free(free)
         return self._gradients
-
-    def _agree(self, reached: set[int]) -> set[int]:
-        trails = [model.shards.take_trail() for model in self.models.placed if model.shards]
-        everyone, paths = zip(*self._step.world.exchange((reached, trails), "backward"), strict=True)
-        if any(path != trails for path in paths):
-            raise RankError(
-                f"all ranks must run the same sharded blocks, but their checksums are {by_rank(list(paths))}",
-                hint="name as blocks only modules that every rank runs: `run.model(m, shard=[Block])`",
-            )
-        return set().union(*everyone)
 
     def _nominal(self, batch: Batch | None, given: Weight | None) -> Weight:
         """A stand-in for the total weight, alike on all ranks. In float16 it must be near the total."""
@@ -206,9 +196,7 @@ class Backward:
         step = self._step
         rows = float(batch.rows if batch else step.part.share if step.part else 1)
         weight = given if given is not None and rows else rows
-        gradients.add(
-            loss.detach().reshape(()), weight, rows / (batch.global_rows if batch else step.world.size)
-        )
+        gradients.add(loss.detach(), weight, rows / (batch.global_rows if batch else step.world.size))
         sharded = any(model.shards for model in self.models.placed)
         weightless = isinstance(weight, float) and not weight
         # With weight 0 the loss may be NaN, and so may its gradient. If nothing of it went to another
@@ -226,7 +214,12 @@ class Backward:
         self._counts_as_use = rows > 0
         try:
             if loss.requires_grad:
-                self._run(loss, torch.ones_like(loss).mul_(seed), inputs, retain_graph)
+                start = (
+                    torch.full_like(loss, seed)
+                    if isinstance(seed, float)
+                    else torch.ones_like(loss).mul_(seed)
+                )
+                self._run(loss, start, inputs, retain_graph)
         finally:
             for hold in holds:
                 hold.remove()
@@ -255,6 +248,9 @@ class Backward:
     def _finish(self, gradients: Gradients, loss: torch.Tensor) -> torch.Tensor:
         step, where = self._step, None
         assert self._reduction is not None
+        for model in self.models.placed:
+            if model.shards and not step.alone:
+                model.shards.compare_trails()
         figures = gradients.reduce(self._reduction)
         scale = self.scaler.scale if step.precision is Precision.FP16 else 1.0
         if figures.device.type == "cpu":

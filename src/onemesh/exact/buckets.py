@@ -80,7 +80,7 @@ class Reduction:
             wait()
         flats = [flat for flat, _ in self._started]
         if rides:
-            flats[-1], tail = flats[-1].split([len(flats[-1]) - len(tail), len(tail)])
+            flats[-1], tail = flats[-1].split_with_sizes([flats[-1].numel() - tail.numel(), tail.numel()])
         return flats, tail
 
     def _advance(self) -> None:
@@ -102,10 +102,10 @@ class Reduction:
         if tail is not None:
             pieces.append(tail)
         flat = pieces[0].contiguous() if len(pieces) == 1 else torch.cat(pieces)
-        for member, view in zip(members, flat.split([len(piece) for piece in pieces]), strict=False):
+        self._started.append((flat, self._world.start_sum(flat, "backward")))
+        for member, view in zip(members, flat.split_with_sizes([p.numel() for p in pieces]), strict=False):
             if member is not None:
                 member.grad = view.view(member.shape)
-        self._started.append((flat, self._world.start_sum(flat, "backward")))
 
 
 def sum_sparse(world: World, parameter: torch.Tensor) -> None:

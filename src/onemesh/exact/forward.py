@@ -3,7 +3,6 @@
 They are plain functions that find the active Run themselves, so a model can be copied and pickled.
 """
 
-import contextlib
 import threading
 from typing import Any
 
@@ -20,7 +19,7 @@ _HALF = (torch.float16, torch.bfloat16)
 
 class _Open(threading.local):
     def __init__(self) -> None:
-        self.calls: list[tuple[nn.Module, steps.Holder | None, contextlib.AbstractContextManager[Any]]] = []
+        self.calls: list[tuple[nn.Module, steps.Holder | None, Any]] = []
 
 
 _open = _Open()
@@ -57,12 +56,14 @@ def _enter(step: steps.Step, module: nn.Module, inputs: Any) -> None:
     holder, recording = None, torch.is_grad_enabled()
     if not autograd.in_backward() and (recording or threading.get_ident() == step.thread):
         step.adopt_thread()
-        holder, batch = steps.Holder("forward"), step.batch_of(inputs)
-        step.give(holder, batch)
+        batch = step.batch_of(inputs)
+        if batch is not step.batch or step.dates_forwards:
+            step.give(holder := steps.Holder("forward"), batch)
         if batch is not None and recording and module.training:
             batch.awaits_backward = True
-    autocast = step.device.precision_context(step.precision)
-    autocast.__enter__()
+    autocast = None if step.precision is Precision.FP32 else step.device.precision_context(step.precision)
+    if autocast is not None:
+        autocast.__enter__()
     _open.calls.append((module, holder, autocast))
 
 
@@ -70,10 +71,12 @@ def _leave(step: steps.Step, module: nn.Module, output: Any) -> Any:
     if not _open.calls or _open.calls[-1][0] is not module:
         return None
     _, holder, autocast = _open.calls.pop()
-    autocast.__exit__(None, None, None)
     if holder is not None:
         step.release(holder)
-    return None if step.precision is Precision.FP32 else _widen(output)
+    if autocast is None:
+        return None
+    autocast.__exit__(None, None, None)
+    return _widen(output)
 
 
 _enter_uncompiled, _leave_uncompiled = compiler.uncompiled(_enter), compiler.uncompiled(_leave)

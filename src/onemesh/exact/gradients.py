@@ -45,17 +45,14 @@ class Gradients:
 
     def add(self, loss: torch.Tensor, weight: Weight, row_share: float) -> None:
         """Count one pass's loss. One whose weight is 0 may be NaN."""
-        loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
+        value: Any = loss.item() if loss.device.type == "cpu" else loss.reshape(()).double()
         share = weight / self.nominal
         if isinstance(share, torch.Tensor):
-            weighted: Any = torch.where(share != 0, loss * share, 0)
+            weighted = torch.where(share != 0, value * share, 0)
         else:
-            weighted = loss * share if share else 0.0
-        parts = weight, weighted, loss * row_share if row_share else 0.0
-        self._figures = [
-            part if isinstance(old, float) and not old else old + part
-            for old, part in zip(self._figures, parts, strict=True)
-        ]
+            weighted = value * share if share else 0.0
+        parts = weight, weighted, value * row_share if row_share else 0.0
+        self._figures = [old + part for old, part in zip(self._figures, parts, strict=True)]
 
     def parameters(self) -> list[Any]:
         """The trained parameters of the models reached, in an order that all ranks share."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,15 +16,14 @@ from torch.distributed.tensor import DTensor
 from onemesh import nest
 from onemesh import step as steps
 from onemesh._torch import compiler, fsdp, patches
-from onemesh.errors import UnimplementedError
+from onemesh.errors import RankError, UnimplementedError, by_rank
 from onemesh.exact import blocks, materialize
 from onemesh.keys import key
 from onemesh.step import Step
 
 Watch = Callable[..., None]
 
-# Above this many GPUs, ranks compare their blocks once per step, and not before each block.
-_MEETING_RANKS = 8
+_END = "the end of a sharded model"
 _DRAWS = [
     *("uniform_", "normal_", "bernoulli_.float", "exponential_", "random_.from", "random_.to", "bernoulli"),
     *("rand_like", "randn_like", "randint_like", "randint_like.low_dtype"),
@@ -51,7 +51,9 @@ class Shards:
         self._step, self._root, self._watch = step, weakref.ref(root), watch
         self.mesh = DeviceMesh.from_group(step.world.tensors, step.world.device.type)
         self._units: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._trail = 0
+        self._trail: list[str] = []
+        self._sizes: set[int] = set()  # of the blocks
+        self._gathering = contextlib.ExitStack()
         self._generating = False
 
     def add(self, unit: Any, name: str) -> None:
@@ -66,10 +68,12 @@ class Shards:
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
         self._units.add(unit)
+        if not is_root:
+            self._sizes.add(sum(parameter.numel() for parameter in unit.parameters()))
         reference = weakref.ref(unit)
-        meet = functools.partial(self._meet, f"sharded block {name}")
+        meet = functools.partial(self._before_gather, f"sharded block {name}")
         unit.register_forward_pre_hook(compiler.uncompiled(meet), prepend=True)
-        unit.register_forward_pre_hook(compiler.uncompiled(self._introduce))
+        unit.register_forward_pre_hook(compiler.uncompiled(self._after_gather))
         fsdp.hook_backward(unit, self._require_our_backward, lambda: self._complete(reference(), name))
         if is_root:
             unit.register_forward_hook(compiler.uncompiled(self._after_root))
@@ -83,10 +87,21 @@ class Shards:
         """By the id of each shard, the whole parameter that autograd meets in its place."""
         return {id(piece): whole for unit in self._units for piece, whole in fsdp.parameters(unit)}
 
-    def take_trail(self) -> int:
-        """A checksum of the blocks that this rank has run since the last call."""
-        trail, self._trail = self._trail, 0
-        return trail
+    def compare_trails(self) -> None:
+        """Raise unless all ranks have run the same blocks since the last call.
+
+        FSDP2 pairs the ranks' calls by order, so different blocks of one size would mix unnoticed.
+        """
+        trail, self._trail = self._trail, []
+        world = self._step.world
+        if len(set(world.exchange(key(*trail), _END))) == 1:
+            return
+        for column in itertools.zip_longest(*world.exchange(trail, _END), fillvalue="nothing"):
+            if len(set(column)) > 1:
+                raise RankError(
+                    f"all ranks must run the same blocks, but they ran {by_rank(list(column))}",
+                    hint="name as blocks only modules that every rank runs: `run.model(m, shard=[Block])`",
+                )
 
     def put_away(self) -> None:
         """Free the root's whole weights, which FSDP2 keeps for a backward that may never come."""
@@ -94,20 +109,24 @@ class Shards:
         if root in self._units:
             root.reshard()
 
-    def _meet(self, kind: str, *_: Any) -> None:
-        """FSDP2 pairs the ranks' calls by order, so different blocks of one size would mix unnoticed."""
-        step = self._step
-        if step.alone:
+    def _refuse_alone(self) -> None:
+        if self._step.alone:
             raise UnimplementedError(
                 "a sharded model cannot run under `run.alone()`, since one rank holds only part of it",
                 hint="run it on all ranks, and print on one",
             )
-        if steps.active is step:
-            self._trail = key(self._trail, kind)
-            if step.world.size <= _MEETING_RANKS or step.world.device.type == "cpu":
-                step.world.barrier(kind)
 
-    def _introduce(self, unit: nn.Module, args: Any) -> None:
+    def _before_gather(self, kind: str, *_: Any) -> None:
+        self._refuse_alone()
+        world = self._step.world
+        if steps.active is self._step:
+            self._trail.append(kind)
+            if len(self._sizes) > 1 and world.device.type == "cpu":
+                world.barrier(kind)  # gloo aborts the process if tensors of different sizes meet
+            self._gathering.enter_context(world.gate.open(kind))
+
+    def _after_gather(self, unit: nn.Module, args: Any) -> None:
+        self._gathering.close()
         for piece, whole in fsdp.parameters(unit):
             if not hasattr(whole, "shard_id"):
                 whole.shard_id = id(piece)  # type: ignore[attr-defined]
@@ -122,17 +141,20 @@ class Shards:
 
     def _complete(self, unit: Any, name: str) -> None:
         """FSDP2 reduces only the gradients that exist, so ranks that took other branches would mix them."""
-        self._meet(f"backward of sharded block {name}")
+        self._trail.append(f"backward of sharded block {name}")
         for _, whole in fsdp.parameters(unit):
             if whole.requires_grad and whole.grad is None:
                 whole.grad = torch.zeros_like(whole)
 
     def _after_root(self, *_: Any) -> None:
+        if steps.active is self._step:
+            self.compare_trails()
         if not (torch.is_grad_enabled() or self._generating):
             self.put_away()
 
     def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._meet("generate of a sharded model")
+        self._refuse_alone()
+        self._step.world.barrier("generate of a sharded model")
         self._generating = True
         try:
             return generate(*args, **kwargs)

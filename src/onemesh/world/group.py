@@ -1,5 +1,6 @@
 """The collectives that the rest of onemesh is built from."""
 
+import functools
 import pickle
 import zlib
 from collections.abc import Callable
@@ -17,9 +18,9 @@ T = TypeVar("T")
 
 # Most objects fit one slot, and so take one round.
 _SLOT = 504
-# Up to these sizes, sending all to all beats gloo's ring, which takes several rounds through a thread.
+# Up to these sizes, a trip to rank 0 and back beats gloo's ring, which takes several rounds through a thread.
 _DIRECT_RANKS = 8
-_DIRECT_BYTES = 2 << 20
+_DIRECT_BYTES = 4 << 20
 
 
 @dataclass(eq=False)
@@ -50,19 +51,14 @@ class World:
         if self.size == 1:
             return lambda: None
         call, group = self.gate.open(kind), self._group(tensor)
-        if self._is_direct(tensor):
-            parts, works = self._post(tensor, group, call)
-        else:
-            parts, works = [], [dist.all_reduce(tensor, group=group, async_op=True)]
+        if not self._is_direct(tensor):
+            return functools.partial(_await, call, [dist.all_reduce(tensor, group=group, async_op=True)])
 
-        def finish() -> None:
-            _await(call, works)
-            if len(parts) == 2:
-                tensor.add_(parts[1 - self.rank])
-            elif parts:  # in rank order, so that all ranks round alike
-                torch.add(sum(parts[1:-1], parts[0]), parts[-1], out=tensor)
+        def add(others: list[torch.Tensor]) -> None:
+            for other in others:
+                tensor.add_(other)
 
-        return finish
+        return self._through_main(tensor, tensor, add, group, call)
 
     def sum(self, tensor: torch.Tensor, kind: str) -> torch.Tensor:
         """Sum a contiguous tensor over the ranks, in place."""
@@ -112,21 +108,39 @@ class World:
         small = self.size <= _DIRECT_RANKS and tensor.nbytes * (self.size - 1) <= _DIRECT_BYTES
         return small and tensor.device.type == "cpu"
 
-    def _post(self, tensor: torch.Tensor, group: Any, call: Call) -> tuple[list[torch.Tensor], list[Any]]:
-        """Send `tensor` to every rank and receive theirs. The tag keeps different calls from pairing."""
-        tag = zlib.crc32(f"{call.kind} {call.number} {tensor.nbytes}".encode()) >> 1
-        parts = [tensor if rank == self.rank else torch.empty_like(tensor) for rank in range(self.size)]
-        peers = [rank for rank in range(self.size) if rank != self.rank]
-        works = [group.recv([parts[peer]], peer, tag) for peer in peers]
-        return parts, works + [group.send([tensor], peer, tag) for peer in peers]
+    def _through_main(
+        self,
+        mine: torch.Tensor,
+        result: torch.Tensor,
+        combine: Callable[[list[torch.Tensor]], object],
+        group: Any,
+        call: Call,
+    ) -> Callable[[], None]:
+        """Send `mine` to rank 0, which fills `result` by `combine` of the others' tensors and sends it back.
+
+        The tag keeps different calls from pairing.
+        """
+        tag = zlib.crc32(f"{call.kind} {call.number} {mine.nbytes}".encode()) >> 1
+        if self.rank:
+            return functools.partial(_await, call, [group.recv([result], 0, tag), group.send([mine], 0, tag)])
+        others = [torch.empty_like(mine) for _ in range(1, self.size)]
+        arrivals = [group.recv([other], rank, tag) for rank, other in enumerate(others, 1)]
+
+        def finish() -> None:
+            _await(call, arrivals)
+            combine(others)
+            _await(call, [group.send([result], rank, tag) for rank in range(1, self.size)])
+
+        return finish
 
     def _stack(self, tensor: torch.Tensor, call: Call, group: Any = None) -> torch.Tensor:
-        group = group or self._group(tensor)
-        if self._is_direct(tensor):
-            parts, works = self._post(tensor, group, call)
-            _await(call, works)
-            return torch.stack(parts)
+        group, tensor = group or self._group(tensor), tensor.detach()
         result = tensor.new_empty((self.size, *tensor.shape))
+        if self._is_direct(result):
+            self._through_main(
+                tensor, result, lambda rest: torch.stack([tensor, *rest], out=result), group, call
+            )()
+            return result
         with call:
             dist.all_gather(list(result.unbind()), tensor, group=group)
         return result
