@@ -66,7 +66,9 @@ def test_an_example_passes_check(tmp_path, small_arguments, name, seed):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_an_example_passes_rehearse(tmp_path, small_arguments, name):
-    assert "cuda:1" in onemesh(tmp_path, "rehearse", "-n", 2, EXAMPLES / name, *small_arguments(name)).err
+    assert (
+        "1    rank 1" in onemesh(tmp_path, "rehearse", "-n", 2, EXAMPLES / name, *small_arguments(name)).err
+    )
 
 
 def test_digits_are_learnt_to_the_same_weights_on_one_rank_and_on_three(tmp_path):
