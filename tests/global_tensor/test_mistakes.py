@@ -101,6 +101,18 @@ def an_sbp_that_cannot_fit():
 
 
 @case
+def tensors_without_dense_values():
+    raises("`weight` is lazy")(lambda: om.to_global(nn.LazyLinear(2), everyone(), B))
+    raises("meta device")(
+        lambda: om.to_global(torch.ones(2, device="meta" if me() else "cpu"), everyone(), B)
+    )
+    raises("dense")(lambda: om.to_global(torch.ones(2).to_sparse(), everyone(), B))
+    table = om.to_global(nn.Embedding(4, 2, sparse=True), everyone(), B)
+    loss = table(om.arange(3, placement=everyone(), sbp=S(0))).sum()
+    raises("sparse=True", kind=om.UnimplementedError)(loss.backward)
+
+
+@case
 def a_repeated_rank():
     raises("repeats rank 1")(lambda: om.placement("cpu", [[0, 1], [1, 2]]))
 

@@ -62,6 +62,7 @@ BY_ROWS = {
         lambda x: (x.view(-1), x.view(3, 10), x.reshape(5, 1, 6).squeeze(), x.flatten(1)),
         (5, 3, 2),
     ),
+    "empty cache": (lambda x: torch.cat([x.new_zeros(0), x], 1), (5, 3)),
     "one row": (lambda x: (x.view(1, 6), x.squeeze(1), x.expand(1, 4, 6)), (1, 1, 6)),
     "reshapes in place": (_reshape_in_place, (5, 3)),
     "convolution": (lambda x, w, b: F.conv2d(x, w, b, stride=2, padding=1), IMAGE, (6, 4, 3, 3), (6,)),

@@ -13,7 +13,7 @@ from onemesh.global_tensor import conversion, modules, routes
 from onemesh.global_tensor.core import GlobalTensor
 from onemesh.global_tensor.layouts import layout_of
 from onemesh.global_tensor.meshes import agree, check_placement, is_known, mesh_of
-from onemesh.global_tensor.placements import Placement, placement
+from onemesh.global_tensor.placements import Placement, placement, rank
 from onemesh.global_tensor.routes import Holding, by_member
 from onemesh.global_tensor.sbp import Sbp, parse, partial_sum, show, summed
 
@@ -164,6 +164,11 @@ def _target(name: str, x: Any, where: Any, sbp: Any) -> tuple[Placement, tuple[S
             f"with {x.layout}",
             hint="call `.to_dense()` on a sparse tensor, and `.to_local()` on another library's DTensor",
         )
+    elif nn.parameter.is_lazy(x) or (x.is_meta and isinstance(where, Placement) and rank() in where):
+        raise PlacementError(
+            f"to_global needs values, but {what} is lazy or on the meta device",
+            hint="run a lazy module once first, or make the tensor with a factory such as `om.randn`",
+        )
     elif where is None or sbp is None:
         missing = " and ".join(word for word, given in (("placement", where), ("sbp", sbp)) if given is None)
         raise PlacementError(
@@ -208,7 +213,7 @@ def _all_to_global(tensors: dict[str, Any], where: Any, sbp: Any) -> list[Global
             results.append(conversion.convert(x, x._layout.converted(entries, mesh_of(target))))
         else:
             results.append(
-                _from_local(name, x, target, entries, [pieces[rank][index] for rank in target.members])
+                _from_local(name, x, target, entries, [pieces[each][index] for each in target.members])
             )
     return results
 

@@ -14,7 +14,7 @@ from onemesh.global_tensor.core import GlobalTensor, memory_of, piece_of, requir
 from onemesh.global_tensor.layouts import Layout, layout_of
 from onemesh.global_tensor.memory import Memory, Source
 from onemesh.global_tensor.picture import describe
-from onemesh.global_tensor.planning import Plan, make_plan
+from onemesh.global_tensor.planning import Plan, depends_on_values, make_plan
 from onemesh.global_tensor.sbp import broadcast, partial_sum
 
 _MOST_PLANS = 1 << 14
@@ -29,6 +29,8 @@ def _ignores_numbers(op: Op) -> bool:
 
 def run(op: Op, args: Sequence[Any], kwargs: dict[str, Any], by_rule: bool = True) -> Any:
     """Run `op`, below autograd. Without `by_rule`, every member runs it on the whole tensors."""
+    if kwargs and getattr(kwargs.get("device"), "type", None) == "meta" and type(args[0]) is GlobalTensor:
+        return op(torch.empty(args[0].shape, dtype=args[0].dtype, device="meta"), *args[1:], **kwargs)
     tensors: list[Any] = []
     values = (*args, *kwargs, *kwargs.values()) if kwargs else args
     key = (id(op), by_rule, _signature(values, tensors, _ignores_numbers(op)))
@@ -114,7 +116,7 @@ def _compute(op: Op, plan: Plan, args: Sequence[Any], kwargs: dict[str, Any], pi
         results = [layout and layout.nothing().zero_() for layout in plan.outputs or ()]
         return results if plan.form else results[0]
     if not plan.is_member:
-        if isinstance(plan.failure, NotImplementedError) or "meta" in str(plan.failure).lower():
+        if depends_on_values(plan.failure):
             require_member(plan.sources[0], "item()" if "scalar" in base_name(op) else f"`{base_name(op)}`")
         raise plan.failure  # type: ignore[misc]
     if isinstance(plan.failure, PlacementError):

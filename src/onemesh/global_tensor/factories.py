@@ -29,7 +29,7 @@ def tensor(
 ) -> torch.Tensor:
     """A global tensor with the whole value `data`, as the placement's first rank passes it.
 
-    All factories are called by every rank of the job. Without `placement` and `sbp` they are torch's.
+    All factories are called by every rank of the job. Without `placement` and `sbp` they make a local tensor.
 
     Args:
         data: Numbers, nested lists, an array or a tensor, of one shape on all ranks. It is copied.

@@ -9,6 +9,7 @@ import torch
 
 from onemesh._torch import dtensor
 from onemesh._torch.dtensor import Op
+from onemesh.errors import UnimplementedError
 from onemesh.global_tensor import conversion, draws, execution, foreach, gradients, rules, views
 from onemesh.global_tensor.calls import base_name, by_name
 from onemesh.global_tensor.core import GlobalTensor, piece_of
@@ -119,6 +120,10 @@ def _vendor_batch_norm_backward(op: Op, args: Sequence[Any], kwargs: dict[str, A
     return aten.native_batch_norm_backward.default(grad, x, *statistics, True, eps, [True, True, True])
 
 
+def _sparse(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    raise UnimplementedError("a global tensor cannot be sparse", hint="leave out `sparse=True`")
+
+
 def _on_piece(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return op(piece_of(args[0]), *args[1:], **kwargs)
 
@@ -142,4 +147,5 @@ _BY_NAME: dict[str, Handler] = {
     **dict.fromkeys(("cudnn_batch_norm_backward", "miopen_batch_norm_backward"), _vendor_batch_norm_backward),
     "linalg_vector_norm": _norm,
     "mean": _mean,
+    "_sparse_coo_tensor_with_dims_and_tensors": _sparse,
 }

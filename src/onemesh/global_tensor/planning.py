@@ -21,7 +21,7 @@ Sbps = tuple[Sbp, ...]
 Choice = tuple[list[Sbps], list[Sbps | None]]
 
 # DTensor's rules may keep a partial sum only through these, which are linear beyond doubt.
-_LINEAR = {"mm", "bmm", "addmm", "t", "transpose", "permute", "unsqueeze", "cat", "stack", "split"}
+_LINEAR = {"mm", "bmm", "addmm", "t", "transpose", "permute", "unsqueeze", "stack", "split"}
 _READS_VALUES = {"_local_scalar_dense", "equal", "allclose"}
 
 
@@ -72,7 +72,8 @@ def make_plan(call: Call, by_rule: bool = True) -> Plan:
     try:
         form, returned = _trace(call)
     except Exception as failure:  # the real kernel will raise too, unless shapes just depend on values
-        _warn(call, sources)
+        if depends_on_values(failure):
+            _warn(call, sources)
         return Plan(sources, [_as(layout, whole) for layout in sources], written, failure=failure)
 
     choice = None
@@ -96,6 +97,11 @@ def make_plan(call: Call, by_rule: bool = True) -> Plan:
         plan.is_idle = not kernels.talks(plan.kernel) and _is_idle(inputs, results, bool(written))
     plan.is_idle |= not plan.is_member
     return plan
+
+
+def depends_on_values(failure: Exception | None) -> bool:
+    """Whether a call failed on meta tensors for want of values, and not for a mistake in its arguments."""
+    return isinstance(failure, NotImplementedError) or "meta" in str(failure).lower()
 
 
 def _as(layout: Layout, sbp: Sbps) -> Layout:

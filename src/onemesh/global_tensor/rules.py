@@ -228,6 +228,16 @@ def _selection(call: Call) -> Iterator[Option]:
             yield Option({x: inner}, split(dim)) if is_backward else Option({x: split(dim)}, inner)
 
 
+def _cat(call: Call) -> Iterator[Option]:
+    """torch skips a tensor of shape (0,), which is how a cache of keys and values starts."""
+    ndim = call.results[0].ndim
+    joined = [each for each in call.operands if each.ndim == ndim]
+    if len({each.dtype for each in joined}) == 1:
+        yield Option(dict.fromkeys(joined, partial_sum), partial_sum)
+    for dim in set(range(ndim)) - reduced_dims(call["dim"], ndim):
+        yield Option(dict.fromkeys(joined, split(dim)), split(dim))
+
+
 def _along_dim(call: Call) -> Iterator[Option]:
     """Operators that mix elements only along their `dim` argument. `gather` lets the other sizes differ."""
     ndim = call.operands[0].ndim
@@ -255,6 +265,7 @@ _RULES: dict[str, Rule] = {
         _embedding_backward: "embedding_dense_backward",
         _attention: "_scaled_dot_product_flash_attention_for_cpu "
         "_scaled_dot_product_flash_attention_for_cpu_backward",
+        _cat: "cat",
         _selection: "slice select unbind slice_backward select_backward",
         _along_dim: "glu glu_backward _safe_softmax unsafe_split unsafe_split_with_sizes "
         "gather scatter scatter_add scatter_reduce",
