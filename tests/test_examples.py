@@ -92,7 +92,7 @@ def test_the_real_fine_tune_has_one_loss_curve_and_lowers_perplexity(tmp_path, t
     with Job(
         tmp_path, "run", "-n", 2, "--devices", "cpu", "--grace", 200, EXAMPLES / "finetune.py", *sizes
     ) as job:
-        wait_until(lambda: "step 1:" in job.out or job.ended(), 250)
+        wait_until(lambda: "step 2:" in job.out or job.ended(), 250)
         os.kill(job.pid, signal.SIGTERM)
         stopped = job.wait(250).out
     assert 0 < len(figures(stopped, "loss")) < 4, job.err
