@@ -19,9 +19,19 @@ import torch
 
 HERE = Path(__file__).parent
 ROOT, SAMPLES = HERE.parent, HERE.parent / "build/benchmarks"
-NAMES = (
-    "exactness steps counts memory startup reports watching checkpoints ema global_tensors rehearsal".split()
-)
+NAMES = [
+    "exactness",
+    "steps",
+    "counts",
+    "memory",
+    "startup",
+    "reports",
+    "watching",
+    "checkpoints",
+    "ema",
+    "global_tensors",
+    "rehearsal",
+]
 PEERS = ["DDP", "Accelerate", "Fabric"]
 HEADLINES = {
     "101 rows, so a short last batch": "Distance from one device's weights: short last batch",

@@ -29,7 +29,7 @@ class Trainer:
 
 
 def on_gpus():
-    return GPUS >= int(os.environ.get("WORLD_SIZE", 1))
+    return int(os.environ.get("WORLD_SIZE", 1)) <= GPUS
 
 
 def join():

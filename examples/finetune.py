@@ -7,6 +7,7 @@ At the end, `AutoModelForCausalLM.from_pretrained("tuned/model")` loads the aver
 """
 
 import argparse
+import re
 from pathlib import Path
 
 import torch
@@ -35,7 +36,7 @@ with run.main_first():  # rank 0 downloads, the others then read its cache
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_cache=False)
 
-paragraphs = [text.strip() for text in args.text.read_text(encoding="utf-8").split("\n\n") if text.strip()]
+paragraphs = re.split(r"\s*\n\s*\n\s*", args.text.read_text(encoding="utf-8-sig").strip())
 tokens = [
     torch.tensor([*tokenizer.encode(text, verbose=False), tokenizer.eos_token_id]) for text in paragraphs
 ]

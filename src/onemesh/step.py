@@ -101,7 +101,8 @@ class Step:
         self.dates_forwards = True  # whether the next backward will ask which batch they saw
         self.draws_locally = False  # a data set or a collate function is running
         self.row_dims: list[int | None] = []
-        self.zero_weight_line: str | None = None
+        # The lines at which this step took a mean, each with whether some rank's weight was 0.
+        self.zero_weights: dict[str | None, bool | torch.Tensor] = {}
         self._holders: list[Holder] = []
         self._ticks, self._moments = [0], [Moment(None)]
         self._origins: dict[int, tuple[weakref.ref[torch.Tensor], Batch]] = {}

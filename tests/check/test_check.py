@@ -110,7 +110,8 @@ def test_checkpoints_are_neither_read_nor_written(tmp_path):
     files = {tmp_path / "ckpt" / "manifest.json": "mine", tmp_path / "model.pt": "mine too"}
     for path, text in files.items():
         path.write_text(text)
-    saves = "run.resume('ckpt', {}); run.save('ckpt', {}, keep=1); run.save_weights(model, 'w'); torch.save(1, 'model.pt')"
+    saves = "run.resume('ckpt', {}); run.save('ckpt', {}, keep=1); "
+    saves += "run.save_weights(model, 'w'); torch.save(1, 'model.pt')"
     assert check(tmp_path, {"# in the loop": saves}).code == 0
     assert {
         path: path.read_text() for path in [*(tmp_path / "ckpt").iterdir(), tmp_path / "model.pt"]

@@ -40,7 +40,7 @@ CAUSES = {
         "take it over all ranks, as in `x - run.mean(x.mean(0))`, or from `run.gather(x)`",
     ),
     "rows": (
-        "a row's value depends on the other rows of its rank (a per-rank statistic, or mixup), or on the rank",
+        "a row's value depends on its rank's other rows (a per-rank statistic, or mixup), or on the rank",
         "combine rows through `run.mean`, `run.sum` or `run.gather`",
     ),
     "draw": (
@@ -52,12 +52,12 @@ CAUSES = {
         "check with `exact=True`",
     ),
     "weight": (
-        "the loss is a mean over tokens, or other items of which rows hold different numbers, without `weight`",
+        "the loss is a mean over tokens, or other items that vary by row, but has no `weight`",
         "pass the count: `run.backward(loss, weight=(labels != -100).sum())`",
     ),
     "sum": ("the loss is a sum over one rank's rows, not a mean", "write `run.backward(run.sum(loss))`"),
     "loss": (
-        "the loss is not a mean over each rank's rows: it compares rows, or its `weight` is not its item count",
+        "the loss is no mean over each rank's rows: it compares rows, or `weight` is not its item count",
         "reduce each term by itself with `run.mean` or `run.sum`; compare rows after `run.gather`",
     ),
     "world size": (

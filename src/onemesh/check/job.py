@@ -136,7 +136,8 @@ def _different(n: int, reference: Log, found: causes.Difference) -> Result:
     elif finding.error == math.inf:
         values = f"{runs} disagree in shape, or in what is None, zero or NaN"
     else:
-        values = f"{runs} are {finding.error:.1e} apart (relative); rounding explains {max(found.noise, finding.limit):.0e}"
+        rounding = max(found.noise, finding.limit)
+        values = f"{runs} are {finding.error:.1e} apart (relative); rounding explains {rounding:.0e}"
     return _explained(
         n, reference, finding.step, finding.what, finding.where, values, found.cause, found.where
     )

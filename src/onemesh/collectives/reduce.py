@@ -28,12 +28,14 @@ def mean(step: Step, x: Any, weight: Any, later: weights.Later) -> Any:
         mine = 0.0
     on_gpu = isinstance(mine, torch.Tensor)
     headers = header.exchange(step, "mean", nest.leaves(x), None if on_gpu else float(mine))
-    if any(not one.weight and not one.is_filler for one in headers):
-        step.zero_weight_line = user_line()
     known = [one.weight for one in headers if one.weight is not None]
     if len(known) < len(headers):
         everyone = step.world.stack(_on_device(step, mine), "mean")
+        if torch.is_grad_enabled():
+            step.zero_weights[user_line()] = (everyone == 0).sum() > sum(one.is_filler for one in headers)
         return _combine(step, "mean", x, headers, everyone / everyone.sum())
+    if torch.is_grad_enabled() and any(not one.weight and not one.is_filler for one in headers):
+        step.zero_weights[user_line()] = True
     if not any(known):  # the mean of no items is whatever the ranks made of it, as on one device
         known = [1.0 if one.rows is None else one.rows for one in headers]
     return _combine(step, "mean", x, headers, [weight / sum(known) for weight in known])

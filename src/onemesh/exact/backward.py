@@ -1,5 +1,6 @@
 """`run.backward`: after it, `.grad` holds what one device would hold."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -202,7 +203,9 @@ class Backward:
         # With weight 0 the loss may be NaN, and so may its gradient. If nothing of it went to another
         # rank, the gradient can simply be dropped.
         drops = weightless and not (found.calls or found.opaque or sharded)
-        gradients.weightless |= (weightless and not drops) or isinstance(weight, torch.Tensor)
+        if not drops and (weightless or isinstance(weight, torch.Tensor)):
+            line = user_line()
+            step.zero_weights[line] = (weight == 0) | step.zero_weights.get(line, False)
         holds = []
         if last:
             self._reduction = gradients.reduction(len(found.calls) + (drops or found.opaque or sharded))
@@ -274,11 +277,11 @@ class Backward:
             if any(model.shards for model in self.models.placed):
                 step.world.sum(spoiled, "backward")
             overflow = bool(spoiled)
-        elif gradients.weightless or step.zero_weight_line:
-            where = step.zero_weight_line or user_line()
+        elif step.zero_weights:
             spoiled = mean.isfinite().to(step.world.device) & ~gradients.finite()
-            self._later.check(spoiled, lambda found: _refuse_nan(found, where))
-        step.zero_weight_line = None
+            for line, was_zero in step.zero_weights.items():
+                self._later.check(spoiled & was_zero, functools.partial(_refuse_nan, where=line))
+        step.zero_weights.clear()
         gradients.merge()
         if step.precision is Precision.FP16:
             self.scaler.judge(reached, overflow)

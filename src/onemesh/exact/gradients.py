@@ -26,7 +26,6 @@ class Gradients:
         self.models: dict[int, tuple[Placed, list[Any]]] = {}
         self.free: list[torch.Tensor] = []  # leaves that are no parameters, such as an input
         self.used: set[int] = set()
-        self.weightless = False  # whether a pass may have run with weight 0
         self._earlier: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
         self._figures: list[Any] = [0.0, 0.0, 0.0]
         self._flats: list[torch.Tensor] = []
