@@ -1,0 +1,61 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from ranks import distance, error_of, on_ranks, warnings_of
+
+import onemesh as om
+
+
+def test_the_cpu_restores_its_generator():
+    device = om.DeviceCPU()
+    state = device.state_dict()
+    first = torch.rand(3)
+    device.load_state_dict(state)
+    assert (list(state), device.dist_backend, torch.rand(3).tolist()) == (["rng"], "gloo", first.tolist())
+
+
+def gpu_of_this_rank():
+    device = om.DeviceGPU()
+    run = om.Run(device=device)
+    moved = run.to_device({"x": [torch.ones(1)]})["x"][0]
+    return device.dist_backend, {str(t.device) for t in (moved, torch.ones(1).cuda())}
+
+
+def test_each_rank_gets_its_own_virtual_gpu_and_too_many_ranks_are_refused():
+    with om.testing.virtual_gpus(2):
+        assert om.launch(gpu_of_this_rank, 2) == [("nccl", {"cuda:0"}), ("nccl", {"cuda:1"})]
+        assert all(
+            "3 ranks on this machine need a GPU each" in text for text in om.launch(error_of, 3, om.Run)
+        )
+
+
+@pytest.mark.gpu(2)
+def test_each_rank_gets_its_own_gpu():
+    assert om.launch(gpu_of_this_rank, 2) == [("nccl", {"cuda:0"}), ("nccl", {"cuda:1"})]
+
+
+def keyed_draws(run):
+    x, found = run.split(torch.linspace(0, 1, 5 * 64).view(5, 2, 4, 8)), []
+    warnings_of(lambda: found.append(F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)))
+    return [tensor.cpu() for tensor in run.gather([*found, F.dropout(x), torch.randn_like(x)])]
+
+
+@pytest.mark.gpu(1)
+def test_a_gpu_draws_the_numbers_of_the_cpu():
+    expected = on_ranks(2, keyed_draws)[0]
+    assert distance(om.launch(lambda: keyed_draws(om.Run(device="cuda")), 1)[0], expected) < 1e-5
+
+
+@pytest.mark.gpu(1)
+def test_a_step_never_waits_for_the_gpu():
+    def steps():
+        run = om.Run(device="cuda")
+        model = run.model(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout()))
+        for step, batch in run.loader(torch.ones(64, 4), 8).steps(7):
+            torch.cuda.set_sync_debug_mode("error" if step >= 4 else "default")
+            for x in run.microbatches(batch, 3):
+                loss = run.backward(model(x).mean(), weight=x.sum())
+        torch.cuda.set_sync_debug_mode("default")
+        return loss.isfinite().item()
+
+    assert om.launch(steps, 1) == [True]
