@@ -13,6 +13,7 @@ from onemesh.errors import Error, PlacementError, UnavailableError, by_rank
 from onemesh.global_tensor.placements import Placement, check_fits
 from onemesh.world.group import World
 from onemesh.world.join import any_world, who
+from onemesh.world.scheduling import defer_gloo_threads
 from onemesh.world.store import FOREVER
 
 T = TypeVar("T")
@@ -60,6 +61,7 @@ def mesh_of(placement: Placement) -> Mesh:
         if placement.type != "cpu":  # so that one rank alone can call `.cpu()` later
             mesh_of(Placement("cpu", placement.shape, placement.members))
         _meshes[placement] = Mesh(placement)
+        defer_gloo_threads()
     return _meshes[placement]
 
 

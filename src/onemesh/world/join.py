@@ -11,6 +11,7 @@ from onemesh.world import meeting, versions, watch
 from onemesh.world.environment import Identity, identity
 from onemesh.world.group import World
 from onemesh.world.peers import Peers
+from onemesh.world.scheduling import defer_gloo_threads
 from onemesh.world.status import DEFAULT_TIMEOUT
 from onemesh.world.store import FOREVER
 
@@ -80,4 +81,5 @@ def _join(me: Identity, device: torch.device, backend: str, timeout: float) -> W
         host = dist.new_group(backend="gloo", timeout=FOREVER)
     world = World(me, device, tensors=tensors, host=host, store=store, gate=watching.gate)
     world.barrier("om.Run()")  # a rank that ends at once would break the connections that others still make
+    defer_gloo_threads()
     return world
