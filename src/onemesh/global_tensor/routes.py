@@ -131,6 +131,9 @@ def route(source: Holding, target: Holding, rank: int) -> Route:
                 parts.append(Part(sender, _within(common, box), _within(common, wanted), any(term) or zeroed))
             elif sender == rank:
                 sends.append((receiver, _within(common, box)))
+    if len(parts) == 2 and parts[0].sender == rank and parts[1].add and parts[0].target == parts[1].target:
+        # Two terms commute exactly, and the first needs no buffer to arrive in.
+        parts = [parts[1]._replace(add=parts[0].add), parts[0]._replace(add=True)]
     return Route(sends, parts, (0,) if shape is None else shape, zeroed, talks)
 
 
