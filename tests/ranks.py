@@ -149,8 +149,8 @@ def error_of(action):
     return f"{type(caught.value).__name__}: {caught.value}"
 
 
-def warnings_of(action):
+def warnings_of(action, category=om.ExactnessWarning):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         action()
-    return [str(one.message) for one in caught if one.category is om.ExactnessWarning]
+    return [str(one.message) for one in caught if one.category is category]

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from onemesh import nest
 from onemesh.errors import InvalidArgumentError, UnavailableError
 from onemesh.world.join import who
 
@@ -52,6 +53,17 @@ class Device(abc.ABC):
     def tensor_to_device(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor on this device. The host does not wait for a copy to a GPU."""
         return tensor.to(self.device)
+
+    def nest_to_device(self, data: Any) -> Any:
+        """A nest with all its tensors here. Other objects move by their own `to`, if they have one."""
+
+        def move(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor):
+                return self.tensor_to_device(leaf)
+            return leaf.to(self.device) if self.device.type != "cpu" and hasattr(type(leaf), "to") else leaf
+
+        # A packed sequence keeps its batch sizes on the CPU.
+        return nest.map_leaves(move, data, lambda node: isinstance(node, torch.nn.utils.rnn.PackedSequence))
 
     def precision_context(self, precision: Precision | str) -> contextlib.AbstractContextManager[Any]:
         """Autocast to `precision`; for fp32, a context that changes nothing."""

@@ -15,7 +15,13 @@ class Notices:
         self._store = world.store
         self._said: set[tuple[object, ...]] = set()
 
-    def warn(self, topic: str, message: str, line: tuple[str, int] | None = None) -> None:
+    def warn(
+        self,
+        topic: str,
+        message: str,
+        line: tuple[str, int] | None = None,
+        category: type[Warning] = ExactnessWarning,
+    ) -> None:
         """Warn of `topic` at `line` (default: the user's line that led here), unless that was done."""
         if line is None:
             frame = user_frame()
@@ -25,4 +31,4 @@ class Notices:
         self._said.add((topic, line))
         name = key(topic, os.path.basename(line[0]), line[1])
         if self._store is None or self._store.add(f"onemesh/notice/{name}", 1) == 1:
-            warnings.warn_explicit(message, ExactnessWarning, *line)
+            warnings.warn_explicit(message, category, *line)

@@ -25,7 +25,6 @@ from onemesh.exact import optimizers, replicas
 from onemesh.exact.backward import Backward
 from onemesh.exact.batch_norm import BatchNorm
 from onemesh.exact.draws import Keyed
-from onemesh.nest import map_tensors
 from onemesh.step import Batch, Step
 from onemesh.world import preemption
 from onemesh.world.group import World
@@ -166,7 +165,7 @@ class Run:
 
     @property
     def batch(self) -> Batch | None:
-        """The batch that a loader, `split` or `microbatches` gave last, or None outside their loops."""
+        """The batch that a loader, `split` or `microbatches` gave last. A loop's ends with the loop."""
         return self._state.batch
 
     def model(self, module: M, *, shard: bool | Sequence[type[nn.Module]] = False) -> M:
@@ -322,7 +321,7 @@ class Run:
 
     def to_device(self, nest: T) -> T:
         """A nest with all its tensors on this rank's device."""
-        result: T = map_tensors(self._state.device.tensor_to_device, nest)
+        result: T = self._state.device.nest_to_device(nest)
         return result
 
     def autocast(self) -> AbstractContextManager[Any]:

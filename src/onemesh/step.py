@@ -46,7 +46,8 @@ class Batch:
     start: int
     draws: Draws = field(repr=False)
     name: int = field(default=0, repr=False)  # alike on ranks that are in step
-    reduced: bool = field(default=False, repr=False)
+    reduced: bool = field(default=False, repr=False)  # by anything that leaves fillers out
+    summed: bool = field(default=False, repr=False)  # by `sum`, `mean` or `gather`
     gathered: bool = field(default=False, repr=False)
     awaits_backward: bool = field(default=False, repr=False)
     had_backward: bool = field(default=False, repr=False)
@@ -97,6 +98,9 @@ class Step:
         self.reseeded: int | None = None  # what the script gave `torch.manual_seed`, if not the Run's seed
         self.alone = False
         self.taking_turns = False  # inside `main_first`
+        self.backwards = 0  # batches whose gradient is complete
+        self.uncounted_filler = False  # whether the last loop trained on fillers, and summed nothing there
+        self.sequences: dict[object, int | None] = {}  # what `data.rows.take` has learnt of the batches
         self.in_backward = False
         self.dates_forwards = True  # whether the next backward will ask which batch they saw
         self.draws_locally = False  # a data set or a collate function is running
@@ -124,6 +128,10 @@ class Step:
     def release(self, holder: Holder) -> None:
         """Make current what was so before `holder`."""
         self._drop(holder)
+        if holder.kind == "loop" and [earlier.kind for earlier in self._holders] == ["split"]:
+            batch = self._holders[0].batch
+            if batch is not None and batch.had_backward and self.part is None:  # its step is over
+                self._holders.clear()
         self._changed()
 
     @contextlib.contextmanager
@@ -158,8 +166,17 @@ class Step:
         at = max(0, bisect.bisect_right(self._ticks, autograd.birth(node)) - 1)
         return at, self._moments[at]
 
+    def forbid_in_turn(self, what: str) -> None:
+        """Ranks run a `main_first` block one after the other, so they cannot meet inside it."""
+        if self.taking_turns and not self.alone:
+            raise InvalidArgumentError(
+                f"{what} needs all ranks at once, but run.main_first holds the others back",
+                hint="call it after the block",
+            )
+
     def forbid_in_part(self, what: str) -> None:
         """Ranks have different numbers of microbatches, so they cannot meet inside one."""
+        self.forbid_in_turn(what)
         if self.part is not None:
             raise InvalidArgumentError(
                 f"{what} cannot be called inside a microbatch",

@@ -107,6 +107,24 @@ def a_counted_filler_is_warned_of_once(run):
 
 
 @cases
+def a_total_that_was_kept_while_training_on_fillers_is_warned_of(run):
+    model, count = run.model(nn.Linear(2, 1)), 0
+    for x, _ in run.loader(ROWS, 10):
+        run.backward(model(x.double()).mean())
+        count += len(x)
+    said = warnings_of(lambda: run.sum(count))
+    assert ["Reduce inside the loop" in text for text in run.gather(said)] == [True] * (run.world_size > 1)
+
+
+@cases
+def collated_fields_of_strings_are_joined_and_lists_of_row_tensors_are_warned_of(run):
+    for batch in run.loader([(f"q{n}", f"a{n}") for n in range(12)], 12):
+        assert run.gather(batch) == [tuple(f"{kind}{n}" for n in range(12)) for kind in "qa"]
+        said = warnings_of(lambda: run.gather([torch.ones(2)] * run.batch.rows))
+    assert ["one per row" in text for text in run.gather(said)] == [True]
+
+
+@cases
 def broadcast_sends_rank_zeros_object(run):
     found = run.broadcast({"rank": run.rank, "big": torch.full((1000,), run.rank), "f": lambda: 7})
     assert (found["rank"], found["big"].sum().item(), found["f"]()) == (0, 0, 7)
@@ -129,6 +147,7 @@ def main_first_orders_the_ranks_and_keeps_their_generators_alike(run):
             time.sleep(0.1)
             torch.rand(3)
         loader = run.loader(ROWS, 21)
+        assert "call it after the block" in error_of(lambda: run.model(nn.Linear(1, 1)))
         left = time.monotonic()
     entered, left, draws = run.gather((entered, left, torch.rand(())))
     assert (entered[1:] >= left[0]).all()

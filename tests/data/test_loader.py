@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from ranks import Cases, error_of
+from ranks import Cases, error_of, warnings_of
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data
 
@@ -128,8 +128,8 @@ def leaving_a_loop_ends_the_epoch_and_leaving_steps_does_not(run):
     for _ in loader:
         break
     assert (loader.state_dict()["epoch"], run.batch) == (1, None)
-    for _ in loader.steps(9):
-        break
+    said = warnings_of(lambda: next(loader.steps(9)), UserWarning)
+    assert ["starts at epoch 1" in text for text in run.gather(said)] == [True]
     found = [(step, run.gather(x).tolist()) for step, x in loader.steps(5)]
     assert found == [(2, NUMBERS[5:10]), (3, [10]), (4, NUMBERS[:5])]
 
@@ -145,6 +145,50 @@ def a_second_pass_over_a_loader_moves_nothing(run):
             seen.append((number, run.sum(len(x))))
         assert len(epoch(run, loader)) == 2
     assert seen == [(0, 6), (0, 5), (1, 6), (1, 5)]
+
+
+@cases
+def a_look_under_alone_moves_nothing(run):
+    loader = run.loader(NUMBERS, 5)
+    with run.alone():
+        assert next(iter(loader)).tolist() == NUMBERS[:5]
+    assert list(loader.epochs(1)) == [0]
+
+
+@cases
+def dropped_samples_need_whole_batches(run):
+    def collate(samples):
+        return torch.tensor([sample for sample in samples if sample is not None])
+
+    samples = [None, *NUMBERS]
+    assert epoch(run, run.loader(samples, 6, collate_fn=collate, whole_batch=True)) == [
+        NUMBERS[:5],
+        NUMBERS[5:],
+    ]
+    said = warnings_of(lambda: epoch(run, run.loader(samples, 6, collate_fn=collate)))
+    assert ["whole_batch=True" in text for text in run.gather(said)] == [True] * (run.world_size > 1)
+
+
+@cases
+def a_detection_batch_goes_into_microbatches(run):
+    samples = [(torch.ones(3, 2, 2), {"boxes": torch.full((2, 4), n)}) for n in NUMBERS]
+    found = []
+    for batch in run.loader(samples, 7, collate_fn=lambda rows: tuple(map(list, zip(*rows, strict=True)))):
+        parts = list(run.microbatches(batch, 2)) if run.batch.rows != 3 or found else [batch]
+        assert all(image.shape == (3, 2, 2) for images, _ in parts for image in images)
+        found += run.gather([target["boxes"][0, 0].item() for _, targets in parts for target in targets])
+    assert found == NUMBERS
+
+
+@cases
+def a_finished_split_is_not_current_after_a_later_loop(run):
+    model = run.model(torch.nn.Linear(1, 1))
+    for x in run.microbatches(run.split(torch.ones(2, 1)), 1):
+        run.backward(model(x).mean())
+    assert run.batch.global_rows == 2
+    run.backward(model(run.split(torch.ones(2, 1))).mean())
+    epoch(run, run.loader(NUMBERS, 6))
+    assert (run.batch, run.sum(1)) == (None, run.world_size)
 
 
 @cases

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -24,20 +26,39 @@ def test_fields_are_told_from_rows_even_if_they_are_as_many(total):
     boxes = [{"boxes": torch.ones(5 + row, 4)} for row in range(total)]
     batch = [x, names, {"boxes": boxes, "size": (8, 8), "lambda": torch.tensor(0.3)}]
     assert rows.count(batch) == total
-    got_x, got_names, rest = rows.take(batch, total, range(1, 2))
+    got_x, got_names, rest = rows.take(batch, total, range(1, 2), {})
     assert (got_x.tolist(), got_names, rest["size"]) == ([1], ("b",), (8, 8))
     assert [len(entry["boxes"]) for entry in rest["boxes"]] == [6]
-    assert [part.tolist() for part in rows.take([x] * total, total, range(1))] == [[0]] * total
+    assert [part.tolist() for part in rows.take([x] * total, total, range(1), {})] == [[0]] * total
 
 
 def test_lists_of_ragged_tensors_have_an_entry_per_row():
     images = [torch.ones(3, 5), torch.ones(3, 6)]
     batch = (images, [{"boxes": torch.ones(1, 4)}, {"boxes": torch.ones(7, 4)}])
     assert rows.count(batch) == 2
-    mine, targets = rows.take(batch, 2, range(1, 2))
+    mine, targets = rows.take(batch, 2, range(1, 2), {})
     assert ([image.shape for image in mine], len(targets[0]["boxes"])) == ([(3, 6)], 7)
 
 
 def test_a_field_without_rows_is_named():
     with pytest.raises(om.ShapeMismatchError, match=r"batch\['y'\] has the shape \[3, 4\]"):
-        rows.take({"x": torch.ones(4), "y": torch.ones(3, 4)}, 4, range(2))
+        rows.take({"x": torch.ones(4), "y": torch.ones(3, 4)}, 4, range(2), {})
+
+
+def test_earlier_batches_tell_rows_from_fields_that_are_as_many():
+    def batch(total):
+        images, views = [torch.ones(3, 5)] * total, [torch.ones(total, 4)] * 3
+        return {"images": images, "views": views, "classes": ["cat", "dog", "bird"]}
+
+    with pytest.raises(om.ShapeMismatchError, match="either could be the rows"):
+        rows.take(batch(3), 3, range(1), {})
+    memory = {}
+    for total in (4, 3):
+        mine = rows.take(batch(total), total, range(1), memory)
+        assert [tuple(t.shape) for t in mine["images"] + mine["views"]] == [(3, 5), (1, 4), (1, 4), (1, 4)]
+        assert len(mine["classes"]) == 3
+
+
+def test_an_object_that_cannot_be_cut_is_refused():
+    with pytest.raises(om.InvalidArgumentError, match="SimpleNamespace that holds rows"):
+        rows.take([torch.ones(4), SimpleNamespace(x=torch.ones(4))], 4, range(2), {})

@@ -53,7 +53,7 @@ CAUSES = {
     ),
     "weight": (
         "the loss is a mean over tokens, or other items that vary by row, but has no `weight`",
-        "pass the count: `run.backward(loss, weight=(labels != -100).sum())`",
+        "pass what the mean divides by: `weight=(labels != -100).sum()`, or `class_weights[labels].sum()`",
     ),
     "sum": ("the loss is a sum over one rank's rows, not a mean", "write `run.backward(run.sum(loss))`"),
     "loss": (

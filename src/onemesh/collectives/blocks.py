@@ -37,7 +37,7 @@ def broadcast(step: Step, obj: Any) -> Any:
 def main_first(step: Step) -> Iterator[None]:
     """Rank 0 runs the block, then the others do."""
     world = step.world
-    if world.size == 1 or step.taking_turns:
+    if step.alone or step.taking_turns:
         yield
         return
     # Filling a cache may draw numbers that reading it does not, so all go on from rank 0's state.

@@ -1,5 +1,6 @@
 """`run.gather`."""
 
+import functools
 import numbers
 from typing import Any
 
@@ -15,15 +16,30 @@ from onemesh.errors import ShapeMismatchError, by_rank
 from onemesh.step import Step
 
 
-def is_column(node: Any) -> bool:
-    """Whether a sequence has an entry per row. Collating strings gives a tuple of them."""
-    if isinstance(node, list):
-        return not nest.tensors(node)
+def _is_strings(node: Any) -> bool:
     return type(node) is tuple and bool(node) and all(isinstance(entry, str | bytes) for entry in node)
+
+
+def _is_column(step: Step, node: Any) -> bool:
+    """Whether a sequence has an entry per row. Collating gives a tuple for each field that is a string."""
+    if type(node) not in (list, tuple) or _is_strings(node):
+        return _is_strings(node)
+    held = step.batch.held if step.batch else None
+    if isinstance(node, list) and not nest.tensors(node):
+        return len(node) == held or not node or not all(_is_strings(e) and len(e) == held for e in node)
+    tensors = nest.tensors(node)
+    if len(node) == held and held > 2 and not any(tensor.shape[:1] == (held,) for tensor in tensors):
+        step.notices.warn(
+            "per row",
+            f"run.gather joins each of the {held} members of this {type(node).__name__} by itself, but it "
+            "seems to have one per row. Pass a list of plain values (`.tolist()`), or one padded tensor.",
+        )
+    return False
 
 
 def gather(step: Step, x: Any, pad_value: float) -> Any:
     """All ranks' rows, in rank order, which is that of the global batch."""
+    is_column = functools.partial(_is_column, step)
     leaves = dict(nest.leaves(x, is_column))
     headers = header.exchange(step, "gather", list(leaves.items()))
     if step.batch is not None:

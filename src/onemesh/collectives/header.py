@@ -50,7 +50,14 @@ def exchange(
         for path, leaf in leaves
     }
     if batch is not None:
-        batch.reduced = True
+        batch.reduced = batch.summed = True
+    elif step.uncounted_filler and not step.alone:
+        step.uncounted_filler = False
+        step.notices.warn(
+            "filler",
+            f"the loop before this run.{kind} gave filler rows to some ranks, and any total that the script "
+            "kept there includes them. Reduce inside the loop: `total += run.sum(x)`.",
+        )
     mine = Header(outlines, batch.rows if batch else None, batch.name if batch else None, weight)
     headers = step.world.exchange(mine, kind)
     if len({header.batch for header in headers}) > 1:

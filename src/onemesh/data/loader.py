@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from onemesh import nest
 from onemesh.data.arguments import Plan
 from onemesh.data.digest import digest_dataset
 from onemesh.data.sources import Cut, Indexed, Share
@@ -14,6 +13,15 @@ from onemesh.data.split import here, new_batch, warn_of_counted_filler
 from onemesh.errors import CheckpointError, InvalidArgumentError, RankError, by_rank
 from onemesh.keys import key, now_and_then
 from onemesh.step import Batch, Holder, Step
+
+_LOST_ROWS = (
+    "a sample is None. If collate_fn drops it, a rank has fewer rows than it is weighed by: pass "
+    "`whole_batch=True`, so that what is left of the global batch is shared out."
+)
+_UNTRAINED = (
+    "this loader starts at epoch {}, since each pass over it ends an epoch, also one that only looks at "
+    "the data. Make such a pass under `with run.alone():`, which moves nothing."
+)
 
 
 @dataclasses.dataclass
@@ -41,6 +49,7 @@ class Loader:
         self._pinned: int | None = None  # the epoch that `epochs` gave last
         self._side_passes = 0
         self._compared = False
+        self._only_looked = False  # whether the position comes from a loop of this script that did not train
         if not step.taking_turns:
             self._compare()
         self._refuse_empty()
@@ -57,11 +66,13 @@ class Loader:
             self._side_passes += not self._step.alone
             yield from self._batches(_Position(position.epoch), self._side_passes)
             return
-        self._leader = token
+        self._leader, backwards = token, self._step.backwards
         try:
             yield from self._batches(position, 0)
         finally:
             if self._leader is token:
+                untouched = self._only_looked or not position.epoch
+                self._only_looked = untouched and self._pinned is None and backwards == self._step.backwards
                 self._end_epoch()
 
     def epochs(self, n: int) -> Iterator[int]:
@@ -69,6 +80,7 @@ class Loader:
         if self._step.alone:
             yield from range(n)
             return
+        self._warn_if_only_looked()
         try:
             while self._position.epoch < n:
                 self._pinned = epoch = self._position.epoch
@@ -84,6 +96,8 @@ class Loader:
         alone = self._step.alone
         position = _Position() if alone else self._position
         leader = self._leader
+        if not alone:
+            self._warn_if_only_looked()
         try:
             while position.step < n:
                 self._leader = self
@@ -113,12 +127,18 @@ class Loader:
                 f"this loader was saved in mid-epoch, and its batches have changed: {', '.join(changed)}",
                 hint="resume with the same data and batch_size, or leave the loader out of the state",
             )
+        self._only_looked = False
         self._position = _Position(state["epoch"], state["batch"], state["step"])
         self._seed, self._number, self._leader, self._side_passes = state["seed"], state["number"], None, 0
 
     def _form(self) -> dict[str, Any]:
         samples = len(self.dataset) if hasattr(self.dataset, "__len__") else None
         return {"samples": samples, "batch_size": self.batch_size, "shuffle": self._plan.shuffle}
+
+    def _warn_if_only_looked(self) -> None:
+        if self._only_looked:
+            self._only_looked = False
+            self._step.notices.warn("looked", _UNTRAINED.format(self._position.epoch), category=UserWarning)
 
     def _end_epoch(self) -> None:
         self._position = _Position(self._position.epoch + 1, 0, self._position.step)
@@ -129,9 +149,9 @@ class Loader:
         if not self._compared and not step.alone:
             self._compare()
         seed = key(self._seed, self._number, epoch, side_pass)
-        cut = Cut(self._plan.collate, self._whole_batch, step.world.rank, step.world.size)
+        cut = Cut(self._plan.collate, self._whole_batch, step.world.rank, step.world.size, {})
         shares = self._plan.source.read(cut, key(self._seed, epoch + side_pass), seed, epoch, first)
-        holder = Holder("loop")
+        holder, step.uncounted_filler = Holder("loop"), False
         batch: Batch | None = None
         try:
             for number in itertools.count(first):
@@ -144,8 +164,10 @@ class Loader:
                 if share is None:
                     return
                 warn_of_counted_filler(step, batch, line)
+                if share.lost_rows and step.world.size > 1:
+                    step.notices.warn("bad samples", _LOST_ROWS, line)
                 batch = new_batch(step, share.global_rows, key(seed, "batch", number))
-                data = nest.map_tensors(step.device.tensor_to_device, share.data)
+                data = step.device.nest_to_device(share.data)
                 position.batch, position.step = number + 1, position.step + 1
                 if not side_pass and not step.alone:
                     self._side_passes = 0

@@ -53,7 +53,11 @@ def count(batch: Any) -> int:
     )
 
 
-def take(batch: Any, total: int, rows: range, path: str = "") -> Any:
+# What earlier batches showed of each sequence in them: its fixed length, or None if it has an entry per row.
+Memory = dict[object, int | None]
+
+
+def take(batch: Any, total: int, rows: range, memory: Memory, path: str = "") -> Any:
     """`rows` of a collated batch of `total` rows. Single values, such as mixup's lambda, stay whole."""
     cut = slice(rows.start, rows.stop)
     if _is_array(batch):
@@ -67,17 +71,48 @@ def take(batch: Any, total: int, rows: range, path: str = "") -> Any:
         )
     members = nest.children(batch)
     if members is None:
+        if any(
+            _is_array(value) and len(value) == total > 1 for value in getattr(batch, "__dict__", {}).values()
+        ):
+            raise InvalidArgumentError(
+                f"batch{path} is a {type(batch).__name__} that holds rows, and onemesh cannot cut it",
+                hint="make it a dataclass, a dict or a tuple",
+            )
         return batch
-    if type(batch) in (list, tuple) and len(batch) == total and _has_entry_per_row(batch, total):
+    if type(batch) in (list, tuple) and batch and _lists_rows(batch, total, memory, path):
         return batch[cut]
-    parts = {name: take(member, total, rows, f"{path}[{name!r}]") for name, member in members.items()}
+    parts = {name: take(member, total, rows, memory, f"{path}[{name!r}]") for name, member in members.items()}
     return nest.rebuild(batch, parts)
 
 
-def _has_entry_per_row(sequence: Any, total: int) -> bool:
-    """Whether a sequence of `total` entries lists rows, and not fields that are as many by chance."""
+def _lists_rows(sequence: Any, total: int, memory: Memory, path: str) -> bool:
+    """Whether a sequence has an entry per row, and not fields that are as many by chance."""
+    name = path, type(sequence), type(sequence[0]), getattr(sequence[0], "ndim", None)
+    if len(sequence) != total:
+        memory[name] = len(sequence)
+        return False
+    if memory.get(name, -1) in (None, total):
+        return memory[name] is None
+    found = _looks_per_row(sequence, total, path)
+    if found and total > 1:
+        memory[name] = None
+    return found
+
+
+def _looks_per_row(sequence: Any, total: int, path: str) -> bool:
     if any(_is_array(entry) and len(entry) == total for entry in sequence):
-        return all(_is_array(entry) for entry in sequence) and any(len(e) not in (1, total) for e in sequence)
+        if not all(_is_array(entry) for entry in sequence):
+            return False
+        if any(len(entry) not in (1, total) for entry in sequence):
+            return True
+        alike = len({(entry.ndim, entry.dtype) for entry in sequence}) == 1
+        if path and alike and total > (1 if isinstance(sequence, list) else 2):
+            raise ShapeMismatchError(
+                f"batch{path} holds {total} tensors with {total} entries each, so either could be the rows",
+                hint="stack the tensors with the rows on dim 0, or name fields in a dict, or start with a "
+                "batch of another size",
+            )
+        return False
     columns = list if isinstance(sequence, list) else list | tuple
     arrays = _arrays(sequence)
     if arrays and all(isinstance(entry, columns) and len(entry) == total for entry in sequence):

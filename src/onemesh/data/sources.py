@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ class Share:
     data: Any
     global_rows: int
     mark: str
+    lost_rows: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,19 +37,24 @@ class Cut:
     whole_batch: bool
     rank: int
     world_size: int
+    memory: rows.Memory
 
     def needed(self, total: int) -> range:
         return range(total) if self.whole_batch else self._mine(total)
 
-    def finish(self, samples: list[Any], total: int, seed: int) -> Any:
-        """This rank's data, from the samples that `needed` named."""
+    def finish(self, samples: list[Any], total: int, seed: int, mark: str) -> Share:
+        """This rank's share, from the samples that `needed` named. None stands for a bad sample."""
         if self.collate is not default_collate:
             generators.seed_host(seed)
+        bad = sum(sample is None for sample in samples) if isinstance(samples, list) else 0
         data = self.collate(samples)
-        return self.slice(data, total) if self.whole_batch else data
+        if not self.whole_batch:
+            return Share(data, total, mark, lost_rows=bad > 0)
+        total = rows.count(data) if 0 < bad < total else total
+        return Share(self.slice(data, total), total, mark)
 
     def slice(self, data: Any, total: int) -> Any:
-        return data if self.world_size == 1 else rows.take(data, total, self._mine(total))
+        return data if self.world_size == 1 else rows.take(data, total, self._mine(total), self.memory)
 
     def _mine(self, total: int) -> range:
         return rows.or_filler(rows.share(total, self.rank, self.world_size))
@@ -68,10 +74,11 @@ class _Reader:
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
+        self._memory: rows.Memory = {}  # a worker keeps its own
         self._draws = False  # whether `__getitems__` draws numbers, and so must be called sample by sample
 
     def __getitem__(self, order: _Order) -> Share:
-        cut, total, dataset = order.cut, len(order.indices), self.dataset
+        cut, total, dataset = replace(order.cut, memory=self._memory), len(order.indices), self.dataset
         needed = cut.needed(total)
         mark = str(key(order.indices[0], order.indices[-1]) if isinstance(order.indices[0], int) else "")
         if type(dataset) is TensorDataset and cut.collate is default_collate:
@@ -79,7 +86,7 @@ class _Reader:
             index = torch.as_tensor(order.indices[mine.start : mine.stop], device="cpu")
             return Share([tensor[index] for tensor in dataset.tensors], total, mark)
         with generators.set_aside():
-            return Share(cut.finish(self._samples(order, needed), total, order.seed), total, mark)
+            return cut.finish(self._samples(order, needed), total, order.seed, mark)
 
     def _samples(self, order: _Order, needed: range) -> Any:
         dataset = self.dataset
@@ -134,7 +141,7 @@ class Indexed:
     ) -> None:
         """`sampler` yields indices, or whole batches if `batch_size` is None; True shuffles all of them."""
         self.dataset, self._sampler, self._size, self._drop_last = dataset, sampler, batch_size, drop_last
-        self._options, self._idle = options, list[DataLoader[Any]]()
+        self._options, self._reader, self._idle = options, _Reader(dataset), list[DataLoader[Any]]()
         # A sampler's own generator would make an epoch depend on those before it, which a resume skips.
         holders = [sampler, getattr(sampler, "sampler", None)]
         own = [getattr(holder, "generator", None) for holder in holders]
@@ -149,11 +156,10 @@ class Indexed:
         batches = itertools.islice(enumerate(self._batches(order_seed, epoch)), first, None)
         orders = (_Order(cut, indices, key(seed, number)) for number, indices in batches)
         if not self._options.get("num_workers"):
-            yield from map(_Reader(self.dataset).__getitem__, orders)
+            yield from map(self._reader.__getitem__, orders)
             return
         if not self._idle:
-            reader = _Reader(self.dataset)
-            self._idle.append(_in_workers(reader, self.dataset, seed, self._options, sampler=_Orders()))
+            self._idle.append(_in_workers(self._reader, self.dataset, seed, self._options, sampler=_Orders()))
         loader = self._idle.pop()
         assert isinstance(loader.sampler, _Orders)
         loader.sampler.orders = orders
@@ -252,9 +258,7 @@ class _StreamReader(IterableDataset[Share]):
             total = rows.count(data)
             return Share(self.cut.slice(data, total), total, mark)
         needed = self.cut.needed(len(samples))
-        return Share(
-            self.cut.finish(samples[needed.start : needed.stop], len(samples), seed), len(samples), mark
-        )
+        return self.cut.finish(samples[needed.start : needed.stop], len(samples), seed, mark)
 
 
 def steps(items: int, batch_size: int, drop_last: bool) -> int:

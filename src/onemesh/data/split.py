@@ -20,7 +20,11 @@ def new_batch(step: Step, global_rows: int, name: int) -> Batch:
 
 def warn_of_counted_filler(step: Step, batch: Batch | None, line: tuple[str, int] | None = None) -> None:
     """Warn if a batch had fillers, and nothing that leaves them out was called on it."""
-    if batch and batch.global_rows < step.world.size and not (batch.reduced or batch.awaits_backward):
+    if batch is None or batch.global_rows >= step.world.size:
+        return
+    if batch.reduced or batch.awaits_backward:
+        step.uncounted_filler |= not batch.summed
+    else:
         step.notices.warn(
             "filler",
             f"a batch of {batch.global_rows} row(s) on {step.world.size} ranks gave filler rows to some, and "
@@ -60,8 +64,8 @@ class Splitter:
                     hint="seed what makes it alike on all ranks, and pass a function: `run.split(get_batch)`",
                 )
         batch = new_batch(step, total, key(step.seed, "split", number))
-        mine = rows.take(data, total, range(batch.start, batch.start + batch.held))
-        mine = nest.map_tensors(step.device.tensor_to_device, mine)
+        mine = rows.take(data, total, range(batch.start, batch.start + batch.held), step.sequences)
+        mine = step.device.nest_to_device(mine)
         if not step.alone:
             warn_of_counted_filler(step, self._last)
             self._last = batch
@@ -74,12 +78,8 @@ def microbatches(step: Step, data: Any, size: int, even: bool, abandon: Callable
 
     `abandon` drops the gradient of a loop that is left early.
     """
-    whole, held = step.batch_of(data), rows.count(data)
-    if whole is not None and held != whole.held:
-        raise InvalidArgumentError(
-            f"this rank has {whole.held} row(s) of the current batch, but run.microbatches got {held}",
-            hint="pass what the loader or `run.split` gave, with its rows on dim 0",
-        )
+    whole = step.batch_of(data)
+    held = rows.count(data) if whole is None else whole.held
     count = math.ceil(held / size)
     if even:
         count = max(step.world.exchange(count, "microbatches"))
@@ -89,7 +89,7 @@ def microbatches(step: Step, data: Any, size: int, even: bool, abandon: Callable
             span = range(held)[number * size : (number + 1) * size]
             real = len(span) if whole is None or whole.rows else 0
             span = rows.or_filler(span)
-            part = rows.take(data, held, span)
+            part = rows.take(data, held, span, step.sequences)
             batch = None
             if whole is not None:
                 whole.reduced = True
@@ -109,7 +109,7 @@ def microbatches(step: Step, data: Any, size: int, even: bool, abandon: Callable
                 drawn[site] = max(times, drawn.get(site, 0))
     finally:
         abandon()
-        step.part = None
         step.release(holder)
+        step.part = None
         if whole is not None:
             whole.draws.counts.update(drawn)

@@ -34,7 +34,6 @@ class Backward:
         self._step, self._later, self._after = step, later, after
         self.models = Models(step, self._arrived)
         self.scaler = Scaler(step.notices)
-        self.count = 0
         self.dropped = False  # whether the last batch's gradient was abandoned
         self._gradients: Gradients | None = None
         self._reduction: buckets.Reduction | None = None
@@ -58,7 +57,7 @@ class Backward:
                 step.forbid_in_part("a second run.backward")
             part.backwards += 1
         last = part is None or part.number == part.count - 1
-        self.count += last and not step.alone
+        step.backwards += last and not step.alone
         self.dropped = False
         scaled = step.precision is Precision.FP16
         weightless = isinstance(given, float) and not given
@@ -79,7 +78,7 @@ class Backward:
             raise
         self._gradients = self._reduction = None
         if step.world.size > 1:
-            self._after(now_and_then(self.count))
+            self._after(now_and_then(step.backwards))
         return mean
 
     def abandon(self) -> None:
@@ -91,8 +90,10 @@ class Backward:
 
     def _on_one_rank(self, loss: torch.Tensor, inputs: Inputs, retain_graph: bool) -> torch.Tensor:
         step = self._step
-        step.dates_forwards = step.alone or now_and_then(self.count + 1)
-        if now_and_then(self.count) and not step.alone:  # so that one rank shows the faults that many would
+        step.dates_forwards = step.alone or now_and_then(step.backwards + 1)
+        if (
+            now_and_then(step.backwards) and not step.alone
+        ):  # so that one rank shows the faults that many would
             found = graph.survey(step, loss)
             self._batch(found)
             self._sort(found)

@@ -47,7 +47,7 @@ class Gradients:
         value: Any = loss.item() if loss.device.type == "cpu" else loss.reshape(()).double()
         share = weight / self.nominal
         if isinstance(share, torch.Tensor):
-            weighted = torch.where(share != 0, value * share, 0)
+            weighted: Weight = torch.where(share != 0, value * share, 0)
         else:
             weighted = value * share if share else 0.0
         parts = weight, weighted, value * row_share if row_share else 0.0

@@ -102,6 +102,7 @@ class Models:
                 hint="put a lone parameter into one: `run.model(nn.ParameterList([scale]))`",
             )
         step, module = self._step, compiler.unwrap(given)
+        step.forbid_in_turn("run.model")
         _refuse_unfit(module)
         known = [number for number, placed in enumerate(self.placed) if placed.module() is module]
         shards = self.placed[known[0]].shards if known else None

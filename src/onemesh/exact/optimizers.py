@@ -42,7 +42,7 @@ def _check(step: Step, backward: Backward, optimizer: Optimizer) -> None:
             "this optimizer holds parameters that run.model has since replaced, so it would train nothing",
             hint="make the optimizer after `run.model`",
         )
-    if backward.count and any(p.grad is not None and not hasattr(p, "placements") for p in strangers):
+    if step.backwards and any(p.grad is not None and not hasattr(p, "placements") for p in strangers):
         step.notices.warn(
             "stranger",
             "this optimizer updates a tensor that belongs to no placed model, so each rank has only its own "
