@@ -308,12 +308,17 @@ class Run:
         return self._step.using(batch)
 
     @contextlib.contextmanager
-    def rows(self, dim: int | None) -> Iterator[None]:
-        """A block whose random draws have the rows on `dim`; None for draws that all ranks share."""
+    def rows(self, dim: int | None, *, copies: int = 1) -> Iterator[None]:
+        """A block whose random draws have the rows on `dim`; None for draws that all ranks share.
+
+        Args:
+            dim: The dim. It may be longer than the rows, as in `[rows * heads, ...]`.
+            copies: How often that dim runs through the rows: 2 for `torch.cat([x, x])`.
+        """
         if dim is not None and not isinstance(dim, int):
             raise InvalidArgumentError(f"run.rows takes the number of a dim, or None, not {dim!r}")
         step = self._step
-        step.row_dims.append(dim)
+        step.row_dims.append((dim, require_integer("copies", copies, 1)))
         try:
             yield
         finally:
@@ -444,6 +449,7 @@ class Run:
 
     def _after_backward(self, check: bool) -> None:
         self._batch_norm.share_buffers()
+        self._keyed.notice_loops()
         if check:
             chooser = self._keyed.chooser
             chooser.compare(replicas.compare(self._state, self._models.live(), chooser.choices()))

@@ -104,7 +104,8 @@ class Step:
         self.in_backward = False
         self.dates_forwards = True  # whether the next backward will ask which batch they saw
         self.draws_locally = False  # a data set or a collate function is running
-        self.row_dims: list[int | None] = []
+        self.row_dims: list[tuple[int | None, int]] = []  # the arguments of each open `run.rows`
+        self.input_shape: tuple[int, ...] = ()  # of the first tensor that a placed model got last
         # The lines at which this step took a mean, each with whether some rank's weight was 0.
         self.zero_weights: dict[str | None, bool | torch.Tensor] = {}
         self._holders: list[Holder] = []

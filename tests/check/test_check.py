@@ -54,6 +54,11 @@ FAULTS = {
         "the batch",
         "steps",
     ),
+    "draws per row": (
+        {"# in the loop": "x = x + torch.tensor(np.random.rand(*x.shape)).float()"},
+        "the input",
+        "run.backward(",
+    ),
     "sum": ({", y), (y != -100).sum()": ", y, reduction='sum')"}, "the loss", "run.backward("),
 }
 SOUND = {

@@ -44,6 +44,8 @@ KINDS = {
     "categorical": lambda x: distributions.Categorical(x).sample(),
     "gumbel_softmax": lambda x: F.gumbel_softmax(x),
     "rrelu": lambda x: F.rrelu(-x, training=True),
+    "trunc_normal_": lambda x: nn.init.trunc_normal_(torch.empty_like(x), a=-9, b=9),
+    "several samples": lambda x: distributions.Normal(x, 1.0).rsample((3,)).transpose(0, 1),
     "poisson": lambda x: torch.poisson(9 * x),
     "beta": lambda x: distributions.Beta(x, x).rsample(),
     "gamma": lambda x: distributions.Gamma(x, x).sample(),
@@ -106,6 +108,15 @@ def stated_rows(run):
 
 
 @cases
+def two_views_in_one_forward(run):
+    model, x = run.model(nn.Dropout()), run.split(torch.ones(7, 9))
+    said = warnings_of(lambda: model(torch.cat([x, x])))
+    assert ["copies=k" in text for text in run.gather(said)] == [True] * (run.world_size > 1)
+    with run.rows(0, copies=2):
+        return run.gather(model(torch.cat([x, x])).chunk(2))
+
+
+@cases
 def masks_ignore_the_padded_length(run):
     x = run.split(torch.ones(6, 9, 2))[:, : 5 + run.rank]
     merged = F.dropout(x.flatten(0, 1)).view(x.shape)
@@ -157,6 +168,20 @@ def test_a_draw_without_rows_is_independent_and_says_so_once():
     (first, mask), (second, other) = on_ranks(2, case)
     assert ["run.rows" in text for text in first + second] == [True]
     assert not torch.equal(mask, other)
+
+
+def test_a_draw_in_a_loop_over_rows_is_warned_of():
+    def case(run):
+        model = run.model(nn.Linear(2, 1))
+
+        def epoch():
+            for x in run.loader(torch.ones(10, 2), 6):
+                coins = [torch.rand([]) for _ in range(3)]  # as many as the first batch has rows, by chance
+                run.backward(model(torch.stack([row * torch.rand(1) for row in x])).mean() * sum(coins))
+
+        return warnings_of(epoch)
+
+    assert ["once per row" in text for said in on_ranks(2, case) for text in said] == [True]
 
 
 def test_inexact_runs_keep_masks_apart_and_coins_and_buffers_alike():

@@ -140,7 +140,20 @@ def test_a_meta_tensor_that_nothing_sets_is_named():
     model = Stack()
     model.gate = nn.Parameter(torch.empty(2, device="meta"))
     with om.Run(device="cpu") as run:
-        assert "gate is on the meta device" in error_of(lambda: run.model(model))
+        assert "gate was on the meta device" in error_of(lambda: run.model(model)(torch.ones(3)))
+        model.gate.data.zero_()
+        model(torch.ones(3))
+
+
+def test_an_initialisation_that_meta_loses_is_warned_of():
+    with torch.device("meta"):
+        model = Stack()
+        nn.init.zeros_(model.layers[1].weight)
+    with (
+        om.Run(device="cpu") as run,
+        pytest.warns(UserWarning, match=r"^layers\.1\.weight was given a value"),
+    ):
+        run.model(model)
 
 
 def test_blocks_are_the_members_of_the_outermost_lists():

@@ -18,3 +18,8 @@ def birth(node: Any) -> int:
 def in_backward() -> bool:
     """Whether autograd's engine called this code."""
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def writes(tensor: torch.Tensor) -> int:
+    """How often a tensor was changed in place."""
+    return tensor._version

@@ -11,7 +11,8 @@ import torch
 class Role(enum.Enum):
     MODULE = enum.auto()  # a module's call; the local `self` is the module
     DROPOUT = enum.auto()  # a dropout function; the local `input` is its tensor
-    STATE = enum.auto()  # an optimizer's step or an initialiser, which work on weights
+    OPTIMIZER = enum.auto()  # an optimizer's step
+    INITIALISER = enum.auto()  # a function of `nn.init`
     BACKWARD = enum.auto()  # where Python hands over to autograd's engine
     INDUCTOR = enum.auto()  # what runs a graph that `torch.compile` generated
 
@@ -28,8 +29,10 @@ def role(code: CodeType) -> Role | None:
         return Role.MODULE
     if path == "nn/functional.py" and "dropout" in name:
         return Role.DROPOUT
-    if path == "nn/init.py" or (path == "optim/optimizer.py" and name == "wrapper"):
-        return Role.STATE
+    if path == "optim/optimizer.py" and name == "wrapper":
+        return Role.OPTIMIZER
+    if path == "nn/init.py":
+        return Role.INITIALISER
     if name == "_engine_run_backward":
         return Role.BACKWARD
     return Role.INDUCTOR if path.startswith("_inductor/") else None

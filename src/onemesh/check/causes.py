@@ -45,15 +45,20 @@ CAUSES = {
     ),
     "draw": (
         "a random draw is not keyed by its rows",
-        "say where its rows are with `with run.rows(dim):`, and pass it no `generator=`",
+        "say where its rows are with `run.rows(dim)`, or `run.rows(0, copies=2)`; pass it no `generator=`",
+    ),
+    "draws per row": (
+        "numbers are drawn per row with NumPy or `random`, or in a loop, so all ranks get the same ones",
+        "draw for all rows at once with torch, or in the data set, and pass the result to the model",
     ),
     "inexact": (
         "`om.Run(exact=False)` lets random numbers and batch statistics depend on the number of ranks",
         "check with `exact=True`",
     ),
     "weight": (
-        "the loss is a mean over tokens, or other items that vary by row, but has no `weight`",
-        "pass what the mean divides by: `weight=(labels != -100).sum()`, or `class_weights[labels].sum()`",
+        "the loss is no plain mean over rows: most often, a token mean without `weight`",
+        "pass what the mean divides by as `weight`: `(labels != -100).sum()`, `class_weights[y].sum()`. "
+        "Take a root or a product of means after `run.mean`",
     ),
     "sum": ("the loss is a sum over one rank's rows, not a mean", "write `run.backward(run.sum(loss))`"),
     "loss": (
@@ -70,7 +75,7 @@ CAUSES = {
     ),
     "gradient": (
         "the loss is the same, so backward or what follows it uses one rank's rows or the rank count",
-        "look for a gradient hook, a custom backward, or a detached statistic of the batch",
+        "look for a small loss term that is no mean over rows, a gradient hook, or a detached statistic",
     ),
     "update": (
         "the gradients are the same, so the value is set from one rank's own data, or from the rank count",
@@ -115,7 +120,7 @@ def first_difference(reference: Log, logs: list[Log], repeats: list[Log]) -> Dif
     decisive = next((finding for _, _, finding in real if _decides(finding)), None)
     if decisive is None:
         return None
-    _, rank, first = next(entry for entry in real if entry[2].step == decisive.step)
+    _, rank, first = next(e for e in real if e[2].step == decisive.step and e[2].kind != "count")
     seed = seed_of_a_rank(reference, logs)
     cause = "seed" if seed and first.kind != "setting" else _cause(first, logs)
     return Difference(first, rank, cause, noise.get((first.step, first.name), 0), seed)
@@ -162,6 +167,8 @@ def _cause(first: Finding, logs: list[Log]) -> str:
         return "data" if "found" in facts else "collate"
     if first.kind in ("draw", "input", "output") and not all(log.exact for log in logs):
         return "inexact"
+    if first.kind in ("draw", "input", "output") and any(f.kind == "count" and f.error for f in peers):
+        return "draws per row"
     if first.kind in ("input", "output"):
         return "statistic" if facts["uniform"] else "padding" if padded else "rows"
     if first.kind == "loss":

@@ -85,6 +85,11 @@ def _alignments(mine: Piece, theirs: list[Piece]) -> Iterator[tuple[torch.Tensor
         ):  # padded further on one rank, at the end or at the start
             yield ours, expected[tuple(slice(size) for size in ours.shape)], True
             yield ours, expected[tuple(slice(-size, None) for size in ours.shape)], True
+    if len(theirs) == 1 and values.dim() and mine.rows and theirs[0].rows:  # views, one after the other
+        (whole,), copies = theirs, len(values) // mine.rows
+        if copies > 1 and whole.values.shape == (copies * whole.rows, *values.shape[1:]):
+            rows = whole.values.unflatten(0, (copies, -1))[:, mine.start - whole.start :][:, : mine.rows]
+            yield values, rows.flatten(0, 1), False
     for piece in theirs:  # it may have no rows, and be the same on all ranks
         if piece.values.shape == values.shape:
             yield values, piece.values, False

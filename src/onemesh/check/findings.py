@@ -12,7 +12,7 @@ class Finding:
     """One comparison.
 
     Attributes:
-        kind: batch, draw, input, output, loss, reduction, gradient, setting or weight.
+        kind: batch, draw, count (of draws), input, output, loss, reduction, gradient, setting or weight.
         name: Alike for the same comparison in every run.
         what: The thing compared, in words.
         where: The user's file and line.

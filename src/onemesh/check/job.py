@@ -24,6 +24,7 @@ class Result:
     steps: int = 0
     compared: dict[str, int] = field(default_factory=dict)
     largest: float | None = None
+    amplifies: bool = False
     difference: dict[str, Any] | None = None
     report: str = ""
 
@@ -36,9 +37,10 @@ class Result:
             return self.report
         if self.difference is None:
             counts = ", ".join(f"{count} {kind}" for kind, count in self.compared.items())
+            nudged = ", which is rounding" if self.amplifies else ""
             return (
                 f"same: {self.ranks} ranks match one rank for {self.steps} steps, up to rounding\n"
-                f"  compared: {counts}\n  largest relative difference in a gradient: {self.largest:.1e}"
+                f"  compared: {counts}\n  largest relative difference in a gradient: {self.largest:.1e}{nudged}"
             )
         found = self.difference
         lines = [f"different: {self.ranks} ranks part from one rank at step {found['step']}"]
@@ -125,7 +127,7 @@ def _same(n: int, reference: Log, log: Log) -> Result:
     words |= {"gradient": "gradients", "weight": "weights"}
     compared = {word: sum(f.kind == kind for f in log.findings) for kind, word in words.items()}
     largest = max((f.error for f in log.findings if f.kind == "gradient" and f.error < math.inf), default=0.0)
-    return Result("same", n, reference.steps, compared, largest)
+    return Result("same", n, reference.steps, compared, largest, causes.suspects([log]))
 
 
 def _different(n: int, reference: Log, found: causes.Difference) -> Result:

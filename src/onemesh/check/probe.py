@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from onemesh import nest
+from onemesh import generators, nest
 from onemesh import step as steps
 from onemesh._torch import autograd, compiler, patches
 from onemesh.check import shield
@@ -22,6 +22,7 @@ from onemesh.check.findings import Log, log_path
 from onemesh.check.observer import Observer
 from onemesh.errors import user_line
 from onemesh.exact.draws import Keyed
+from onemesh.keys import key
 from onemesh.run import Run
 
 _PATIENCE = 256  # backward calls without a step
@@ -164,6 +165,9 @@ class _Probe:
         result, step = original(run, loss, weight, **options), self._step()
         if step is not None and (step.part is None or step.part.number == step.part.count - 1):
             own = loss.item() if step.part is None and (step.batch is None or step.batch.rows) else None
+            if step.batch is not None and step.batch.rows and step.part is None:
+                drawn = key(sum(step.batch.draws.counts.values()), generators.fingerprint()) % 2**20
+                self._observer.figure("count", "the number of draws", drawn)
             self._observer.figure("loss", "the loss", result.item(), own=own, weighted=weight is not None)
             with torch.no_grad():
                 self._observer.gradients()

@@ -34,6 +34,8 @@ class Keyed:
         self.chooser = row_dim.Chooser(step, models)
         self._replay = Replay(step, models)
         self._busy = threading.local()
+        self._lines: dict[object, tuple[str, int] | None] = {}
+        self._once_per_row: dict[object, int | None] = {}  # by site, the row count that it has always matched
 
     def install(self, undo: contextlib.ExitStack) -> None:
         kernels: dict[str, Callable[..., Any]] = {"randperm.generator_out": self.permute}
@@ -44,6 +46,22 @@ class Keyed:
         if on_gpu:
             undo.enter_context(patches.function(F, "scaled_dot_product_attention", self._attention))
         self._replay.install(undo)
+
+    def notice_loops(self) -> None:
+        """After a step: warn of a site that drew once per row, on batches of two sizes."""
+        batch = self._step.batch
+        for name, count in batch.draws.counts.items() if batch and self._step.exact else ():
+            assert batch is not None
+            matched = self._once_per_row.setdefault(name, count)
+            if count != batch.held:
+                self._once_per_row[name] = None
+            elif matched not in (None, count):
+                self._step.notices.warn(
+                    "loop",
+                    "this line draws once per row, so the rows of different ranks get the same numbers. Draw "
+                    "for all rows at once, as in `torch.rand(len(x))`, or in the data set's `__getitem__`.",
+                    self._lines.get(name),
+                )
 
     def _batch(self, args: Any = (), kwargs: Any = None) -> Batch | None:
         """The batch to key a draw by; None for a draw that is none of our business."""
@@ -67,6 +85,7 @@ class Keyed:
         """The site of a draw, its name, and its key."""
         site = sites.locate(self._models.names, self._replay.outside)
         name = site.module, site.label, operator
+        self._lines[name] = site.line
         count = batch.draws.counts[name] = batch.draws.counts.get(name, 0) + 1
         return site, name, key(batch.draws.seed, name, count)
 
@@ -171,10 +190,11 @@ def _draw(seed: int, choice: row_dim.Choice, shape: tuple[int, ...], batch: Batc
     offsets: list[Any] = [0] * len(shape)
     if choice.dim is None:
         return Draw(key(seed, batch.start) if choice.doubt and batch.start else seed, offsets, None)
-    each = shape[choice.dim] // batch.held
-    if each == 1 or choice.doubt == "multiple":
+    each = shape[choice.dim] // (batch.held * choice.copies)
+    if (each == 1 and choice.copies == 1) or choice.doubt == "multiple":
         offsets[choice.dim] = batch.start * each
     else:  # rows merged with another dim, whose length may differ by rank
         rows = np.arange(batch.start, batch.start + batch.held)
-        offsets[choice.dim] = (rows[:, None] + (np.arange(each) << 32)).reshape(-1)
+        copies = np.arange(choice.copies)[:, None, None] << 48
+        offsets[choice.dim] = (copies + rows[:, None] + (np.arange(each) << 28)).reshape(-1)
     return Draw(seed, offsets, choice.dim)

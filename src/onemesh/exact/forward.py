@@ -57,6 +57,7 @@ def _enter(step: steps.Step, module: nn.Module, inputs: Any) -> None:
     if not autograd.in_backward() and (recording or threading.get_ident() == step.thread):
         step.adopt_thread()
         batch = step.batch_of(inputs)
+        step.input_shape = next((x.shape for x in inputs if isinstance(x, torch.Tensor)), ())
         if batch is not step.batch or step.dates_forwards:
             step.give(holder := steps.Holder("forward"), batch)
         if batch is not None and recording and module.training:

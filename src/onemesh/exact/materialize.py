@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import nn
 
+from onemesh._torch import autograd, compiler
 from onemesh.errors import InvalidArgumentError
 from onemesh.exact import replicas
 from onemesh.step import Step
@@ -31,6 +32,23 @@ def to_device(
                 maker.finish(module)
                 if done is not None:
                     done(module)
+    if maker.unset:
+        _require_values_at_first_forward(root, maker.unset)
+
+
+def _require_values_at_first_forward(root: nn.Module, unset: list[tuple[str, nn.Module, str]]) -> None:
+    """Until then, the script may load them."""
+
+    def check(*_: object) -> None:
+        for path, owner, name in unset:
+            if _is_unset(replicas.local(getattr(owner, name))):
+                raise InvalidArgumentError(
+                    f"{path} was on the meta device, and nothing has given it a value",
+                    hint="set it in a `reset_parameters` method, or call `run.load_weights` first",
+                )
+        handle.remove()
+
+    handle = root.register_forward_pre_hook(compiler.uncompiled(check), prepend=True)
 
 
 def _inside_out(
@@ -50,7 +68,15 @@ class _Maker:
         self._step = step
         self._names = {id(module): name for name, module in root.named_modules()}
         self._made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # by id, the meta tensor and its twin
-        self._unchecked: list[tuple[str, nn.Module, str]] = []
+        self._unchecked: list[tuple[str, nn.Module, str, torch.Tensor]] = []
+        self.unset: list[tuple[str, nn.Module, str]] = []
+        self._reset_from_above = {
+            id(inner)
+            for outer in root.modules()
+            if any(hasattr(outer, name) for name in (*_RESETS, "_init_weights"))
+            for inner in outer.modules()
+            if inner is not outer
+        }
         self._new: set[int] = set()  # modules in which all was on `meta`
 
     @torch.no_grad()
@@ -66,7 +92,9 @@ class _Maker:
         for name, tensor in own:
             if tensor.is_meta:
                 setattr(module, name, self._twin(tensor))
-                self._unchecked.append((f"{self._names[id(module)]}.{name}".lstrip("."), module, name))
+                self._unchecked.append(
+                    (f"{self._names[id(module)]}.{name}".lstrip("."), module, name, tensor)
+                )
         if own or all(id(child) in self._new for child in inner):
             self._new.add(id(module))
             for reset in _RESETS:
@@ -77,13 +105,16 @@ class _Maker:
             tensor.copy_(value)
 
     def finish(self, module: nn.Module) -> None:
-        for path, owner, name in self._unchecked:
-            if (getattr(owner, name) == _unset(getattr(owner, name))).any() or getattr(
-                owner, name
-            ).isnan().any():
-                raise InvalidArgumentError(
-                    f"{path} is on the meta device, and nothing gives it a value",
-                    hint=f"set it in a `reset_parameters` method of {type(owner).__name__}",
+        for path, owner, name, meta in self._unchecked:
+            tensor = getattr(owner, name)
+            if _is_unset(tensor):
+                self.unset.append((path, owner, name))
+            elif id(owner) not in self._reset_from_above and autograd.writes(meta) >= autograd.writes(tensor):
+                self._step.notices.warn(
+                    "meta",
+                    f"{path} was given a value outside `reset_parameters`, which is lost on the meta device. "
+                    "Move that code into a `reset_parameters` method, or load weights after run.model.",
+                    category=UserWarning,
                 )
         self._unchecked.clear()
         self._step.device.module_to_device(module)
@@ -97,6 +128,10 @@ class _Maker:
                 twin = nn.Parameter(twin, tensor.requires_grad)
             self._made[id(tensor)] = tensor, twin
         return self._made[id(tensor)][1]
+
+
+def _is_unset(tensor: torch.Tensor) -> bool:
+    return bool((tensor == _unset(tensor)).any() or tensor.isnan().any())
 
 
 def _unset(tensor: torch.Tensor) -> float:

@@ -23,7 +23,7 @@ class _Snapshot:
     state: weakref.ref[torch.Tensor]
     batch: Batch | None
     draws: Draws | None
-    row_dims: list[int | None]
+    row_dims: list[tuple[int | None, int]]
     site: sites.Site
     in_backward: bool
     outer: "_Snapshot | None"

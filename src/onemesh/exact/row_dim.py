@@ -21,6 +21,10 @@ _CURE = (
     "Say which dim holds the rows with `with run.rows(dim):`, or `run.rows(None)` for numbers that all "
     "ranks share."
 )
+_STACKED = (
+    "Call the model under `with run.rows(0, copies=k):` after a `torch.cat` of k views, or under "
+    "`run.rows(0)` after a `flatten`."
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Choice:
 
     dim: int | None
     doubt: str | None = None
+    copies: int = 1
 
 
 SHARED, UNKNOWN = Choice(None), Choice(None, "unknown")
@@ -42,18 +47,19 @@ class Chooser:
     """Chooses for each draw, and remembers by site."""
 
     def __init__(self, step: Step, models: Models) -> None:
-        self._step, self._models = step, models
+        self._step, self._models, self._said_stacked = step, models, False
         self._earlier: dict[Any, tuple[Choice, Shape, tuple[str, int] | None]] = {}
 
     def choose(self, name: Any, site: Site, shape: Shape, batch: Batch, derived: bool) -> Choice:
         """`derived` says that the draw has the shape of some tensor, as a dropout mask has."""
         if self._step.row_dims:
-            return _stated(self._step.row_dims[-1], shape, batch)
-        if not shape or site.on_weights or self._is_for_state(site, shape, batch):
+            return _stated(*self._step.row_dims[-1], shape, batch)
+        like = any(word.endswith("_like") for word in site.expression.names)
+        derived, initialises = derived or like or not site.direct, site.initialiser and not like
+        if not shape or site.in_optimizer or initialises or self._is_for_state(site, shape, batch):
             return SHARED
         if site.source is None and shape in site.expression.shapes:
             return SHARED
-        derived = derived or not site.direct or any(word.endswith("_like") for word in site.expression.names)
         name = name, len(shape)
         before, shape_before, _ = self._earlier.get(name, (None, None, None))
         choice = _from_module(site, shape, batch.held) or self._from_shape(
@@ -63,6 +69,18 @@ class Chooser:
             choice = SHARED
         if choice.doubt in ("unknown", "multiple"):
             self._warn(site.line, f"cannot tell where the {batch.held} row(s) are in a draw {list(shape)}")
+        elif (
+            choice.dim == 0
+            and site.module
+            and not self._said_stacked
+            and self._came_stacked(shape, batch.held)
+        ):
+            self._said_stacked = True  # once, not for each layer
+            self._warn(
+                site.line,
+                f"reads a draw {list(shape)} as [rows * k, ...], but it may be [k * rows, ...]",
+                _STACKED,
+            )
         elif before is not None and before.dim != choice.dim:
             self._warn(site.line, f"misjudged the rows in an earlier draw {list(shape_before or ())}")
         self._earlier[name] = choice, shape, site.line
@@ -78,11 +96,18 @@ class Chooser:
             if any(theirs.get(name, choice.dim) != choice.dim for theirs in everyone):
                 self._warn(line, f"reads the rows of a draw {list(shape)} differently on different ranks")
 
-    def _warn(self, line: tuple[str, int] | None, what: str) -> None:
+    def _warn(self, line: tuple[str, int] | None, what: str, cure: str = _CURE) -> None:
         step = self._step
         if step.exact and (step.world.size > 1 or (step.part and step.part.count > 1)):
-            message = f"onemesh {what}, so its numbers depend on the number of ranks. {_CURE}"
-            step.notices.warn("rows", message, line)
+            message = f"onemesh {what}, so its numbers may depend on the number of ranks. {cure}"
+            step.notices.warn(cure, message, line)
+
+    def _came_stacked(self, shape: Shape, rows: int) -> bool:
+        """Whether the model was handed several entries per row, in an order that it cannot see."""
+        given = self._step.input_shape
+        return (
+            bool(given) and rows not in given[:2] and not given[0] % rows and not shape[0] % max(given[0], 1)
+        )
 
     def _is_for_state(self, site: Site, shape: Shape, batch: Batch) -> bool:
         """Whether the draw has its shape from a parameter, a gradient or a buffer, and not by chance."""
@@ -99,7 +124,10 @@ class Chooser:
         self, site: Site, shape: Shape, batch: Batch, derived: bool, before: Choice | None
     ) -> Choice:
         rows = batch.held
-        fits = [dim for dim, size in enumerate(shape) if size == rows]
+        # A distribution puts its `sample_shape` before the rows.
+        written = [] if site.direct or site.source is not None else site.expression.shapes
+        first = max((len(start) for start in written if shape[: len(start)] == start), default=0)
+        fits = [dim for dim, size in enumerate(shape) if size == rows and dim >= first]
         merged = derived and shape[0] % rows == 0
         if (
             before is not None
@@ -135,15 +163,15 @@ class Chooser:
         return False
 
 
-def _stated(dim: int | None, shape: Shape, batch: Batch) -> Choice:
+def _stated(dim: int | None, copies: int, shape: Shape, batch: Batch) -> Choice:
     if dim is None or not shape:
         return SHARED
-    if not -len(shape) <= dim < len(shape) or shape[dim] % batch.held:
+    if not -len(shape) <= dim < len(shape) or shape[dim] % (batch.held * copies):
         raise InvalidArgumentError(
-            f"run.rows({dim}) expects {batch.held} row(s) on that dim, but the draw is {list(shape)}",
+            f"run.rows({dim}) expects {batch.held * copies} row(s) there, but the draw is {list(shape)}",
             hint="keep only draws with one layout inside the block",
         )
-    return Choice(dim % len(shape))
+    return Choice(dim % len(shape), copies=copies)
 
 
 def _from_module(site: Site, shape: Shape, rows: int) -> Choice | None:

@@ -178,7 +178,7 @@ def _draw(step: Step, mesh: DeviceMesh, op: Any, x: Any, *args: Any, **kwargs: A
     mine = slice(each * mesh.get_local_rank(), each * mesh.get_local_rank() + len(piece))
     whole = piece.new_zeros(x.shape)
     whole[mine] = piece
-    step.row_dims.append(None)
+    step.row_dims.append((None, 1))
     try:
         values = op(whole, *args, **kwargs)
     finally:

@@ -53,7 +53,8 @@ class Site:
     line: tuple[str, int] | None = None
     source: Any = None
     direct: bool = True
-    on_weights: bool = False
+    in_optimizer: bool = False
+    initialiser: bool = False
     compiled: bool = False
 
     @property
@@ -96,8 +97,10 @@ def locate(names: Mapping[nn.Module, str], outside: Site | None = None) -> Site:
             site.module = site.module or names.get(module, "")
         elif part is Role.DROPOUT and site.source is None and site.frame is None:
             site.source = frame.f_locals.get("input")
-        elif part is Role.STATE and not site.modules:
-            site.on_weights = True
+        elif part is Role.OPTIMIZER and not site.modules:
+            site.in_optimizer = True
+        elif part is Role.INITIALISER:
+            site.initialiser = True
         elif part is Role.INDUCTOR:
             site.compiled, site.line = True, None
         elif part is Role.BACKWARD and outside is not None:
