@@ -1,6 +1,13 @@
 from . import global_tensor, testing
 from .data.loader import Loader
-from .data_parallel import DataParallel, force_gatherable, make_non_pad_mask, make_pad_mask, pad_collate
+from .data_parallel import (
+    DataParallel,
+    PerRow,
+    force_gatherable,
+    make_non_pad_mask,
+    make_pad_mask,
+    pad_collate,
+)
 from .devices import Device, DeviceCPU, DeviceGPU, Precision
 from .ema import EMA
 from .errors import (
@@ -61,6 +68,7 @@ __all__ = [
     "InvalidArgumentError",
     "Loader",
     "NotFoundError",
+    "PerRow",
     "PlacementError",
     "Precision",
     "RankError",

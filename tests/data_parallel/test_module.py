@@ -144,6 +144,55 @@ def test_the_output_has_the_same_form_without_a_gpu(monkeypatch):
     assert (out.loss.shape, out.extras["rows"].tolist(), out.extras["texts"]) == ((1,), [2], ["A", "B"])
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("rows", [1, 2, 4, 5])
+def test_a_loaders_tuple_of_names_stays_with_its_rows(virtual_gpus, rows):
+    x, names = torch.utils.data.default_collate([(torch.tensor(i), "abcde"[i]) for i in range(rows)])
+    pair = parallel(lambda _, x, names: ([f"{i}{n}" for i, n in zip(x.tolist(), names, strict=True)], names))
+    assert pair(x, names) == (["0a", "1b", "2c", "3d", "4e"][:rows], names)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_calls_own_arguments_are_no_column(virtual_gpus):
+    assert parallel(lambda _, a, b, x: a + b)("a", "b", x=torch.ones(2)) == "ab"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("rows", [1, 4, 5])
+def test_per_row_items_stay_whole(virtual_gpus, rows):
+    images = om.PerRow(torch.ones(3, index + 1) for index in range(rows))
+    found = parallel(lambda self, images: om.PerRow({"box": i * self.layer.bias[0]} for i in images))(images)
+    assert [item["box"].shape for item in found] == [image.shape for image in images]
+    assert {tensor.device for tensor in nest.tensors(found)} == {torch.device("cuda:0")}
+    with pytest.raises(om.ShapeMismatchError, match=rf"args\[1\] to have an item for each of the {rows}"):
+        parallel(everything)(images, om.PerRow(range(9)))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_list_of_tensors_is_joined_by_row_or_warned_of(virtual_gpus):
+    model = parallel(lambda _, x: [row.expand(3) for row in x])
+    assert [row.tolist() for row in model(torch.arange(5))] == [[i] * 3 for i in range(5)]
+    with pytest.warns(om.ExactnessWarning, match="end to end"):
+        assert [row.tolist() for row in model(torch.arange(4))] == [[i] * 3 for i in range(4)]
+    assert parallel(lambda _, x: ["cat", "dog"])(torch.ones(6)) == ["cat", "dog"]
+
+
+@pytest.mark.parametrize(
+    ("result", "extra"),
+    [
+        ([0.1, 0.9], None),
+        (["cat", "dog"], None),
+        ([torch.ones(2)] * 2, None),
+        (None, (1, 2, 3, 4)),
+        (None, [tuple("abcd")] * 4),
+        (None, [torch.ones(8)] * 4),
+    ],
+)
+def test_a_sequence_that_may_or_may_not_hold_rows_is_warned_of(virtual_gpus, result, extra):
+    with pytest.warns(om.ExactnessWarning, match="om.PerRow"):
+        parallel(lambda *_: result)(torch.ones(4), extra)
+
+
 def test_replicas_list_their_own_parameters(virtual_gpus):
     def look(self, x):
         return [f"{name} {p.device}" for name, p in self.named_parameters()][:1], sum(

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 
 from onemesh.data_parallel.padding import as_tensor, pad_to_largest, same_members
+from onemesh.data_parallel.rows import hold_rows
 from onemesh.errors import ShapeMismatchError
-from onemesh.nest import leaves, map_leaves, rebuild
+from onemesh.nest import map_leaves, map_tensors, rebuild
 
 
 def force_gatherable(nest: Any, device: torch.device | str | int) -> Any:
@@ -47,8 +48,9 @@ def gather(
     path: str = "output",
 ) -> Any:
     """Join `outputs`, from replicas that got `rows` rows each."""
-    if all(isinstance(output, list) for output in outputs) and _hold_rows(outputs, rows):
-        return [item for output in outputs for item in output]
+    if hold_rows(outputs, rows, dim, path):
+        items = type(outputs[0])(item for output in outputs for item in output)
+        return map_tensors(lambda tensor: tensor.to(device), items)
     members = same_members(outputs, path, "replicas' outputs")
     if members is not None:
         joined = {
@@ -77,11 +79,3 @@ def gather(
         leaf is first or (isinstance(leaf, str | bytes | torch.Size) and leaf == first) for leaf in values
     )
     return first if alike else values
-
-
-def _hold_rows(lists: list[list[Any]], rows: list[int]) -> bool:
-    """Whether the lists hold an item for each row, such as a text, and not a value for each layer."""
-    found = [leaf for _, leaf in leaves(lists)]
-    if any(isinstance(leaf, torch.Tensor | np.ndarray) for leaf in found):
-        return False
-    return all(isinstance(leaf, str | bytes) for leaf in found) or [len(items) for items in lists] == rows

@@ -7,19 +7,16 @@ import numpy as np
 import torch
 
 from onemesh import nest
+from onemesh.data_parallel.rows import PerRow, batch_dim, is_column
 from onemesh.errors import ShapeMismatchError
 
 
-def _batch_dim(leaf: Any, dim: int) -> int | None:
-    """The dim of `leaf` that holds the rows. Lengths have only one, even where sequences come first."""
-    if not isinstance(leaf, torch.Tensor | np.ndarray) or leaf.ndim == 0:
-        return None
-    return dim % leaf.ndim if -leaf.ndim <= dim < leaf.ndim else 0
-
-
 def count_rows(arguments: Any, dim: int) -> int | None:
-    """The size of the batch: that of the first tensor or array with more than one row."""
-    found = [(leaf, _batch_dim(leaf, dim)) for _, leaf in nest.leaves(arguments)]
+    """The size of the batch: that of a `PerRow`, or of the first tensor or array with more than one row."""
+    given = [leaf for _, leaf in nest.leaves(arguments, lambda node: isinstance(node, PerRow))]
+    if marked := [len(leaf) for leaf in given if isinstance(leaf, PerRow)]:
+        return marked[0]
+    found = [(leaf, batch_dim(leaf, dim)) for leaf in given]
     sizes = [int(leaf.shape[along]) for leaf, along in found if along is not None]
     return next((size for size in sizes if size != 1), 1 if sizes else None)
 
@@ -32,44 +29,46 @@ def shares(rows: int, devices: int) -> list[int]:
 
 def scatter(arguments: Any, sizes: list[int], devices: list[torch.device], dim: int) -> list[Any]:
     """For each device, `arguments` with its rows."""
-    rows = sum(sizes)
 
-    def is_column(node: Any) -> bool:  # such as file names, one for each row
-        return (
-            isinstance(node, list) and len(node) == rows and not nest.tensors(node) and not _has_array(node)
-        )
+    def whole(node: Any) -> bool:  # the call's own tuples are no columns, whatever their length
+        return node is not arguments and node is not arguments[0] and is_column(node, sizes, dim)
 
-    columns = [
-        _cut(leaf, path, sizes, dim, is_column(leaf)) for path, leaf in nest.leaves(arguments, is_column)
-    ]
+    found = nest.leaves(arguments, whole)
+    columns = [_cut(leaf, path, sizes, dim) for path, leaf in found]
+    cut = {id(leaf) for _, leaf in found}
     return [
-        nest.with_leaves(arguments, (_sent(column[index], device) for column in columns), is_column)
+        nest.with_leaves(
+            arguments, (_sent(column[index], device) for column in columns), lambda node: id(node) in cut
+        )
         for index, device in enumerate(devices)
     ]
 
 
-def _has_array(node: Any) -> bool:
-    return any(isinstance(leaf, np.ndarray) for _, leaf in nest.leaves(node))
-
-
 def _sent(value: Any, device: torch.device) -> Any:
-    return value.to(device) if isinstance(value, torch.Tensor) else value
+    if isinstance(value, torch.Tensor | PerRow):
+        return nest.map_tensors(lambda tensor: tensor.to(device), value)
+    return value
 
 
-def _cut(leaf: Any, path: str, sizes: list[int], dim: int, is_column: bool) -> list[Any]:
+def _cut(leaf: Any, path: str, sizes: list[int], dim: int) -> list[Any]:
     edges = list(itertools.accumulate(sizes, initial=0))
-    if is_column:
-        return [leaf[start:stop] for start, stop in itertools.pairwise(edges)]
-    along = _batch_dim(leaf, dim)
+    name = path.replace("[0]", "args", 1) if path.startswith("[0]") else path.replace("[1]", "kwargs", 1)
+    if isinstance(leaf, list) or type(leaf) is tuple:
+        if len(leaf) != edges[-1]:
+            raise ShapeMismatchError(
+                f"expected {name} to have an item for each of the {edges[-1]} rows, but it has {len(leaf)}"
+            )
+        return [type(leaf)(leaf[start:stop]) for start, stop in itertools.pairwise(edges)]
+    along = batch_dim(leaf, dim)
     if along is None or len(sizes) == 1 or leaf.shape[along] == 1:
         return [leaf] * len(sizes)
     each, rest = divmod(leaf.shape[along], edges[-1])
     if rest:
-        name = path.replace("[0]", "args", 1) if path.startswith("[0]") else path.replace("[1]", "kwargs", 1)
         raise ShapeMismatchError(
             f"expected {name} to have the batch's {edges[-1]} rows on dim {along}, "
             f"but its shape is {list(leaf.shape)}",
-            hint="to give every replica the whole of it, add a dim of size 1 there, or make it a buffer",
+            hint="to give every replica the whole of it, add a dim of size 1 there, or make it a buffer; "
+            "put a list with a tensor for each row in om.PerRow",
         )
     if isinstance(leaf, torch.Tensor):
         return list(leaf.split([size * each for size in sizes], along))
