@@ -54,6 +54,33 @@ def set_grad(tensor, grad):
     tensor.grad = grad
 
 
+class Through(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, backward):
+        ctx.function = backward
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.function(grad), None
+
+
+def hooked(tensor, hook):
+    tensor.requires_grad_().register_hook(hook)
+    return tensor
+
+
+def seeded(leaf, grad, function=torch.sin, **options):
+    return torch.autograd.grad(function(leaf.requires_grad_()), leaf, grad, **options)[0]
+
+
+def hooked_and_then_moved():
+    layer = nn.Linear(2, 2)
+    hooked(layer.bias, lambda grad: grad * gpu(2))
+    layer.cuda()(gpu(2)).sum().backward()
+    return layer.bias.grad
+
+
 # What is allowed, and the device of its result.
 ALLOWED = {
     "0-dim CPU operand": (lambda: gpu(2) + cpu(), "cuda:0"),
@@ -108,6 +135,20 @@ ALLOWED = {
     "load by function": (lambda: reloaded(cpu(2), map_location=lambda storage, _: storage.cuda(0)), "cuda:0"),
     "gradient": (lambda: grad_of(gpu(2), torch.sin), "cuda:0"),
     "gradient through a move": (lambda: grad_of(cpu(2), lambda x: x.cuda() * 2), "cpu"),
+    "0-dim CPU grad_outputs": (lambda: seeded(gpu(2), cpu(), torch.sum), "cuda:0"),
+    "0-dim CPU gradient of a Function": (
+        lambda: seeded(gpu(), gpu(), lambda x: Through.apply(x, torch.Tensor.cpu)),
+        "cuda:0",
+    ),
+    "Function before a copy_": (
+        lambda: grad_of(
+            cpu(2), lambda x: Through.apply(gpu(2).copy_(Through.apply(x, torch.neg)), torch.neg)
+        ),
+        "cpu",
+    ),
+    "hook before a move": (hooked_and_then_moved, "cuda:0"),
+    "batched gradients": (lambda: seeded(gpu(2), gpu(3, 2), is_grads_batched=True).cuda(), "cuda:0"),
+    "sparse product": (lambda: torch.sparse.mm(gpu(2, 2).to_sparse(), gpu(2, 2)), "cuda:0"),
     "sparse": (lambda: gpu(2, 2).to_sparse().coalesce().to_dense(), "cuda:0"),
     "vmap": (lambda: torch.vmap(lambda x: x + torch.ones(2, device=x.device))(gpu(3, 2)), "cuda:0"),
     "GPU generator": (lambda: torch.rand(2, device="cuda", generator=torch.Generator("cuda")), "cuda:0"),
@@ -175,6 +216,32 @@ REFUSED = {
         lambda: set_grad(gpu(2), cpu(2)),
         RuntimeError,
         "attempting to assign a gradient with device",
+    ),
+    "CPU grad_outputs": (
+        lambda: seeded(gpu(2), cpu(2)),
+        RuntimeError,
+        "index 0 - expected device cuda:0 but got cpu",
+    ),
+    "CPU gradient to backward": (
+        lambda: gpu(2).requires_grad_().sin().backward(cpu(2)),
+        RuntimeError,
+        "invalid gradient",
+    ),
+    "CPU gradient of a Function": (
+        lambda: grad_of(gpu(2), lambda x: Through.apply(x, torch.Tensor.cpu)),
+        RuntimeError,
+        "Function ThroughBackward returned an invalid gradient at index 0",
+    ),
+    "CPU gradient of a hook": (
+        lambda: grad_of(hooked(gpu(2), lambda grad: grad.cpu()), torch.sin),
+        RuntimeError,
+        "hook '<lambda>' has changed the type of value",
+    ),
+    "sparse.mm": (lambda: torch.sparse.mm(cpu(2, 2).to_sparse(), gpu(2, 2)), RuntimeError, SAME),
+    "sparse.addmm": (
+        lambda: torch.sparse.addmm(gpu(2, 2), cpu(2, 2).to_sparse(), gpu(2, 2)),
+        RuntimeError,
+        SAME,
     ),
     "CPU generator": (
         lambda: torch.rand(2, device="cuda", generator=torch.Generator()),

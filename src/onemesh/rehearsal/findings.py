@@ -52,6 +52,10 @@ def collisions(processes: list[Process]) -> list[Finding]:
                 f"{name_ranks(ranks)} {verb} tensors on GPU {gpu}, which belongs to {name_ranks(tenants)}"
             )
             hint = f"pass map_location to torch.load; {_SELECT}"
+            if any(process.rank in ranks and gpu in process.received for process in processes):
+                hint = (
+                    "a tensor in an object arrives on its sender's GPU; call .cpu() on it before it is sent"
+                )
             findings.append(Finding("foreign-gpu", message, where, hint, ranks))
     return findings
 

@@ -18,11 +18,13 @@ class Process:
         rank: Its rank, or None.
         gpus: The GPUs that it put tensors on, each with the line that first did so.
         events: Its faults, crashes and notes, in order.
+        received: The GPUs that it first used for a tensor in an object from another rank.
     """
 
     rank: int | None
     gpus: dict[int, str | None] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
+    received: set[int] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Ledger:
                 others.append(process)
             for event in events:
                 if event["event"] == "use":
+                    if event["received"] and event["gpu"] not in process.gpus:
+                        process.received.add(event["gpu"])
                     process.gpus.setdefault(event["gpu"], event["where"])
                 elif event["event"] != "rank":
                     process.events.append(event)

@@ -7,11 +7,13 @@ import multiprocessing.process
 import os
 import re
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from onemesh.errors import InvalidArgumentError
+from onemesh.errors import Error, InvalidArgumentError
+from onemesh.rehearsal.crashes import from_traceback
 from onemesh.rehearsal.ledger import Ledger
 
 _VARIABLE = "ONEMESH_REHEARSAL"
@@ -39,6 +41,10 @@ def session(gpus: int, ledger: Ledger, *, inherited: bool = False) -> Iterator[N
         with recording_crashes(ledger):
             original(process)
 
+    def thread_died(original: Any, death: Any) -> None:
+        _record_thread(ledger, death.exc_value)
+        original(death)
+
     with Patches() as patches:
         if not inherited:
             patches.put(os.environ, "CUDA_VISIBLE_DEVICES", None)  # it names real GPUs
@@ -48,6 +54,7 @@ def session(gpus: int, ledger: Ledger, *, inherited: bool = False) -> Iterator[N
             paths = [_STARTUP, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
             patches.put(os.environ, "PYTHONPATH", os.pathsep.join(dict.fromkeys(paths)))
         patches.wrap(multiprocessing.process.BaseProcess, "run", run_process)
+        patches.wrap(threading, "excepthook", thread_died)
         _forget_cached_answers()
         patches.callback(_forget_cached_answers)
         with switched_on(gpus, ledger.write):
@@ -74,6 +81,17 @@ def recording_crashes(ledger: Ledger) -> Iterator[None]:
 
 def _record(ledger: Ledger, error: BaseException) -> None:
     ledger.write({"event": "crash", "text": "".join(traceback.format_exception(error))})
+
+
+def _record_thread(ledger: Ledger, error: BaseException | None) -> None:
+    """A device fault that ends a thread is a finding. Another error is a note: the script may expect it."""
+    if not isinstance(error, Exception):
+        return
+    if any(isinstance(link, Error) for link in (error, error.__cause__, error.__context__)):
+        _record(ledger, error)
+    else:
+        found = from_traceback("".join(traceback.format_exception(error)))
+        ledger.write({"event": "note", "message": f"a thread died of {found.message}", "where": found.where})
 
 
 def join() -> None:

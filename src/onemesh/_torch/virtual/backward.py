@@ -7,7 +7,8 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.utils import checkpoint
 
-from onemesh._torch.virtual.labels import HOST, Label, fill, label_of, unseen
+from onemesh._torch.virtual import faults, moves
+from onemesh._torch.virtual.labels import HOST, Label, fill, label_of, name_of, unseen
 from onemesh._torch.virtual.machine import machine
 from onemesh._torch.virtual.mode import watched, watching
 from onemesh._torch.virtual.patches import Patches
@@ -24,7 +25,47 @@ def _fill_each(grads: Any, labels: list[Label | None]) -> None:
             fill(grad, label)
 
 
+def _plain_label(value: Any) -> Label | None:
+    """The engine lets a subclass's gradient be anywhere."""
+    return label_of(value) if type(value) in (torch.Tensor, torch.nn.Parameter) else None
+
+
+def _slots(values: Any) -> list[tuple[Label | None, int]]:
+    """What the engine keeps of each tensor that takes a gradient: its place and its number of dims."""
+    with unseen():
+        return [
+            (_plain_label(value), value.dim())
+            if isinstance(value, torch.Tensor) and value.requires_grad
+            else (None, 0)
+            for value in values
+        ]
+
+
+def _delivered(grads: Any, slots: list[tuple[Label | None, int]], source: str | None) -> tuple[Any, ...]:
+    """The engine's `validate_outputs`: it moves a 0-dim gradient to its tensor, and refuses any other.
+
+    `source` starts the error's text. With None, all are moved.
+    """
+    delivered = list(grads)
+    with unseen():
+        for index, (grad, (label, dims)) in enumerate(zip(grads, slots, strict=False)):
+            found = _plain_label(grad)
+            if label is None or found is None or found.place == label.place:
+                continue
+            if dims and source is not None:
+                faults.stray(
+                    f"{source}invalid gradient at index {index} - "
+                    f"expected device {name_of(label.place)} but got {name_of(found.place)}",
+                    grad,
+                    "a gradient must be where its tensor is; make it with torch.ones_like, or with device=",
+                )
+            delivered[index] = moves.copy_to(grad, label)
+    return tuple(delivered)
+
+
 def _run_engine(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    if args:
+        args = (_delivered(args[0], _slots(outputs), ""), *args[1:])
     thread = machine.thread
     before = thread.gpu, thread.guess
     root = next((label for label in _labels(outputs) if label and label.place != HOST), None)
@@ -41,8 +82,14 @@ def _run_engine(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _backward_of_function(original: Any, ctx: Any, *grads: Any) -> Any:
-    _fill_each(grads, getattr(ctx, "_onemesh_labels", []))
-    return original(ctx, *grads)
+    labels = getattr(ctx, "_onemesh_labels", [])
+    _fill_each(grads, labels)
+    # C++ hands a gradient across devices, as through copy_, in the storage that it came in.
+    result = original(ctx, *_delivered(grads, [(label, 0) for label in labels], None))
+    several = isinstance(result, tuple)
+    source = f"Function {type(ctx).__name__} returned an "
+    checked = _delivered(result if several else (result,), getattr(ctx, "_onemesh_inputs", []), source)
+    return checked if several else checked[0]
 
 
 def _beneath(function: Any, tensor: torch.Tensor) -> Any:
@@ -69,6 +116,8 @@ def install(patches: Patches) -> None:
             ctx = next((node for node in nodes if isinstance(node, cls._backward_cls)), None)
         if ctx is not None:
             ctx._onemesh_labels = _labels(outputs)
+            if not cls.__module__.startswith("torch."):  # torch's own are right, whatever the labels say
+                ctx._onemesh_inputs = _slots(args)
         return result
 
     patches.set(torch.autograd.Function, apply=classmethod(apply_function))

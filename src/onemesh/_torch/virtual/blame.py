@@ -50,18 +50,42 @@ def attribute_of(stray: torch.Tensor) -> tuple[str, bool] | None:
     return source
 
 
-def _attributes() -> Iterator[tuple[str, torch.Tensor, bool]]:
+def in_replica() -> bool:
+    """Whether a replica of a `DataParallel` is running."""
+    return any(isinstance(owner, torch.nn.Module) and "_is_replica" in vars(owner) for owner in _owners())
+
+
+def stepping_with_stray_state() -> bool:
+    """Whether a running optimizer has state that is not with its parameter. Counters may be anywhere."""
+    pairs = (
+        (label_of(parameter), label_of(value))
+        for owner in _owners()
+        if isinstance(owner, torch.optim.Optimizer)
+        for parameter, state in getattr(owner, "state", {}).items()
+        if isinstance(parameter, torch.Tensor) and isinstance(state, dict)
+        for value in state.values()
+        if isinstance(value, torch.Tensor) and value.dim()
+    )
+    return any(own and other and own.place != other.place for own, other in pairs)
+
+
+def _owners() -> list[Any]:
+    """The modules, optimizers and user's objects whose methods are running, the innermost first."""
     owners = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         owner = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
-        if isinstance(owner, torch.nn.Module) or (
+        if isinstance(owner, torch.nn.Module | torch.optim.Optimizer) or (
             owner is not None and ownership(frame.f_code.co_filename) == 2
         ):
             owners.append(owner)
         frame = frame.f_back
+    return owners
+
+
+def _attributes() -> Iterator[tuple[str, torch.Tensor, bool]]:
     seen: set[int] = set()
-    for owner in reversed(owners):  # the outermost gives the fullest path
+    for owner in reversed(_owners()):  # the outermost gives the fullest path
         if isinstance(owner, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
             continue
         queue = collections.deque([(type(owner).__name__, owner, isinstance(owner, torch.nn.Module))])

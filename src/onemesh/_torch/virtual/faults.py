@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from onemesh._torch.virtual.blame import attribute_of, show
+from onemesh._torch.virtual.blame import attribute_of, in_replica, show, stepping_with_stray_state
 from onemesh._torch.virtual.labels import HOST, label_of, name_of
 from onemesh._torch.virtual.machine import machine
 from onemesh.errors import DeviceMismatchError, Error
@@ -52,6 +52,15 @@ def stray(
 
 
 def _advice(place: int, attribute: str | None, registered: bool) -> str:
+    if stepping_with_stray_state():
+        return (
+            "the optimizer's state stayed behind when the model moved; "
+            "move the model first, then make the optimizer and load its state"
+        )
+    if place != HOST and in_replica():
+        if attribute is None or registered:
+            return "each replica runs on its own GPU; take the device from its input, in place of a fixed one"
+        return "DataParallel copies only parameters and buffers to each GPU; use register_buffer"
     if place != HOST:
         return "take the device from a tensor at hand, or from LOCAL_RANK, in place of a fixed one"
     if attribute is None:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from onemesh._torch.virtual import faults, rules
+from onemesh._torch.virtual import faults, rules, uneven
 from onemesh._torch.virtual.labels import HOST, Label, label_of, tensors_in, unseen
 from onemesh._torch.virtual.machine import DEVICES, DeviceValueError, machine
 from onemesh._torch.virtual.patches import Patches
@@ -98,10 +98,19 @@ def functional_rule(name: str, args: rules.Args, kwargs: rules.Kwargs) -> Label 
     return rules.first(name, args, kwargs)
 
 
+def _is_nccl(group: Any, arguments: Any) -> bool:
+    """Whether NCCL would take these tensors. Those of unknown place get the benefit of the doubt."""
+    if _backends.get(group.group_name, {}).get("cuda") != "nccl":
+        return False
+    with unseen():
+        return all(label.place != HOST for label in filter(None, map(label_of, tensors_in(arguments))))
+
+
 def _checked(method: str) -> Any:
     def call(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
         _check(group.group_name, method, (*args, *kwargs.values()))
-        return original(group, *args, **kwargs)
+        work = uneven.emulate(group, method, args) if _is_nccl(group, args) else None
+        return original(group, *args, **kwargs) if work is None else work
 
     return call
 
@@ -127,6 +136,14 @@ def _object_device(original: Any, group: Any = None) -> Any:
     return "cuda" if backends is not None and "cpu" not in backends else original(group)
 
 
+def _receive_object(original: Any, *args: Any, **kwargs: Any) -> Any:
+    machine.thread.receiving = True
+    try:
+        return original(*args, **kwargs)
+    finally:
+        machine.thread.receiving = False
+
+
 def _verify_parameters(original: Any, group: Any, parameters: Any, *args: Any) -> Any:
     """DDP's first collective, which C++ makes."""
     _check(group.group_name, "verify", parameters[:1])
@@ -140,6 +157,7 @@ def install(patches: Patches) -> None:
     patches.wrap(dist, "barrier", _bound_barrier)
     patches.wrap(c10d, "_new_process_group_helper", _new_group)
     patches.wrap(c10d, "_get_object_coll_device", _object_device)
+    patches.wrap(c10d, "_tensor_to_object", _receive_object)
     patches.set(c10d, default_pg_nccl_timeout=datetime.timedelta(minutes=10))
     patches.set(dist, is_nccl_available=lambda: True)
     if not hasattr(dist, "ProcessGroupNCCL"):

@@ -50,6 +50,8 @@ def _inner_storage(tensor: Any) -> Any:
         return next((storage_of(part) for part in inner if isinstance(part, torch.Tensor)), None)
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_mkldnn:
         return None
+    if torch._C._functorch.is_legacy_batchedtensor(tensor):  # from is_grads_batched
+        return None
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return storage_of(torch._C._functorch.get_unwrapped(tensor))
     if tensor.layout != torch.strided:

@@ -39,6 +39,8 @@ class PerThread(threading.local):
         self.streams: dict[int, Any] = {}
         # The likeliest place of an unlabelled tensor: during backward, that of the loss.
         self.guess = HOST
+        # Whether it is unpickling an object from another rank.
+        self.receiving = False
 
 
 class Machine:
@@ -79,13 +81,15 @@ class Machine:
             self.starter = os.getpid()
             torch.cuda._initialized = True
         elif self.starter != os.getpid():
-            self.fault(
+            self.refuse_fork(
                 "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, you "
-                "must use the 'spawn' start method",
-                "keep data sets and collate functions on the CPU, and move each batch in the training loop",
-                UnavailableError,
-                "forked",
+                "must use the 'spawn' start method"
             )
+
+    def refuse_fork(self, message: str = "CUDA error: initialization error") -> NoReturn:
+        """Raise what a forked process gets for using its parent's GPU."""
+        hint = "keep data sets and collate functions on the CPU, and move each batch in the training loop"
+        self.fault(message, hint, UnavailableError, "forked")
 
     def check(self, gpu: int) -> int:
         """Raise as CUDA does unless this process has such a GPU."""
@@ -130,7 +134,7 @@ class Machine:
         """The label for a tensor that the user's current line puts at `place`."""
         label = Label(place, current_line())
         if place != HOST:
-            self.tell_once("use", gpu=self._visible[place])
+            self.tell_once("use", gpu=self._visible[place], received=self.thread.receiving)
         return label
 
     def tell_once(self, event: str, **facts: Any) -> None:

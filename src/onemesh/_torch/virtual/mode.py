@@ -7,6 +7,7 @@ import contextlib
 import functools
 import gc
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,8 +15,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 
-from onemesh._torch.virtual import autocast, groups, kernels, moves, random, rules
-from onemesh._torch.virtual.labels import HOST, Label, fill, label_of, stamp, tensors_in, unseen
+from onemesh._torch.virtual import autocast, faults, groups, kernels, moves, random, rules
+from onemesh._torch.virtual.labels import HOST, Label, fill, label_of, stamp, storage_of, tensors_in, unseen
 from onemesh._torch.virtual.machine import DEVICES, GUESSES, machine
 from onemesh._torch.virtual.moves import Handler
 from onemesh._torch.virtual.patches import Patches
@@ -142,8 +143,17 @@ def _compute(name: str, rule: rules.Rule, through: Any, func: Any, args: Args, k
     if label is not None and label[0] != HOST and _any_autocast():
         func = functools.partial(autocast.run, name, func)
     result = through(label, func, args, kwargs) if through else func(*args, **kwargs)
+    if label is not None and label[0] != HOST and machine.in_bad_fork() and _needs_gpu(name, args, result):
+        machine.refuse_fork()
     fill(result, label)
     return result
+
+
+def _needs_gpu(name: str, args: Args, result: Any) -> bool:
+    """Whether a call surely went to the driver. A view need not, but indexing selects the GPU first."""
+    if name in _TENSOR_ATTRIBUTES or not isinstance(result, torch.Tensor):
+        return False
+    return name == "__getitem__" or all(storage_of(result) is not storage_of(arg) for arg in tensors_in(args))
 
 
 def _create(
@@ -202,16 +212,34 @@ def _repr(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _register_hook(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """A hook's gradient is where the tensor is."""
+    """A hook's gradient is where the tensor is, and must not come back on another type of device."""
     hook, label = args[1] if len(args) > 1 else kwargs["hook"], label_of(args[0])
+    # A leaf that was moved since has another storage. A weak reference to the leaf would bar swap_tensors.
+    storage = weakref.ref(storage_of(args[0])) if label and args[0].is_leaf else None
 
     @functools.wraps(hook)
     def labelled(grad: Any) -> Any:
+        if label is None or grad is None or (storage is not None and storage() is None):
+            return hook(grad)
         with unseen():
             fill(grad, label)
-        return hook(grad)
+        result = hook(grad)
+        with unseen():
+            new = label_of(result) if isinstance(result, torch.Tensor) else None
+            if new and (new.place == HOST) != (label.place == HOST) and _is_at(grad, label):
+                faults.stray(
+                    f"hook '{getattr(hook, '__name__', '<unknown>')}' has changed the type of value "
+                    f"(was {faults.type_name(grad)} got {faults.type_name(result)})",
+                    result,
+                    "a hook's result replaces the gradient: return None, or a tensor on grad.device",
+                )
+        return result
 
     return func(args[0], labelled)
+
+
+def _is_at(tensor: torch.Tensor, label: Label) -> bool:
+    return machine.place_of(tensor) == label.place
 
 
 def _wrapper_subclass(func: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -34,6 +34,8 @@ def move(tensor: torch.Tensor, place: int | None, converted: torch.Tensor | None
     if label is None and place == machine.thread.guess:
         fill(result, machine.label(place))
         return result
+    if label is not None and label.place != HOST and machine.in_bad_fork():
+        machine.refuse_fork()
     return copy_to(result, machine.label(place))
 
 

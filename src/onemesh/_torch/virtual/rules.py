@@ -148,6 +148,7 @@ _BY_NAME: dict[Rule, str] = {
     "tensor_split pad_sequence pad interpolate split unflatten __deepcopy__ __contains__ module_load",
     any_gpu: "broadcast_tensors atleast_1d atleast_2d atleast_3d sparse_coo_tensor sparse_csr_tensor "
     "sparse_csc_tensor sparse_compressed_tensor nested_tensor",
+    same: "_sparse_mm _sparse_addmm _sparse_sparse_matmul",
     normal: "normal",
     conversion: "tensor as_tensor asarray",
     indexed: "__getitem__ __setitem__ index_put index_put_",
