@@ -10,6 +10,8 @@ import torch
 from ranks import Cases, error_of, warnings_of
 from torch import nn
 
+import onemesh as om
+
 cases = Cases()
 ROWS = [(torch.tensor([row, -row]), f"utterance {row}") for row in range(21)]
 Pair = collections.namedtuple("Pair", "first second")
@@ -93,6 +95,8 @@ def autograd_grad_through_a_reduction_is_refused(run):
 @cases
 def values_that_do_not_fit_are_named(run):
     assert "x['text'] is a str" in error_of(lambda: run.sum({"text": "a"}))
+    spread = om.ones(4, placement=om.placement("cpu"), sbp=om.sbp.split(0))
+    assert "is a global tensor" in error_of(lambda: run.sum(spread))
     if run.world_size > 1:
         assert "is [1] on rank 0; [2] on rank 1" in error_of(lambda: run.sum(torch.ones(run.rank + 1)))
         assert "same structure" in error_of(lambda: run.gather({f"key{run.rank}": 1}))

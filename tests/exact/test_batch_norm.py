@@ -63,6 +63,17 @@ def test_ranks_match_plain_pytorch(case, n):
     assert all(distance(found, plain(case)) < 1e-9 for found in cases.results(case, n))
 
 
+def test_bf16_on_two_ranks_is_close_to_one_rank():
+    def case(run):
+        model = run.model(
+            nn.Sequential(nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3)).to(memory_format=torch.channels_last)
+        )
+        run.backward(model(run.split(torch.randn(5, 2, 4, 4))).sub(1).tanh().square().mean())
+        return [p.grad for p in model.parameters()], model[1].running_var
+
+    assert distance(on_ranks(2, case, precision="bf16")[0], on_ranks(1, case, precision="bf16")[0]) < 1e-2
+
+
 def test_microbatches_use_local_statistics_say_so_and_keep_buffers_equal():
     def case(run):
         model, batch = run.model(nn.BatchNorm1d(2)), run.split(torch.randn(5, 2))

@@ -40,7 +40,8 @@ class Result:
             nudged = ", which is rounding" if self.amplifies else ""
             return (
                 f"same: {self.ranks} ranks match one rank for {self.steps} steps, up to rounding\n"
-                f"  compared: {counts}\n  largest relative difference in a gradient: {self.largest:.1e}{nudged}"
+                f"  compared: {counts}\n"
+                f"  largest relative difference in a gradient: {self.largest:.1e}{nudged}"
             )
         found = self.difference
         lines = [f"different: {self.ranks} ranks part from one rank at step {found['step']}"]

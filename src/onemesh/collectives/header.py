@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from onemesh.errors import RankError, ShapeMismatchError, by_rank
+from onemesh.errors import InvalidArgumentError, RankError, ShapeMismatchError, by_rank
 from onemesh.step import Step
 
 OUT_OF_STEP = "look for a `continue` or `break` that only some ranks take; decide with `run.sum(flag) > 0`"
@@ -42,6 +42,12 @@ def exchange(
 ) -> list[Header]:
     """All ranks' headers, once it is clear that they have one structure and belong to one batch."""
     step.forbid_in_part(f"run.{kind}")
+    for path, leaf in leaves:
+        if isinstance(leaf, torch.Tensor) and hasattr(leaf, "placements"):
+            raise InvalidArgumentError(
+                f"run.{kind} takes a rank's own values, but x{path} is a global tensor of all ranks",
+                hint="use it as it is; `x.full_tensor()` gives all of it on every rank",
+            )
     batch, recording = step.batch, torch.is_grad_enabled()
     outlines = {
         path: Outline(tuple(leaf.shape), leaf.dtype, recording and leaf.requires_grad)

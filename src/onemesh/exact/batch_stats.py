@@ -19,8 +19,8 @@ def normalize(
     stack: Collective,
     total: Collective,
     *,
-    counts: bool = True,
-    repeated: bool = False,
+    counts: bool,
+    repeated: bool,
 ) -> torch.Tensor:
     """`F.batch_norm` in training mode, as if all ranks' `x` were one tensor.
 
@@ -36,7 +36,7 @@ def normalize(
         wide = _wide(x)
         mine = x.numel() // x.shape[1] if counts else 0
         zero = wide.new_zeros(x.shape[1])
-        variance, mean = torch.var_mean(wide, _dims(x), correction=0) if mine else (zero, zero)
+        mean, variance = torch.batch_norm_update_stats(wide, None, None, 0.0) if mine else (zero, zero)
         sizes, means, variances = stack(torch.stack([zero + mine, mean, variance])).unbind(1)
         count = sizes.sum(0)
         mean = (sizes / count * means).sum(0)
@@ -103,17 +103,30 @@ class _Normalize(torch.autograd.Function):
             summed: torch.Tensor = _Total.apply(local if ctx.counts else local * 0, ctx.total)
             return torch.div(summed, count)
 
-        if torch.is_grad_enabled():  # a gradient penalty differentiates the statistics too
+        # A gradient penalty differentiates all this, statistics included, which the fused kernels cannot.
+        fused = not torch.is_grad_enabled()
+        if not fused:
             mean = over_ranks(x.sum(dims))
             variance = over_ranks((x - mean.view(channels)).square().sum(dims))
-        centred, inverse = x - mean.view(channels), (variance + ctx.eps).rsqrt()
-        of_bias, of_weight = gradient.sum(dims), (gradient * centred).sum(dims) * inverse
+        inverse = (variance + ctx.eps).rsqrt()
+        if fused and x.numel():
+            _, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward(
+                gradient, x, inverse, None, None, mean, inverse, True, ctx.eps, [False, True, True]
+            )
+        else:
+            of_weight, of_bias = (
+                (gradient * (x - mean.view(channels))).sum(dims) * inverse,
+                gradient.sum(dims),
+            )
         of_x = None
         if ctx.needs_input_grad[0]:
-            shift, stretch = over_ranks(torch.stack([of_bias, of_weight])) * float(ctx.counts)
-            of_x = torch.addcmul(
-                gradient - shift.view(channels), centred, (-stretch * inverse).view(channels)
-            )
-            of_x = of_x * (inverse if weight is None else inverse * weight).view(channels)
+            scale = inverse if weight is None else inverse * weight
+            shift, stretch = over_ranks(torch.stack([of_bias, of_weight])) * scale * -float(ctx.counts)
+            if fused and x.numel():
+                of_x = torch.batch_norm(x, stretch, shift, mean, variance, False, 0.0, ctx.eps, False)
+                of_x.addcmul_(gradient, scale.view(channels))
+            else:
+                of_x = (x - mean.view(channels)) * (stretch * inverse).view(channels) + shift.view(channels)
+                of_x = of_x + gradient * scale.view(channels)
         needs = ctx.needs_input_grad
         return of_x, of_weight if needs[1] else None, of_bias if needs[2] else None, *[None] * 6
