@@ -21,7 +21,7 @@ new_dtensor: Callable[..., Any] = DTensor.__new__
 """`(cls, piece, spec, requires_grad=)`. It leaves out `__init__`, which only costs time."""
 
 subclass_functions_off: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
-replicates_implicitly: Callable[[], bool] = torch._C._get_dtensor_allow_implicit_replication  # type: ignore[attr-defined]
+replicates_implicitly: Callable[[], bool] = torch._C._get_dtensor_allow_implicit_replication
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
 """The number of the backward pass that is running, or -1."""
 
@@ -72,7 +72,7 @@ def ask_rule(
         return None
     wanted = answer.redistribute_schema if answer.needs_redistribute else None
     inputs = [leaf for leaf in _pytree.tree_leaves(wanted.args_schema if wanted else args) if _is_spec(leaf)]
-    outputs = (
+    outputs: list[Any] = (
         [answer.output_spec] if _is_spec(answer.output_spec) else _pytree.tree_leaves(answer.output_spec)
     )
     specs = [each for each in inputs + outputs if each is not None]
@@ -126,7 +126,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 @functools.cache
 def register_subclass(cls: type[DTensor]) -> None:
     """Let optimizers use their multi-tensor paths on a subclass of DTensor, and let it see its operators."""
-    optimizer._foreach_supported_types.append(cls)  # type: ignore[arg-type]
+    optimizer._foreach_supported_types.append(cls)
     _foreach_utils._foreach_supported_types.append(cls)
     if torch.__version__ < "2.12":
         _redirect_operators(cls)
