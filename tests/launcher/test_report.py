@@ -127,6 +127,7 @@ def test_a_save_on_rank_0_alone_is_reported_at_once(tmp_path):
     assert job.err.startswith("onemesh: ranks 1-2 ended while others wait")
     assert f"at {line_of(tmp_path, 'run.save')}" in job.err
     assert "if run.is_main" in job.err
+    assert "run.alone()" in job.err
     assert seconds_to_report(job) < 5
 
 
@@ -307,3 +308,66 @@ def test_a_second_ctrl_c_ends_ranks_that_ignore_it(tmp_path):
         os.killpg(job.pid, signal.SIGINT)
         assert job.wait().code == 130
         assert job.processes() == []
+
+
+@pytest.mark.parametrize(
+    ("others", "last"),
+    [
+        ("run.sum(1)", "run.save('ckpt', {})"),
+        ("pass", "run.barrier()"),
+        ("dist.all_reduce(torch.ones(1)) if RANK else time.sleep(600)", "dist.barrier()"),
+    ],
+    ids=["another call", "ended", "plain torch"],
+)
+def test_an_exception_that_leads_a_rank_into_a_last_call_heads_the_report(tmp_path, others, last):
+    script = f"""
+        run = om.Run(timeout={2 if "sleep" in others else 600})
+        try:
+            if RANK == 1: raise ValueError("true cause")
+            {others}
+        finally:
+            if RANK == 1: {last}
+    """
+    job = run(tmp_path, script)
+    assert job.code == 1
+    assert job.err.startswith(f"onemesh: rank 1 had an exception at {line_of(tmp_path, 'raise')}"), job.err
+    assert job.err.count("ValueError: true cause") == 1
+
+
+def test_a_harmless_exception_that_is_being_handled_does_not_displace_the_cause(tmp_path):
+    script = """
+        run = om.Run()
+        try:
+            open("no such file")
+        except OSError:
+            if RANK == 1: 1 / 0
+            run.barrier()
+    """
+    job = run(tmp_path, script)
+    assert job.err.startswith(f"onemesh: rank 1 failed at {line_of(tmp_path, '1 / 0')}"), job.err
+
+
+def test_a_background_save_that_fails_at_exit_is_reported_once(tmp_path):
+    script = """
+        import resource
+        run = om.Run()
+        if RANK == 1: resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, 10**5))
+        run.save("ckpt", {"a": torch.ones(10**5), "b": torch.ones(10**5)}, wait=False)
+    """
+    job = run(tmp_path, script)
+    assert job.code == 1
+    assert job.err.count("the background save of") == 1, job.err
+    assert f"failed at {line_of(tmp_path, 'run.save')}" in job.err.splitlines()[0]
+    assert "File too large" in job.err
+
+
+def test_a_background_save_that_only_loses_a_rank_adds_nothing_to_the_report(tmp_path):
+    script = """
+        run = om.Run()
+        if RANK == 1: os.pwrite = lambda *args: os._exit(7)
+        run.save("ckpt", {"a": torch.ones(10)}, wait=False)
+        time.sleep(600)
+    """
+    job = run(tmp_path, script)
+    assert job.err.startswith("onemesh: rank 1 exited with status 7"), job.err
+    assert "background" not in job.err

@@ -11,8 +11,12 @@ import torch
 import torch.distributed as dist
 
 from onemesh.errors import CheckpointError, Error, user_line
+from onemesh.world import watch
+from onemesh.world.failure import from_exception
 from onemesh.world.group import World
 from onemesh.world.store import FOREVER
+
+_GRACE = 0.5  # seconds for the script to ask for a failure, before it is printed unasked
 
 _side_worlds: "weakref.WeakKeyDictionary[World, World]" = weakref.WeakKeyDictionary()
 
@@ -30,7 +34,8 @@ class Background:
 
     def __init__(self, work: Callable[[], None], what: str, speaks: bool) -> None:
         self._error: CheckpointError | None = None
-        self._pid = os.getpid()
+        self._pid, self._speaks = os.getpid(), speaks
+        self._awaited, self._said = threading.Event(), False
         where = user_line()
 
         def run() -> None:
@@ -43,8 +48,9 @@ class Background:
                 message = f"the background save of {what} failed: {reason}"
                 self._error = CheckpointError(message, hint=hint, where=where)
                 self._error.__cause__ = error
-                if speaks:  # at once, since the job may be killed before its next save
-                    print(f"onemesh: {message}", file=sys.stderr, flush=True)
+                # Now, if the script goes on, since the job may be killed before its next save.
+                if not self._awaited.wait(_GRACE) and threading.main_thread().is_alive():
+                    self._say(self._error)
 
         self._thread = threading.Thread(target=run, name="onemesh-save", daemon=False)
         self._thread.start()
@@ -54,15 +60,28 @@ class Background:
         """Wait for the end, and raise the failure if there was one."""
         if os.getpid() != self._pid:  # a forked child has neither the thread nor the duty
             return
+        self._awaited.set()
         self._thread.join()
         atexit.unregister(self._finish_at_exit)
         if self._error is not None:
             raise self._error
+
+    def _say(self, error: CheckpointError) -> None:
+        """Print the failure once. The loss of a rank is left to the job's report, which knows its cause."""
+        echo = watch.current() is not None and from_exception(error).lost_peer
+        if self._speaks and not self._said and not echo:
+            self._said = True
+            print(f"onemesh: CheckpointError: {error}", file=sys.stderr, flush=True)
 
     def _finish_at_exit(self) -> None:
         try:
             self.finish()
         except CheckpointError as error:
             sys.stdout.flush()
-            print(f"onemesh: CheckpointError: {error}", file=sys.stderr, flush=True)
+            watcher = watch.current()
+            if watcher is not None and watcher.status.running:
+                watcher.fail(from_exception(error))
+                watcher.await_report()
+            else:
+                self._say(error)
             os._exit(1)  # an exception from an exit handler would leave the status at 0

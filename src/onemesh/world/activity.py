@@ -35,6 +35,12 @@ class Activity:
         """The main thread's innermost frame."""
         return sys._current_frames().get(self._thread)
 
+    def handled(self) -> BaseException | None:
+        """The exception that the main thread is handling."""
+        found: object = sys._current_exceptions().get(self._thread)
+        error = found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
+        return error if isinstance(error, BaseException) else None
+
     def look(self, frame: FrameType | None, patience: float) -> tuple[bool, str]:
         """Whether the process has worked since the last look, and what its main thread is inside."""
         position, self._position = self._position, _position(frame)

@@ -41,6 +41,8 @@ def from_exception(error: BaseException) -> Failure:
     message, hint = _message(error), error.hint if isinstance(error, Error) else None
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
         where = place(error.filename, error.lineno)
+    if isinstance(error, Error) and not where:  # raised by an exit handler, for an earlier line
+        where = error.where or ""
     if isinstance(error, Error) and not _is_full():  # the message says more than our own frames would
         frames = [frame for frame in frames if not is_library(frame.filename)]
     chain = _chain(error)

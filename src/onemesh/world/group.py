@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import sys
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -94,7 +95,7 @@ class World:
             raise RankError(
                 f"all ranks must make the same call, but they are in {by_rank(list(kinds))}",
                 hint="look for a call under `if run.is_main`, or a `continue` or `break` on some ranks only",
-            ) from cause
+            ) from cause or sys.exc_info()[1]
         return list(values)
 
     def barrier(self, kind: str) -> None:

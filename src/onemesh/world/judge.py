@@ -1,10 +1,11 @@
 """Decide from the ranks' statuses whether a job is over, and why. It talks to nobody."""
 
+import dataclasses
 import signal
 from collections.abc import Sequence
 
 from onemesh.world.failure import signal_name
-from onemesh.world.report import OUT_OF_STEP, Report
+from onemesh.world.report import LED_ASTRAY, OUT_OF_STEP, Report
 from onemesh.world.status import CALL, COLLECTIVE, Mark, Status, Verdict
 
 # All in seconds.
@@ -35,6 +36,10 @@ class Judge:
 
     def review(self, statuses: Sequence[Status], clock: float) -> Verdict | None:
         """The verdict, or None while the job should go on. `clock` is monotonic, in seconds."""
+        verdict = self._decide(statuses, clock)
+        return _with_handled(verdict, statuses) if verdict and verdict.code else verdict
+
+    def _decide(self, statuses: Sequence[Status], clock: float) -> Verdict | None:
         # Time for which the whole job was suspended (Ctrl-Z) does not count.
         self._now += min(max(clock - self._read_at, 0), 1)
         self._read_at = clock
@@ -138,6 +143,28 @@ class Judge:
             )
             self.notice = "\n".join([heading, *report.positions(stacks=False)])
         return None
+
+
+def _with_handled(verdict: Verdict, statuses: Sequence[Status]) -> Verdict:
+    """Add the exceptions that ranks are still handling: ended there, they would never show them.
+
+    They never end a job by themselves, since a sound script may do all its work in an `except` block.
+    """
+    told = {status.failure.message for status in statuses if status.failure}
+    handled = [
+        (status, error if error.interrupted else dataclasses.replace(error, verb="had an exception"))
+        for status in statuses
+        if status.running and (error := status.handling) and error.message not in told
+        if verdict.hang or not error.interrupted
+    ]
+    if not handled:
+        return verdict
+    text = Report(statuses).failures(handled, count_others=False)
+    alike = len({(error.where, error.message) for _, error in handled}) == 1
+    if not verdict.hang or (alike and len(handled) == len(statuses)):
+        return dataclasses.replace(verdict, report=f"{verdict.report}\n{text}")
+    report = f"{text}\n{verdict.report.replace(OUT_OF_STEP, LED_ASTRAY)}"
+    return dataclasses.replace(verdict, report=report, rank=handled[0][0].rank)
 
 
 def _success(statuses: Sequence[Status]) -> Verdict:

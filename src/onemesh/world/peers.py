@@ -38,6 +38,7 @@ class Peers:
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._run, name="onemesh-peers", daemon=True)
         self._thread.start()
+        self.watch.await_report = self._thread.join
         self._usual_hook = sys.excepthook
         self.hook()
         atexit.register(self._at_exit)

@@ -13,7 +13,12 @@ _IN_FULL = 4  # distinct failures or stacks; any further one gets a single line
 _NUMBER = re.compile(r"(0x[0-9a-f]+|\d+(?:\.\d+)?)")
 OUT_OF_STEP = (
     "every rank must make the same calls in the same order. Look for a call under `if run.is_main`, "
-    "or a `continue`, `break` or `return` that only some ranks take."
+    "or a `continue`, `break` or `return` that only some ranks take. "
+    "Put work of one rank under `with run.alone():`."
+)
+LED_ASTRAY = (
+    "an exception on some ranks took them into an `except` or `finally` block, where they wait for ranks "
+    "that never come. Mend its cause; `with run.together():` inside the `try` raises it on all ranks."
 )
 
 
@@ -37,7 +42,7 @@ class Report:
         names = ", ".join(hosts) if len(hosts) <= 3 else f"{len(hosts)} machines"
         return name_ranks([s.rank for s in statuses]) + (f" on {names}" if self._name_hosts and hosts else "")
 
-    def failures(self, failed: Sequence[tuple[Status, Failure]]) -> str:
+    def failures(self, failed: Sequence[tuple[Status, Failure]], count_others: bool = True) -> str:
         """Each distinct failure once, the earliest first, and a count of the other ranks."""
         by_rank = {status.rank: failure for status, failure in failed}
         in_order = [status for status, _ in sorted(failed, key=lambda pair: pair[1].time)]
@@ -56,7 +61,7 @@ class Report:
                 lines.append(f"hint: {failure.hint}")
             shown += [failure.trace, failure.hint]
         others = sum(status.rank not in by_rank and not status.ended for status in self._all)
-        if others:
+        if others and count_others:
             count = "1 other rank was" if others == 1 else f"{others} other ranks were"
             lines.append(f"onemesh: {count} stopped, or only lost a peer")
         return "\n".join(line for line in lines if line)

@@ -65,6 +65,7 @@ class Status:
         calls: Its last calls; sent only while it does no work.
         waiting: The call that it waits in.
         cause: The exception that led it into that call.
+        handling: The exception whose `except` or `finally` block it is in; sent only while it does no work.
         ended: Its script has ended well.
         exited: Its process is gone.
         stopped: A signal has stopped its process.
@@ -86,6 +87,7 @@ class Status:
     calls: list[Mark] = field(default_factory=list)
     waiting: Mark | None = None
     cause: Failure | None = None
+    handling: Failure | None = None
     failure: Failure | None = None
     ended: bool = False
     exited: bool = False
@@ -105,6 +107,7 @@ class Status:
         status.calls = [Mark(*mark) for mark in fields["calls"]]
         status.waiting = fields["waiting"] and Mark(*fields["waiting"])
         status.cause = fields["cause"] and Failure(**fields["cause"])
+        status.handling = Failure(**fields["handling"]) if fields.get("handling") else None
         status.failure = fields["failure"] and Failure(**fields["failure"])
         return status
 

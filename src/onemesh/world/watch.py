@@ -28,6 +28,7 @@ class Watch:
     Attributes:
         gate: The gate of every world that this process joins.
         status: What was sent last.
+        await_report: Returns once a rank that has failed may exit without loss of the report.
         store_at: The store of our launcher, whatever the script makes of MASTER_ADDR and MASTER_PORT.
     """
 
@@ -36,6 +37,7 @@ class Watch:
         self.gate = Gate()
         self.status = Status(me.rank, me.local_rank, socket.gethostname(), os.getpid())
         self.store_at: tuple[str, int] | None = None
+        self.await_report: Callable[[], None] = lambda: None
         self._send = send
         self._activity = Activity()
         self._lock = threading.Lock()
@@ -87,6 +89,17 @@ class Watch:
         if waiting != status.waiting:
             status.cause = from_exception(call.cause) if call and call.cause else None
         status.waiting = waiting
+        status.handling = None if worked or status.cause else status.handling or self._handling()
+
+    def _handling(self) -> Failure | None:
+        error = self._activity.handled()
+        if error is None or isinstance(error, GeneratorExit):
+            return None
+        if isinstance(error, SystemExit) and not error.code:
+            return None
+        failure = from_exception(error)
+        # Without a line of the script, it is one that a library has raised and caught by itself.
+        return failure if failure.where and not failure.lost_peer else None
 
     def _publish(self) -> None:
         self.status.beat += 1
