@@ -353,17 +353,36 @@ class Run:
                 `load`, `resume` or `close`, or at exit.
             trainable_only: Leave out frozen weights.
         """
-        world, own = self._meet("run.save"), self.state_dict()
+        world, own = self._meet("run.save", state), self.state_dict()
         return self._checkpoints.save(
             world, path, state, own, keep=keep, wait=wait, trainable_only=trainable_only
         )
 
-    def load(self, path: str | os.PathLike[str], state: MutableMapping[str, Any]) -> None:
+    def load(
+        self, path: str | os.PathLike[str], state: MutableMapping[str, Any], *, run_state: bool | None = None
+    ) -> None:
         """Restore `state` in place from the newest checkpoint under `path`, or the one that it names.
 
         Plain values are replaced in the dict. Nothing changes if the checkpoint is damaged or does not fit.
+
+        Args:
+            path: A folder of checkpoints, or one checkpoint.
+            state: All or some of the members that were saved.
+            run_state: Whether to restore the run's seed, random state and loss scale too. By default they
+                are, with a warning if that replaces another seed. Pass False to begin a new run.
         """
-        self.load_state_dict(self._checkpoints.load(self._meet("run.load"), path, state))
+        from onemesh.checkpoint.faults import warn
+
+        world = self._meet("run.load", state)
+        own = self._checkpoints.load(world, path, state)
+        if run_state is None and own["seed"] != self._step.seed:
+            warn(
+                world,
+                f"run.load replaces this Run's seed {self._step.seed} by the checkpoint's {own['seed']}; "
+                "pass `run_state=False` to keep the seed, or `run_state=True` if this is meant",
+            )
+        if run_state is None or run_state:
+            self.load_state_dict(own)
 
     def resume(self, path: str | os.PathLike[str], state: MutableMapping[str, Any]) -> bool:
         """As `load`, but passes over damaged checkpoints with a warning, and raises if all are.
@@ -371,7 +390,7 @@ class Run:
         Returns:
             False where there is no checkpoint yet, else True.
         """
-        own = self._checkpoints.resume(self._meet("run.resume"), path, state)
+        own = self._checkpoints.resume(self._meet("run.resume", state), path, state)
         if own is not None:
             self.load_state_dict(own)
         return own is not None
@@ -412,7 +431,7 @@ class Run:
             The `missing_keys` and `unexpected_keys` that were passed over.
         """
         return self._checkpoints.load_weights(
-            self._meet("run.load_weights"), model, path, strict=strict, cast=cast
+            self._meet("run.load_weights", model), model, path, strict=strict, cast=cast
         )
 
     @functools.cached_property
@@ -424,8 +443,11 @@ class Run:
         self._undo.callback(checkpoints.close)
         return checkpoints
 
-    def _meet(self, call: str) -> World:
+    def _meet(self, call: str, state: Any = None) -> World:
+        from onemesh.ema.average import refuse_averaged
+
         self._step.forbid_in_part(call)
+        refuse_averaged(call, state)
         return self._step.world
 
     def state_dict(self) -> dict[str, Any]:

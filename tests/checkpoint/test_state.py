@@ -336,7 +336,8 @@ def test_trainable_only_leaves_frozen_weights_out_of_the_model_and_the_ema(tmp_p
 
     path = save(tmp_path, make(1), trainable_only=True)
     assert not [key for key in safetensors.torch.load_file(path / "rank-0.safetensors") if "body" in key]
-    state = load(tmp_path, make(2))
+    with pytest.warns(om.CheckpointWarning, match=r"leaves out 'model/body\.0\.weight'"):
+        state = load(tmp_path, make(2))
     expected = weights(Net(1)) | {key: value for key, value in weights(Net(2)).items() if "body" in key}
     same(weights(state["model"]), expected)
     same(state["ema"].state_dict()["averages"], expected)

@@ -122,7 +122,9 @@ def test_trainable_only_weights_load_strictly_over_their_base(tmp_path):
     model.body.requires_grad_(False)
     save_weights(world(), model, tmp_path, trainable_only=True)
     expected = weights(Net(1)) | {key: value for key, value in weights(Net(2)).items() if "body" in key}
-    same(weights(_loaded(Net(2), tmp_path)), expected)
+    with pytest.warns(om.CheckpointWarning, match=r"leaves out 'body\.0\.weight'"):
+        same(weights(_loaded(Net(2), tmp_path)), expected)
+    same(weights(_loaded(Net(1), tmp_path)), weights(Net(1)))
 
 
 def _index(path, places):
@@ -220,7 +222,8 @@ def test_a_loras_adapters_are_saved_alone_and_no_config_misdescribes_it(tmp_path
         )
         save_weights(world(), first, tmp_path / "full")
         save_weights(world(), first, tmp_path / "lora.safetensors", trainable_only=True)
-        return weights(first), weights(second), weights(_loaded(second, tmp_path / "lora.safetensors"))
+        with pytest.warns(om.CheckpointWarning, match="load the same base first"):
+            return weights(first), weights(second), weights(_loaded(second, tmp_path / "lora.safetensors"))
 
     first, second, loaded = om.launch(main, 1)[0]
     same(loaded, {key: (first if "lora" in key else second)[key] for key in first})

@@ -44,6 +44,7 @@ class Capture:
 
     Attributes:
         entries: The state, which is the same on all ranks, with its tensors in `shared`.
+        frozen: Under `trainable_only`, the weights that each module leaves out.
         run: This rank's run state, with its tensors in `own`.
     """
 
@@ -54,13 +55,14 @@ class Capture:
         modules = {each.name: members.module_state(each.value) for each in found if each.kind == "module"}
         names = members.parameter_names(found)
         self.entries: dict[str, Entry] = {}
+        self.frozen: dict[str, dict[str, torch.Tensor]] = {}
         for member in found:
             left_out: list[str] = []
             if member.kind == "module":
                 value: Any = dict(modules[member.name])
                 left_out = members.frozen_keys(value) if trainable_only else []
-                for key in left_out:
-                    del value[key]
+                if trainable_only:
+                    self.frozen[member.name] = {key: value.pop(key) for key in left_out}
             elif member.kind == "optimizer":
                 value = _by_name(member, names)
             elif member.kind == "object":
@@ -68,7 +70,7 @@ class Capture:
             else:
                 value = member.value
             encoded = values.encode(value, member.name, self.shared.store)
-            self.entries[member.name] = Entry(member.kind, type(member.value).__name__, encoded, left_out)
+            self.entries[member.name] = Entry(member.kind, type(member.value).__name__, encoded, left_out, {})
         self.run = values.encode(run_state, "run", self.own.store)
 
     def outline(self) -> dict[str, str]:

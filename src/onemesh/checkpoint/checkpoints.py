@@ -85,7 +85,8 @@ class Checkpoints:
         if not found:
             raise NotFoundError(
                 f"there is no checkpoint in {root}",
-                hint="`run.resume` goes on where there is none yet; `run.load_weights` reads safetensors",
+                hint=on_main(world, kind, lambda: folder.elsewhere(root))
+                or "`run.resume` goes on where there is none yet; `run.load_weights` reads safetensors",
             )
         try:
             load = Load(world, kind, found[0], state)
@@ -121,6 +122,8 @@ class Checkpoints:
                 listing(f"no checkpoint in {root} is whole", faults),
                 hint="restore one from a copy, or move the folder away to start from scratch",
             )
+        if near := on_main(world, kind, lambda: folder.elsewhere(root)):
+            warn(world, f"nothing was resumed: {root} has no numbered checkpoint, but {near}", always=True)
         return None
 
     def close(self) -> None:

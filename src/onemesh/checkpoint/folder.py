@@ -8,11 +8,13 @@ from collections.abc import Collection
 from pathlib import Path
 
 from onemesh.checkpoint import files, manifest
-from onemesh.errors import CheckpointError, InvalidArgumentError, NotFoundError
+from onemesh.checkpoint.faults import some
+from onemesh.errors import CheckpointError, Error, InvalidArgumentError, NotFoundError
 
 _NUMBERED = re.compile(r"checkpoint-([0-9]{6,})")
 _UNFINISHED = re.compile(r"\.(checkpoint-[0-9]{6,})\.[0-9a-f]{8}\.partial")
 _DATA = re.compile(r"rank-[0-9]+\.safetensors")
+_LOOKED_AT = 1000  # entries of a folder that may be a data set's
 
 
 def data_name(rank: int) -> str:
@@ -59,6 +61,25 @@ def checkpoints(path: Path) -> list[Path]:
     if not found and (_holds_our_files(path) or (_NUMBERED.fullmatch(path.name) and _is_checkpoint(path))):
         return [path]
     return found
+
+
+def elsewhere(path: Path) -> str | None:
+    """For a folder without checkpoints, a sentence on what in it the user may have meant."""
+    saved, weights = [], []
+    with contextlib.suppress(OSError):
+        for each in sorted(path.iterdir())[:_LOOKED_AT]:
+            with contextlib.suppress(OSError, Error):
+                if each.name.startswith("."):
+                    continue
+                if each.is_dir() and checkpoints(each):
+                    saved.append(each.name)
+                elif each.suffix == ".safetensors" or any(each.glob("*.safetensors")):
+                    weights.append(each.name)
+    if saved:
+        return f"there are checkpoints in its subfolder {some(saved)}; name one, such as {path / saved[0]}"
+    if weights:
+        return f"it holds bare weights in {some(weights)}, which `run.load_weights` reads"
+    return None
 
 
 def begin(folder: Path) -> Path:

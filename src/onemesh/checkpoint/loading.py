@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from onemesh import nest
-from onemesh.checkpoint import fitting, manifest, members, optimizers, values, verify
+from onemesh.checkpoint import fitting, frozen, manifest, members, optimizers, values, verify
 from onemesh.checkpoint.blocks import Reader
-from onemesh.checkpoint.faults import DamageError, agree, listing
+from onemesh.checkpoint.faults import DamageError, agree, listing, some, warn
 from onemesh.checkpoint.source import Source
 from onemesh.errors import CheckpointError, Error, InvalidArgumentError
 from onemesh.world.group import World
@@ -43,6 +43,8 @@ class Load:
         self._refuse_damage(
             agree(world, kind, lambda: verify.check_bytes(path, self._manifest, names, *place))
         )
+        if any(entries[name].left_out for name in wanted):
+            self._check_left_out()
 
     def apply(self) -> Any:
         """Overwrite the live state, and return the run state for this rank."""
@@ -76,6 +78,23 @@ class Load:
             agree(world, kind, restore_rest)
         return result[0]
 
+    def _check_left_out(self) -> None:
+        """Weights that the checkpoint lacks keep their live values, so those must be the saved ones."""
+        world, left_out = self._world, self._left_out
+        differing, unknown = frozen.changed(world, self._kind, left_out)
+        if training := [key for key in differing if left_out[key][0].requires_grad]:
+            raise CheckpointError(
+                f"{frozen.other_base(self._path, training)}, and which are trainable here",
+                hint="nothing was loaded; load those weights first, or freeze them to keep them as they are",
+            )
+        if differing:
+            warn(world, f"{frozen.other_base(self._path, differing)}; load the same base first", always=True)
+        if training := [key for key in unknown if left_out[key][0].requires_grad]:
+            message = (
+                f"{self._path} leaves out {some(training)}, which are trainable here and were not loaded"
+            )
+            warn(world, message, always=True)
+
     def _refuse_damage(self, found: list[list[str]]) -> None:
         if faults := [fault for each in found for fault in each]:
             raise DamageError(faults[0] if len(faults) == 1 else listing(f"{self._path} is damaged", faults))
@@ -90,6 +109,7 @@ class Load:
         self._members = sorted(found, key=lambda member: manifest.KINDS.index(member.kind))
         self._modules = {each.name: fitting.LiveModule(each.value) for each in found if each.kind == "module"}
         self._names = members.parameter_names(found)
+        self._left_out: dict[str, tuple[torch.Tensor, str | None]] = {}
         self._source = source = Source(self._manifest, self._world.device)
         if absent := [member.name for member in found if member.name not in entries]:
             asked = {member.name for member in found}
@@ -153,6 +173,8 @@ class Load:
         tensors, others = {}, {}
         for key, saved in matched.items():
             if saved not in nodes:
+                if isinstance(live.state[key], torch.Tensor):
+                    self._left_out[f"{owner}/{key}"] = live.state[key], entry.fingerprints.get(saved)
                 continue
             name, is_extra = _tensor_name(nodes[saved]), key.endswith("_extra_state")
             if is_extra or not isinstance(live.state[key], torch.Tensor):

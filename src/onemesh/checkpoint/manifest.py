@@ -66,6 +66,7 @@ class Entry(NamedTuple):
     type: str
     state: Any
     left_out: list[str]
+    fingerprints: dict[str, str]
 
 
 @dataclass
@@ -175,7 +176,13 @@ def _build(document: dict[str, Any]) -> Manifest:
         if not is_plain_name(name):
             raise ValueError(f"it points outside its folder, at {name!r}")
     entries = {
-        name: Entry(entry["kind"], _text(entry["type"]), entry["state"], list(map(_text, entry["left_out"])))
+        name: Entry(
+            entry["kind"],
+            _text(entry["type"]),
+            entry["state"],
+            list(map(_text, entry["left_out"])),
+            {key: _text(value) for key, value in entry.get("fingerprints", {}).items()},
+        )
         for name, entry in document["entries"].items()
     }
     about = {key: _text(value) for key, value in document["about"].items()}

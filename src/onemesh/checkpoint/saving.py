@@ -12,7 +12,7 @@ import xxhash
 
 from onemesh._torch.host_memory import memory_of
 from onemesh._torch.local_parts import Part, local
-from onemesh.checkpoint import blocks, files, folder, ownership
+from onemesh.checkpoint import blocks, files, folder, frozen, ownership
 from onemesh.checkpoint.capture import Capture
 from onemesh.checkpoint.faults import agree, on_main, some, warn
 from onemesh.checkpoint.manifest import DataFile, Manifest, Piece, Stored
@@ -41,6 +41,8 @@ class Save:
             raise ownership.disagreement(world, KIND, found.outline())
         if differing := [name for name in found.entries if len({each[name] for each in digests}) > 1]:
             warn(world, f"the ranks hold different values of {some(differing)}; the checkpoint has rank 0's")
+        for name in sorted(found.frozen):
+            found.entries[name].fingerprints.update(frozen.fingerprints(world, KIND, found.frozen[name]))
         self._entries, self._run = found.entries, found.run
         self._shared, self._own = _describe(found.shared.tensors), _describe(found.own.tensors)
         self._parts: dict[str, tuple[str, Part]] = {}

@@ -31,6 +31,7 @@ class Weights:
     tensors: dict[str, Stored] = field(default_factory=dict)
     tied: dict[str, str] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
+    fingerprints: dict[str, str] = field(default_factory=dict)
 
 
 def read(path: Path) -> Weights:
@@ -76,7 +77,7 @@ def _choose(path: Path) -> Path:
         raise CheckpointError(
             f"{path} has no safetensors, only the pickle {some(pickles)}", hint=files.CONVERT_HINT
         )
-    raise NotFoundError(f"{path} holds no safetensors file")
+    raise NotFoundError(f"{path} holds no safetensors file", hint=folder.elsewhere(path))
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -115,6 +116,7 @@ def _read_file(path: Path, weights: Weights) -> dict[str, Stored]:
         note = manifest.parse_json(path, metadata[NOTE].encode())
         weights.tied |= note["tied"]
         weights.left_out += note["left_out"]
+        weights.fingerprints |= note.get("fingerprints", {})
     found = {}
     for key, item in table.items():
         if item["dtype"] not in _DTYPES:

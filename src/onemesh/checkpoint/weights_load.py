@@ -10,9 +10,9 @@ import torch
 import xxhash
 from torch import nn
 
-from onemesh.checkpoint import fitting, members, weight_files
+from onemesh.checkpoint import fitting, frozen, members, weight_files
 from onemesh.checkpoint.blocks import Reader
-from onemesh.checkpoint.faults import agree, listing, shared_path
+from onemesh.checkpoint.faults import agree, listing, shared_path, warn
 from onemesh.checkpoint.manifest import Stored
 from onemesh.errors import CheckpointError
 from onemesh.world.group import World
@@ -39,6 +39,8 @@ def load_weights(
     root = shared_path(world, _KIND, path)
     fits: list[_Fit] = []
     agree(world, _KIND, lambda: fits.append(_Fit(model, root, strict, cast)))
+    if fits[0].weights.left_out and (differing := frozen.changed(world, _KIND, fits[0].left_out)[0]):
+        warn(world, f"{frozen.other_base(root, differing)}; load the same base first", always=True)
     agree(world, _KIND, lambda: fits[0].load(world.device))
     return fits[0].passed_over
 
@@ -53,6 +55,11 @@ class _Fit:
             key: weights.tensors[name]
             for key, name in matched.items()
             if name in weights.tensors and isinstance(live.state[key], torch.Tensor)
+        }
+        self.left_out = {
+            key: (live.state[key], weights.fingerprints.get(name))
+            for key, name in matched.items()
+            if name not in weights.tensors and isinstance(live.state[key], torch.Tensor)
         }
         used = {id(stored) for stored in self.tensors.values()}
         # A Hugging Face model lists the leftovers that its published files hold, such as attention masks.

@@ -14,7 +14,7 @@ import xxhash
 from torch import nn
 
 from onemesh._torch.module_state import plain_names
-from onemesh.checkpoint import blocks, files, members, ownership, weight_files
+from onemesh.checkpoint import blocks, files, frozen, members, ownership, weight_files
 from onemesh.checkpoint.faults import agree, on_main, shared_path
 from onemesh.checkpoint.values import dtype_name
 from onemesh.checkpoint.weight_files import INDEX, NOTE, SINGLE
@@ -45,6 +45,9 @@ def save_weights(
     if len(set(agree(world, _KIND, plan))) > 1:
         raise ownership.disagreement(world, _KIND, ownership.outline(plans[0].tensors))
     job = plans[0]
+    if trainable_only:
+        job.note["fingerprints"] = frozen.fingerprints(world, _KIND, job.left_out)
+    agree(world, _KIND, job.lay_out)
     try:
         token = on_main(world, _KIND, job.begin)
         agree(world, _KIND, lambda: job.write(token))
@@ -69,7 +72,7 @@ class _Plan:
         self.world, self.is_folder = world, target.suffix != ".safetensors"
         self.folder = target if self.is_folder else target.parent
         self.single = SINGLE if self.is_folder else target.name
-        self.tensors, note = _select(world, model, trainable_only)
+        self.tensors, self.note, self.left_out = _select(world, model, trainable_only)
         self.config = _config(model) if self.is_folder and not trainable_only else None
         shards: list[dict[str, Any]] = [{}]
         size = 0
@@ -80,7 +83,12 @@ class _Plan:
                 size = 0
             shards[-1][key] = tensor.dtype, tensor.shape
             size += nbytes
-        self.layouts = [blocks.header(shard, {"format": "pt", NOTE: json.dumps(note)}) for shard in shards]
+        self._shards = shards
+
+    def lay_out(self) -> None:
+        """Make each file's header, once the note is complete."""
+        metadata = {"format": "pt", NOTE: json.dumps(self.note)}
+        self.layouts = [blocks.header(shard, metadata) for shard in self._shards]
 
     def begin(self) -> str:
         """Create the files under hidden names, and return the random part of those."""
@@ -157,15 +165,15 @@ class _Plan:
         return self.folder / f".{name}.{token}.partial"
 
 
-def _select(world: World, model: nn.Module, trainable_only: bool) -> tuple[dict[str, torch.Tensor], Any]:
-    """The tensors to write, each once, and the note of those that are not written."""
+def _select(
+    world: World, model: nn.Module, trainable_only: bool
+) -> tuple[dict[str, torch.Tensor], Any, dict[str, torch.Tensor]]:
+    """The tensors to write, each once, the note of those that are not written, and the frozen ones."""
     found = members.module_state(model)
     # A model may have a child called `module`, so only a wrapper's prefix is dropped.
     wrapped = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
     state = dict(zip(plain_names([*found] if wrapped else [*found, ""]), found.values(), strict=False))
-    left_out = members.frozen_keys(state) if trainable_only else []
-    for key in left_out:
-        del state[key]
+    left_out = {key: state.pop(key) for key in members.frozen_keys(state)} if trainable_only else {}
     # `from_pretrained` ties these keys to the others, so these are the ones to drop.
     followers = (
         getattr(model, "all_tied_weights_keys", None) or getattr(model, "_tied_weights_keys", None) or ()
@@ -182,10 +190,8 @@ def _select(world: World, model: nn.Module, trainable_only: bool) -> tuple[dict[
         ownership.check_storable(world, tensor, key)
         if (first := firsts.setdefault(members.identity(tensor), key)) != key:
             tied[key] = first
-    return {key: value for key, value in state.items() if key not in tied}, {
-        "tied": tied,
-        "left_out": left_out,
-    }
+    note = {"tied": tied, "left_out": list(left_out)}
+    return {key: value for key, value in state.items() if key not in tied}, note, left_out
 
 
 def _config(model: nn.Module) -> str | None:

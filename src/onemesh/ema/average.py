@@ -9,12 +9,15 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Partial
 
+from onemesh import nest
 from onemesh._torch import local_parts
 from onemesh._torch.local_parts import local
 from onemesh._torch.module_state import Watch, persistent_tensors, plain_names
 from onemesh.ema.flat import is_small, steps
 from onemesh.ema.layouts import assign, layout
 from onemesh.errors import InvalidArgumentError, ShapeMismatchError, UnimplementedError
+
+_applied_now: list["EMA"] = []
 
 
 class EMA:
@@ -93,18 +96,21 @@ class EMA:
             kept[name] = local_parts.empty_like(weight, weight.dtype, local(self._averages[name]).device)
             assign(kept[name], weight)
         self._applied = True
+        _applied_now.append(self)
         try:
             for name, weight in self._weights.items():
                 assign(weight, self._averages[name])
             yield self.model
         finally:
             self._applied = False
+            _applied_now.remove(self)
             self._follow()
             for name, weight in self._weights.items():
                 assign(weight, kept[name])
 
     def copy_to(self, model: nn.Module) -> None:
         """Overwrite the weights of `model`: the one that is averaged, or another like it in any layout."""
+        refuse_averaged("ema.copy_to", model)
         self._follow()
         _reshard(model.modules())
         targets = _named(model)
@@ -210,6 +216,34 @@ class EMA:
         for name in self._weights:
             assign(averages[name], values[name])
         self._averages, self._flats = averages, flats
+
+
+def refuse_averaged(call: str, state: Any) -> None:
+    """Raise if `state` holds weights that `applied` has replaced by averages, and will put back."""
+    if not _applied_now:
+        return
+    averaged = {mark for ema in _applied_now for mark in _marks(ema.model)}
+    if any(mark in averaged for _, leaf in nest.leaves(state) for mark in _marks(leaf)):
+        raise InvalidArgumentError(
+            f"`{call}` cannot be called on a model inside `ema.applied()`: the model holds the averages, "
+            "and gets its own weights back when the block ends",
+            hint="move the call out of the block; inside it, `run.save_weights` exports the averages",
+        )
+
+
+def _marks(value: Any) -> Iterator[tuple[str, int]]:
+    """What tells a model's weights. Its modules count too, since FSDP swaps their parameters."""
+    if isinstance(value, nn.Module):
+        for module in value.modules():
+            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                yield "module", id(module)
+                yield from _marks(tensor)
+    elif isinstance(value, nn.Parameter):
+        yield "tensor", id(value)
+    if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
+        mine = local(value)
+        if mine.layout == torch.strided and mine.numel() and mine.data_ptr():
+            yield "memory", mine.data_ptr()
 
 
 def _named(model: nn.Module) -> dict[str, torch.Tensor]:
