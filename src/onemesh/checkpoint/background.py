@@ -47,7 +47,8 @@ class Background:
                 )
                 message = f"the background save of {what} failed: {reason}"
                 self._error = CheckpointError(message, hint=hint, where=where)
-                self._error.__cause__ = error
+                # Ours says it all, and its own cause differs by rank, which would split the report.
+                self._error.__cause__ = None if isinstance(error, Error) else error
                 # Now, if the script goes on, since the job may be killed before its next save.
                 if not self._awaited.wait(_GRACE) and threading.main_thread().is_alive():
                     self._say(self._error)

@@ -77,7 +77,7 @@ def _enter_rank(work: Work, files: Files) -> int:
         from onemesh._torch.store import meet_at
 
         meet_at(host, port, me.size)
-    where, failure = "", None
+    where, failure, raised = "", None, None
     try:
         try:
             context = work.prepare() if work.prepare else None
@@ -96,7 +96,7 @@ def _enter_rank(work: Work, files: Files) -> int:
         if isinstance(error, SystemExit) and not error.code:
             where = from_exception(error).where
         else:
-            failure = from_exception(error)
+            failure, raised = from_exception(error), error
             if not work.is_script:
                 with contextlib.suppress(Exception):
                     _hand_back(error, files.result)
@@ -104,7 +104,8 @@ def _enter_rank(work: Work, files: Files) -> int:
         return 0
     if failure:
         _flush()
-        watch.fail(failure)
+        watch.fail(failure, raised)
+        raised = None  # its frames would keep the script's files from being closed
         # While this rank lives, its peers lose no connection, and can run into errors of their own.
         with contextlib.suppress(OSError, KeyboardInterrupt):
             while not failure.interrupted and link.recv(1):

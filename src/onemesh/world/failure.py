@@ -55,6 +55,13 @@ def from_exception(error: BaseException) -> Failure:
     return Failure(message, time.time(), where, trace, hint or hint_for(message), lost_peer=lost)
 
 
+def before_loss(error: BaseException) -> BaseException | None:
+    """The exception that was being handled when the loss of a peer raised `error`."""
+    chain = [error, *_chain(error)]
+    lost = [index for index, link in enumerate(chain) if _LOST_PEER.search(_message(link))]
+    return chain[lost[-1] + 1] if lost and chain[lost[-1] + 1 :] else None
+
+
 def interruption(number: int, where: str) -> Failure:
     """The end of a rank that was asked to end."""
     verb = "got Ctrl-C" if number == signal.SIGINT else f"got {signal_name(number)}"

@@ -154,7 +154,7 @@ def _with_handled(verdict: Verdict, statuses: Sequence[Status]) -> Verdict:
     handled = [
         (status, error if error.interrupted else dataclasses.replace(error, verb="had an exception"))
         for status in statuses
-        if status.running and (error := status.handling) and error.message not in told
+        if not status.ended and (error := status.handling) and error.message not in told
         if verdict.hang or not error.interrupted
     ]
     if not handled:

@@ -51,7 +51,7 @@ class Peers:
         if os.getpid() != self.watch.status.pid or not self._thread.is_alive():
             self._usual_hook(kind, error, trace)
             return
-        self.watch.fail(from_exception(error))
+        self.watch.fail(from_exception(error), error)
         self._thread.join()
 
     def _at_exit(self) -> None:

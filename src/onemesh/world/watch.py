@@ -9,7 +9,7 @@ from collections.abc import Callable
 from onemesh.errors import is_library, place
 from onemesh.world.activity import Activity
 from onemesh.world.environment import Identity
-from onemesh.world.failure import from_exception, show, stack_of, user_place
+from onemesh.world.failure import before_loss, from_exception, show, stack_of, user_place
 from onemesh.world.gate import Gate, Line, Members
 from onemesh.world.status import CALL, TICK, Failure, Mark, Status
 
@@ -46,9 +46,10 @@ class Watch:
         self._publish()
         threading.Thread(target=self._run, name="onemesh-watch", daemon=True).start()
 
-    def fail(self, failure: Failure) -> None:
-        """Say that this rank cannot go on."""
+    def fail(self, failure: Failure, error: BaseException | None = None) -> None:
+        """Say that this rank cannot go on, because of `error` if there is one."""
         with self._lock:
+            self.status.handling = _handling(before_loss(error)) if error else None
             self.status.failure = failure
             self._finish(failure.where)
 
@@ -89,17 +90,10 @@ class Watch:
         if waiting != status.waiting:
             status.cause = from_exception(call.cause) if call and call.cause else None
         status.waiting = waiting
-        status.handling = None if worked or status.cause else status.handling or self._handling()
-
-    def _handling(self) -> Failure | None:
-        error = self._activity.handled()
-        if error is None or isinstance(error, GeneratorExit):
-            return None
-        if isinstance(error, SystemExit) and not error.code:
-            return None
-        failure = from_exception(error)
-        # Without a line of the script, it is one that a library has raised and caught by itself.
-        return failure if failure.where and not failure.lost_peer else None
+        if worked or status.cause:
+            status.handling = None
+        elif status.handling is None:
+            status.handling = _handling(self._activity.handled())
 
     def _publish(self) -> None:
         self.status.beat += 1
@@ -111,6 +105,16 @@ class Watch:
 
     def _calls(self) -> list[Mark]:
         return [_mark(*call) for call in self.gate.recent.copy()]
+
+
+def _handling(error: BaseException | None) -> Failure | None:
+    if error is None or isinstance(error, GeneratorExit):
+        return None
+    if isinstance(error, SystemExit) and not error.code:
+        return None
+    failure = from_exception(error)
+    # Without a line of the script, it is one that a library has raised and caught by itself.
+    return failure if failure.where and not failure.lost_peer else None
 
 
 def _name(members: Members) -> str:
