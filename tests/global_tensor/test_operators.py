@@ -30,6 +30,32 @@ def _assign(x, y):
     return x, row * 1
 
 
+def _put(x, index, values):
+    x = x.clone()
+    x[index] = values
+    return x
+
+
+def _put_by_masks(x, row):
+    tokens, inner = x[..., 0] > 0, x[0] > 0
+    return (
+        _put(x, tokens, row),
+        _put(x, tokens, x[tokens] * 2),
+        _put(x, x > 0, x[x > 0] * 2),
+        _put(x, (slice(None), inner), x[:, 0, :1]),
+        _put(x, (slice(None), inner), x[:, inner] * 2),
+        _put(x, (tokens, slice(1, 3)), 7),
+        _put(x, x > 99, 1),
+        x.index_put((tokens,), row, accumulate=True),
+    )
+
+
+def _put_by_indices(x, i):
+    every, j = slice(None), i.argsort()
+    indices = [j, (every, j), (every, i, j), (i, every, j), (every, i, every, j), (..., j.view(2, 1))]
+    return [_put(x, index, values) for index in indices for values in (3, x[index] * 2, x[index][:1] * 2)]
+
+
 def _reshape_in_place(x):
     return x.clone().unsqueeze_(0).transpose_(0, 2).squeeze_(-1)
 
@@ -48,6 +74,7 @@ BY_ROWS = {
         (5, 3),
     ),
     "in place": (lambda x, y: F.relu6((x * 3).add_(y).mul_(y).add_(1), inplace=True), (5, 3), (5, 3)),
+    "masks": (lambda x: (_put(x, x > 0, 0), _put(x, x[..., 0] > 0, 2)), (5, 4, 2)),
     "prelu": (F.prelu, (5, 3, 2), (3,)),
     "casts": (lambda x: (x * 3).long() + (x > 0), (5, 3)),
     "linear": (F.linear, (5, 3, 4), (7, 4), (7,)),
@@ -107,6 +134,8 @@ BY_ROWS = {
 }
 OTHERS = {
     "assignments": (_assign, (5, 3), (3,)),
+    "indexing by masks": (_put_by_masks, (5, 2, 4), (4,)),
+    "assigned indices": (_put_by_indices, (4, 5, 2, 4), labels(2, classes=2)),
     "slices": (lambda x: (x[1:4], x[-1], x[::2, 1:], x.split(2), x.flip(0), x.unbind(0)), (5, 3)),
     "indexing": (lambda x, i: (x[i], x[x > 0], x.index_select(0, i), x[[0, 2]]), (5, 3), labels(4)),
     "statistics": (
@@ -210,6 +239,7 @@ def _partial_sums_wait():
 
 
 NAMES = [*BY_ROWS, *OTHERS]
+NEED_VALUES = {"indexing", "indexing by masks"}
 LINE = one_world(
     3,
     {name: functools.partial(_check, name, [0, 1, 2]) for name in NAMES}
@@ -217,7 +247,9 @@ LINE = one_world(
     | {"once": _says_so_once, "partial": _partial_sums_wait},
 )
 GRID = one_world(4, {name: functools.partial(_check, name, [[3, 1], [0, 2]]) for name in NAMES})
-ASIDE = one_world(2, {name: functools.partial(_check, name, [1]) for name in NAMES if name != "indexing"})
+ASIDE = one_world(
+    2, {name: functools.partial(_check, name, [1]) for name in NAMES if name not in NEED_VALUES}
+)
 
 
 @pytest.mark.parametrize("world", [LINE, GRID], ids=["3 ranks", "2 by 2"])
@@ -227,7 +259,7 @@ def test_values_and_gradients_match_one_device(world):
 
 
 def test_a_rank_outside_the_placement_follows_along():
-    for name in set(NAMES) - {"indexing"}:
+    for name in set(NAMES) - NEED_VALUES:
         ASIDE(name)
 
 

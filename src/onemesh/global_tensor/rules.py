@@ -246,6 +246,32 @@ def _along_dim(call: Call) -> Iterator[Option]:
             yield Option(dict.fromkeys(call.operands, split(dim)), split(dim))
 
 
+def _index_put(call: Call) -> Iterator[Option]:
+    """`x[indices] = values`. DTensor's rule counts one dim for each index, but a mask spans several."""
+    x, values, indices = call["self"], call["values"], call.operands_of("indices")
+    masks = [each for each in indices if each.dtype in (torch.bool, torch.uint8)]
+    if not indices or any(mask.ndim == 0 for mask in masks):
+        return
+    spans = [each for each in call["indices"] for _ in range(each.ndim if each in masks else 1)]
+    indexed = [dim for dim, each in enumerate(spans) if each is not None]
+    free = [dim for dim in range(x.ndim) if dim not in indexed]
+    # `x[indices]` has the indices' dims in their place if they are adjacent, and otherwise in front.
+    start = indexed[0] if indexed[-1] - indexed[0] < len(indexed) else 0
+    picked = max(1 if each in masks else each.ndim for each in indices)
+    extra = values.ndim - len(free) - picked
+    sizes = (1,) * -extra + tuple(values.shape[max(extra, 0) :])
+    for order, dim in enumerate(free):
+        at = order if dim < start else order + picked
+        if sizes[at] == 1:
+            yield Option({x: split(dim)}, split(dim))
+        elif sizes[at] == x.shape[dim]:
+            yield Option({x: split(dim), values: split(at + extra)}, split(dim))
+    # A lone mask can be cut too, if all that it selects get the same values.
+    covered = x.shape[start : start + len(indexed)]
+    if len(indices) == len(masks) == 1 and sizes[start] == 1 and masks[0].shape == covered:
+        yield from (Option({x: split(dim), masks[0]: split(dim - start)}, split(dim)) for dim in indexed)
+
+
 _RULES: dict[str, Rule] = {
     name: rule
     for rule, names in {
@@ -266,6 +292,7 @@ _RULES: dict[str, Rule] = {
         _attention: "_scaled_dot_product_flash_attention_for_cpu "
         "_scaled_dot_product_flash_attention_for_cpu_backward",
         _cat: "cat",
+        _index_put: "index_put _index_put_impl _unsafe_index_put",
         _selection: "slice select unbind slice_backward select_backward",
         _along_dim: "glu glu_backward _safe_softmax unsafe_split unsafe_split_with_sizes "
         "gather scatter scatter_add scatter_reduce",
