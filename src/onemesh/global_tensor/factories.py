@@ -61,10 +61,7 @@ def zeros(
     requires_grad: bool = False,
 ) -> torch.Tensor:
     """Zeros of the global shape `size`. The other arguments are those of `om.tensor`."""
-    if placement is None and sbp is None:
-        return torch.zeros(_shape(size), dtype=dtype, requires_grad=requires_grad)
-    layout = _agreed_layout("om.zeros", size, dtype, placement, sbp, requires_grad)
-    return wrap(layout.nothing().zero_(), layout).requires_grad_(requires_grad)
+    return _constant("om.zeros", 0, size, placement, sbp, dtype, requires_grad)
 
 
 def ones(
@@ -75,10 +72,7 @@ def ones(
     requires_grad: bool = False,
 ) -> torch.Tensor:
     """Ones of the global shape `size`. The other arguments are those of `om.tensor`."""
-    if placement is None and sbp is None:
-        return torch.ones(_shape(size), dtype=dtype, requires_grad=requires_grad)
-    layout = _agreed_layout("om.ones", size, dtype, placement, sbp, requires_grad)
-    return _filled(layout, lambda dense: dense.nothing().fill_(1), requires_grad)
+    return _constant("om.ones", 1, size, placement, sbp, dtype, requires_grad)
 
 
 def arange(
@@ -182,6 +176,23 @@ def _agreed_layout(
 
     entries, shape = agree(kind, prepare)[0]
     return layout_of(mesh_of(where), entries, shape, dtype)
+
+
+def _constant(
+    kind: str,
+    value: int,
+    size: Sequence[Any],
+    where: Any,
+    sbp: Any,
+    dtype: Any,
+    requires_grad: bool,
+) -> torch.Tensor:
+    if where is None and sbp is None:
+        return torch.full(
+            _shape(size), value, dtype=dtype or torch.get_default_dtype(), requires_grad=requires_grad
+        )
+    layout = _agreed_layout(kind, size, dtype, where, sbp, requires_grad)
+    return _filled(layout, lambda dense: dense.nothing().fill_(value), requires_grad)
 
 
 def _filled(layout: Layout, piece: Callable[[Layout], torch.Tensor], requires_grad: bool) -> torch.Tensor:
