@@ -140,7 +140,7 @@ def a_local_tensor_beside_a_global_one():
     raises("`linear`")(lambda: om.to_global(nn.Linear(2, 2), everyone(), B)(torch.ones(3, 2)))
     raises("`lstm`")(lambda: om.to_global(nn.LSTM(2, 2), everyone(), B)(torch.zeros(3, 1, 2)))
     raises("`getitem`")(lambda: x[torch.tensor([0])])
-    raises("`mul`")(lambda: x * torch.tensor(2.0, requires_grad=True))
+    raises("`mul`", "`requires_grad` is False")(lambda: x * nn.Parameter(torch.tensor(2.0)))
     raises("`.data =`")(lambda: setattr(x, "data", torch.ones(3, 2)))
     assert (x * torch.tensor(2.0)).sum().item() == 12
 
@@ -169,6 +169,18 @@ def an_optimizer_made_too_early():
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     om.to_global(model, everyone(), B)(om.ones(3, 2, placement=everyone(), sbp=S(0))).sum().backward()
     raises("`weight` as it was before")(optimizer.step)
+
+
+@case
+def tied_weights_made_global_one_at_a_time():
+    model = nn.Sequential(nn.Embedding(6, 4), nn.Linear(4, 6))
+    local = model[1].weight = model[0].weight
+    om.to_global(model[0], everyone(), B)
+    raises("`weight` is tied", "Embedding", "holds both")(lambda: om.to_global(model[1], everyone(), B))
+    raises("`1.weight` is tied")(lambda: om.to_global(model, everyone(), B))
+    model[0].weight = local
+    om.to_global(model, everyone(), B)
+    assert model[1].weight is model[0].weight
 
 
 WORLD = one_world(3, CASES)

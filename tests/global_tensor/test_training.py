@@ -34,6 +34,42 @@ def assert_same_model(model, reference, gradients=False):
 
 
 @case
+def a_part_changes_layout_in_mid_training_and_stays_tied():
+    everyone, tokens = om.placement("cpu"), torch.tensor([0, 1, 4, 2])
+    for options in ({}, {"foreach": True}, {"fused": True}):
+        reference = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 5)).double()
+        reference[1].weight = reference[0].weight
+        model = om.to_global(copy.deepcopy(reference), everyone, B)
+        for each, x in ((reference, tokens), (model, lay_out(tokens, everyone, B))):
+            optimizer = torch.optim.Adam(each.parameters(), 0.1, **options)
+            for sbp in (S(0), B, P, S(0)):
+                optimizer.zero_grad()
+                each(x).square().sum().backward()
+                if each is model:
+                    om.to_global(model[1], sbp=sbp)
+                optimizer.step()
+        assert model[1].weight is model[0].weight and model[0].weight.sbp == (S(0),)
+        assert_same_model(model, reference, gradients=True)
+    om.to_global(model[1], om.placement("cpu", [1]))
+    assert model[0].weight.placement == model[0].weight.grad.placement == om.placement("cpu", [1])
+    assert_same_model(model, reference)
+
+
+@case
+def a_local_module_is_the_whole_model_under_any_sbp():
+    def build(seed):
+        torch.manual_seed(seed)
+        return nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5)).double()
+
+    for placement in (om.placement("cpu", ranks) for ranks in ([0, 1, 2], [2, 1], [[0, 1, 2]])):
+        for sbp in all_sbps(placement, 1):
+            model, reference = om.to_global(build(me()), placement, sbp), build(placement.members[0])
+            assert model[0].weight.sbp == tuple(sbp)
+            for name, expected in reference.state_dict().items():
+                assert_value(model.state_dict()[name], expected)
+
+
+@case
 def a_module_keeps_its_ties_and_takes_the_first_ranks_weights():
     torch.manual_seed(me())
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3))

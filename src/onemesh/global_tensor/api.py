@@ -15,7 +15,7 @@ from onemesh.global_tensor.layouts import layout_of
 from onemesh.global_tensor.meshes import agree, check_placement, is_known, mesh_of
 from onemesh.global_tensor.placements import Placement, placement, rank
 from onemesh.global_tensor.routes import Holding, by_member
-from onemesh.global_tensor.sbp import Sbp, parse, partial_sum, show, summed
+from onemesh.global_tensor.sbp import Sbp, broadcast, parse, partial_sum, show, summed
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -31,8 +31,9 @@ def to_global(x: Any, placement: Placement | None = None, sbp: Any = None) -> An
 
     Args:
         x: A local tensor is this rank's piece, of any size, and is copied. Under `broadcast` the first
-            rank's data wins. A global tensor is converted. A module has its parameters and buffers
-            replaced, so make its optimizer afterwards; its scalars are always broadcast.
+            rank's data wins. A global tensor is converted. A local module is the whole model, as
+            the first rank built it, and keeps its shapes; its parameters are replaced, so make its optimizer
+            afterwards. A global module's are converted in place. A module's scalars are always broadcast.
         placement: From `om.placement`. A global tensor keeps its own by default.
         sbp: `split(d)`, `broadcast` or `partial_sum`, or a list with one for each dim of the placement.
             A global tensor keeps its own by default.
@@ -176,6 +177,8 @@ def _target(name: str, x: Any, where: Any, sbp: Any) -> tuple[Placement, tuple[S
             hint="pass `om.placement(…)` and `om.sbp.split(0)` if each rank has rows of its own, "
             "or `om.sbp.broadcast` for the first rank's data",
         )
+    if name:
+        modules.check_ties(name, x)
     dims = len(check_placement(where).shape)
     if not isinstance(x, GlobalTensor):
         return where, parse(sbp, dims, 1 << 16) and sbp
@@ -184,7 +187,7 @@ def _target(name: str, x: Any, where: Any, sbp: Any) -> tuple[Placement, tuple[S
 
 def _parse(name: str, sbp: Any, placement_dims: int, tensor_dims: int) -> tuple[Sbp, ...]:
     if name and tensor_dims == 0:  # a module's scalars, such as BatchNorm's count of batches
-        return summed((partial_sum,) * placement_dims)
+        return (broadcast,) * placement_dims
     return parse(sbp, placement_dims, tensor_dims, f"`{name}`" if name else "a tensor")
 
 
@@ -234,7 +237,9 @@ def _from_local(name: str, x: torch.Tensor, where: Placement, sbp: Any, pieces: 
                 hint=hint,
             )
     entries = _parse(name, sbp, len(where.shape), len(pieces[0].shape))
-    shape, boxes = routes.assemble(where, entries, [piece.shape for piece in pieces], what)
+    # A module's code and attributes, such as `out_features`, take its tensors to be whole.
+    held = (broadcast,) * len(entries) if name else entries
+    shape, boxes = routes.assemble(where, held, [piece.shape for piece in pieces], what)
     layout = layout_of(mesh_of(where), entries, shape, pieces[0].dtype)
     if layout.box is None:
         x = layout.nothing() if x.is_meta else x.reshape(-1)[:0]
@@ -242,4 +247,4 @@ def _from_local(name: str, x: torch.Tensor, where: Placement, sbp: Any, pieces: 
     # Backward is a joint effort, so all ranks must record it or none.
     if any(piece.requires_grad for piece in pieces) != x.requires_grad:
         x = x.detach().requires_grad_(not x.requires_grad)
-    return conversion.from_pieces(x, Holding(where, entries, boxes, first_wins=True), layout)
+    return conversion.from_pieces(x, Holding(where, held, boxes, first_wins=True), layout)

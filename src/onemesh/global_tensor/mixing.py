@@ -41,6 +41,13 @@ def check(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any] 
 
 def error(what: str, local: torch.Tensor, other: Any) -> PlacementError:
     """The error for `local` beside the global tensor `other`."""
+    if local.ndim == 0 and local.requires_grad:
+        return PlacementError(
+            f"{what} got a local scalar that requires grad beside a global tensor on {other.placement}; "
+            "a 0-dim local tensor may join global ones only if `requires_grad` is False",
+            hint="to train it, make it global: `om.to_global(module, placement, om.sbp.broadcast)` on the "
+            "module that holds it, or the same call on the scalar; otherwise pass `x.detach()`",
+        )
     return PlacementError(
         f"{what} got a local tensor of shape {list(local.shape)} beside a global one on {other.placement}",
         hint="make it global with `om.to_global(x, placement, sbp)`, where sbp is broadcast if it is the "
