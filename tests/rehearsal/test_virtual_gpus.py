@@ -237,6 +237,8 @@ def test_threads_have_the_gpus_and_start_on_the_first(virtual_gpus):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_results_stay_on_the_gpu(virtual_gpus, tmp_path):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
     traced = torch.jit.trace(nn.Linear(2, 2).to(GPU), torch.ones(2, device=GPU))
     assert traced(torch.ones(2, device=GPU)).device == GPU
     torch.jit.save(traced, tmp_path / "traced.pt")

@@ -48,5 +48,6 @@ def install(patches: Patches) -> None:
     patches.wrap(torch.export, "export", _export)
     patches.wrap(torch._C.ScriptFunction, "__call__", _call_script)
     patches.wrap(torch._C.ScriptMethod, "__call__", _call_script)
-    patches.wrap(torch.jit, "load", _load_script)
+    if hasattr(torch.jit, "load"):  # torch 2.16 has none
+        patches.wrap(torch.jit, "load", _load_script)
     patches.wrap(torch.autograd.profiler.profile, "__init__", _profile)
