@@ -37,7 +37,7 @@ def explain(status: Status, code: int, dump: str, output: str, peak_kib: int, st
     if code > 0:
         return Failure(seen, time.time(), verb=f"exited with status {code}", code=code, hint=hint_for(output))
     if -code in (status.leaving, signal.SIGINT) or (status.leaving and -code == signal.SIGTERM):
-        return interruption(-code, status.where)
+        return interruption(-code, "")  # its last known line may be long past
     frames = read_dump(dump) if "Fatal Python error" in dump else []
     failure = Failure(
         "", time.time(), user_place(frames), verb=f"died of {signal_name(-code)}", code=128 - code

@@ -69,7 +69,9 @@ class Judge:
 
     def _after_failure(self, statuses: Sequence[Status]) -> Verdict | None:
         first, last = (self._now - pick(self._failed.values()) for pick in (min, max))
-        out_of_time = last > _SETTLE or first > _SETTLE_AT_MOST
+        # Where several of many ranks have failed, the rest may only be waiting for a core.
+        crowd = max(1, len(statuses) / 8) if len(self._failed) > 1 else 1
+        out_of_time = last > _SETTLE * crowd or first > _SETTLE_AT_MOST
         settled = all(not s.running or (s.stack and self.is_stuck(s, _QUIET)) for s in statuses)
         causes = [(s, s.failure or s.cause) for s in statuses if s.failure or s.cause]
         real = [(s, failure) for s, failure in causes if failure and not failure.lost_peer]
