@@ -24,11 +24,11 @@ def meet_at(host: str, port: int, size: int) -> None:
     usual, calls = inspect.unwrap(module._create_c10d_store), itertools.count()
 
     def create(
-        their_host: str, their_port: int, rank: int, world_size: int, *args: Any, **kwargs: Any
+        their_host: str, their_port: int, rank: int, world_size: int, timeout: Any, *args: Any, **kwargs: Any
     ) -> Any:
         if world_size != size:
-            return usual(their_host, their_port, rank, world_size, *args, **kwargs)
-        store, number = usual(host, port, rank, size, *args, **kwargs), next(calls)
+            return usual(their_host, their_port, rank, world_size, timeout, *args, **kwargs)
+        store, number = dist.TCPStore(host, port, size, is_master=False, timeout=timeout), next(calls)
         return dist.PrefixStore(f"onemesh/group/{number}", store) if number else store
 
     create.__wrapped__ = usual  # type: ignore[attr-defined]
