@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import logging
 import os
+import warnings
 from collections.abc import Callable, Iterable
 
 import torch
@@ -17,7 +18,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 import onemesh as om
+from onemesh.world import scheduling
 
+warnings.filterwarnings("ignore", "FSDP2-wrapped module")  # of views, which nothing here changes in place
 GPUS = torch.cuda.device_count()
 
 
@@ -94,6 +97,20 @@ def ddp(model, dataset, batch_size):
 
 
 @contextlib.contextmanager
+def ddp_deferred(model, dataset, batch_size):
+    """DDP with the scheduling that onemesh gives the socket threads of its own groups."""
+    join()
+    threads = {
+        thread for thread in scheduling.gloo_threads() if os.sched_getscheduler(thread) == os.SCHED_OTHER
+    }
+    scheduling.defer(threads)
+    with ddp(model, dataset, batch_size) as trainer:
+        yield trainer
+    for thread in threads:
+        os.sched_setscheduler(thread, os.SCHED_OTHER, os.sched_param(0))
+
+
+@contextlib.contextmanager
 def fsdp2(model, dataset, batch_size):
     device = join()
     mesh = dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
@@ -131,6 +148,7 @@ NAMES = {
     onemesh_sharded: "onemesh",
     plain: "plain PyTorch",
     ddp: "DDP",
+    ddp_deferred: "DDP, threads deferred",
     fsdp2: "FSDP2",
     accelerate: "Accelerate",
     fabric: "Fabric",

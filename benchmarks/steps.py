@@ -69,7 +69,13 @@ def measure():
     others = {peers.accelerate: 1.0, peers.fabric: 1.0}
     small, large = (workloads.mlp, 20, 200), (workloads.transformer, 4, 4)
     return [
-        *compare("Step, MLP, 2 ranks", 2, peers.onemesh, {peers.ddp: 0.95, **others}, *small),
+        *compare(
+            "Step, MLP, 2 ranks",
+            2,
+            peers.onemesh,
+            {peers.ddp: 0.95, **others, peers.ddp_deferred: None},
+            *small,
+        ),
         *compare("Step with loader, MLP, 2 ranks", 2, peers.onemesh, {peers.ddp: None}, *small, True),
         *compare("Step, 10M transformer, 2 ranks", 2, peers.onemesh, {peers.ddp: 1.0, **others}, *large),
         *compare(

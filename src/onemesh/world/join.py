@@ -7,11 +7,10 @@ import torch.distributed as dist
 
 from onemesh._torch.store import default_store
 from onemesh.errors import set_rank
-from onemesh.world import meeting, versions, watch
+from onemesh.world import meeting, scheduling, versions, watch
 from onemesh.world.environment import Identity, identity
 from onemesh.world.group import World
 from onemesh.world.peers import Peers
-from onemesh.world.scheduling import defer_gloo_threads
 from onemesh.world.status import DEFAULT_TIMEOUT
 from onemesh.world.store import FOREVER
 
@@ -73,6 +72,7 @@ def _join(me: Identity, device: torch.device, backend: str, timeout: float) -> W
     store = dist.PrefixStore(f"onemesh/world/{call.number}", store)
     with call:
         versions.compare(store, me.rank, me.size, [me.rank])
+        scripts_own = scheduling.gloo_threads()
         if not adopted:
             dist.init_process_group(backend, store=store, rank=me.rank, world_size=me.size, timeout=FOREVER)
         if peers:
@@ -81,5 +81,5 @@ def _join(me: Identity, device: torch.device, backend: str, timeout: float) -> W
         host = dist.new_group(backend="gloo", timeout=FOREVER)
     world = World(me, device, tensors=tensors, host=host, store=store, gate=watching.gate)
     world.barrier("om.Run()")  # a rank that ends at once would break the connections that others still make
-    defer_gloo_threads()
+    scheduling.defer(scheduling.gloo_threads() - scripts_own)
     return world

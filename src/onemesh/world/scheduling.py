@@ -5,13 +5,22 @@ import os
 from pathlib import Path
 
 
-def defer_gloo_threads() -> None:
-    """Have the socket threads of the groups made so far wait for a core, and not take one when they wake.
+def gloo_threads() -> set[int]:
+    """The socket threads of the groups made so far; none except on Linux."""
+    found = set()
+    for thread in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):  # the thread has ended
+            if (thread / "comm").read_bytes().startswith(b"gloo_tcp_loop"):
+                found.add(int(thread.name))
+    return found
+
+
+def defer(threads: set[int]) -> None:
+    """Have threads wait for a core, and not take one when they wake.
 
     On a busy machine, a socket thread that displaces its rank in the middle of a send uses up a whole time
     slice, so that each small exchange takes milliseconds. Their share of the CPU stays as it is.
     """
-    for thread in Path("/proc/self/task").glob("*"):  # Linux only
+    for thread in threads:
         with contextlib.suppress(OSError):  # the thread has ended, or a sandbox forbids it
-            if (thread / "comm").read_bytes().startswith(b"gloo_tcp_loop"):
-                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
+            os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
