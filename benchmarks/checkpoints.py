@@ -26,7 +26,7 @@ from onemesh.checkpoint import Checkpoints, load_weights, save_weights
 from onemesh.world.join import join
 
 MIB = 1 << 20
-ROUNDS = 7
+ROUNDS = 15
 
 
 def sharded(tensors: int, width: int) -> nn.Module:
@@ -83,7 +83,16 @@ def large(folder: Path) -> dict[str, list[float]]:
         fresh.append(Checkpoints())
         fresh[0].save(world, place(), state, {}, wait=False)
 
+    def bare_write() -> None:
+        path = place() / str(world.rank)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb", buffering=0) as file:
+            for parameter in model.parameters():
+                file.write(parameter.detach().to_local().numpy())
+            os.fsync(file.fileno())
+
     saves = {
+        "bare": bare_write,
         "save": lambda: checkpoints.save(world, place(), state, {}),
         "stall": lambda: checkpoints.save(world, place(), state, {}, wait=False),
         "first stall": first_stall,
@@ -117,6 +126,7 @@ def measure() -> list[harness.Result]:
     s, peaks = on_two_ranks(large)[0] | on_two_ranks(many)[0], on_two_ranks(peak_memory)
     results = [
         harness.Result("Save 512 MiB", "DCP", s["save"], s["dcp save"], 0.8),
+        harness.Result("Save 512 MiB", "a bare write and fsync", s["save"], s["bare"]),
         harness.Result("Load 512 MiB", "DCP", s["load"], s["dcp load"], 1.2),
         harness.Result("Stall of `wait=False`", "DCP's save", s["stall"], s["dcp save"], 0.25),
         harness.Result("The same, the first time", "DCP's save", s["first stall"], s["dcp save"], 0.25),

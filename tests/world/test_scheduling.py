@@ -1,18 +1,17 @@
 import os
-from pathlib import Path
+
+import torch.distributed as dist
 
 import onemesh as om
+from onemesh.world import scheduling
 
 
-def _policies():
-    om.ones(2, placement=om.placement("cpu"), sbp=om.sbp.broadcast)
-    threads = [int(path.name) for path in Path("/proc/self/task").iterdir() if _serves_gloo(path)]
-    return {os.sched_getscheduler(thread) for thread in threads}, os.sched_getscheduler(0)
+def test_only_the_socket_threads_of_our_own_groups_are_deferred():
+    def policies():
+        dist.init_process_group("gloo")
+        scripts_own = scheduling.gloo_threads()
+        om.Run(device="cpu").barrier()
+        groups = scripts_own, scheduling.gloo_threads() - scripts_own
+        return [{os.sched_getscheduler(thread) for thread in threads} for threads in groups]
 
-
-def _serves_gloo(thread):
-    return (thread / "comm").read_text().startswith("gloo_tcp_loop")
-
-
-def test_only_gloos_socket_threads_are_deferred():
-    assert om.launch(_policies, 2) == [({os.SCHED_BATCH}, os.sched_getscheduler(0))] * 2
+    assert om.launch(policies, 2) == [[{os.SCHED_OTHER}, {os.SCHED_BATCH}]] * 2

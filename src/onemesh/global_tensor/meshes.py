@@ -11,9 +11,9 @@ import torch.distributed as dist
 from onemesh._torch import dtensor
 from onemesh.errors import Error, PlacementError, UnavailableError, by_rank
 from onemesh.global_tensor.placements import Placement, check_fits
+from onemesh.world import scheduling
 from onemesh.world.group import World
 from onemesh.world.join import any_world, who
-from onemesh.world.scheduling import defer_gloo_threads
 from onemesh.world.store import FOREVER
 
 T = TypeVar("T")
@@ -60,8 +60,9 @@ def mesh_of(placement: Placement) -> Mesh:
         check_fits(placement, world().size)
         if placement.type != "cpu":  # so that one rank alone can call `.cpu()` later
             mesh_of(Placement("cpu", placement.shape, placement.members))
+        before = scheduling.gloo_threads()
         _meshes[placement] = Mesh(placement)
-        defer_gloo_threads()
+        scheduling.defer(scheduling.gloo_threads() - before)
     return _meshes[placement]
 
 
