@@ -1,5 +1,9 @@
-"""Start 8 ranks, join a gloo group and exit: `onemesh run` against `torchrun`, on the same script."""
+"""Start 8 ranks, join a gloo group and exit: `onemesh run` against `torchrun`, on the same script.
 
+Also `onemesh --help`, against a process that only imports torch.
+"""
+
+import functools
 import subprocess
 import sys
 import tempfile
@@ -23,7 +27,17 @@ assert run.sum(1) == run.world_size
 """
 
 
-def measure() -> list[harness.Result]:
+def help_time() -> harness.Result:
+    commands = {
+        "help": [Path(sys.executable).with_name("onemesh"), "--help"],
+        "torch": [sys.executable, "-c", "import torch"],
+    }
+    call = functools.partial(subprocess.run, check=True, capture_output=True)
+    seconds = harness.interleave({name: functools.partial(call, each) for name, each in commands.items()})
+    return harness.Result("`onemesh --help`", "`import torch`", seconds["help"], seconds["torch"], 0.3)
+
+
+def job_times() -> list[harness.Result]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "plain.py").write_text(PLAIN)
         Path(folder, "with_run.py").write_text(WITH_RUN)
@@ -52,6 +66,10 @@ def measure() -> list[harness.Result]:
         )
         for key, name in names.items()
     ]
+
+
+def measure() -> list[harness.Result]:
+    return [*job_times(), help_time()]
 
 
 if __name__ == "__main__":
