@@ -175,7 +175,7 @@ def test_a_model_that_differs_is_refused_with_the_differences():
         (lambda: om.EMA(Net().parameters()), "needs a torch.nn.Module"),
         (lambda: om.EMA(Net(), 1.5), "between 0 and 1"),
         (lambda: om.EMA(Net(), float("nan")), "between 0 and 1"),
-        (lambda: om.EMA(Net(), every=0), "at least 1"),
+        (lambda: om.EMA(Net(), every=0), "every must be a positive integer"),
         (lambda: om.EMA(Net(), device="gpu"), "device must be"),
         (lambda: om.EMA(nn.Linear(1, 1, device="meta")), "has no values yet"),
         (lambda: om.EMA(Net()).load_state_dict(Net().state_dict()), "lacks"),

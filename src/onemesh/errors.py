@@ -1,18 +1,13 @@
 """The errors that onemesh raises, and checks that raise them for users."""
 
-import functools
 import math
 import numbers
 import operator
-import os
-import sys
-import sysconfig
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
-_OURS = os.path.dirname(__file__) + os.sep
-_STDLIB = sysconfig.get_path("stdlib") + os.sep
+from onemesh.lines import user_line
+
 _rank = 0
 
 
@@ -20,58 +15,6 @@ def set_rank(rank: int) -> None:
     """Name the rank that errors made in this process carry."""
     global _rank
     _rank = rank
-
-
-@functools.cache
-def is_library(filename: str) -> bool:
-    """Whether a file belongs to onemesh, torch or Python itself, and so is never the line to blame."""
-    if filename.startswith((_OURS, "<frozen")) or f"-packages{os.sep}torch{os.sep}" in filename:
-        return True
-    return filename.startswith(_STDLIB) and "-packages" not in filename
-
-
-def user_frame(frame: FrameType | None = None) -> FrameType | None:
-    """The innermost frame of the user's code, from `frame` (default: the caller's) outwards."""
-    frame = frame or sys._getframe(1)
-    while frame is not None and is_library(frame.f_code.co_filename):
-        frame = frame.f_back
-    return frame
-
-
-def place(filename: str, line: int) -> str:
-    """`train.py:47`: relative to the working directory where the file lies under it."""
-    try:
-        return f"{filename.removeprefix(os.getcwd() + os.sep)}:{line}"
-    except FileNotFoundError:  # the working directory was deleted
-        return f"{filename}:{line}"
-
-
-def user_line() -> str | None:
-    """The user's file and line that led to this call, or None if the stack holds none."""
-    frame = user_frame()
-    if frame is None or f"{os.sep}click{os.sep}" in frame.f_code.co_filename:
-        return None
-    return place(frame.f_code.co_filename, frame.f_lineno)
-
-
-def name_ranks(ranks: list[int]) -> str:
-    """`rank 3`, or `ranks 0-2, 5`."""
-    runs: list[list[int]] = []
-    for rank in sorted(ranks):
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
-    return f"rank {text}" if len(ranks) == 1 else f"ranks {text}"
-
-
-def by_rank(values: list[Any]) -> str:
-    """`8 on ranks 0-2; 7 on rank 3`, from one value per rank."""
-    groups: dict[str, list[int]] = {}
-    for rank, value in enumerate(values):
-        groups.setdefault(str(value), []).append(rank)
-    return "; ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in groups.items())
 
 
 class Error(Exception):

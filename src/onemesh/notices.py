@@ -3,8 +3,9 @@
 import os
 import warnings
 
-from onemesh.errors import ExactnessWarning, user_frame
+from onemesh.errors import ExactnessWarning
 from onemesh.keys import key
+from onemesh.lines import Line, here
 from onemesh.world.group import World
 
 
@@ -19,13 +20,11 @@ class Notices:
         self,
         topic: str,
         message: str,
-        line: tuple[str, int] | None = None,
+        line: Line | None = None,
         category: type[Warning] = ExactnessWarning,
     ) -> None:
         """Warn of `topic` at `line` (default: the user's line that led here), unless that was done."""
-        if line is None:
-            frame = user_frame()
-            line = (frame.f_code.co_filename, frame.f_lineno) if frame else ("onemesh", 0)
+        line = line or here() or ("onemesh", 0)
         if (topic, line) in self._said:
             return
         self._said.add((topic, line))

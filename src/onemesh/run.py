@@ -20,11 +20,12 @@ from onemesh.collectives import blocks, gather, reduce, weights
 from onemesh.data import arguments, split
 from onemesh.data.loader import Loader
 from onemesh.devices import Device, Precision
-from onemesh.errors import InvalidArgumentError, by_rank, require_integer
+from onemesh.errors import InvalidArgumentError, require_integer
 from onemesh.exact import optimizers, replicas
 from onemesh.exact.backward import Backward
 from onemesh.exact.batch_norm import BatchNorm
 from onemesh.exact.draws import Keyed
+from onemesh.phrases import by_rank
 from onemesh.step import Batch, Step
 from onemesh.world import preemption
 from onemesh.world.group import World

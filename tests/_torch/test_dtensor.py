@@ -4,7 +4,7 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import onemesh as om
-from onemesh._torch import dtensor
+from onemesh._torch import autograd, dtensor
 
 aten = torch.ops.aten
 
@@ -44,13 +44,13 @@ def test_autograd_names_the_leaf_and_calls_back_at_its_end():
     leaf, seen = torch.ones(2, requires_grad=True), []
 
     def hook(_):
-        seen.extend([dtensor.accumulating_leaf() is leaf, dtensor.backward_id() >= 0])
+        seen.extend([dtensor.accumulating_leaf() is leaf, autograd.backward_id() >= 0])
         dtensor.after_backward(lambda: seen.append(leaf.grad.tolist()))
 
     leaf.register_hook(hook)
     leaf.sum().backward()
     assert seen == [True, True, [1, 1]]
-    assert (dtensor.accumulating_leaf(), dtensor.backward_id()) == (None, -1)
+    assert (dtensor.accumulating_leaf(), autograd.backward_id()) == (None, -1)
 
 
 def _beside_a_plain_dtensor():

@@ -1,4 +1,4 @@
-"""The order in which autograd made its nodes, and whether it is running."""
+"""What autograd knows and does not tell: the order of its nodes, views, writes, and whether it is running."""
 
 from typing import Any
 
@@ -15,9 +15,19 @@ def birth(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def backward_id() -> int:
+    """The number of the backward pass that is running, or -1."""
+    return int(torch._C._current_graph_task_id())
+
+
 def in_backward() -> bool:
     """Whether autograd's engine called this code."""
-    return bool(torch._C._current_graph_task_id() != -1)
+    return backward_id() != -1
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    """Whether autograd knows a tensor as a view of another."""
+    return tensor._is_view()
 
 
 def writes(tensor: torch.Tensor) -> int:

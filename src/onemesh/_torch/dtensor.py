@@ -22,8 +22,6 @@ new_dtensor: Callable[..., Any] = DTensor.__new__
 
 subclass_functions_off: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 replicates_implicitly: Callable[[], bool] = torch._C._get_dtensor_allow_implicit_replication
-backward_id: Callable[[], int] = torch._C._current_graph_task_id
-"""The number of the backward pass that is running, or -1."""
 
 
 def spec(

@@ -35,7 +35,3 @@ def _after(first: Callable[[], None], method: Callable[..., Any]) -> Callable[..
         return method(*args, **kwargs)
 
     return both
-
-
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._is_view()

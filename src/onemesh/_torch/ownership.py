@@ -1,11 +1,12 @@
-"""Who is to blame in a rehearsal: the user, a package that the script calls, or we. Imports no torch."""
+"""A rehearsal's limits, and who is to blame: the user, a package, or we. Imports no torch."""
 
 import functools
 import os
 import sysconfig
 
-from onemesh.errors import is_library
+from onemesh.lines import is_library
 
+MAX_GPUS = 64
 LIMIT_HINT = "this is a limit of the rehearsal, not a fault of the script; turn that part off to see the rest"
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
 

@@ -10,6 +10,7 @@ import torch
 
 from onemesh._torch import compiler
 
+Original = Callable[..., Any]
 Replacement = Callable[..., Any]
 
 

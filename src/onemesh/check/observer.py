@@ -14,8 +14,8 @@ from onemesh.check import compare
 from onemesh.check.findings import Finding, Log
 from onemesh.check.tape import Piece, Tape
 from onemesh.devices import Precision
-from onemesh.errors import user_line
 from onemesh.exact import replicas
+from onemesh.lines import user_line
 from onemesh.step import Step
 
 _WHOLE_UP_TO = 1 << 18  # larger tensors are compared on their first columns

@@ -5,7 +5,7 @@ import functools
 import numbers
 import os
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +17,16 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from onemesh import generators, nest
 from onemesh import step as steps
 from onemesh._torch import autograd, compiler, patches
+from onemesh._torch.patches import Original
 from onemesh.check import shield
 from onemesh.check.findings import Log, log_path
 from onemesh.check.observer import Observer
-from onemesh.errors import user_line
 from onemesh.exact.draws import Keyed
 from onemesh.keys import key
+from onemesh.lines import user_line
 from onemesh.run import Run
 
 _PATIENCE = 256  # backward calls without a step
-Original = Callable[..., Any]
 
 
 @contextlib.contextmanager

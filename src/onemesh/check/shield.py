@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +9,9 @@ import safetensors.torch
 import torch
 
 from onemesh._torch import patches
+from onemesh._torch.patches import Original
 from onemesh.keys import key
 from onemesh.run import Run
-
-Original = Callable[..., Any]
 
 
 def install(undo: contextlib.ExitStack, scratch: Path) -> None:

@@ -10,7 +10,9 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from onemesh.errors import CheckpointError, Error, user_line
+from onemesh.checkpoint.faults import reason
+from onemesh.errors import CheckpointError, Error
+from onemesh.lines import user_line
 from onemesh.world import watch
 from onemesh.world.failure import from_exception
 from onemesh.world.group import World
@@ -42,10 +44,8 @@ class Background:
             try:
                 work()
             except Exception as error:
-                reason, hint = (
-                    (error.message, error.hint) if isinstance(error, Error) else (repr(error), None)
-                )
-                message = f"the background save of {what} failed: {reason}"
+                why, hint = reason(error)
+                message = f"the background save of {what} failed: {why}"
                 self._error = CheckpointError(message, hint=hint, where=where)
                 # Ours says it all, and its own cause differs by rank, which would split the report.
                 self._error.__cause__ = None if isinstance(error, Error) else error

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import xxhash
 
 from onemesh._torch import local_parts
 from onemesh._torch.host_memory import is_dense, memory_of
@@ -24,6 +25,8 @@ _SLAB = 32 << 20
 # Under this length, a system call for each run costs more than to read the bytes between the runs.
 _SHORT_RUN = 512
 _OPEN_FILES = 64
+# Small enough to stay in the processor's cache between the read and the hash.
+_CHUNK = 256 << 10
 
 CODES = {
     "bool": "BOOL",
@@ -106,6 +109,7 @@ class Reader:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._open: dict[str, tuple[int, Path]] = {}
+        self._buffer = memoryview(bytearray(_CHUNK))
 
     def __enter__(self) -> "Reader":
         return self
@@ -122,6 +126,15 @@ class Reader:
             self._open[file] = files.open_for_reading(self.folder / file), self.folder / file
         fd, path = self._open[file]
         files.read_into(fd, memory, offset, path)
+
+    def checksum(self, file: str, offset: int, length: int) -> str:
+        """The checksum of a stretch of a file."""
+        digest = xxhash.xxh3_64()
+        for done in range(0, length, _CHUNK):
+            chunk = self._buffer[: length - done]
+            self.read(file, chunk, offset + done)
+            digest.update(chunk)
+        return digest.hexdigest()
 
     def fill(self, tensor: torch.Tensor, stored: Stored) -> None:
         """Overwrite this rank's part of `tensor`, reading only that part."""

@@ -1,9 +1,7 @@
 """Save, load and resume: all that `Run` does with checkpoints goes through `Checkpoints`."""
 
-import contextlib
-import gc
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +9,14 @@ import torch
 
 from onemesh.checkpoint import folder, saving, weights_load, weights_save
 from onemesh.checkpoint.background import Background, side_world
-from onemesh.checkpoint.faults import DamageError, agree, listing, on_main, shared_path, some, warn
+from onemesh.checkpoint.faults import DamageError, agree, on_main, shared_path, warn
 from onemesh.checkpoint.loading import Load
-from onemesh.errors import CheckpointError, InvalidArgumentError, NotFoundError
+from onemesh.errors import CheckpointError, NotFoundError, require_integer
+from onemesh.garbage import uncollected
+from onemesh.phrases import listing, some
 from onemesh.world.group import World
 
 PathLike = str | os.PathLike[str]
-
-
-@contextlib.contextmanager
-def _without_gc() -> Iterator[None]:
-    """A manifest's many small objects would set off full collections, each of which walks all of torch."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 class Checkpoints:
@@ -42,7 +30,7 @@ class Checkpoints:
         self._spare: torch.Tensor | None = None
         self._damaged: set[Path] = set()
 
-    @_without_gc()
+    @uncollected()
     def save(
         self,
         world: World,
@@ -56,8 +44,7 @@ class Checkpoints:
     ) -> Path:
         """Add a numbered checkpoint under `path`, and return its folder."""
         root = self._start(world, saving.KIND, path)
-        if keep is not None and (isinstance(keep, bool) or not isinstance(keep, int) or keep < 1):
-            raise InvalidArgumentError(f"keep must be None or a whole number of at least 1, but is {keep!r}")
+        keep = None if keep is None else require_integer("keep", keep, 1)
         save = saving.Save(world, state, run_state, trainable_only)
 
         def detach() -> None:
@@ -76,7 +63,7 @@ class Checkpoints:
             )
         return final
 
-    @_without_gc()
+    @uncollected()
     def load(self, world: World, path: PathLike, state: Mapping[str, Any]) -> Any:
         """Restore `state` from the newest checkpoint under `path`, and return this rank's run state."""
         kind = "run.load"
@@ -99,7 +86,7 @@ class Checkpoints:
             raise CheckpointError(error.message, hint=error.hint or older) from None
         return load.apply()
 
-    @_without_gc()
+    @uncollected()
     def resume(self, world: World, path: PathLike, state: Mapping[str, Any]) -> Any:
         """As `load`, from the newest checkpoint that is whole. Returns None if there is none at all."""
         kind = "run.resume"

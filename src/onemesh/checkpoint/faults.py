@@ -1,26 +1,20 @@
 """How a fault of one rank becomes the same error on all, and how faults are worded."""
 
+import contextlib
 import errno
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from onemesh.errors import (
-    CheckpointError,
-    CheckpointWarning,
-    Error,
-    InvalidArgumentError,
-    by_rank,
-    name_ranks,
-    user_frame,
-)
+from onemesh.errors import CheckpointError, CheckpointWarning, Error, InvalidArgumentError
+from onemesh.lines import warn_here
+from onemesh.phrases import by_rank, name_ranks
 from onemesh.world.group import World
 
 T = TypeVar("T")
 
-_SHOWN = 12
 _HINTS = {
     errno.ENOSPC: "free some disk space; earlier saves are untouched",
     errno.EDQUOT: "free some of your disk quota; earlier saves are untouched",
@@ -80,28 +74,16 @@ def shared_path(world: World, kind: str, path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().absolute()
 
 
-def listing(title: str, lines: Sequence[str]) -> str:
-    """A title with the first few lines under it."""
-    more = [f"and {len(lines) - _SHOWN} more"] if len(lines) > _SHOWN else []
-    return "\n  ".join([f"{title}:", *lines[:_SHOWN], *more])
-
-
-def some(names: Sequence[str]) -> str:
-    """`'a', 'b', 'c' and 7 more`."""
-    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
-    return ", ".join(map(repr, names[:_SHOWN])) + more
-
-
 def warn(world: World, message: str, *, always: bool = False) -> None:
     """Warn on rank 0. With `always`, a script that silences all warnings shows this one too."""
     if world.rank:
         return
-    frame = user_frame()
-    filename, line = (frame.f_code.co_filename, frame.f_lineno) if frame else ("onemesh", 0)
-    if always:
-        with warnings.catch_warnings():
+    with warnings.catch_warnings() if always else contextlib.nullcontext():
+        if always:
             warnings.simplefilter("always")
-            warnings.warn_explicit(message, CheckpointWarning, filename, line)
-    else:
-        registry = frame.f_globals.setdefault("__warningregistry__", {}) if frame else None
-        warnings.warn_explicit(message, CheckpointWarning, filename, line, registry=registry)
+        warn_here(message, CheckpointWarning)
+
+
+def reason(error: Exception) -> tuple[str, str | None]:
+    """The message and the hint of any exception, to put into another error."""
+    return (error.message, error.hint) if isinstance(error, Error) else (repr(error), None)

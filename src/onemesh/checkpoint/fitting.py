@@ -9,9 +9,9 @@ from torch import nn
 from onemesh._torch import local_parts
 from onemesh._torch.module_state import customises_loading, plain_names
 from onemesh.checkpoint import members
-from onemesh.checkpoint.faults import some
 from onemesh.checkpoint.manifest import Stored
 from onemesh.checkpoint.values import dtype_name
+from onemesh.phrases import some
 
 
 def match_keys(saved: Collection[str], live: Collection[str], base: str = "") -> dict[str, str]:

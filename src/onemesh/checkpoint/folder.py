@@ -8,8 +8,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from onemesh.checkpoint import files, manifest
-from onemesh.checkpoint.faults import some
 from onemesh.errors import CheckpointError, Error, InvalidArgumentError, NotFoundError
+from onemesh.phrases import some
 
 _NUMBERED = re.compile(r"checkpoint-([0-9]{6,})")
 _UNFINISHED = re.compile(r"\.(checkpoint-[0-9]{6,})\.[0-9a-f]{8}\.partial")

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 import torch
 
 from onemesh.checkpoint import ownership
-from onemesh.checkpoint.faults import agree, some
+from onemesh.checkpoint.faults import agree
 from onemesh.errors import CheckpointError
+from onemesh.phrases import some
 from onemesh.world.group import World
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}

@@ -10,9 +10,10 @@ import torch
 from onemesh import nest
 from onemesh.checkpoint import fitting, frozen, manifest, members, optimizers, values, verify
 from onemesh.checkpoint.blocks import Reader
-from onemesh.checkpoint.faults import DamageError, agree, listing, some, warn
+from onemesh.checkpoint.faults import DamageError, agree, reason, warn
 from onemesh.checkpoint.source import Source
 from onemesh.errors import CheckpointError, Error, InvalidArgumentError
+from onemesh.phrases import listing, some
 from onemesh.world.group import World
 
 # An object may refuse its state. Those up to this size go first, and are put back if one does.
@@ -162,9 +163,9 @@ class Load:
         try:
             members.set_state(member.value, state)
         except Exception as error:
-            reason, hint = (error.message, error.hint) if isinstance(error, Error) else (repr(error), None)
+            why, hint = reason(error)
             raise CheckpointError(
-                f"{member.name!r} refused its state in {self._path}: {reason}", hint=hint
+                f"{member.name!r} refused its state in {self._path}: {why}", hint=hint
             ) from error
 
     def _restore_module(self, owner: str, entry: manifest.Entry) -> None:

@@ -8,9 +8,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 
 from onemesh._torch import local_parts
-from onemesh.checkpoint.faults import listing
 from onemesh.checkpoint.values import dtype_name
-from onemesh.errors import CheckpointError, by_rank
+from onemesh.errors import CheckpointError
+from onemesh.phrases import by_rank, listing
 from onemesh.world.group import World
 
 # Rank 0 writes all up to this size, so that statistics which differ by rank come from one rank.

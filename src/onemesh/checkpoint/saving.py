@@ -1,7 +1,6 @@
 """One save: agree on the state, write each rank's file, commit."""
 
 import datetime
-import importlib.metadata
 import mmap
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -14,9 +13,11 @@ from onemesh._torch.host_memory import memory_of
 from onemesh._torch.local_parts import Part, local
 from onemesh.checkpoint import blocks, files, folder, frozen, ownership
 from onemesh.checkpoint.capture import Capture
-from onemesh.checkpoint.faults import agree, on_main, some, warn
+from onemesh.checkpoint.faults import agree, on_main, warn
 from onemesh.checkpoint.manifest import DataFile, Manifest, Piece, Stored
+from onemesh.phrases import some
 from onemesh.world.group import World
+from onemesh.world.versions import onemesh_version
 
 KIND = "run.save"
 _ALIGN = 64
@@ -106,7 +107,7 @@ class Save:
     def _manifest(self, receipts: list[tuple[Any, ...]]) -> Manifest:
         about = {
             "created": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
-            "onemesh": _VERSION,
+            "onemesh": onemesh_version(),
             "torch": str(torch.__version__),
         }
         contents = Manifest(about, self._entries, [], dict(self._shared), {})
@@ -117,9 +118,6 @@ class Save:
             for name, piece in pieces:
                 contents.tensors[name].pieces.append(piece)
         return contents
-
-
-_VERSION = importlib.metadata.version("onemesh")
 
 
 def _describe(tensors: Mapping[str, torch.Tensor]) -> dict[str, Stored]:

@@ -4,15 +4,10 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-import xxhash
-
 from onemesh.checkpoint import files
 from onemesh.checkpoint.blocks import Reader
 from onemesh.checkpoint.faults import DamageError
 from onemesh.checkpoint.manifest import Manifest
-
-# Small enough to stay in the processor's cache between the read and the hash.
-_CHUNK = 256 << 10
 
 
 def check_sizes(folder: Path, manifest: Manifest, rank: int = 0, size: int = 1) -> list[str]:
@@ -40,20 +35,13 @@ def check_bytes(
         for piece in stored.pieces:
             jobs[piece.file].append((piece.offset, stored.nbytes(piece), piece.checksum, repr(name)))
     total = sum(job[1] for each in jobs.values() for job in each)
-    faults, before, buffer = [], 0, memoryview(bytearray(_CHUNK))
+    faults, before = [], 0
     with Reader(folder) as reader:
         for index, (file, each) in enumerate(jobs.items()):
             for offset, length, checksum, what in sorted(each):
                 # A rank checks what it is likely to load, which is then in its machine's page cache.
                 owner = index if len(jobs) == size else (before + length // 2) * size // total
                 before += length
-                if owner != rank:
-                    continue
-                digest = xxhash.xxh3_64()
-                for done in range(0, length, _CHUNK):
-                    chunk = buffer[: length - done]
-                    reader.read(file, chunk, offset + done)
-                    digest.update(chunk)
-                if digest.hexdigest() != checksum:
+                if owner == rank and reader.checksum(file, offset, length) != checksum:
                     faults.append(f"{folder / file} does not match its checksum in {what}")
     return faults

@@ -9,10 +9,10 @@ from typing import Any
 import safetensors
 
 from onemesh.checkpoint import blocks, files, folder, manifest
-from onemesh.checkpoint.faults import listing, some
 from onemesh.checkpoint.manifest import Piece, Stored
 from onemesh.checkpoint.values import torch_dtype
 from onemesh.errors import CheckpointError, InvalidArgumentError, NotFoundError
+from onemesh.phrases import listing, some
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import xxhash
 from torch import nn
 
 from onemesh.checkpoint import fitting, frozen, members, weight_files
 from onemesh.checkpoint.blocks import Reader
-from onemesh.checkpoint.faults import agree, listing, shared_path, warn
+from onemesh.checkpoint.faults import agree, shared_path, warn
 from onemesh.checkpoint.manifest import Stored
 from onemesh.errors import CheckpointError
+from onemesh.phrases import listing
 from onemesh.world.group import World
 
 _KIND = "run.load_weights"
@@ -89,16 +89,10 @@ class _Fit:
         firsts: dict[Hashable, str] = {}
         for key, stored in self.tensors.items():
             first = firsts.setdefault(members.identity(self.live.state[key]), key)
-            if self.tensors[first] is not stored and self._digest(self.tensors[first]) != self._digest(
-                stored
-            ):
+            other = self.tensors[first]
+            if other is not stored and self._checksums(other) != self._checksums(stored):
                 yield f"{key!r} and {first!r} are tied here, but differ in the file"
 
-    def _digest(self, stored: Stored) -> int:
-        digest, buffer = xxhash.xxh3_64(), memoryview(bytearray(1 << 20))
+    def _checksums(self, stored: Stored) -> list[str]:
         with Reader(self.weights.folder) as reader:
-            for done in range(0, stored.nbytes(), len(buffer)):
-                chunk = buffer[: stored.nbytes() - done]
-                reader.read(stored.pieces[0].file, chunk, stored.pieces[0].offset + done)
-                digest.update(chunk)
-        return digest.intdigest()
+            return [reader.checksum(each.file, each.offset, stored.nbytes(each)) for each in stored.pieces]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+from onemesh._torch.ownership import MAX_GPUS
 from onemesh.cli._target import SETTINGS, takes_script
 from onemesh.launcher import Script
 
@@ -20,7 +21,7 @@ from onemesh.launcher import Script
     help="Start N ranks, as torchrun would. Default: one process, as python would.",
 )
 @click.option(
-    "--gpus", type=click.IntRange(1, 64), metavar="G", help="The number of virtual GPUs. Default: N."
+    "--gpus", type=click.IntRange(1, MAX_GPUS), metavar="G", help="The number of virtual GPUs. Default: N."
 )
 @click.option(
     "--json",

@@ -12,7 +12,8 @@ from onemesh import nest
 from onemesh.collectives import header
 from onemesh.collectives.header import Header, Outline
 from onemesh.collectives.nodes import ANCHOR, Join
-from onemesh.errors import ShapeMismatchError, by_rank
+from onemesh.errors import ShapeMismatchError
+from onemesh.phrases import by_rank
 from onemesh.step import Step
 
 

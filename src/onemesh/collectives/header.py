@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from onemesh.errors import InvalidArgumentError, RankError, ShapeMismatchError, by_rank
+from onemesh.errors import InvalidArgumentError, RankError, ShapeMismatchError
+from onemesh.phrases import by_rank
 from onemesh.step import Step
 
 OUT_OF_STEP = "look for a `continue` or `break` that only some ranks take; decide with `run.sum(flag) > 0`"

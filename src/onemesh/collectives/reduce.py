@@ -10,7 +10,9 @@ from onemesh import nest
 from onemesh.collectives import header, weights
 from onemesh.collectives.header import Header, Outline
 from onemesh.collectives.nodes import ANCHOR, Sum
-from onemesh.errors import InvalidArgumentError, ShapeMismatchError, by_rank, user_line
+from onemesh.errors import InvalidArgumentError, ShapeMismatchError
+from onemesh.lines import user_line
+from onemesh.phrases import by_rank
 from onemesh.step import Step
 
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from onemesh.errors import InvalidArgumentError, user_line
+from onemesh.errors import InvalidArgumentError
+from onemesh.lines import user_line
 
 Weight = float | torch.Tensor
 

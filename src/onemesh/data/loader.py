@@ -9,9 +9,11 @@ from typing import Any
 from onemesh.data.arguments import Plan
 from onemesh.data.digest import digest_dataset
 from onemesh.data.sources import Cut, Indexed, Share
-from onemesh.data.split import here, new_batch, warn_of_counted_filler
-from onemesh.errors import CheckpointError, InvalidArgumentError, RankError, by_rank
+from onemesh.data.split import new_batch, warn_of_counted_filler
+from onemesh.errors import CheckpointError, InvalidArgumentError, RankError
 from onemesh.keys import key, now_and_then
+from onemesh.lines import here
+from onemesh.phrases import by_rank
 from onemesh.step import Batch, Holder, Step
 
 _LOST_ROWS = (

@@ -7,8 +7,10 @@ from typing import Any
 from onemesh import nest
 from onemesh.data import rows
 from onemesh.data.digest import digest
-from onemesh.errors import InvalidArgumentError, RankError, by_rank, user_frame
+from onemesh.errors import InvalidArgumentError, RankError
 from onemesh.keys import key, now_and_then
+from onemesh.lines import Line
+from onemesh.phrases import by_rank
 from onemesh.step import Batch, Draws, Holder, Part, Step
 
 
@@ -18,7 +20,7 @@ def new_batch(step: Step, global_rows: int, name: int) -> Batch:
     return Batch(len(mine), global_rows, rows.or_filler(mine).start, Draws(key(name, step.reseeded)), name)
 
 
-def warn_of_counted_filler(step: Step, batch: Batch | None, line: tuple[str, int] | None = None) -> None:
+def warn_of_counted_filler(step: Step, batch: Batch | None, line: Line | None = None) -> None:
     """Warn if a batch had fillers, and nothing that leaves them out was called on it."""
     if batch is None or batch.global_rows >= step.world.size:
         return
@@ -32,12 +34,6 @@ def warn_of_counted_filler(step: Step, batch: Batch | None, line: tuple[str, int
             "`run.gather(x)`), or skip the counting where `run.batch.rows == 0`.",
             line,
         )
-
-
-def here() -> tuple[str, int] | None:
-    """The user's file and line."""
-    frame = user_frame()
-    return (frame.f_code.co_filename, frame.f_lineno) if frame else None
 
 
 class Splitter:

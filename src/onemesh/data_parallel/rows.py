@@ -1,13 +1,13 @@
 """Tell a sequence with one item for each row from one with fixed members, such as one for each layer."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 import torch
 
 from onemesh import nest
-from onemesh.errors import ExactnessWarning, user_frame
+from onemesh.errors import ExactnessWarning
+from onemesh.lines import warn_here
 
 
 class PerRow(list[Any]):
@@ -42,14 +42,10 @@ def _is_plain(node: Any) -> bool:
 
 
 def _warn(what: str, guess: str) -> None:
-    frame = user_frame()
-    line = (frame.f_code.co_filename, frame.f_lineno) if frame else ("onemesh", 0)
-    warnings.warn_explicit(
+    warn_here(
         f"{what} has as many items as there are rows, perhaps by chance; om.DataParallel {guess}. "
         "Use om.PerRow for one item for each row, and a dict for fixed members",
         ExactnessWarning,
-        *line,
-        registry=frame.f_globals.setdefault("__warningregistry__", {}) if frame else None,
     )
 
 

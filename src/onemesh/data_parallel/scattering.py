@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from onemesh import nest
+from onemesh.data.rows import share
 from onemesh.data_parallel.rows import PerRow, batch_dim, is_column
 from onemesh.errors import ShapeMismatchError
 
@@ -24,7 +25,7 @@ def count_rows(arguments: Any, dim: int) -> int | None:
 def shares(rows: int, devices: int) -> list[int]:
     """Each replica's number of rows, as even as can be. No replica is left without one, but the first."""
     replicas = max(1, min(rows, devices))
-    return [rows // replicas + (index < rows % replicas) for index in range(replicas)]
+    return [len(share(rows, index, replicas)) for index in range(replicas)]
 
 
 def scatter(arguments: Any, sizes: list[int], devices: list[torch.device], dim: int) -> list[Any]:

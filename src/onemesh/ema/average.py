@@ -15,7 +15,8 @@ from onemesh._torch.local_parts import local
 from onemesh._torch.module_state import Watch, persistent_tensors, plain_names
 from onemesh.ema.flat import is_small, steps
 from onemesh.ema.layouts import assign, layout
-from onemesh.errors import InvalidArgumentError, ShapeMismatchError, UnimplementedError
+from onemesh.errors import InvalidArgumentError, ShapeMismatchError, UnimplementedError, require_integer
+from onemesh.phrases import listing
 
 _applied_now: list["EMA"] = []
 
@@ -58,8 +59,7 @@ class EMA:
             raise InvalidArgumentError(f"EMA needs a torch.nn.Module, but got a {type(model).__name__}")
         if not isinstance(decay, int | float) or not 0 <= decay <= 1:
             raise InvalidArgumentError(f"decay must be between 0 and 1, but is {decay!r}")
-        if not isinstance(every, int) or every < 1:
-            raise InvalidArgumentError(f"every must be a whole number of at least 1, but is {every!r}")
+        every = require_integer("every", every, 1)
         try:
             self.device = None if device is None else torch.device(device)
         except (RuntimeError, TypeError):
@@ -280,8 +280,7 @@ def _require_alike(ours: Mapping[str, torch.Tensor], theirs: Mapping[str, torch.
                 f"{name!r} has shape {tuple(tensor.shape)}, but {tuple(ours[name].shape)} in the EMA"
             )
     if lines:
-        more = [f"and {len(lines) - 12} more"] if len(lines) > 12 else []
         raise ShapeMismatchError(
-            "\n  ".join([f"the EMA and {other} differ:", *lines[:12], *more]),
+            listing(f"the EMA and {other} differ", lines),
             hint="make the EMA once the model has all of its parameters",
         )

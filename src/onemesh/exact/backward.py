@@ -12,12 +12,13 @@ from onemesh.collectives.header import OUT_OF_STEP
 from onemesh.collectives.nodes import ANCHOR
 from onemesh.collectives.weights import Weight
 from onemesh.devices import Precision
-from onemesh.errors import Error, InvalidArgumentError, RankError, user_line
+from onemesh.errors import Error, InvalidArgumentError, RankError
 from onemesh.exact import buckets, graph
 from onemesh.exact.gradients import Gradients
 from onemesh.exact.models import Models
 from onemesh.exact.scaler import Scaler
 from onemesh.keys import now_and_then
+from onemesh.lines import user_line
 from onemesh.step import Batch, Step
 
 Inputs = list[torch.Tensor] | None

@@ -23,6 +23,7 @@ from onemesh.exact.models import Models
 from onemesh.exact.replay import Replay
 from onemesh.exact.samplers import Draw, Kernel
 from onemesh.keys import key
+from onemesh.lines import Line
 from onemesh.step import Batch, Step
 
 
@@ -34,7 +35,7 @@ class Keyed:
         self.chooser = row_dim.Chooser(step, models)
         self._replay = Replay(step, models)
         self._busy = threading.local()
-        self._lines: dict[object, tuple[str, int] | None] = {}
+        self._lines: dict[object, Line | None] = {}
         self._once_per_row: dict[object, int | None] = {}  # by site, the row count that it has always matched
 
     def install(self, undo: contextlib.ExitStack) -> None:

@@ -8,6 +8,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from onemesh._torch import compiler
 from onemesh.errors import InvalidArgumentError
+from onemesh.exact import replicas
 from onemesh.exact.backward import Backward
 from onemesh.step import Step
 
@@ -42,7 +43,7 @@ def _check(step: Step, backward: Backward, optimizer: Optimizer) -> None:
             "this optimizer holds parameters that run.model has since replaced, so it would train nothing",
             hint="make the optimizer after `run.model`",
         )
-    if step.backwards and any(p.grad is not None and not hasattr(p, "placements") for p in strangers):
+    if step.backwards and any(p.grad is not None and not replicas.is_shard(p) for p in strangers):
         step.notices.warn(
             "stranger",
             "this optimizer updates a tensor that belongs to no placed model, so each rank has only its own "

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from onemesh.errors import InvalidArgumentError, RankError, by_rank
+from onemesh.errors import InvalidArgumentError, RankError
 from onemesh.exact import buckets
 from onemesh.keys import key
+from onemesh.phrases import by_rank
 from onemesh.step import Step
 from onemesh.world.group import World
 

@@ -13,6 +13,7 @@ from torch import nn
 from onemesh.errors import InvalidArgumentError
 from onemesh.exact.models import Models
 from onemesh.exact.sites import Site
+from onemesh.lines import Line
 from onemesh.step import Batch, Step
 
 Shape = tuple[int, ...]
@@ -48,7 +49,7 @@ class Chooser:
 
     def __init__(self, step: Step, models: Models) -> None:
         self._step, self._models, self._said_stacked = step, models, False
-        self._earlier: dict[Any, tuple[Choice, Shape, tuple[str, int] | None]] = {}
+        self._earlier: dict[Any, tuple[Choice, Shape, Line | None]] = {}
 
     def choose(self, name: Any, site: Site, shape: Shape, batch: Batch, derived: bool) -> Choice:
         """`derived` says that the draw has the shape of some tensor, as a dropout mask has."""
@@ -96,7 +97,7 @@ class Chooser:
             if any(theirs.get(name, choice.dim) != choice.dim for theirs in everyone):
                 self._warn(line, f"reads the rows of a draw {list(shape)} differently on different ranks")
 
-    def _warn(self, line: tuple[str, int] | None, what: str, cure: str = _CURE) -> None:
+    def _warn(self, line: Line | None, what: str, cure: str = _CURE) -> None:
         step = self._step
         if step.exact and (step.world.size > 1 or (step.part and step.part.count > 1)):
             message = f"onemesh {what}, so its numbers may depend on the number of ranks. {cure}"

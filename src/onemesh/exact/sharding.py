@@ -15,10 +15,11 @@ from torch.distributed.tensor import DTensor
 
 from onemesh import nest
 from onemesh import step as steps
-from onemesh._torch import compiler, fsdp, patches
-from onemesh.errors import RankError, UnimplementedError, by_rank
+from onemesh._torch import autograd, compiler, fsdp, patches
+from onemesh.errors import RankError, UnimplementedError
 from onemesh.exact import blocks, materialize
 from onemesh.keys import key
+from onemesh.phrases import by_rank
 from onemesh.step import Step
 
 Watch = Callable[..., None]
@@ -165,8 +166,8 @@ class Shards:
 
 def _own_outputs(module: nn.Module, args: Any, output: Any) -> Any:
     """An in-place change to a view would drop the hook by which FSDP2 gathers a block for backward."""
-    if any(t.requires_grad and fsdp.is_view(t) for t in nest.tensors(output)):
-        return nest.map_tensors(lambda t: t.clone() if t.requires_grad and fsdp.is_view(t) else t, output)
+    if any(t.requires_grad and autograd.is_view(t) for t in nest.tensors(output)):
+        return nest.map_tensors(lambda t: t.clone() if t.requires_grad and autograd.is_view(t) else t, output)
     return None
 
 

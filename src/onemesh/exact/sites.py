@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from onemesh._torch.frames import Role, role
-from onemesh.errors import is_library
+from onemesh.lines import Line, is_library
 
 _TAKE_SHAPES = {"rand", "randn", "empty", "zeros", "ones", "new_empty", "new_zeros", "Tensor", "FloatTensor"}
 
@@ -50,7 +50,7 @@ class Site:
     label: str = ""
     modules: list[nn.Module] = field(default_factory=list)
     frame: FrameType | None = None
-    line: tuple[str, int] | None = None
+    line: Line | None = None
     source: Any = None
     direct: bool = True
     in_optimizer: bool = False

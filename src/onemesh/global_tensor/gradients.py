@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from onemesh._torch import dtensor
+from onemesh._torch import autograd, dtensor
 from onemesh._torch.dtensor import Op
+from onemesh.exact.buckets import BUCKET_BYTES
 from onemesh.global_tensor import conversion, execution, network
 from onemesh.global_tensor.core import GlobalTensor, memory_of, piece_of, rebind, wrap
 from onemesh.global_tensor.layouts import Layout
 from onemesh.global_tensor.sbp import broadcast, partial_sum, summed
 
-_BUCKET_BYTES = 25 << 20
 _DETACH = torch.ops.aten.detach.default
 
 _backward, _leaves = -1, list[GlobalTensor]()
@@ -43,8 +43,8 @@ def _is_like(layout: Layout, other: Layout) -> bool:
 
 def _remember(leaf: GlobalTensor) -> None:
     global _backward, _leaves
-    if dtensor.backward_id() != _backward or not _leaves:
-        _backward, _leaves = dtensor.backward_id(), []
+    if autograd.backward_id() != _backward or not _leaves:
+        _backward, _leaves = autograd.backward_id(), []
         dtensor.after_backward(lambda leaves=_leaves: _finish(leaves))  # type: ignore[misc]
     _leaves.append(leaf)
 
@@ -89,7 +89,7 @@ def _finish(leaves: list[GlobalTensor]) -> None:
         for grad in grads:
             bucket.append(grad)
             size += grad._layout.numel * dtype.itemsize
-            if size >= _BUCKET_BYTES or grad is grads[-1]:
+            if size >= BUCKET_BYTES or grad is grads[-1]:
                 _sum_bucket(bucket, dims)
                 bucket, size = [], 0
 

@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 
 from onemesh._torch import dtensor
-from onemesh.errors import Error, PlacementError, UnavailableError, by_rank
+from onemesh.errors import Error, PlacementError, UnavailableError
 from onemesh.global_tensor.placements import Placement, check_fits
+from onemesh.phrases import by_rank
 from onemesh.world import scheduling
 from onemesh.world.group import World
 from onemesh.world.join import any_world, who

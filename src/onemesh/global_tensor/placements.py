@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from onemesh.errors import PlacementError, name_ranks
+from onemesh.errors import PlacementError
+from onemesh.phrases import name_ranks
 from onemesh.world.join import who
 
 

@@ -3,7 +3,6 @@
 A plan depends only on what all ranks know, so all make the same one.
 """
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,11 +10,12 @@ from typing import Any
 import torch
 
 from onemesh._torch import dtensor
-from onemesh.errors import PlacementError, user_frame
+from onemesh.errors import PlacementError
 from onemesh.global_tensor import kernels, rules
 from onemesh.global_tensor.calls import Call, Operand, Option, Rule
 from onemesh.global_tensor.layouts import Layout, layout_of
 from onemesh.global_tensor.sbp import Sbp, broadcast, from_dtensor, partial_sum, summed
+from onemesh.lines import warn_here
 
 Sbps = tuple[Sbp, ...]
 Choice = tuple[list[Sbps], list[Sbps | None]]
@@ -211,11 +211,9 @@ def _warn(call: Call, sources: list[Layout]) -> None:
         return
     if any(entry.dim is not None for layout in sources for entry in layout.sbp):
         _warned.add(call.name)
-        frame = user_frame()
-        warnings.warn_explicit(
+        warn_here(
             f"`{call.name}` has no sharding rule for this layout, so each rank gathers its inputs and "
             "computes all of it. The value is right; for speed, run it on pieces between `om.to_local` and "
             "`om.to_global`.",
             GatherWarning,
-            *((frame.f_code.co_filename, frame.f_lineno) if frame else (__file__, 0)),
         )

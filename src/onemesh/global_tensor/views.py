@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from onemesh._torch import dtensor
+from onemesh._torch import autograd, dtensor
 from onemesh._torch.dtensor import Op
 from onemesh.errors import UnimplementedError
 from onemesh.global_tensor import execution, network, routes
@@ -118,7 +118,7 @@ def as_strided(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     x, size, stride, layout = args[0], tuple(named["size"]), tuple(named["stride"]), args[0]._layout
     if size == layout.shape and not named["storage_offset"] and _same_order(size, stride, layout.stride):
         return wrap(piece_of(x), layout_of(layout.mesh, layout.sbp, size, layout.dtype, stride), memory_of(x))
-    absolute = named["storage_offset"] is not None and x._is_view()
+    absolute = named["storage_offset"] is not None and autograd.is_view(x)
     if absolute or not _same_order(layout.shape, layout.stride, dense_stride(layout.shape, layout.stride)):
         raise UnimplementedError(
             "as_strided cannot work on a view of a global tensor", hint="clone the view first"

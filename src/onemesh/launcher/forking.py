@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import gc
 import importlib
 import os
 import re
@@ -10,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from onemesh.errors import InvalidArgumentError
+from onemesh.garbage import uncollected
 
 _OMP_PAUSE_HARD = 2
 
@@ -32,15 +32,10 @@ def guess_imports(source: str, n: int) -> list[str]:
 
 def load(modules: Iterable[str]) -> None:
     """Import what can be imported; a rank that needs the rest will report the error."""
-    collecting = gc.isenabled()
-    gc.disable()  # it would walk torch's objects again and again, and free none
-    try:
+    with uncollected():
         for name in modules:
             with contextlib.suppress(ImportError):
                 importlib.import_module(name)
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def prepare(preload: Iterable[str]) -> bool:

@@ -7,13 +7,13 @@ import dataclasses
 import re
 
 from onemesh._torch.ownership import LIMIT_HINT, ownership
-from onemesh.errors import place
+from onemesh.lines import place
 from onemesh.rehearsal.findings import Finding
 from onemesh.rehearsal.ledger import Event, Process
+from onemesh.world.failure import LOST_PEER
 
 _FRAME = re.compile(r'^[\s|]*File "(.+)", line (\d+)', re.MULTILINE)
 _EXCEPTION = re.compile(r"^(?:\w+\.)*([A-Z]\w*(?::.*)?)$", re.MULTILINE)
-_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|DistNetworkError|Read error")
 _GPU_PACKAGES = (
     "apex|bitsandbytes|causal_conv1d|cuda|cupy|flash_attn|mamba_ssm|pycuda|pynvml|transformer_engine|xformers"
 )
@@ -45,7 +45,7 @@ def causes(processes: list[Process]) -> list[Finding]:
     events.sort(key=lambda pair: pair[1]["time"])
     faults = [(process, event) for process, event in events if event["event"] == "fault"]
     crashes = [(process, event["text"]) for process, event in events if event["event"] == "crash"]
-    crashes = [crash for crash in crashes if not _LOST_PEER.search(crash[1])] or crashes[:1]
+    crashes = [crash for crash in crashes if not LOST_PEER.search(crash[1])] or crashes[:1]
     found: list[tuple[Process, Finding]] = []
     for process, text in crashes:
         behind = [(owner, from_fault(event)) for owner, event in faults if _caused(event, text)]

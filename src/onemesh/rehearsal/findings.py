@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from onemesh.errors import name_ranks
+from onemesh.phrases import name_ranks
 from onemesh.rehearsal.ledger import Process
 
 _SELECT = "call torch.cuda.set_device(local_rank) first, and name no fixed GPU"

@@ -12,21 +12,21 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
+from onemesh._torch.ownership import MAX_GPUS
 from onemesh.errors import Error, InvalidArgumentError
 from onemesh.rehearsal.crashes import from_traceback
 from onemesh.rehearsal.ledger import Ledger
 
 _VARIABLE = "ONEMESH_REHEARSAL"
 _STARTUP = os.path.join(os.path.dirname(__file__), "startup")
-_MAX_GPUS = 64
 _CACHING_MODULES = ("transformers.utils.import_utils", "accelerate.utils.imports")
 
 
 def check_count(gpus: int) -> None:
     """Refuse a number of GPUs that no machine has."""
-    if isinstance(gpus, bool) or not isinstance(gpus, int) or not 1 <= gpus <= _MAX_GPUS:
+    if isinstance(gpus, bool) or not isinstance(gpus, int) or not 1 <= gpus <= MAX_GPUS:
         raise InvalidArgumentError(
-            f"expected a whole number of virtual GPUs from 1 to {_MAX_GPUS}, but got {gpus!r}",
+            f"expected a whole number of virtual GPUs from 1 to {MAX_GPUS}, but got {gpus!r}",
             hint="give the number of GPUs of one machine, such as 2 or 8",
         )
 

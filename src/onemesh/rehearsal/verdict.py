@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from onemesh.errors import name_ranks
+from onemesh.phrases import name_ranks
 from onemesh.rehearsal import crashes
 from onemesh.rehearsal.findings import Finding, collisions, idle
 from onemesh.rehearsal.ledger import Process

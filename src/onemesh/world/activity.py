@@ -10,7 +10,7 @@ from types import FrameType
 
 import psutil
 
-from onemesh.errors import is_library
+from onemesh.lines import is_library
 from onemesh.world.status import COLLECTIVE, TORCH
 
 _TORCH = f"{os.sep}torch{os.sep}"

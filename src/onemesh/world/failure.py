@@ -9,13 +9,14 @@ import traceback
 from types import FrameType
 from typing import NamedTuple
 
-from onemesh.errors import Error, is_library, place
+from onemesh.errors import Error
+from onemesh.lines import is_library, place
 from onemesh.world.hints import hint_for
 from onemesh.world.status import Failure
 
 # With the heading, the hint and the count of other ranks, a report then fits 25 lines.
 _LINES = 21
-_LOST_PEER = re.compile(
+LOST_PEER = re.compile(
     r"(?s)(gloo|NCCL|Dist\w+Error).*(Connection (closed|reset) by (remote )?peer|Broken pipe|Socket closed"
     r"|remote process exited|ncclRemoteError|Failed to recv, got 0 bytes|Connection refused)"
 )
@@ -51,14 +52,14 @@ def from_exception(error: BaseException) -> Failure:
         before += _traceback(_frames(earlier), 4) + [f"  {line}" for line in _short(_message(earlier))]
         before.append("  That led to:")
     trace = before + _traceback(frames, _LINES - len(before) - len(message.splitlines()))
-    lost = any(_LOST_PEER.search(_message(link)) for link in (error, *chain))
+    lost = any(LOST_PEER.search(_message(link)) for link in (error, *chain))
     return Failure(message, time.time(), where, trace, hint or hint_for(message), lost_peer=lost)
 
 
 def before_loss(error: BaseException) -> BaseException | None:
     """The exception that was being handled when the loss of a peer raised `error`."""
     chain = [error, *_chain(error)]
-    lost = [index for index, link in enumerate(chain) if _LOST_PEER.search(_message(link))]
+    lost = [index for index, link in enumerate(chain) if LOST_PEER.search(_message(link))]
     return chain[lost[-1] + 1] if lost and chain[lost[-1] + 1 :] else None
 
 

@@ -4,13 +4,12 @@ from collections import deque
 from collections.abc import Sequence
 from types import TracebackType
 
-from onemesh.errors import user_frame
+from onemesh.lines import Line, here
 
 # A GPU rank runs ahead of its collectives, so the call that went wrong may not be its last.
 _REMEMBERED = 64
 
 Members = tuple[int, ...] | None
-Line = tuple[str, int] | None
 
 
 class Call:
@@ -25,8 +24,7 @@ class Call:
         self, gate: "Gate", kind: str, cause: BaseException | None, number: int, members: Members = None
     ) -> None:
         self.gate, self.kind, self.cause, self.number, self.members = gate, kind, cause, number, members
-        frame = user_frame()
-        self.line: Line = (frame.f_code.co_filename, frame.f_lineno) if frame else None
+        self.line = here()
 
     def __enter__(self) -> "Call":
         self.gate.waiting = self
@@ -49,7 +47,7 @@ class Gate:
 
     def __init__(self) -> None:
         self.counts: dict[Members, int] = {}
-        self.recent: deque[tuple[Members, int, str, Line]] = deque(maxlen=_REMEMBERED)
+        self.recent: deque[tuple[Members, int, str, Line | None]] = deque(maxlen=_REMEMBERED)
         self.waiting: Call | None = None
 
     def open(self, kind: str, cause: BaseException | None = None, ranks: Sequence[int] | None = None) -> Call:

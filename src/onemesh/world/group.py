@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from onemesh.errors import RankError, by_rank
+from onemesh.errors import RankError
+from onemesh.phrases import by_rank
 from onemesh.world.environment import Identity
 from onemesh.world.gate import Call, Gate
 

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from onemesh.errors import HangError, UnavailableError, name_ranks
+from onemesh.errors import HangError, UnavailableError
+from onemesh.phrases import name_ranks
 from onemesh.world import store as stores
 from onemesh.world.environment import LOOPBACK, Identity, address, mpi_job, split_address
 

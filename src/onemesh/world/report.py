@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from onemesh.errors import name_ranks
+from onemesh.phrases import name_ranks
 from onemesh.world.status import COLLECTIVE, TORCH, Failure, Mark, Status
 
 K = TypeVar("K", bound=Hashable)

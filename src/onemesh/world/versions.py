@@ -9,7 +9,8 @@ import sys
 import torch
 import torch.distributed as dist
 
-from onemesh.errors import RankError, name_ranks
+from onemesh.errors import RankError
+from onemesh.phrases import name_ranks
 
 
 @functools.cache

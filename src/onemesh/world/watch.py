@@ -6,11 +6,11 @@ import socket
 import threading
 from collections.abc import Callable
 
-from onemesh.errors import is_library, place
+from onemesh.lines import Line, is_library, place
 from onemesh.world.activity import Activity
 from onemesh.world.environment import Identity
 from onemesh.world.failure import before_loss, from_exception, show, stack_of, user_place
-from onemesh.world.gate import Gate, Line, Members
+from onemesh.world.gate import Gate, Members
 from onemesh.world.status import CALL, TICK, Failure, Mark, Status
 
 _STACK_LINES = 9
@@ -121,5 +121,5 @@ def _name(members: Members) -> str:
     return ",".join(map(str, members or ()))
 
 
-def _mark(members: Members, number: int, kind: str, line: Line) -> Mark:
+def _mark(members: Members, number: int, kind: str, line: Line | None) -> Mark:
     return Mark(_name(members), number, kind, place(*line) if line else "")

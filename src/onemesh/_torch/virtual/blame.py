@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from onemesh._torch.ownership import ownership
-from onemesh._torch.virtual.labels import Line, label_of, storage_of
-from onemesh.errors import place
+from onemesh._torch.virtual.labels import label_of, storage_of
+from onemesh.lines import Line, place
 
 _SEARCH_LIMIT = 50_000
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from onemesh.lines import Line
+
 HOST = -1
-Line = tuple[str, int]
 
 
 class Label(NamedTuple):

@@ -7,12 +7,11 @@ from typing import Any, NoReturn
 
 import torch
 
-from onemesh._torch.ownership import LIMIT_HINT
+from onemesh._torch.ownership import LIMIT_HINT, MAX_GPUS
 from onemesh._torch.virtual.blame import current_line, show
 from onemesh._torch.virtual.labels import HOST, Label, label_of, unseen
 from onemesh.errors import DeviceMismatchError, Error, UnavailableError, UnimplementedError
 
-MAX_GPUS = 64
 Witness = Callable[[dict[str, Any]], None]
 
 # Indexed by place: HOST is -1, the last.
