@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -59,3 +61,17 @@ def test_a_step_never_waits_for_the_gpu():
         return loss.isfinite().item()
 
     assert om.launch(steps, 1) == [True]
+
+
+def sum_as_a_slurm_task_that_sees_one_gpu():
+    rank = os.environ.pop("RANK")
+    os.environ.update(SLURM_STEP_ID="0", SLURM_NTASKS="2", SLURM_PROCID=rank, SLURM_LOCALID=rank)
+    os.environ["CUDA_VISIBLE_DEVICES"] = rank
+    x = om.to_global(torch.ones(3), om.placement("cuda"), om.sbp.split(0))
+    return str(x.to_local().device), x.sum().item(), str(om.Run().device)
+
+
+def test_a_task_that_sees_one_gpu_uses_it_for_runs_and_placements():
+    with om.testing.virtual_gpus(2) as gpus:
+        assert om.launch(sum_as_a_slurm_task_that_sees_one_gpu, 2) == [("cuda:0", 6, "cuda:0")] * 2
+    assert gpus.usage == {0: [0], 1: [1]}

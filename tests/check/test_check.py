@@ -137,3 +137,10 @@ def test_a_script_that_cannot_be_checked_exits_with_2(tmp_path, changes, words):
     job = check(tmp_path, changes)
     assert (job.code, job.out) == (2, "")
     assert words in job.err
+
+
+def test_a_script_may_use_what_a_skipped_save_or_load_returns(tmp_path):
+    uses = "folder = run.save('ckpt', {}); print(folder.name); run.load(folder, {}); "
+    uses += "run.save_weights(model, 'w'); assert not run.load_weights(model, 'w').missing_keys"
+    job = check(tmp_path, {"# in the loop": uses})
+    assert job.code == 0, job.out + job.err

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import textwrap
 import threading
 import time
 
@@ -177,3 +178,24 @@ def test_launch_after_cuda_has_started():
         return run.device.index, run.sum(torch.ones((), device=run.device)).item()
 
     assert om.launch(on_gpu, 2) == [(0, 2), (1, 2)]
+
+
+def test_the_callers_garbage_is_finalised_in_no_other_process():
+    script = """
+        import gc, os, onemesh as om
+
+        class Cycle:
+            def __init__(self):
+                self.me = self
+
+            def __del__(self):
+                print(os.getpid() == caller, flush=True)
+
+        caller = os.getpid()
+        crowd = lambda: [[] for _ in range(100_000)]  # enough to set off a collection
+        os.register_at_fork(before=lambda: os.getpid() == caller and Cycle(), after_in_child=crowd)
+        om.launch(int, 2)
+        gc.collect()
+    """
+    done = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "True\n"), done.stderr

@@ -10,6 +10,7 @@ import torch
 
 from onemesh._torch import patches
 from onemesh._torch.patches import Original
+from onemesh.checkpoint import LoadedWeights, folder
 from onemesh.keys import key
 from onemesh.run import Run
 
@@ -17,23 +18,28 @@ from onemesh.run import Run
 def install(undo: contextlib.ExitStack, scratch: Path) -> None:
     """Start from scratch, skip the Run's saves, and send those of torch and safetensors to `scratch`."""
     scratch.mkdir(exist_ok=True)
-    skipped: set[str] = set()
+    skipped: set[Path] = set()
 
     def twin(path: Any) -> Path:
         return scratch / str(key(os.path.abspath(path)))
 
-    def skip(at: int) -> Original:
-        def replacement(original: Original, run: Run, *args: Any, **kwargs: Any) -> None:
-            skipped.add(os.path.abspath(kwargs["path"] if "path" in kwargs else args[at]))
+    def save(original: Original, run: Run, path: Any, *args: Any, **kwargs: Any) -> Path:
+        root = Path(os.path.abspath(path))
+        first = root / folder.numbered_name(1)
+        skipped.update((root, first))
+        return first
 
-        return replacement
+    def save_weights(original: Original, run: Run, model: Any, path: Any, **options: Any) -> None:
+        skipped.add(Path(os.path.abspath(path)))
 
-    def load_unless_skipped(at: int) -> Original:
-        def replacement(original: Original, run: Run, *args: Any, **kwargs: Any) -> Any:
-            path = os.path.abspath(kwargs["path"] if "path" in kwargs else args[at])
-            return None if path in skipped else original(run, *args, **kwargs)
+    def load(original: Original, run: Run, path: Any, *args: Any, **kwargs: Any) -> None:
+        if Path(os.path.abspath(path)) not in skipped:
+            original(run, path, *args, **kwargs)
 
-        return replacement
+    def load_weights(original: Original, run: Run, model: Any, path: Any, **options: Any) -> Any:
+        if Path(os.path.abspath(path)) in skipped:
+            return LoadedWeights([], [])
+        return original(run, model, path, **options)
 
     def write(original: Original, data: Any, f: Any = None, *args: Any, **kwargs: Any) -> Any:
         f = kwargs.pop("filename", f)
@@ -44,10 +50,10 @@ def install(undo: contextlib.ExitStack, scratch: Path) -> None:
         return original(twin(f) if written else f, *args, **kwargs)
 
     replacements: list[tuple[Any, str, Original]] = [
-        (Run, "save", skip(0)),
-        (Run, "save_weights", skip(1)),
-        (Run, "load", load_unless_skipped(0)),
-        (Run, "load_weights", load_unless_skipped(1)),
+        (Run, "save", save),
+        (Run, "save_weights", save_weights),
+        (Run, "load", load),
+        (Run, "load_weights", load_weights),
         (Run, "resume", lambda *args, **kwargs: False),
         (torch, "save", write),
         (torch, "load", read),

@@ -125,7 +125,8 @@ def check_placement(given: object) -> Placement:
 def _device(type: str) -> torch.device:
     if type == "cpu":
         return torch.device("cpu")
-    index, count = who().local_rank, torch.cuda.device_count()
+    count = torch.cuda.device_count()
+    index = who().gpu(count)
     if index >= count:
         raise UnavailableError(
             f'a "cuda" placement needs a GPU for each rank, but local rank {index} finds {count} GPU(s)',

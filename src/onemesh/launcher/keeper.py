@@ -23,6 +23,7 @@ import cloudpickle
 import psutil
 
 from onemesh.errors import InvalidArgumentError
+from onemesh.garbage import uncollected
 from onemesh.launcher import forking
 from onemesh.launcher.rank import Files, Work, run_rank
 
@@ -45,7 +46,10 @@ class Keeper:
                 stream.flush()
         with theirs:
             if forking.prepare(preload):
-                self._fork(work, theirs)
+                # A finaliser of the launcher's garbage would run in the keeper, and might wait there for a
+                # thread that the fork has lost.
+                with uncollected():
+                    self._fork(work, theirs)
             else:
                 self._spawn(work, [] if forking.is_declined() else ["torch", *preload], theirs)
 
