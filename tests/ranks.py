@@ -85,7 +85,9 @@ def _each(cases, options):
 @functools.cache
 def _world(cases, n, options):
     try:
-        by_rank = [_each(cases, dict(options))] if n == 1 else om.launch(_each, n, cases, dict(options))
+        # A stall then fails with the ranks' stacks, before pytest's timeout ends it without them.
+        each = functools.partial(_each, cases, dict(options))
+        by_rank = [each()] if n == 1 else om.launch(each, n, timeout=120)
     except Exception:
         by_rank = [[Failed(traceback.format_exc())] * len(cases)]
     return dict(zip(cases, zip(*by_rank, strict=True), strict=True))

@@ -199,3 +199,13 @@ def test_the_callers_garbage_is_finalised_in_no_other_process():
     """
     done = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "True\n"), done.stderr
+
+
+@pytest.mark.parametrize("hangs", ["_Keeping.serve", "run_rank"])
+def test_a_process_that_hangs_after_its_fork_ends_the_job(monkeypatch, hangs):
+    monkeypatch.setattr("onemesh.launcher.ranks._LEAST_START", 0)
+    monkeypatch.setattr(f"onemesh.launcher.keeper.{hangs}", lambda *args: time.sleep(1000))
+    before = psutil.Process().children(recursive=True)
+    with pytest.raises(om.HangError, match="ranks 0-1 did not start within 1 s"):
+        om.launch(int, 2, timeout=1)
+    assert psutil.Process().children(recursive=True) == before

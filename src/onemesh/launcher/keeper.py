@@ -65,6 +65,14 @@ class Keeper:
             return ["gone"]
         return message
 
+    def kill(self) -> None:
+        """End the keeper, which may no longer obey, and all its descendants."""
+        with contextlib.suppress(psutil.Error):
+            keeper = psutil.Process(self._process.pid if self._process else self._pid)
+            for process in (*keeper.children(recursive=True), keeper):
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+
     def close(self) -> None:
         """End the keeper and all its descendants."""
         self.send("quit")

@@ -10,17 +10,19 @@ import socket
 import time
 from collections.abc import Callable
 
-from onemesh.errors import RankError
+from onemesh.errors import HangError, RankError
 from onemesh.launcher import death
 from onemesh.launcher.keeper import Keeper
 from onemesh.launcher.rank import DUMP_SIGNAL, Files
 from onemesh.launcher.relay import Pipe, Screen
+from onemesh.phrases import name_ranks
 from onemesh.world.activity import Outside
 from onemesh.world.failure import read_dump, show, user_place
-from onemesh.world.status import Failure, Status
+from onemesh.world.status import DEFAULT_TIMEOUT, Failure, Status
 
 _MUTE = 0.8  # seconds without a status, after which a rank is looked at from outside
 _LAST_WORDS = 2.0  # seconds for a rank's exit handlers, once the job is over
+_LEAST_START = 60.0  # seconds for a rank to start, however short the timeout: it may have to import torch
 
 
 class Rank:
@@ -113,6 +115,7 @@ class Ranks:
         """What each rank said last, and what can be seen of it from outside."""
         if self._orphaned:
             raise RankError("the process that keeps the ranks was killed, and they with it")
+        self._require_started()
         statuses = []
         for index, rank in enumerate(self._ranks):
             status = dataclasses.replace(rank.told, leaving=self.leaving, exited=rank.code is not None)
@@ -143,6 +146,17 @@ class Ranks:
             for rank in self._ranks:
                 rank.close()
             self._screen.finish()
+
+    def _require_started(self) -> None:
+        """A process that hangs before its first status is in no call, so no judge would end the job."""
+        limit = max(self._timeout or DEFAULT_TIMEOUT, _LEAST_START)
+        mute = [rank for rank in self._ranks if not rank.told.beat and rank.code is None]
+        if late := [rank.told.rank for rank in mute if time.monotonic() - rank.heard > limit]:
+            self._keeper.kill()
+            raise HangError(
+                f"{name_ranks(late)} did not start within {limit:g} s",
+                hint="a fork can inherit a lock that another thread held; set ONEMESH_START=spawn",
+            )
 
     def _wait(self, done: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds
