@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -36,7 +37,13 @@ def test_a_script_sees_what_it_would_under_python(tmp_path, target):
     (tmp_path / "typed").write_text("typed")
     arguments = [*target, "-n", "5", "--help", "--", "two words"]
     usual = subprocess.run(
-        [sys.executable, *arguments], cwd=tmp_path, input="typed", capture_output=True, text=True, check=True
+        [sys.executable, *arguments],
+        cwd=tmp_path,
+        input="typed",
+        capture_output=True,
+        text=True,
+        check=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's `&` leaves it ignored
     )
     (tmp_path / "left").unlink()
     (tmp_path / "packed.gz").unlink()

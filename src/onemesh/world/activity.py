@@ -6,12 +6,17 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable, Mapping
 from types import FrameType
+from typing import TypeVar
 
 import psutil
 
+from onemesh.garbage import uncollected
 from onemesh.lines import is_library
 from onemesh.world.status import COLLECTIVE, TORCH
+
+T = TypeVar("T")
 
 _TORCH = f"{os.sep}torch{os.sep}"
 _COLLECTIVES = ("distributed_c10d.py", "rendezvous.py", "_functional_collectives.py")
@@ -33,11 +38,11 @@ class Activity:
 
     def frame(self) -> FrameType | None:
         """The main thread's innermost frame."""
-        return sys._current_frames().get(self._thread)
+        return self._of_main(sys._current_frames)
 
     def handled(self) -> BaseException | None:
         """The exception that the main thread is handling."""
-        found: object = sys._current_exceptions().get(self._thread)
+        found: object = self._of_main(sys._current_exceptions)
         error = found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
         return error if isinstance(error, BaseException) else None
 
@@ -57,6 +62,12 @@ class Activity:
         if process > _PROCESS_BUSY * elapsed and not (inside and _uses_gpu()):  # so does NCCL's proxy thread
             return True, inside
         return inside != COLLECTIVE and self._helpers.worked(patience, own_files=not inside), inside
+
+    def _of_main(self, by_thread: Callable[[], Mapping[int, T]]) -> T | None:
+        # Before 3.12, Python may collect garbage while it holds the lock on the list of threads, and
+        # to free a `threading.local` takes that lock again.
+        with uncollected() if sys.version_info < (3, 12) else contextlib.nullcontext():
+            return by_thread().get(self._thread)
 
     def _read_times(self) -> tuple[float, float, float]:
         return time.monotonic(), time.clock_gettime(self._clock), time.process_time() - time.thread_time()
