@@ -1,5 +1,6 @@
 """One save: agree on the state, write each rank's file, commit."""
 
+import contextlib
 import datetime
 import mmap
 from collections.abc import Collection, Mapping
@@ -21,6 +22,7 @@ from onemesh.world.versions import onemesh_version
 
 KIND = "run.save"
 _ALIGN = 64
+_MADV_POPULATE_WRITE = 23
 # Hashed while it is still in the processor's cache from the write.
 _CHUNK = 1 << 20
 _FLUSH = 8 << 20
@@ -63,9 +65,7 @@ class Save:
         """Copy this rank's blocks to the host, so that training can go on. Returns memory to reuse."""
         sizes = [-(-part.view.nbytes // _ALIGN) * _ALIGN for _, part in self._parts.values()]
         if spare is None or len(spare) < sum(sizes):
-            # To get all pages in one call is much faster than a fault for each during the copy.
-            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_POPULATE", 0)
-            spare = torch.frombuffer(mmap.mmap(-1, sum(sizes) + _ALIGN, flags=flags), dtype=torch.uint8)
+            spare = _new_memory(sum(sizes) + _ALIGN)
         offset = 0
         for (key, (name, (start, view))), size in zip(self._parts.items(), sizes, strict=True):
             copy = spare[offset : offset + view.nbytes].view(view.dtype).view(view.shape).copy_(view)
@@ -118,6 +118,16 @@ class Save:
             for name, piece in pieces:
                 contents.tensors[name].pieces.append(piece)
         return contents
+
+
+def _new_memory(size: int) -> torch.Tensor:
+    """Host memory with its pages at hand. A fault for each small page would take longer than the copy."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        for advice in (mmap.MADV_HUGEPAGE, _MADV_POPULATE_WRITE):
+            with contextlib.suppress(OSError):  # this kernel lacks it
+                memory.madvise(advice)
+    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 def _describe(tensors: Mapping[str, torch.Tensor]) -> dict[str, Stored]:
