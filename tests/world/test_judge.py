@@ -119,3 +119,12 @@ def test_a_scripts_own_lost_connection_is_not_taken_for_a_lost_peer():
     assert from_exception(
         RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer")
     ).lost_peer
+
+
+def test_a_rank_that_began_to_wait_a_little_later_is_listed_with_its_group():
+    statuses, judge = [rank(0, "backward"), rank(1, "barrier"), rank(2, "backward")], Judge()
+    for tenth in range(20):
+        statuses[0].work += tenth < 4
+        if verdict := judge.review(statuses, tenth / 10):
+            break
+    assert "ranks 0, 2: backward at train.py:1" in verdict.report

@@ -1,11 +1,14 @@
 import os
 
+import pytest
+import torch
 import torch.distributed as dist
 
 import onemesh as om
 from onemesh.world import scheduling
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="this gloo does not name its threads")
 def test_only_the_socket_threads_of_our_own_groups_are_deferred():
     def policies():
         dist.init_process_group("gloo")

@@ -100,10 +100,12 @@ class Judge:
             return None
         report = Report(statuses)
         ended = [status for status in statuses if status.ended]
-        clash = _clash([*stuck, *ended]) or _circle(stuck)
+        quiet = [status for status in running if self.is_stuck(status, _QUIET)]
+        # Only the stuck ranks are proof, but one that began to wait a moment later belongs in the report.
+        clash = _clash([*quiet, *ended]) if _clash([*stuck, *ended]) else _circle(stuck)
         calm = all(self._idle(status) >= _LIKELY for status in statuses)
         all_stuck = calm and len(stuck) == len(running)
-        causes = [(status, status.cause) for status in stuck if status.cause]
+        causes = [(status, status.cause) for status in quiet if status.cause]
         if causes and (clash or all_stuck):
             others = [status for status in running if not status.cause]
             lines = [report.failures(causes), *report.positions(False, others)]

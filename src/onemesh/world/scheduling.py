@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def gloo_threads() -> set[int]:
-    """The socket threads of the groups made so far; none except on Linux."""
+    """The socket threads of the groups made so far; they show only on Linux, from torch 2.13 on."""
     found = set()
     for thread in Path("/proc/self/task").glob("*"):
         with contextlib.suppress(OSError):  # the thread has ended
