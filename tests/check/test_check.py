@@ -139,8 +139,23 @@ def test_a_script_that_cannot_be_checked_exits_with_2(tmp_path, changes, words):
     assert words in job.err
 
 
-def test_a_script_may_use_what_a_skipped_save_or_load_returns(tmp_path):
-    uses = "folder = run.save('ckpt', {}); print(folder.name); run.load(folder, {}); "
-    uses += "run.save_weights(model, 'w'); assert not run.load_weights(model, 'w').missing_keys"
-    job = check(tmp_path, {"# in the loop": uses})
+USES_ITS_SAVES = """
+    folder = run.save("ckpt", {"best": 3}, keep=1)
+    (folder / "notes.json").write_text("{}")
+    for path in ("ckpt", folder, f"ckpt/{folder.name}"):
+        run.load(path, state := {"best": None})
+        assert state["best"] == 3
+    assert run.resume("ckpt", state)
+    run.save_weights(model[0], "w.safetensors")
+    assert not run.load_weights(twin := nn.Linear(4, 8, device="meta"), path="w.safetensors").missing_keys
+    assert torch.equal(twin.weight, model[0].weight)
+    torch.save(5, f"{RANK}.tmp")
+    os.replace(f"{RANK}.tmp", f"{RANK}.pt")
+    assert torch.load(f=f"{RANK}.pt") == 5
+"""
+
+
+def test_a_script_reads_back_what_it_saved_and_leaves_no_file(tmp_path):
+    job = check(tmp_path, {"# in the loop": USES_ITS_SAVES})
     assert job.code == 0, job.out + job.err
+    assert [path.name for path in tmp_path.iterdir() if path.suffix not in (".out", ".err")] == ["train.py"]

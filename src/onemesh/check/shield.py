@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,55 +11,68 @@ import torch
 
 from onemesh._torch import patches
 from onemesh._torch.patches import Original
-from onemesh.checkpoint import LoadedWeights, folder
 from onemesh.keys import key
 from onemesh.run import Run
 
 
 def install(undo: contextlib.ExitStack, scratch: Path) -> None:
-    """Start from scratch, skip the Run's saves, and send those of torch and safetensors to `scratch`."""
+    """Start from scratch, send what the script saves to `scratch`, and let it read that back."""
     scratch.mkdir(exist_ok=True)
-    skipped: set[Path] = set()
 
-    def twin(path: Any) -> Path:
-        return scratch / str(key(os.path.abspath(path)))
+    def twin(path: Path) -> Path:
+        return scratch / f"{key(str(path))}{path.suffix}"
 
-    def save(original: Original, run: Run, path: Any, *args: Any, **kwargs: Any) -> Path:
-        root = Path(os.path.abspath(path))
-        first = root / folder.numbered_name(1)
-        skipped.update((root, first))
-        return first
+    def to_write(path: Path) -> Path:
+        return path if path.is_relative_to(scratch) else twin(path)
 
-    def save_weights(original: Original, run: Run, model: Any, path: Any, **options: Any) -> None:
-        skipped.add(Path(os.path.abspath(path)))
+    def to_read(path: Path) -> Path:
+        places = (twin(saved) / path.relative_to(saved) for saved in (path, *path.parents))
+        return next(filter(Path.exists, places), path)
 
-    def load(original: Original, run: Run, path: Any, *args: Any, **kwargs: Any) -> None:
-        if Path(os.path.abspath(path)) not in skipped:
-            original(run, path, *args, **kwargs)
+    def resume(original: Original, run: Run, path: Any, state: Any) -> Any:
+        ours = to_read(_absolute(path))
+        return ours.is_relative_to(scratch) and original(run, ours, state)
 
-    def load_weights(original: Original, run: Run, model: Any, path: Any, **options: Any) -> Any:
-        if Path(os.path.abspath(path)) in skipped:
-            return LoadedWeights([], [])
-        return original(run, model, path, **options)
-
-    def write(original: Original, data: Any, f: Any = None, *args: Any, **kwargs: Any) -> Any:
-        f = kwargs.pop("filename", f)
-        return original(data, twin(f) if isinstance(f, str | os.PathLike) else f, *args, **kwargs)
-
-    def read(original: Original, f: Any, *args: Any, **kwargs: Any) -> Any:
-        written = isinstance(f, str | os.PathLike) and twin(f).exists()
-        return original(twin(f) if written else f, *args, **kwargs)
+    def rename(original: Original, src: Any, dst: Any, **options: Any) -> None:
+        """A script may save under another name first."""
+        if _is_path(src) and _is_path(dst) and (written := twin(_absolute(src))).exists():
+            src, dst = written, to_write(_absolute(dst))
+        original(src, dst, **options)
 
     replacements: list[tuple[Any, str, Original]] = [
-        (Run, "save", save),
-        (Run, "save_weights", save_weights),
-        (Run, "load", load),
-        (Run, "load_weights", load_weights),
-        (Run, "resume", lambda *args, **kwargs: False),
-        (torch, "save", write),
-        (torch, "load", read),
-        (safetensors.torch, "save_file", write),
-        (safetensors.torch, "load_file", read),
+        (Run, "save", _redirect(1, "path", to_write)),
+        (Run, "load", _redirect(1, "path", to_read)),
+        (Run, "save_weights", _redirect(2, "path", to_write)),
+        (Run, "load_weights", _redirect(2, "path", to_read)),
+        (Run, "resume", resume),
+        (torch, "save", _redirect(1, "f", to_write)),
+        (torch, "load", _redirect(0, "f", to_read)),
+        (safetensors.torch, "save_file", _redirect(1, "filename", to_write)),
+        (safetensors.torch, "load_file", _redirect(0, "filename", to_read)),
+        (os, "rename", rename),
+        (os, "replace", rename),
     ]
     for holder, name, replacement in replacements:
         undo.enter_context(patches.function(holder, name, replacement))
+
+
+def _redirect(position: int, name: str, place: Callable[[Path], Path]) -> Original:
+    """A replacement that passes a function's path, given by position or by name, through `place`."""
+
+    def moved(given: Any) -> Any:
+        return place(_absolute(given)) if _is_path(given) else given
+
+    def replacement(original: Original, *args: Any, **kwargs: Any) -> Any:
+        if name in kwargs:
+            kwargs[name] = moved(kwargs[name])
+        return original(*(moved(arg) if at == position else arg for at, arg in enumerate(args)), **kwargs)
+
+    return replacement
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _absolute(path: Any) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))

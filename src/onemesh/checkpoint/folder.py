@@ -17,11 +17,6 @@ _DATA = re.compile(r"rank-[0-9]+\.safetensors")
 _LOOKED_AT = 1000  # entries of a folder that may be a data set's
 
 
-def numbered_name(number: int) -> str:
-    """The folder of the checkpoint with this number."""
-    return f"checkpoint-{number:06}"
-
-
 def data_name(rank: int) -> str:
     """The file that `rank` writes."""
     return f"rank-{rank}.safetensors"
@@ -99,7 +94,7 @@ def begin(folder: Path) -> Path:
     for name in os.listdir(folder):
         if _UNFINISHED.fullmatch(name):
             discard(folder / name)
-    draft = _hidden(folder / numbered_name(max(_numbered(folder), default=0) + 1))
+    draft = _hidden(folder / f"checkpoint-{max(_numbered(folder), default=0) + 1:06}")
     draft.mkdir()
     return draft
 
