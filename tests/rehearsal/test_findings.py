@@ -87,3 +87,11 @@ def test_another_error_in_a_thread_is_a_note(rehearsed):
 def test_nccl_takes_uneven_lists(rehearsed):
     verdict = rehearsed(NCCL + UNEVEN, 2, 2)
     assert verdict.code == 0, verdict
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_script_that_never_reaches_a_step_gets_a_note(rehearsed, trains):
+    source = "import torch; w = torch.ones(1, device='cuda', requires_grad=True); torch.optim.SGD([w])\n"
+    verdict = rehearsed(source + "w.sum().backward()" * trains)
+    assert verdict.code == 0
+    assert ["no training step was rehearsed" in note for note in verdict.notes] == [True] * (not trains)

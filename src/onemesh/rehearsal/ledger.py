@@ -17,7 +17,7 @@ class Process:
     Attributes:
         rank: Its rank, or None.
         gpus: The GPUs that it put tensors on, each with the line that first did so.
-        events: Its faults, crashes and notes, in order.
+        events: Its faults, crashes and notes, and its first optimizer and backward, in order.
         received: The GPUs that it first used for a tensor in an object from another rank.
     """
 

@@ -98,6 +98,12 @@ def judge(processes: list[Process], gpus: int, failure: str | None = None) -> Ve
     if failure is not None and not findings:  # the script ended itself, or was killed
         headline = failure.partition("\n")[0].removeprefix("onemesh: ")
         findings = caught[-1:] if caught and "exited" in headline else [Finding("error", headline)]
+    seen = {event["event"] for _, event in events}
+    if "optimizer" in seen and "backward" not in seen and not findings:
+        notes.append(
+            "the script made an optimizer but ran no backward, so no training step was rehearsed; "
+            "if it resumed a finished run, give it another checkpoint folder"
+        )
     raised = {(finding.kind, finding.where) for finding in findings}
     notes += [
         f"the script caught this at {fault.where}: {fault.message}"

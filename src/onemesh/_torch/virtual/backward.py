@@ -66,6 +66,7 @@ def _delivered(grads: Any, slots: list[tuple[Label | None, int]], source: str | 
 def _run_engine(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     if args:
         args = (_delivered(args[0], _slots(outputs), ""), *args[1:])
+    machine.tell_once("backward")
     thread = machine.thread
     before = thread.gpu, thread.guess
     root = next((label for label in _labels(outputs) if label and label.place != HOST), None)
@@ -90,6 +91,11 @@ def _backward_of_function(original: Any, ctx: Any, *grads: Any) -> Any:
     source = f"Function {type(ctx).__name__} returned an "
     checked = _delivered(result if several else (result,), getattr(ctx, "_onemesh_inputs", []), source)
     return checked if several else checked[0]
+
+
+def _make_optimizer(original: Any, *args: Any, **kwargs: Any) -> None:
+    machine.tell_once("optimizer")  # so the script means to train
+    original(*args, **kwargs)
 
 
 def _beneath(function: Any, tensor: torch.Tensor) -> Any:
@@ -125,5 +131,6 @@ def install(patches: Patches) -> None:
     checks = checkpoint._allowed_determinism_checks_to_fns
     patches.put(checks, "default", functools.partial(_beneath, checks["default"]))
     patches.wrap(torch.autograd.graph.saved_tensors_hooks, "__init__", _saved_tensor_hooks)
+    patches.wrap(torch.optim.Optimizer, "__init__", _make_optimizer)
     patches.wrap(BackwardCFunction, "apply", _backward_of_function)
     patches.wrap(torch.autograd, "_engine_run_backward", _run_engine)
