@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import os
+import weakref
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -17,7 +18,7 @@ from onemesh import devices, generators
 from onemesh import step as steps
 from onemesh._torch import patches
 from onemesh.collectives import blocks, gather, reduce, weights
-from onemesh.data import arguments, split
+from onemesh.data import arguments, loader, split
 from onemesh.data.loader import Loader
 from onemesh.devices import Device, Precision
 from onemesh.errors import InvalidArgumentError, require_integer
@@ -93,6 +94,7 @@ class Run:
         self._backward = Backward(step, self._later, self._after_backward)
         self._models = self._backward.models
         self._splitter = split.Splitter()
+        self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
         self._undo = contextlib.ExitStack()
         self._undo.callback(self._models.close)
         self._undo.callback(optimizers.attach(step, self._backward).remove)
@@ -200,7 +202,9 @@ class Run:
                 or a model whose result depends on the padded length.
             **dataloader_args: As for `DataLoader`. A `sampler` or `batch_sampler` describes global batches.
         """
-        return Loader(self._step, arguments.plan(dataset, batch_size, shuffle, dataloader_args), whole_batch)
+        made = Loader(self._step, arguments.plan(dataset, batch_size, shuffle, dataloader_args), whole_batch)
+        self._loaders.add(made)
+        return made
 
     def split(self, batch: Any) -> Any:
         """This rank's share of a global batch that no loader made. It becomes the current batch.
@@ -458,6 +462,7 @@ class Run:
             "seed": step.seed,
             "reseeded": step.reseeded,
             "counts": dict(step.counts),
+            "moved_loaders": loader.moved(self._loaders),
             "generators": generators.state_dict(step.device),
             "scaler": self._backward.scaler.state_dict(),
         }
@@ -469,6 +474,7 @@ class Run:
         step.counts.update(state["counts"])
         generators.load_state_dict(step.device, state["generators"])
         self._backward.scaler.load_state_dict(state["scaler"])
+        loader.warn_of_left_behind(step, self._loaders, state.get("moved_loaders", ()))
 
     def _after_backward(self, check: bool) -> None:
         self._batch_norm.share_buffers()

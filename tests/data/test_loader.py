@@ -10,6 +10,8 @@ from ranks import Cases, error_of, warnings_of
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data
 
+import onemesh as om
+
 cases, alike = Cases(), []
 NUMBERS = list(range(11))
 
@@ -254,3 +256,21 @@ def bad_input_gets_one_clear_error(run):
 @cases.each()
 def test_on_ranks(case, n):
     assert cases.results(case, n) == (cases.results(case, 1) if case in alike else [None]) * n
+
+
+@pytest.mark.parametrize(
+    ("draws", "saved", "warns"), [(1, ["data"], 1), (0, ["data"], 0), (1, ["data", "held"], 0), (1, [], 0)]
+)
+def test_a_resume_warns_of_a_loader_whose_draws_it_would_repeat(tmp_path, draws, saved, warns):
+    def script():
+        with om.Run(device="cpu") as run:
+            loaders = {"data": run.loader(NUMBERS, 4), "held": run.loader(torch.ones(4, 1), 4)}
+            state = {name: loaders[name] for name in saved}
+            run.resume(tmp_path, state)
+            list(loaders["data"])
+            for x in loaders["held"]:
+                torch.randn_like(x) if draws else None
+            run.save(tmp_path, state)
+
+    assert warnings_of(script) == []
+    assert ["Put every loader in the state" in text for text in warnings_of(script)] == [True] * warns

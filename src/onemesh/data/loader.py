@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Iterable, Iterator
 from typing import Any
 
 from onemesh.data.arguments import Plan
@@ -23,6 +23,10 @@ _LOST_ROWS = (
 _UNTRAINED = (
     "this loader starts at epoch {}, since each pass over it ends an epoch, also one that only looks at "
     "the data. Make such a pass under `with run.alone():`, which moves nothing."
+)
+_LEFT_BEHIND = (
+    "a loader is not in the state, so it starts again at epoch 0 and repeats that epoch's order and random "
+    "numbers. Put every loader in the state, those for evaluation too."
 )
 
 
@@ -51,6 +55,7 @@ class Loader:
         self._pinned: int | None = None  # the epoch that `epochs` gave last
         self._side_passes = 0
         self._compared = False
+        self._varies = plan.shuffle  # whether its epochs are known to differ
         self._only_looked = False  # whether the position comes from a loop of this script that did not train
         if not step.taking_turns:
             self._compare()
@@ -175,6 +180,7 @@ class Loader:
                     self._side_passes = 0
                 step.give(holder, batch, data)
                 yield data
+                self._varies |= bool(batch.draws.counts)
         finally:
             step.release(holder)
             warn_of_counted_filler(step, batch, line)
@@ -241,3 +247,15 @@ class Loader:
                     f"run.loader needs at least one batch, but {samples} samples give none",
                     hint="use a smaller batch_size, or drop_last=False",
                 )
+
+
+def moved(loaders: Iterable[Loader]) -> list[int]:
+    """The numbers of the loaders whose next batches depend on their position."""
+    return sorted(each._number for each in loaders if each._varies and each._position.step)
+
+
+def warn_of_left_behind(step: Step, loaders: Collection[Loader], had_moved: Collection[int]) -> None:
+    """After a load that restored some loaders, warn of one that `moved` named and that is at its start."""
+    new = [each._number for each in loaders if not each._position.step]
+    if len(new) < len(loaders) and set(new) & set(had_moved):
+        step.notices.warn("left behind", _LEFT_BEHIND)
