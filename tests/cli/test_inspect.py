@@ -5,6 +5,7 @@ from click.testing import CliRunner
 
 import onemesh as om
 from onemesh.checkpoint import save_weights
+from onemesh.checkpoint.summary import show
 from onemesh.cli.inspect import command
 
 
@@ -48,3 +49,8 @@ def test_weights_are_listed_and_a_missing_path_is_an_error(tmp_path):
         assert "embed.weight float64 (7, 5) 280 bytes 1" in lines
     with pytest.raises(om.NotFoundError, match="does not exist"):
         _inspect(tmp_path / "nothing")
+
+
+def test_a_path_that_cannot_be_looked_at_gets_a_clear_error(tmp_path):
+    with pytest.raises(om.CheckpointError, match="cannot read"):
+        show(tmp_path / ("x" * 300), check_bytes=False, list_tensors=False)

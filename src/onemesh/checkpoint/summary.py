@@ -20,9 +20,11 @@ def show(path: Path, *, check_bytes: bool, list_tensors: bool) -> bool:
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = 1000  # a name broken over two lines cannot be found by grep
-    if not path.exists():
-        raise NotFoundError(f"{path} does not exist", hint="pass the path that the script gave `run.save`")
     try:
+        if not path.exists():
+            raise NotFoundError(
+                f"{path} does not exist", hint="pass the path that the script gave `run.save`"
+            )
         found = [] if path.is_file() else folder.checkpoints(path)
         if not found:
             _show_weights(console, path)
