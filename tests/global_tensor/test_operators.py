@@ -181,7 +181,7 @@ def _check(name, ranks):
     ]
     placement = om.placement("cpu", ranks)
     layouts = all_sbps(placement, wholes[0].ndim)
-    for sbp in layouts if len(placement.shape) == 1 else layouts[3::7]:
+    for sbp in layouts if len(placement.shape) == 1 else dict.fromkeys(layouts[3::5] + layouts[3::7]):
         others = [[B] * len(sbp)] * (len(wholes) - 1)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", om.global_tensor.GatherWarning)
