@@ -21,9 +21,9 @@ def is_library(filename: str) -> bool:
     return filename.startswith(_STDLIB) and "-packages" not in filename
 
 
-def user_frame(frame: FrameType | None = None) -> FrameType | None:
-    """The innermost frame of the user's code, from `frame` (default: the caller's) outwards."""
-    frame = frame or sys._getframe(1)
+def user_frame() -> FrameType | None:
+    """The innermost frame of the user's code."""
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None and is_library(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
@@ -39,10 +39,10 @@ def place(filename: str, line: int) -> str:
 
 def user_line() -> str | None:
     """The user's file and line that led to this call, or None if the stack holds none."""
-    frame = user_frame()
-    if frame is None or f"{os.sep}click{os.sep}" in frame.f_code.co_filename:
+    line = here()
+    if line is None or f"{os.sep}click{os.sep}" in line[0]:
         return None
-    return place(frame.f_code.co_filename, frame.f_lineno)
+    return place(*line)
 
 
 def here() -> Line | None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from onemesh.checkpoint import ownership
-from onemesh.checkpoint.faults import agree
+from onemesh.checkpoint.faults import agree, warn
 from onemesh.errors import CheckpointError
 from onemesh.phrases import some
 from onemesh.world.group import World
@@ -48,6 +48,12 @@ def other_base(path: object, keys: list[str]) -> str:
         f"{path} was saved with `trainable_only` and leaves out {some(keys)}, "
         "whose values or dtypes here are not those at the save"
     )
+
+
+def warn_of_other_base(world: World, path: object, keys: list[str]) -> None:
+    """Warn, if there are any, of weights that were left out and differ now."""
+    if keys:
+        warn(world, f"{other_base(path, keys)}; load the same base first", always=True)
 
 
 def _is_plain(world: World, tensor: torch.Tensor) -> bool:

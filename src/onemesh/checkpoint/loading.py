@@ -88,8 +88,7 @@ class Load:
                 f"{frozen.other_base(self._path, training)}, and which are trainable here",
                 hint="nothing was loaded; load those weights first, or freeze them to keep them as they are",
             )
-        if differing:
-            warn(world, f"{frozen.other_base(self._path, differing)}; load the same base first", always=True)
+        frozen.warn_of_other_base(world, self._path, differing)
         if training := [key for key in unknown if left_out[key][0].requires_grad]:
             message = (
                 f"{self._path} leaves out {some(training)}, which are trainable here and were not loaded"

@@ -11,7 +11,7 @@ from torch import nn
 
 from onemesh.checkpoint import fitting, frozen, members, weight_files
 from onemesh.checkpoint.blocks import Reader
-from onemesh.checkpoint.faults import agree, shared_path, warn
+from onemesh.checkpoint.faults import agree, shared_path
 from onemesh.checkpoint.manifest import Stored
 from onemesh.errors import CheckpointError
 from onemesh.phrases import listing
@@ -39,8 +39,8 @@ def load_weights(
     root = shared_path(world, _KIND, path)
     fits: list[_Fit] = []
     agree(world, _KIND, lambda: fits.append(_Fit(model, root, strict, cast)))
-    if fits[0].weights.left_out and (differing := frozen.changed(world, _KIND, fits[0].left_out)[0]):
-        warn(world, f"{frozen.other_base(root, differing)}; load the same base first", always=True)
+    if fits[0].weights.left_out:
+        frozen.warn_of_other_base(world, root, frozen.changed(world, _KIND, fits[0].left_out)[0])
     agree(world, _KIND, lambda: fits[0].load(world.device))
     return fits[0].passed_over
 

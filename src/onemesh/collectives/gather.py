@@ -23,12 +23,13 @@ def _is_strings(node: Any) -> bool:
 
 def _is_column(step: Step, node: Any) -> bool:
     """Whether a sequence has an entry per row. Collating gives a tuple for each field that is a string."""
-    if type(node) not in (list, tuple) or _is_strings(node):
-        return _is_strings(node)
-    held = step.batch.held if step.batch else None
-    if isinstance(node, list) and not nest.tensors(node):
+    if type(node) not in (list, tuple):
+        return False
+    if _is_strings(node):
+        return True
+    held, tensors = step.batch.held if step.batch else None, nest.tensors(node)
+    if isinstance(node, list) and not tensors:
         return len(node) == held or not node or not all(_is_strings(e) and len(e) == held for e in node)
-    tensors = nest.tensors(node)
     if len(node) == held and held > 2 and not any(tensor.shape[:1] == (held,) for tensor in tensors):
         step.notices.warn(
             "per row",

@@ -66,7 +66,6 @@ class EMA:
             raise InvalidArgumentError(f"device must be a device such as 'cpu', but is {device!r}") from None
         self.model, self.decay, self.warmup, self.every = model, decay, warmup, every
         self._calls = self._updates = 0
-        self._applied = False
         self._averages: dict[str, torch.Tensor] = {}
         self._layouts: list[Any] = []
         self._watch: Watch | None = None
@@ -95,14 +94,12 @@ class EMA:
         for name, weight in self._weights.items():
             kept[name] = local_parts.empty_like(weight, weight.dtype, local(self._averages[name]).device)
             assign(kept[name], weight)
-        self._applied = True
         _applied_now.append(self)
         try:
             for name, weight in self._weights.items():
                 assign(weight, self._averages[name])
             yield self.model
         finally:
-            self._applied = False
             _applied_now.remove(self)
             self._follow()
             for name, weight in self._weights.items():
@@ -156,7 +153,7 @@ class EMA:
         return self.__dict__ | {"_watch": None, "_layouts": [], "_steps": []}
 
     def _refuse_while_applied(self, method: str) -> None:
-        if self._applied:
+        if self in _applied_now:
             raise InvalidArgumentError(f"`ema.{method}` cannot be called inside `ema.applied()`")
 
     def _follow(self) -> None:

@@ -51,8 +51,9 @@ class Keyed:
     def notice_loops(self) -> None:
         """After a step: warn of a site that drew once per row, on batches of two sizes."""
         batch = self._step.batch
-        for name, count in batch.draws.counts.items() if batch and self._step.exact else ():
-            assert batch is not None
+        if batch is None or not self._step.exact:
+            return
+        for name, count in batch.draws.counts.items():
             matched = self._once_per_row.setdefault(name, count)
             if count != batch.held:
                 self._once_per_row[name] = None

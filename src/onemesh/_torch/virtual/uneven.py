@@ -13,8 +13,9 @@ from onemesh._torch.virtual.labels import unseen
 Tensors = list[torch.Tensor]
 
 
-def _flat(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.reshape(-1).clone()
+def _joined(tensors: Tensors) -> torch.Tensor:
+    """A flat copy of the tensors, end to end."""
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
 def _all_gather(group: Any, outputs: Tensors, mine: torch.Tensor) -> Any:
@@ -22,7 +23,7 @@ def _all_gather(group: Any, outputs: Tensors, mine: torch.Tensor) -> Any:
     if mine.numel() != outputs[group.rank()].numel():
         raise ValueError("Tensor input and output of _broadcast_oop must have the same number of elements")
     for root, output in enumerate(outputs):
-        options, buffer = c10d.BroadcastOptions(), _flat(mine if root == group.rank() else output)
+        options, buffer = c10d.BroadcastOptions(), _joined([mine if root == group.rank() else output])
         options.rootRank = root
         work = group.broadcast([buffer], options)
         work.wait()
@@ -31,7 +32,7 @@ def _all_gather(group: Any, outputs: Tensors, mine: torch.Tensor) -> Any:
 
 
 def _reduce_scatter(group: Any, output: torch.Tensor, inputs: Tensors, asked: Any) -> Any:
-    options, buffer = c10d.AllreduceOptions(), torch.cat([_flat(tensor) for tensor in inputs])
+    options, buffer = c10d.AllreduceOptions(), _joined(inputs)
     options.reduceOp = asked.reduceOp
     work = group.allreduce([buffer], options)
     work.wait()
@@ -41,7 +42,7 @@ def _reduce_scatter(group: Any, output: torch.Tensor, inputs: Tensors, asked: An
 
 def _all_to_all(group: Any, outputs: Tensors, inputs: Tensors, options: Any) -> Any:
     coming, going = ([tensor.numel() for tensor in tensors] for tensors in (outputs, inputs))
-    sent = torch.cat([_flat(tensor) for tensor in inputs])
+    sent = _joined(inputs)
     received = sent.new_empty(sum(coming))
     work = group.alltoall_base(received, sent, coming, going, options)
     work.wait()
