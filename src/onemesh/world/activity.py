@@ -6,17 +6,13 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
-from types import FrameType
-from typing import TypeVar
 
 import psutil
 
-from onemesh.garbage import uncollected
 from onemesh.lines import is_library
+from onemesh.world import stacks
+from onemesh.world.stacks import Position
 from onemesh.world.status import COLLECTIVE, TORCH
-
-T = TypeVar("T")
 
 _TORCH = f"{os.sep}torch{os.sep}"
 _COLLECTIVES = ("distributed_c10d.py", "rendezvous.py", "_functional_collectives.py")
@@ -32,27 +28,25 @@ class Activity:
     def __init__(self) -> None:
         self._thread = threading.main_thread().ident or 0
         self._clock = time.pthread_getcpuclockid(self._thread)
-        self._position: object = None
+        self._stack: list[Position] | None = None
         self._times = self._read_times()
         self._helpers = Helpers(os.getpid())
 
-    def frame(self) -> FrameType | None:
-        """The main thread's innermost frame."""
-        return self._of_main(sys._current_frames)
+    def stack(self) -> list[Position]:
+        """The main thread's stack, the innermost frame first."""
+        return stacks.positions(self._thread)
 
     def handled(self) -> BaseException | None:
         """The exception that the main thread is handling."""
-        found: object = self._of_main(sys._current_exceptions)
-        error = found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
-        return error if isinstance(error, BaseException) else None
+        return stacks.handled(self._thread)
 
-    def look(self, frame: FrameType | None, patience: float) -> tuple[bool, str]:
+    def look(self, stack: list[Position], patience: float) -> tuple[bool, str]:
         """Whether the process has worked since the last look, and what its main thread is inside."""
-        position, self._position = self._position, _position(frame)
+        moved, self._stack = stack != self._stack, stack
         before, self._times = self._times, self._read_times()
         elapsed, main, process = (now - then for now, then in zip(self._times, before, strict=True))
-        inside = _inside(frame)
-        if position != self._position:
+        inside = _inside(stack)
+        if moved:
             return True, inside
         if main > _SPINNING * elapsed and _uses_gpu():  # CUDA waits by spinning
             return False, inside or TORCH
@@ -62,12 +56,6 @@ class Activity:
         if process > _PROCESS_BUSY * elapsed and not (inside and _uses_gpu()):  # so does NCCL's proxy thread
             return True, inside
         return inside != COLLECTIVE and self._helpers.worked(patience, own_files=not inside), inside
-
-    def _of_main(self, by_thread: Callable[[], Mapping[int, T]]) -> T | None:
-        # Before 3.12, Python may collect garbage while it holds the lock on the list of threads, and
-        # to free a `threading.local` takes that lock again.
-        with uncollected() if sys.version_info < (3, 12) else contextlib.nullcontext():
-            return by_thread().get(self._thread)
 
     def _read_times(self) -> tuple[float, float, float]:
         return time.monotonic(), time.clock_gettime(self._clock), time.process_time() - time.thread_time()
@@ -142,27 +130,15 @@ def _bytes(process: psutil.Process) -> int:
     return counters.read_chars + counters.write_chars
 
 
-def _position(frame: FrameType | None) -> list[tuple[int, int]]:
-    position = []
-    while frame is not None:
-        position.append((id(frame.f_code), frame.f_lasti))
-        frame = frame.f_back
-    return position
-
-
-def _inside(frame: FrameType | None) -> str:
+def _inside(stack: list[Position]) -> str:
     """What the innermost frame that is neither Python's nor ours belongs to."""
-    innermost = frame
-    while frame is not None:
-        code = frame.f_code
+    for depth, (code, _, line) in enumerate(stack):
         if _TORCH in code.co_filename and is_library(code.co_filename):
             waits = code.co_filename.endswith(_COLLECTIVES) and code.co_name != "destroy_process_group"
             return COLLECTIVE if waits else TORCH
         if not is_library(code.co_filename):
             # The handle of an asynchronous collective is C++, and leaves no frame of its own.
-            line = linecache.getline(code.co_filename, frame.f_lineno or 0)
-            return TORCH if ".wait()" in line and frame is innermost else ""
-        frame = frame.f_back
+            return TORCH if not depth and ".wait()" in linecache.getline(code.co_filename, line) else ""
     return ""
 
 

@@ -6,12 +6,12 @@ import re
 import signal
 import time
 import traceback
-from types import FrameType
 from typing import NamedTuple
 
 from onemesh.errors import Error
 from onemesh.lines import is_library, place
 from onemesh.world.hints import hint_for
+from onemesh.world.stacks import Position
 from onemesh.world.status import Failure
 
 # With the heading, the hint and the count of other ranks, a report then fits 25 lines.
@@ -76,13 +76,9 @@ def signal_name(number: int) -> str:
         return f"signal {number}"
 
 
-def stack_of(frame: FrameType | None) -> list[Frame]:
-    """A live stack, the outermost frame first, without the frames that started the rank."""
-    frames = []
-    while frame is not None:
-        frames.append(Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
-        frame = frame.f_back
-    return _after_start(frames[::-1])
+def stack_of(positions: list[Position]) -> list[Frame]:
+    """A thread's stack, the outermost frame first, without the frames that started the rank."""
+    return _after_start([Frame(code.co_filename, line, code.co_name) for code, _, line in positions[::-1]])
 
 
 def read_dump(text: str) -> list[Frame]:

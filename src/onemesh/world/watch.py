@@ -77,11 +77,11 @@ class Watch:
 
     def _look(self) -> None:
         status, call = self.status, self.gate.waiting
-        frame, counts = self._activity.frame(), self._counts()
-        worked, inside = (False, CALL) if call else self._activity.look(frame, status.timeout)
+        positions, counts = self._activity.stack(), self._counts()
+        worked, inside = (False, CALL) if call else self._activity.look(positions, status.timeout)
         waiting = _mark(call.members, call.number, call.kind, call.line) if call else None
         worked = worked or counts != status.counts or waiting != status.waiting
-        stack = stack_of(frame)
+        stack = stack_of(positions)
         if call:  # its kind says more than our own frames would
             stack = [step for step in stack if not is_library(step.filename)] or stack
         status.work += worked
