@@ -469,12 +469,12 @@ class Run:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore what `state_dict` gave."""
-        step = self._step
+        step, made = self._step, self._step.counts["loaders"]
         step.seed, step.reseeded = state["seed"], state.get("reseeded")
         step.counts.update(state["counts"])
         generators.load_state_dict(step.device, state["generators"])
         self._backward.scaler.load_state_dict(state["scaler"])
-        loader.warn_of_left_behind(step, self._loaders, state.get("moved_loaders", ()))
+        loader.notice_left_behind(step, self._loaders, state.get("moved_loaders", ()), made)
 
     def _after_backward(self, check: bool) -> None:
         self._batch_norm.share_buffers()

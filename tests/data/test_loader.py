@@ -274,3 +274,31 @@ def test_a_resume_warns_of_a_loader_whose_draws_it_would_repeat(tmp_path, draws,
 
     assert warnings_of(script) == []
     assert ["Put every loader in the state" in text for text in warnings_of(script)] == [True] * warns
+
+
+@pytest.mark.parametrize("loop", ["epochs", "steps"])
+@pytest.mark.parametrize("made", ["before the loop", "and restored", "in the loop"])
+def test_a_loader_made_after_a_resume_draws_as_in_an_unbroken_run_or_warns(tmp_path, made, loop):
+    def script(folder, rounds):
+        with om.Run(device="cpu", seed=0) as run:
+            model = run.model(torch.nn.Linear(1, 1))
+            state = {"data": run.loader(torch.ones(4, 1), 4), "held": None}
+            run.resume(folder, state)
+            held = None if made == "in the loop" else run.loader(torch.ones(4, 1), 4)
+            if made == "and restored" and state["held"]:
+                held.load_state_dict(state["held"])
+            for turn in getattr(state["data"], loop)(rounds):
+                for x in state["data"] if loop == "epochs" else turn[1:]:
+                    run.backward(model(x).mean())
+                if made == "in the loop":
+                    held = run.loader(torch.ones(4, 1), 4)
+                drawn[folder] = [torch.randn_like(x).tolist() for x in held]
+                state["held"] = held.state_dict()
+                run.save(folder, state)
+
+    drawn, whole, stopped = {}, tmp_path / "whole", tmp_path / "stopped"
+    assert warnings_of(lambda: (script(whole, 2), script(stopped, 1))) == []
+    said = warnings_of(lambda: script(stopped, 2))
+    lost = made == "before the loop"
+    assert ["Make it before the load" in text for text in said] == [True] * lost
+    assert (drawn[stopped] != drawn[whole]) == lost

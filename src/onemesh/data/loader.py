@@ -28,6 +28,10 @@ _LEFT_BEHIND = (
     "a loader is not in the state, so it starts again at epoch 0 and repeats that epoch's order and random "
     "numbers. Put every loader in the state, those for evaluation too."
 )
+_LATE = (
+    "this loader was made after the checkpoint was loaded, so it starts again at epoch 0, with other random "
+    "numbers than in an unbroken run. Make it before the load, and put it in the state."
+)
 
 
 @dataclasses.dataclass
@@ -57,6 +61,7 @@ class Loader:
         self._compared = False
         self._varies = plan.shuffle  # whether its epochs are known to differ
         self._only_looked = False  # whether the position comes from a loop of this script that did not train
+        self._late = step.late_loaders.get(self._number) == step.backwards
         if not step.taking_turns:
             self._compare()
         self._refuse_empty()
@@ -88,6 +93,7 @@ class Loader:
             yield from range(n)
             return
         self._warn_if_only_looked()
+        self._step.late_loaders.clear()  # one that is made inside the loop is new in an unbroken run too
         try:
             while self._position.epoch < n:
                 self._pinned = epoch = self._position.epoch
@@ -134,7 +140,7 @@ class Loader:
                 f"this loader was saved in mid-epoch, and its batches have changed: {', '.join(changed)}",
                 hint="resume with the same data and batch_size, or leave the loader out of the state",
             )
-        self._only_looked = False
+        self._only_looked = self._late = False
         self._position = _Position(state["epoch"], state["batch"], state["step"])
         self._seed, self._number, self._leader, self._side_passes = state["seed"], state["number"], None, 0
 
@@ -155,6 +161,9 @@ class Loader:
         step, epoch, first, line = self._step, position.epoch, position.batch, here()
         if not self._compared and not step.alone:
             self._compare()
+        if self._late:
+            self._late = False
+            step.notices.warn("late loader", _LATE, line)
         seed = key(self._seed, self._number, epoch, side_pass)
         cut = Cut(self._plan.collate, self._whole_batch, step.world.rank, step.world.size, {})
         shares = self._plan.source.read(cut, key(self._seed, epoch + side_pass), seed, epoch, first)
@@ -254,8 +263,17 @@ def moved(loaders: Iterable[Loader]) -> list[int]:
     return sorted(each._number for each in loaders if each._varies and each._position.step)
 
 
-def warn_of_left_behind(step: Step, loaders: Collection[Loader], had_moved: Collection[int]) -> None:
-    """After a load that restored some loaders, warn of one that `moved` named and that is at its start."""
+def notice_left_behind(
+    step: Step, loaders: Collection[Loader], had_moved: Collection[int], made: int
+) -> None:
+    """After a load that restored some loaders, warn of the others that `moved` named.
+
+    The script had made `made` loaders before the load. One that it makes next warns when it is read.
+    """
     new = [each._number for each in loaders if not each._position.step]
-    if len(new) < len(loaders) and set(new) & set(had_moved):
+    if len(new) == len(loaders):
+        return
+    if set(new) & set(had_moved):
         step.notices.warn("left behind", _LEFT_BEHIND)
+    skipped = step.counts["loaders"] - made
+    step.late_loaders = {number + skipped: step.backwards for number in had_moved if number > made}
