@@ -25,6 +25,14 @@ def in_backward() -> bool:
     return backward_id() != -1
 
 
+def ready_engine() -> None:
+    """Make autograd safe to use from several threads at once.
+
+    After a fork, its first use destroys and rebuilds the engine, with no lock. Two threads would both do so.
+    """
+    torch.autograd._is_checkpoint_valid()
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     """Whether autograd knows a tensor as a view of another."""
     return tensor._is_view()

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from onemesh import nest
+from onemesh._torch.autograd import ready_engine
 from onemesh.data_parallel.gathering import gather
 from onemesh.data_parallel.replicating import replicate
 from onemesh.data_parallel.scattering import count_rows, scatter, shares
@@ -122,6 +123,7 @@ def _call_each(replicas: Sequence[nn.Module], calls: list[Any], devices: list[to
             args, kwargs = calls[index]
             return replicas[index](*args, **kwargs)
 
+    ready_engine()
     with ThreadPoolExecutor(len(replicas)) as pool:
         others = [pool.submit(call, index) for index in range(1, len(replicas))]
         return [call(0), *(other.result() for other in others)]

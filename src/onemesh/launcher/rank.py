@@ -156,6 +156,9 @@ def _leave_parent(work: Work, env: dict[str, str], files: Files) -> None:
     faulthandler.register(DUMP_SIGNAL, files.dump)
     _forget_exit_handlers()
     if torch := sys.modules.get("torch"):
+        from onemesh._torch.autograd import ready_engine
+
+        ready_engine()
         torch.default_generator.seed()
         # torch read the variable when the parent imported it. The call also rebuilds the thread pool that the
         # fork has lost, which two threads would otherwise race to do.
