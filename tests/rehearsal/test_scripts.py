@@ -220,3 +220,12 @@ def test_command_refuses_bad_options_before_it_runs(options):
     assert result.code == 2
     assert "Traceback" not in result.err
     assert not Path("ran").exists()
+
+
+def test_a_script_with_virtual_gpus_of_its_own_gets_a_note_and_no_finding():
+    lines = ["import torch, onemesh as om", "with om.testing.virtual_gpus(2):", "    torch.ones(2).cuda()"]
+    verdict, _ = rehearsed("\n".join(lines), gpus=2)
+    assert verdict.findings == []
+    assert verdict.notes == [
+        "a virtual_gpus block has GPUs of its own, whose use is not shown here (train.py:2)"
+    ]

@@ -104,12 +104,17 @@ def judge(processes: list[Process], gpus: int, failure: str | None = None) -> Ve
             "the script made an optimizer but ran no backward, so no training step was rehearsed; "
             "if it resumed a finished run, give it another checkpoint folder"
         )
+    notes += [
+        f"a virtual_gpus block has GPUs of its own, whose use is not shown here ({event['where']})"
+        for _, event in events
+        if event["event"] == "nested"
+    ]
     raised = {(finding.kind, finding.where) for finding in findings}
     notes += [
         f"the script caught this at {fault.where}: {fault.message}"
         for fault in caught
         if (fault.kind, fault.where) not in raised
     ]
-    # A job that stopped early may not have reached its GPUs yet.
-    findings += collisions(processes) + ([] if findings else idle(processes, gpus))
+    # A job that stopped early may not have reached its GPUs yet, and one with its own needs none of these.
+    findings += collisions(processes) + ([] if findings or "nested" in seen else idle(processes, gpus))
     return Verdict(gpus, processes, findings, list(dict.fromkeys(notes)))

@@ -25,6 +25,8 @@ def switched_on(count: int, witness: Witness) -> Iterator[None]:
         if not machine.count:
             for part in (runtime, random, sources, backward, peers, groups, dtensor, tools, mode):
                 part.install(patches)
+        else:
+            machine.tell_once("nested")
         patches.set(machine, **vars(Machine(count, witness)))
         patches.set(torch.cuda, _initialized=False, default_generators=random.new_generators(count))
         patches.set(_functions, _streams=None)
