@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import functools
 import os
-import weakref
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -18,8 +17,9 @@ from onemesh import devices, generators
 from onemesh import step as steps
 from onemesh._torch import patches
 from onemesh.collectives import blocks, gather, reduce, weights
-from onemesh.data import arguments, loader, split
+from onemesh.data import arguments, split
 from onemesh.data.loader import Loader
+from onemesh.data.register import Register
 from onemesh.devices import Device, Precision
 from onemesh.errors import InvalidArgumentError, require_integer
 from onemesh.exact import optimizers, replicas
@@ -94,7 +94,7 @@ class Run:
         self._backward = Backward(step, self._later, self._after_backward)
         self._models = self._backward.models
         self._splitter = split.Splitter()
-        self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
+        self._loaders = Register(step)
         self._undo = contextlib.ExitStack()
         self._undo.callback(self._models.close)
         self._undo.callback(optimizers.attach(step, self._backward).remove)
@@ -202,9 +202,8 @@ class Run:
                 or a model whose result depends on the padded length.
             **dataloader_args: As for `DataLoader`. A `sampler` or `batch_sampler` describes global batches.
         """
-        made = Loader(self._step, arguments.plan(dataset, batch_size, shuffle, dataloader_args), whole_batch)
-        self._loaders.add(made)
-        return made
+        plan = arguments.plan(dataset, batch_size, shuffle, dataloader_args)
+        return Loader(self._step, self._loaders, plan, whole_batch)
 
     def split(self, batch: Any) -> Any:
         """This rank's share of a global batch that no loader made. It becomes the current batch.
@@ -397,7 +396,7 @@ class Run:
         """
         own = self._checkpoints.resume(self._meet("run.resume", state), path, state)
         if own is not None:
-            self.load_state_dict(own)
+            self._restore(own, resumes=True)
         return own is not None
 
     def save_weights(
@@ -462,19 +461,22 @@ class Run:
             "seed": step.seed,
             "reseeded": step.reseeded,
             "counts": dict(step.counts),
-            "moved_loaders": loader.moved(self._loaders),
+            "moved_loaders": self._loaders.moved(),
             "generators": generators.state_dict(step.device),
             "scaler": self._backward.scaler.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore what `state_dict` gave."""
+        self._restore(state, resumes=False)
+
+    def _restore(self, state: dict[str, Any], resumes: bool) -> None:
         step, made = self._step, self._step.counts["loaders"]
         step.seed, step.reseeded = state["seed"], state.get("reseeded")
         step.counts.update(state["counts"])
         generators.load_state_dict(step.device, state["generators"])
         self._backward.scaler.load_state_dict(state["scaler"])
-        loader.notice_left_behind(step, self._loaders, state.get("moved_loaders", ()), made)
+        self._loaders.loaded(state.get("moved_loaders", ()), made, resumes)
 
     def _after_backward(self, check: bool) -> None:
         self._batch_norm.share_buffers()

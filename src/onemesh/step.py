@@ -95,8 +95,6 @@ class Step:
         self.batch: Batch | None = None
         self.part: Part | None = None
         self.counts = {"loaders": 0, "splits": 0}
-        # By number, the loaders that lose their position if they are made while `backwards` has this value.
-        self.late_loaders: dict[int, int] = {}
         self.reseeded: int | None = None  # what the script gave `torch.manual_seed`, if not the Run's seed
         self.alone = False
         self.taking_turns = False  # inside `main_first`

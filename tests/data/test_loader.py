@@ -10,8 +10,6 @@ from ranks import Cases, error_of, warnings_of
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data
 
-import onemesh as om
-
 cases, alike = Cases(), []
 NUMBERS = list(range(11))
 
@@ -256,49 +254,3 @@ def bad_input_gets_one_clear_error(run):
 @cases.each()
 def test_on_ranks(case, n):
     assert cases.results(case, n) == (cases.results(case, 1) if case in alike else [None]) * n
-
-
-@pytest.mark.parametrize(
-    ("draws", "saved", "warns"), [(1, ["data"], 1), (0, ["data"], 0), (1, ["data", "held"], 0), (1, [], 0)]
-)
-def test_a_resume_warns_of_a_loader_whose_draws_it_would_repeat(tmp_path, draws, saved, warns):
-    def script():
-        with om.Run(device="cpu") as run:
-            loaders = {"data": run.loader(NUMBERS, 4), "held": run.loader(torch.ones(4, 1), 4)}
-            state = {name: loaders[name] for name in saved}
-            run.resume(tmp_path, state)
-            list(loaders["data"])
-            for x in loaders["held"]:
-                torch.randn_like(x) if draws else None
-            run.save(tmp_path, state)
-
-    assert warnings_of(script) == []
-    assert ["Put every loader in the state" in text for text in warnings_of(script)] == [True] * warns
-
-
-@pytest.mark.parametrize("loop", ["epochs", "steps"])
-@pytest.mark.parametrize("made", ["before the loop", "and restored", "in the loop"])
-def test_a_loader_made_after_a_resume_draws_as_in_an_unbroken_run_or_warns(tmp_path, made, loop):
-    def script(folder, rounds):
-        with om.Run(device="cpu", seed=0) as run:
-            model = run.model(torch.nn.Linear(1, 1))
-            state = {"data": run.loader(torch.ones(4, 1), 4), "held": None}
-            run.resume(folder, state)
-            held = None if made == "in the loop" else run.loader(torch.ones(4, 1), 4)
-            if made == "and restored" and state["held"]:
-                held.load_state_dict(state["held"])
-            for turn in getattr(state["data"], loop)(rounds):
-                for x in state["data"] if loop == "epochs" else turn[1:]:
-                    run.backward(model(x).mean())
-                if made == "in the loop":
-                    held = run.loader(torch.ones(4, 1), 4)
-                drawn[folder] = [torch.randn_like(x).tolist() for x in held]
-                state["held"] = held.state_dict()
-                run.save(folder, state)
-
-    drawn, whole, stopped = {}, tmp_path / "whole", tmp_path / "stopped"
-    assert warnings_of(lambda: (script(whole, 2), script(stopped, 1))) == []
-    said = warnings_of(lambda: script(stopped, 2))
-    lost = made == "before the loop"
-    assert ["Make it before the load" in text for text in said] == [True] * lost
-    assert (drawn[stopped] != drawn[whole]) == lost

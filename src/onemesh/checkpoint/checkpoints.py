@@ -102,7 +102,11 @@ class Checkpoints:
             if faults:
                 warn(world, listing(f"resuming from the older {candidate}, because", faults), always=True)
             if load.unused:
-                warn(world, f"{candidate} also holds {some(load.unused)}, which the state does not ask for")
+                warn(
+                    world,
+                    f"{candidate} also holds {some(load.unused)}, which the state does not ask for; put that "
+                    "in the state before run.resume, or call run.load to restore only a part",
+                )
             return load.apply()
         if faults:
             raise CheckpointError(

@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Collection, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from onemesh.data.arguments import Plan
 from onemesh.data.digest import digest_dataset
+from onemesh.data.register import Register
 from onemesh.data.sources import Cut, Indexed, Share
 from onemesh.data.split import new_batch, warn_of_counted_filler
 from onemesh.errors import CheckpointError, InvalidArgumentError, RankError
@@ -23,14 +24,6 @@ _LOST_ROWS = (
 _UNTRAINED = (
     "this loader starts at epoch {}, since each pass over it ends an epoch, also one that only looks at "
     "the data. Make such a pass under `with run.alone():`, which moves nothing."
-)
-_LEFT_BEHIND = (
-    "a loader is not in the state, so it starts again at epoch 0 and repeats that epoch's order and random "
-    "numbers. Put every loader in the state, those for evaluation too."
-)
-_LATE = (
-    "this loader was made after the checkpoint was loaded, so it starts again at epoch 0, with other random "
-    "numbers than in an unbroken run. Make it before the load, and put it in the state."
 )
 
 
@@ -49,19 +42,17 @@ class Loader:
         batch_size: The rows of a global batch; None with a `batch_sampler`.
     """
 
-    def __init__(self, step: Step, plan: Plan, whole_batch: bool) -> None:
+    def __init__(self, step: Step, register: Register, plan: Plan, whole_batch: bool) -> None:
         self.dataset, self.batch_size = plan.source.dataset, plan.batch_size
         self._step, self._plan, self._whole_batch = step, plan, whole_batch
         self._seed = step.seed if plan.seed is None else plan.seed
-        self._number = step.counts["loaders"] = step.counts["loaders"] + 1
+        self._register, self._entry = register, register.enter(plan.source.reorders)
         self._position = _Position()
         self._leader: object = None  # the loop that moves the position
         self._pinned: int | None = None  # the epoch that `epochs` gave last
         self._side_passes = 0
         self._compared = False
-        self._varies = plan.shuffle  # whether its epochs are known to differ
         self._only_looked = False  # whether the position comes from a loop of this script that did not train
-        self._late = step.late_loaders.get(self._number) == step.backwards
         if not step.taking_turns:
             self._compare()
         self._refuse_empty()
@@ -92,8 +83,7 @@ class Loader:
         if self._step.alone:
             yield from range(n)
             return
-        self._warn_if_only_looked()
-        self._step.late_loaders.clear()  # one that is made inside the loop is new in an unbroken run too
+        self._begin_loop()
         try:
             while self._position.epoch < n:
                 self._pinned = epoch = self._position.epoch
@@ -110,7 +100,7 @@ class Loader:
         position = _Position() if alone else self._position
         leader = self._leader
         if not alone:
-            self._warn_if_only_looked()
+            self._begin_loop()
         try:
             while position.step < n:
                 self._leader = self
@@ -128,7 +118,7 @@ class Loader:
         return {
             **dataclasses.asdict(self._position),
             "seed": self._seed,
-            "number": self._number,
+            "number": self._entry.number,
             **self._form(),
         }
 
@@ -140,15 +130,17 @@ class Loader:
                 f"this loader was saved in mid-epoch, and its batches have changed: {', '.join(changed)}",
                 hint="resume with the same data and batch_size, or leave the loader out of the state",
             )
-        self._only_looked = self._late = False
+        self._only_looked = False
         self._position = _Position(state["epoch"], state["batch"], state["step"])
-        self._seed, self._number, self._leader, self._side_passes = state["seed"], state["number"], None, 0
+        self._seed, self._leader, self._side_passes = state["seed"], None, 0
+        self._register.restore(self._entry, state["number"], moved=state["step"] > 0)
 
     def _form(self) -> dict[str, Any]:
         samples = len(self.dataset) if hasattr(self.dataset, "__len__") else None
         return {"samples": samples, "batch_size": self.batch_size, "shuffle": self._plan.shuffle}
 
-    def _warn_if_only_looked(self) -> None:
+    def _begin_loop(self) -> None:
+        self._register.loop_begins()
         if self._only_looked:
             self._only_looked = False
             self._step.notices.warn("looked", _UNTRAINED.format(self._position.epoch), category=UserWarning)
@@ -161,10 +153,8 @@ class Loader:
         step, epoch, first, line = self._step, position.epoch, position.batch, here()
         if not self._compared and not step.alone:
             self._compare()
-        if self._late:
-            self._late = False
-            step.notices.warn("late loader", _LATE, line)
-        seed = key(self._seed, self._number, epoch, side_pass)
+        self._register.pass_begins(self._entry, moves=position is self._position)
+        seed = key(self._seed, self._entry.number, epoch, side_pass)
         cut = Cut(self._plan.collate, self._whole_batch, step.world.rank, step.world.size, {})
         shares = self._plan.source.read(cut, key(self._seed, epoch + side_pass), seed, epoch, first)
         holder, step.uncounted_filler = Holder("loop"), False
@@ -188,8 +178,14 @@ class Loader:
                 if not side_pass and not step.alone:
                     self._side_passes = 0
                 step.give(holder, batch, data)
-                yield data
-                self._varies |= bool(batch.draws.counts)
+                draws, backwards = batch.draws, step.backwards
+                try:
+                    yield data
+                finally:
+                    # What is drawn after a `torch.manual_seed` in the loop's body is the same in each epoch.
+                    keyed = batch.draws if batch.draws.seed == draws.seed else draws
+                    drew = share.drew or bool(keyed.counts)
+                    self._register.batch_done(self._entry, drew, trained=backwards != step.backwards)
         finally:
             step.release(holder)
             warn_of_counted_filler(step, batch, line)
@@ -256,24 +252,3 @@ class Loader:
                     f"run.loader needs at least one batch, but {samples} samples give none",
                     hint="use a smaller batch_size, or drop_last=False",
                 )
-
-
-def moved(loaders: Iterable[Loader]) -> list[int]:
-    """The numbers of the loaders whose next batches depend on their position."""
-    return sorted(each._number for each in loaders if each._varies and each._position.step)
-
-
-def notice_left_behind(
-    step: Step, loaders: Collection[Loader], had_moved: Collection[int], made: int
-) -> None:
-    """After a load that restored some loaders, warn of the others that `moved` named.
-
-    The script had made `made` loaders before the load. One that it makes next warns when it is read.
-    """
-    new = [each._number for each in loaders if not each._position.step]
-    if len(new) == len(loaders):
-        return
-    if set(new) & set(had_moved):
-        step.notices.warn("left behind", _LEFT_BEHIND)
-    skipped = step.counts["loaders"] - made
-    step.late_loaders = {number + skipped: step.backwards for number in had_moved if number > made}

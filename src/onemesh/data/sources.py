@@ -4,17 +4,25 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate, get_worker_info
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    SequentialSampler,
+    TensorDataset,
+    default_collate,
+    get_worker_info,
+)
 
 from onemesh import generators
 from onemesh.data import rows
 from onemesh.data.digest import digest
 from onemesh.errors import InvalidArgumentError
+from onemesh.generators import Seeder
 from onemesh.keys import key, now_and_then
 from onemesh.world.preemption import shield_worker
 
@@ -27,6 +35,7 @@ class Share:
     global_rows: int
     mark: str
     lost_rows: bool = False
+    drew: bool = False  # whether reading it was seen to draw random numbers
 
 
 @dataclass(frozen=True)
@@ -42,16 +51,16 @@ class Cut:
     def needed(self, total: int) -> range:
         return range(total) if self.whole_batch else self._mine(total)
 
-    def finish(self, samples: list[Any], total: int, seed: int, mark: str) -> Share:
+    def finish(self, samples: list[Any], total: int, seeder: Seeder, seed: int, mark: str) -> Share:
         """This rank's share, from the samples that `needed` named. None stands for a bad sample."""
         if self.collate is not default_collate:
-            generators.seed_host(seed)
+            seeder(seed)
         bad = sum(sample is None for sample in samples) if isinstance(samples, list) else 0
         data = self.collate(samples)
         if not self.whole_batch:
-            return Share(data, total, mark, lost_rows=bad > 0)
+            return Share(data, total, mark, lost_rows=bad > 0, drew=seeder.drew())
         total = rows.count(data) if 0 < bad < total else total
-        return Share(self.slice(data, total), total, mark)
+        return Share(self.slice(data, total), total, mark, drew=seeder.drew())
 
     def slice(self, data: Any, total: int) -> Any:
         return data if self.world_size == 1 else rows.take(data, total, self._mine(total), self.memory)
@@ -67,6 +76,7 @@ class _Order:
     cut: Cut
     indices: list[Any]
     seed: int
+    watched: bool  # for random draws
 
 
 class _Reader:
@@ -85,10 +95,11 @@ class _Reader:
             mine = rows.or_filler(rows.share(total, cut.rank, cut.world_size))
             index = torch.as_tensor(order.indices[mine.start : mine.stop], device="cpu")
             return Share([tensor[index] for tensor in dataset.tensors], total, mark)
+        seeder = Seeder(order.watched)
         with generators.set_aside():
-            return cut.finish(self._samples(order, needed), total, order.seed, mark)
+            return cut.finish(self._samples(order, needed, seeder), total, seeder, order.seed, mark)
 
-    def _samples(self, order: _Order, needed: range) -> Any:
+    def _samples(self, order: _Order, needed: range, seeder: Seeder) -> Any:
         dataset = self.dataset
         if type(dataset) in (list, tuple, range, TensorDataset, torch.Tensor):
             return [dataset[order.indices[row]] for row in needed]
@@ -101,7 +112,7 @@ class _Reader:
                 return samples
         samples = []
         for row in needed:
-            generators.seed_host(key(order.seed, row))
+            seeder(key(order.seed, row))
             samples.append(many([order.indices[row]])[0] if many else dataset[order.indices[row]])
         return samples
 
@@ -146,6 +157,8 @@ class Indexed:
         holders = [sampler, getattr(sampler, "sampler", None)]
         own = [getattr(holder, "generator", None) for holder in holders]
         self._generators = [(one, one.initial_seed()) for one in own if isinstance(one, torch.Generator)]
+        fixed = any(isinstance(holder, SequentialSampler | Sequence) for holder in holders)
+        self.reorders = not (sampler is False or fixed)  # whether the order may change with the epoch
 
     def __len__(self) -> int:
         items = len(self.dataset if isinstance(self._sampler, bool) else self._sampler)
@@ -154,7 +167,7 @@ class Indexed:
     def read(self, cut: Cut, order_seed: int, seed: int, epoch: int, first: int) -> Iterator[Share]:
         """The shares of an epoch, from batch number `first` on."""
         batches = itertools.islice(enumerate(self._batches(order_seed, epoch)), first, None)
-        orders = (_Order(cut, indices, key(seed, number)) for number, indices in batches)
+        orders = (_Order(cut, indices, key(seed, number), number == first) for number, indices in batches)
         if not self._options.get("num_workers"):
             yield from map(self._reader.__getitem__, orders)
             return
@@ -208,6 +221,7 @@ class Stream:
     ) -> None:
         self.dataset, self._size, self._drop_last, self._options = dataset, batch_size, drop_last, options
         self._taken = 0  # batches that a one-shot iterator has given
+        self.reorders = hasattr(dataset, "set_epoch")
 
     def __len__(self) -> int:
         if not hasattr(self.dataset, "__len__"):
@@ -241,24 +255,25 @@ class _StreamReader(IterableDataset[Share]):
         worker, items = get_worker_info(), None
         for number in itertools.count(self.first):
             seed = key(self.seed, worker.id if worker else 0, number)
+            seeder = Seeder(watches=number == self.first)
             with generators.set_aside():
-                generators.seed_host(seed)
+                seeder(seed)
                 if items is None:
                     items = iter(self.dataset if hasattr(self.dataset, "__iter__") else self.dataset())
                 samples = list(itertools.islice(items, self.size or 1))
                 if len(samples) < (self.size if self.size and self.drop_last else 1):
                     return
                 mark = digest(samples) if self.cut.world_size > 1 and now_and_then(number) else ""
-                share = self._share(samples, key(seed), mark)
+                share = self._share(samples, seeder, key(seed), mark)
             yield share
 
-    def _share(self, samples: list[Any], seed: int, mark: str) -> Share:
+    def _share(self, samples: list[Any], seeder: Seeder, seed: int, mark: str) -> Share:
         if self.size is None:
             data = self.cut.collate(samples[0])
             total = rows.count(data)
-            return Share(self.cut.slice(data, total), total, mark)
+            return Share(self.cut.slice(data, total), total, mark, drew=seeder.drew())
         needed = self.cut.needed(len(samples))
-        return self.cut.finish(samples[needed.start : needed.stop], len(samples), seed, mark)
+        return self.cut.finish(samples[needed.start : needed.stop], len(samples), seeder, seed, mark)
 
 
 def steps(items: int, batch_size: int, drop_last: bool) -> int:
