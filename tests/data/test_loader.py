@@ -152,7 +152,7 @@ def a_look_under_alone_moves_nothing(run):
     loader = run.loader(NUMBERS, 5)
     with run.alone():
         assert next(iter(loader)).tolist() == NUMBERS[:5]
-    assert list(loader.epochs(1)) == [0]
+    assert next(loader.epochs(1)) == 0
 
 
 @cases

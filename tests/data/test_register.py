@@ -1,8 +1,11 @@
 """After a resume, each loader goes on as in an unbroken run, or a warning names the line that prevents it."""
 
+import contextlib
 import linecache
+import math
 import random
 import warnings
+from collections.abc import Generator
 
 import pytest
 import torch
@@ -21,8 +24,12 @@ class Noisy(data.Dataset):
         return ROWS[index] + random.random()
 
 
+class StoppedError(Exception):
+    pass
+
+
 class Script:
-    """Three epochs of training and evaluation. A test overrides what it is about."""
+    """Three epochs of two steps, with evaluation. A test overrides what it is about."""
 
     def held_out(self):
         return self.run.loader(ROWS, 4)  # held
@@ -50,26 +57,32 @@ class Script:
         for x in loader:
             self.seen.append((x + torch.randn_like(x)).tolist())
             self.run.backward(self.model(x).mean())
+            self.state["step"] += loader is self.train_data or isinstance(loader, Generator)
+            if self.state["step"] == self.last_step:
+                self.run.save(self.folder, self.state)
+                raise StoppedError
 
     def evaluate(self, loader):
         self.seen += [self.look(x).tolist() for x in loader]  # pass
 
     def __call__(self, folder, stop):
-        with om.Run(device="cpu", seed=0) as self.run:
+        """Run up to epoch `stop`; for a float, save and stop right after the step that gets that far."""
+        self.folder, self.last_step = folder, 2 * stop if isinstance(stop, float) else None
+        with om.Run(device="cpu", seed=0) as self.run, contextlib.suppress(StoppedError):
             self.model, self.seen = self.run.model(torch.nn.Linear(1, 1)), []
             self.train_data = self.run.loader(ROWS, 4, shuffle=True)  # train
-            self.state = {"data": self.train_data, "epoch": 0}
+            self.state = {"data": self.train_data, "epoch": 0, "step": 0}
             self.before()
             self.run.resume(folder, self.state)
             self.between()
             self.seen.clear()
-            for epoch in self.epochs(stop):
+            for epoch in self.epochs(math.ceil(stop)):
                 self.epoch()
                 self.state["epoch"] = epoch + 1
                 self.run.save(folder, self.state)
             if stop == 3:
                 self.end()
-            return self.seen
+        return self.seen
 
 
 class InRange:
@@ -194,7 +207,7 @@ class Anew(Late):
         pass
 
     def epoch(self):
-        held = self.run.loader(ROWS, 4)
+        held = self.held_out()
         self.train(self.train_data)
         self.evaluate(held)
 
@@ -236,8 +249,47 @@ class EarlyPassAlone(Script):
             self.evaluate(self.held)
 
 
+class TrainsAnewAbove(Anew):
+    def epoch(self):
+        extra = self.held_out()
+        self.train(self.train_data)
+        self.train(extra)
+
+
+class AnewBelow(Anew):
+    def epoch(self):
+        self.train(self.train_data)
+        self.evaluate(self.held_out())
+
+
+class AnewBelowInRange(InRange, AnewBelow):
+    pass
+
+
+class PassAbove(Script):
+    def epoch(self):
+        self.evaluate(self.held)
+        self.train(self.train_data)
+
+
+class PassAboveInRange(InRange, PassAbove):
+    pass
+
+
+class Zipped(Script):
+    def epoch(self):
+        self.train(x + y for x, y in zip(self.held, self.train_data, strict=True))
+
+
+class TwoPhases(Script):
+    def epochs(self, n):
+        yield from self.train_data.epochs(1)
+        self.evaluate(self.held)
+        yield from self.train_data.epochs(n)
+
+
 EXACT = [Script, AllInStateInRange, LeftOutPlain, LeftOutInOrder, LeftOutSeeded, LatePlain, LateAndRestored]
-EXACT += [Anew, AnewAfterAlone, TrainsAnewInRange, EarlyPassPlain, EarlyPassAlone]
+EXACT += [Anew, AnewAfterAlone, TrainsAnewInRange, EarlyPassPlain, EarlyPassAlone, PassAbove]
 LEFT_OUT = [LeftOut, LeftOutNoisySamples, LeftOutNoisyWorkers, LeftOutNoisyCollate, LeftOutNoisyStream]
 LEFT_OUT += [LeftOutSampler, LeftOutOneBatch, LeftOutOfOneEpoch]
 LATE = [Late, LateInRange, LateForTheEnd, AnewAfterLate, TrainsOnLate]
@@ -246,6 +298,7 @@ WARNED = [
     (NoLoaderInState, "Put every loader in the state", "train"),
     *((script, "before the load", "held") for script in LATE),
     (EarlyPass, "run.alone()", "pass"),
+    (TwoPhases, "run.alone()", "pass"),
 ]
 
 
@@ -261,14 +314,28 @@ def resumed(script, folder, stops):
     return seen == whole[-len(seen) :], said
 
 
-@pytest.mark.parametrize("stops", [[2], [1, 2]])
-@pytest.mark.parametrize("script", EXACT)
+def with_stops(cases, *stops):
+    return [(*(case if isinstance(case, tuple) else [case]), each) for case in cases for each in stops]
+
+
+MIDWAY_EXACT = [Script, AllInStateInRange, AnewBelow, AnewBelowInRange, Zipped]
+MIDWAY_WARNED = [
+    *((script, "before the load", "held") for script in (Anew, TrainsAnewAbove)),
+    *((script, "run.alone()", "pass") for script in (EarlyPass, PassAbove, PassAboveInRange, TwoPhases)),
+]
+
+
+@pytest.mark.parametrize(
+    ("script", "stops"), with_stops(EXACT, [2], [1, 2]) + with_stops(MIDWAY_EXACT, [1.5], [2.0], [0.5, 2.5])
+)
 def test_a_resume_is_exact_and_quiet(tmp_path, script, stops):
     assert resumed(script, tmp_path, stops) == (True, [])
 
 
-@pytest.mark.parametrize("stops", [[2], [1, 2]])
-@pytest.mark.parametrize(("script", "cure", "mark"), WARNED)
+@pytest.mark.parametrize(
+    ("script", "cure", "mark", "stops"),
+    with_stops(WARNED, [2], [1, 2]) + with_stops(MIDWAY_WARNED, [1.5], [2.0]),
+)
 def test_a_resume_that_differs_names_the_line_and_the_cure(tmp_path, script, cure, mark, stops):
     same, (said,) = resumed(script, tmp_path, stops)
     assert not same
@@ -284,3 +351,16 @@ def test_a_load_of_the_weights_alone_starts_loaders_afresh_without_a_warning(tmp
         run.load(tmp_path, {"epoch": 0})
         drawn = [torch.randn_like(x) for loader in (first, run.loader(ROWS, 4)) for x in loader]
     assert (len(drawn), said) == (4, [])
+
+
+def test_a_loader_made_after_a_finished_loop_is_exact_and_quiet(tmp_path):
+    class Tested(AnewBelow):
+        def end(self):
+            self.evaluate(self.held_out())
+
+    assert resumed(Tested, tmp_path, [3]) == (True, [])
+
+
+def test_epochs_that_are_all_taken_at_once_get_a_warning():
+    with om.Run(device="cpu") as run, pytest.warns(UserWarning, match="Loop over it directly"):
+        list(run.loader(ROWS, 4).epochs(2))

@@ -25,6 +25,10 @@ _UNTRAINED = (
     "this loader starts at epoch {}, since each pass over it ends an epoch, also one that only looks at "
     "the data. Make such a pass under `with run.alone():`, which moves nothing."
 )
+_UNREAD = (
+    "`epochs` has ended every epoch before the loader was read, as in `list(data.epochs(n))`, so a resume "
+    "would skip them all. Loop over it directly, and give a progress bar `total=n`."
+)
 
 
 @dataclasses.dataclass
@@ -50,7 +54,7 @@ class Loader:
         self._position = _Position()
         self._leader: object = None  # the loop that moves the position
         self._pinned: int | None = None  # the epoch that `epochs` gave last
-        self._side_passes = 0
+        self._passes = self._side_passes = 0
         self._compared = False
         self._only_looked = False  # whether the position comes from a loop of this script that did not train
         if not step.taking_turns:
@@ -70,10 +74,13 @@ class Loader:
             yield from self._batches(_Position(position.epoch), self._side_passes)
             return
         self._leader, backwards = token, self._step.backwards
+        early, given, line = self._entry.restored and self._register.in_gap(), position.step, here()
         try:
             yield from self._batches(position, 0)
         finally:
             if self._leader is token:
+                if early and position.step > given:
+                    self._register.early_pass(self._entry, line)
                 untouched = self._only_looked or not position.epoch
                 self._only_looked = untouched and self._pinned is None and backwards == self._step.backwards
                 self._end_epoch()
@@ -83,7 +90,12 @@ class Loader:
         if self._step.alone:
             yield from range(n)
             return
-        self._begin_loop()
+        self._warn_if_only_looked()
+        left, passes = n - self._position.epoch, self._passes
+        if left <= 0:
+            self._register.loop_is_done()
+        elif not self._position.batch:  # in mid-epoch, what stands above the inner loop runs again
+            self._register.loop_begins(self._entry)
         try:
             while self._position.epoch < n:
                 self._pinned = epoch = self._position.epoch
@@ -93,6 +105,8 @@ class Loader:
                     self._end_epoch()
         finally:
             self._pinned = None
+        if left > 0 and passes == self._passes:
+            self._step.notices.warn("unread", _UNREAD, category=UserWarning)
 
     def steps(self, n: int) -> Iterator[tuple[int, Any]]:
         """`(step, batch)` for the steps, out of `n`, that are left to do. Leaving keeps the position."""
@@ -100,7 +114,11 @@ class Loader:
         position = _Position() if alone else self._position
         leader = self._leader
         if not alone:
-            self._begin_loop()
+            self._warn_if_only_looked()
+            if position.step < n:
+                self._register.loop_begins(self._entry)
+            else:
+                self._register.loop_is_done()
         try:
             while position.step < n:
                 self._leader = self
@@ -139,8 +157,7 @@ class Loader:
         samples = len(self.dataset) if hasattr(self.dataset, "__len__") else None
         return {"samples": samples, "batch_size": self.batch_size, "shuffle": self._plan.shuffle}
 
-    def _begin_loop(self) -> None:
-        self._register.loop_begins()
+    def _warn_if_only_looked(self) -> None:
         if self._only_looked:
             self._only_looked = False
             self._step.notices.warn("looked", _UNTRAINED.format(self._position.epoch), category=UserWarning)
@@ -153,7 +170,8 @@ class Loader:
         step, epoch, first, line = self._step, position.epoch, position.batch, here()
         if not self._compared and not step.alone:
             self._compare()
-        self._register.pass_begins(self._entry, moves=position is self._position)
+        self._passes += 1
+        self._register.pass_begins(self._entry, moves=position is self._position, midway=first > 0)
         seed = key(self._seed, self._entry.number, epoch, side_pass)
         cut = Cut(self._plan.collate, self._whole_batch, step.world.rank, step.world.size, {})
         shares = self._plan.source.read(cut, key(self._seed, epoch + side_pass), seed, epoch, first)

@@ -12,13 +12,14 @@ _LEFT_OUT = (
     "an unbroken run. Put every loader in the state, those for evaluation too."
 )
 _MADE_LATE = (
-    "this loader is made between the checkpoint's load and the loop, so it and those made after it may get "
-    "other orders and random numbers than in an unbroken run. Make it before the load, and put it in the "
-    "state. Make one that is new in each epoch inside `for epoch in data.epochs(n)`."
+    "this loader is made between the checkpoint's load and the first batch that is left to do, so it and "
+    "later loaders may get other orders and random numbers than in an unbroken run. Make it before the load "
+    "and put it in the state, or make it anew below the loop over the training batches."
 )
 _READ_EARLY = (
-    "this pass between the checkpoint's load and the loop ends one more epoch at each resume, which changes "
-    "the loader's order and random numbers. Make it under `with run.alone():`, which moves nothing."
+    "this pass comes between the checkpoint's load and the first batch that is left to do, so each resume "
+    "repeats it. That ends one more epoch, which changes the loader's order and random numbers. Make the "
+    "pass under `with run.alone():`, which moves nothing, or below the loop over the training batches."
 )
 
 
@@ -39,14 +40,17 @@ class Entry:
 class Register:
     """A Run's loaders.
 
-    What a script does between a load and its loop, in the *gap*, it did in the first run too, so the
-    checkpoint has counted it already. The gap ends at `epochs`, at `steps` or at the first backward.
+    What a script does between a load and the first batch that is left to do, in the *gap*, it did before the
+    save too, so the loaders that it makes and the epochs that it ends there count twice. The gap ends when
+    `epochs` or `steps` begins, when a pass goes on in mid-epoch, or at the first backward.
     """
 
     def __init__(self, step: Step) -> None:
         self._step = step
         self._entries: weakref.WeakSet[Entry] = weakref.WeakSet()
-        self._gap: int | None = None  # the value of `step.backwards` while the gap lasts
+        self._loaded_at: int | None = None  # the value of `step.backwards` at the load
+        self._gap = False
+        self._unsure = False  # whether the gap has passed a finished loop, which may have been the last
         self._had_moved: Collection[int] = ()
         self._skipped = 0  # how many more loaders the saved run had made than this one had at the load
         self._shifted_by: Line | None = None
@@ -57,7 +61,7 @@ class Register:
         step = self._step
         step.counts["loaders"] += 1
         entry = Entry(step.counts["loaders"], here(), varies)
-        if self._in_gap() and self._skipped > 0:
+        if self.in_gap() and self._skipped > 0:
             self._shifted_by, entry.shift = self._shifted_by or entry.line, self._skipped
             entry.left_out = entry.varies = entry.moved = entry.number - entry.shift in self._had_moved
             entry.varies |= varies
@@ -75,7 +79,8 @@ class Register:
         Unless it `resumes` or has restored a loader, the script wants no more than the weights.
         """
         goes_on = resumes or any(entry.restored for entry in self._entries)
-        self._gap, self._had_moved = self._step.backwards if goes_on else None, had_moved
+        self._loaded_at, self._had_moved = self._step.backwards, had_moved
+        self._gap, self._unsure = goes_on, False
         self._skipped, self._shifted_by, self._early_passes = self._step.counts["loaders"] - made, None, []
         for entry in self._entries:
             if goes_on and entry.number in had_moved:
@@ -88,33 +93,46 @@ class Register:
         entry.restored, entry.left_out, entry.shift, entry.shifted_by = True, False, 0, None
         self._early_passes = [early for early in self._early_passes if early[0] is not entry]
 
-    def loop_begins(self) -> None:
-        """Take note of a call of `epochs` or `steps`."""
-        if self._in_gap():
-            for entry, line in self._early_passes:
-                if entry.varies:
-                    self._step.notices.warn("early pass", _READ_EARLY, line)
-            self._gap = None
+    def loop_is_done(self) -> None:
+        """Take note of `epochs` or `steps` with nothing left to do. What follows may be new."""
+        self._unsure = self.in_gap()
 
-    def pass_begins(self, entry: Entry, moves: bool) -> None:
-        """Take note that a loader is being read, by a pass that `moves` its position or not."""
-        if moves and entry.restored and self._in_gap():
-            self._early_passes.append((entry, here()))
+    def loop_begins(self, entry: Entry) -> None:
+        """Take note that the script has reached a batch that is left to do."""
+        if self._loaded_at == self._step.backwards and not self._step.alone:
+            for early, line in self._early_passes:
+                if early.varies and entry.moved:  # else the save came before this loop
+                    self._step.notices.warn("early pass", _READ_EARLY, line)
+            self._gap = self._unsure = False
+
+    def pass_begins(self, entry: Entry, moves: bool, midway: bool) -> None:
+        """Take note of a pass, whether it `moves` the position, and whether it starts in mid-epoch."""
+        if moves and midway and entry.restored:
+            self.loop_begins(entry)
         if entry.left_out:
-            self._step.notices.warn("left out", _MADE_LATE if entry.shift else _LEFT_OUT, entry.line)
+            self._warn(_MADE_LATE if entry.shift else _LEFT_OUT, entry.line)
         entry.restored, entry.moved = False, entry.moved or moves
+
+    def early_pass(self, entry: Entry, line: Line | None) -> None:
+        """Take note of a pass that began in the gap, and ended an epoch."""
+        self._early_passes.append((entry, line))
 
     def batch_done(self, entry: Entry, drew: bool, trained: bool) -> None:
         """Take note of a batch on which random numbers were drawn or not, and that was trained on or not."""
         entry.varies |= drew
-        first = entry.shift and entry.shifted_by == entry.line
+        first = self._gap and entry.shift and entry.shifted_by == entry.line  # and no loop was seen to begin
         if first and trained and entry.varies and not entry.left_out:
             # The saved run no longer had the loader that was made here first: the loop makes one each time.
             for each in self._entries:
                 each.shift, each.shifted_by = 0, None
             self._shifted_by = None
         elif entry.shifted_by and drew:
-            self._step.notices.warn("left out", _MADE_LATE, entry.shifted_by)
+            self._warn(_MADE_LATE, entry.shifted_by)
 
-    def _in_gap(self) -> bool:
-        return self._gap == self._step.backwards and not self._step.alone
+    def in_gap(self) -> bool:
+        """Whether the script is between a load and the first batch that is left to do."""
+        return self._gap and self._loaded_at == self._step.backwards and not self._step.alone
+
+    def _warn(self, message: str, line: Line | None) -> None:
+        if message is _LEFT_OUT or not (self._unsure and self.in_gap()):
+            self._step.notices.warn("left out", message, line)
