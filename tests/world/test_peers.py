@@ -77,6 +77,19 @@ def test_tasks_of_srun_give_one_report_and_all_end(tmp_path, fault, first_line):
     assert step.err.count("Traceback") == ("raise" in fault)
 
 
+def test_a_task_that_ends_before_it_has_looked_at_the_verdict_fails_too(tmp_path):
+    lines = [
+        "import atexit, onemesh.world.peers",
+        "if RANK: onemesh.world.peers.TICK = 600",
+        "run = om.Run()",
+        "if not RANK: atexit.register(os.mkdir, 'judged'); raise ValueError('bad row')",
+        "while not os.path.exists('judged'): time.sleep(0.01)",
+    ]
+    step = Step(tmp_path, "\n".join(lines), n=2)
+    assert step.codes == [1, 1]
+    assert step.err.count("onemesh: rank 0 failed") == step.err.count("ValueError: bad row") == 1
+
+
 def test_tasks_end_when_rank_0_and_its_store_are_killed(tmp_path):
     step = Step(
         tmp_path, "run = om.Run()\nif RANK == 0: time.sleep(0.3); os.kill(os.getpid(), 9)\nrun.barrier()"

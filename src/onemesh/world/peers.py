@@ -63,6 +63,8 @@ class Peers:
         self._over.set()
         self._thread.join()
         self._board.close()
+        if self._board.verdict and not self.watch.status.failure:  # it came after the thread's last look
+            self._obey(self._board.verdict, self._board.proposed)
 
     def _run(self) -> None:
         board, status = self._board, self.watch.status
