@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import warnings
 
 import numpy as np
 import pytest
@@ -152,7 +153,9 @@ def a_look_under_alone_moves_nothing(run):
     loader = run.loader(NUMBERS, 5)
     with run.alone():
         assert next(iter(loader)).tolist() == NUMBERS[:5]
-    assert next(loader.epochs(1)) == 0
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`epochs` has ended every epoch")
+        assert list(loader.epochs(1)) == [0]
 
 
 @cases

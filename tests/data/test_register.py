@@ -9,6 +9,7 @@ from collections.abc import Generator
 
 import pytest
 import torch
+from ranks import warnings_of
 from torch.utils import data
 
 import onemesh as om
@@ -304,7 +305,8 @@ WARNED = [
 
 def resumed(script, folder, stops):
     """Whether the last of several runs sees what an unbroken one ends with, and what that run warns of."""
-    whole = script()(folder / "whole", 3)
+    whole = []
+    assert warnings_of(lambda: whole.extend(script()(folder / "whole", 3))) == []
     for stop in (*stops, 3):
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("ignore")
