@@ -63,8 +63,8 @@ class Register:
         entry = Entry(step.counts["loaders"], here(), varies)
         if self.in_gap() and self._skipped > 0:
             self._shifted_by, entry.shift = self._shifted_by or entry.line, self._skipped
-            entry.left_out = entry.varies = entry.moved = entry.number - entry.shift in self._had_moved
-            entry.varies |= varies
+            if entry.number - entry.shift in self._had_moved:
+                entry.left_out = entry.varies = entry.moved = True
         entry.shifted_by = self._shifted_by
         self._entries.add(entry)
         return entry
@@ -109,8 +109,10 @@ class Register:
         """Take note of a pass, whether it `moves` the position, and whether it starts in mid-epoch."""
         if moves and midway and entry.restored:
             self.loop_begins(entry)
-        if entry.left_out:
-            self._warn(_MADE_LATE if entry.shift else _LEFT_OUT, entry.line)
+        if entry.left_out and entry.shift:
+            self._warn_made_late(entry.line)
+        elif entry.left_out:
+            self._step.notices.warn("left out", _LEFT_OUT, entry.line)
         entry.restored, entry.moved = False, entry.moved or moves
 
     def early_pass(self, entry: Entry, line: Line | None) -> None:
@@ -127,12 +129,12 @@ class Register:
                 each.shift, each.shifted_by = 0, None
             self._shifted_by = None
         elif entry.shifted_by and drew:
-            self._warn(_MADE_LATE, entry.shifted_by)
+            self._warn_made_late(entry.shifted_by)
 
     def in_gap(self) -> bool:
         """Whether the script is between a load and the first batch that is left to do."""
         return self._gap and self._loaded_at == self._step.backwards and not self._step.alone
 
-    def _warn(self, message: str, line: Line | None) -> None:
-        if message is _LEFT_OUT or not (self._unsure and self.in_gap()):
-            self._step.notices.warn("left out", message, line)
+    def _warn_made_late(self, line: Line | None) -> None:
+        if not (self._unsure and self.in_gap()):
+            self._step.notices.warn("left out", _MADE_LATE, line)

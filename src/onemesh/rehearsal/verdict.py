@@ -94,7 +94,11 @@ def judge(processes: list[Process], gpus: int, failure: str | None = None) -> Ve
     caught = crashes.merged(
         [(by, crashes.from_fault(event)) for by, event in events if event["event"] == "fault"]
     )
-    notes = [f"{event['message']} ({event['where']})" for _, event in events if event["event"] == "note"]
+    notes = [
+        f"{event['message']} ({event['where']})"
+        for _, event in events
+        if event["event"] in ("note", "nested")
+    ]
     if failure is not None and not findings:  # the script ended itself, or was killed
         headline = failure.partition("\n")[0].removeprefix("onemesh: ")
         findings = caught[-1:] if caught and "exited" in headline else [Finding("error", headline)]
@@ -104,11 +108,6 @@ def judge(processes: list[Process], gpus: int, failure: str | None = None) -> Ve
             "the script made an optimizer but ran no backward, so no training step was rehearsed; "
             "if it resumed a finished run, give it another checkpoint folder"
         )
-    notes += [
-        f"a virtual_gpus block has GPUs of its own, whose use is not shown here ({event['where']})"
-        for _, event in events
-        if event["event"] == "nested"
-    ]
     raised = {(finding.kind, finding.where) for finding in findings}
     notes += [
         f"the script caught this at {fault.where}: {fault.message}"

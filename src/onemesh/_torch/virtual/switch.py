@@ -26,7 +26,9 @@ def switched_on(count: int, witness: Witness) -> Iterator[None]:
             for part in (runtime, random, sources, backward, peers, groups, dtensor, tools, mode):
                 part.install(patches)
         else:
-            machine.tell_once("nested")
+            machine.tell_once(
+                "nested", message="a virtual_gpus block has GPUs of its own, whose use is not shown here"
+            )
         patches.set(machine, **vars(Machine(count, witness)))
         patches.set(torch.cuda, _initialized=False, default_generators=random.new_generators(count))
         patches.set(_functions, _streams=None)
