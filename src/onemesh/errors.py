@@ -92,6 +92,10 @@ class ExactnessWarning(UserWarning):
     """The result may depend on the number of ranks."""
 
 
+class SpeedWarning(UserWarning):
+    """The result is right, but every rank does or holds much of the whole batch's work."""
+
+
 class CheckpointWarning(UserWarning):
     """A checkpoint was passed over, or does not hold quite what the script may expect."""
 

@@ -6,8 +6,13 @@ from typing import Any
 
 import torch
 
+from onemesh._torch import compiler
+from onemesh._torch.patches import Patches
+
 # The type of the node that gives a leaf, its `variable`, a gradient.
 LEAF_NODE = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+# The base of the nodes that custom Functions make.
+CUSTOM_NODE = torch.autograd.function.BackwardCFunction
 
 
 def clock() -> int:
@@ -35,6 +40,63 @@ def ready_engine() -> None:
     After a fork, its first use destroys and rebuilds the engine, with no lock. Two threads would both do so.
     """
     torch.autograd._is_checkpoint_valid()
+
+
+def packs_saved_tensors() -> bool:
+    """Whether hooks take the tensors that are saved for backward, as inside `checkpoint`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def unpacked() -> Any:
+    """A block whose saved tensors `checkpoint` does not count."""
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
+
+
+def sets_up_context(kind: Any) -> bool:
+    """Whether a custom Function's `forward` takes no `ctx`."""
+    return bool(torch.autograd.function._is_setup_context_defined(kind.setup_context))
+
+
+def wrap_apply(patches: Patches, replacement: Callable[..., Any]) -> None:
+    """Make every custom Function call `replacement(original, kind, args, kwargs)`, also by an earlier alias."""
+    base = torch.autograd.function._SingleLevelFunction
+
+    def original(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        return super(base, kind).apply(*args, **kwargs)
+
+    def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        return replacement(original, kind, args, kwargs)
+
+    compiler.only_inline(apply)
+    patches.set(base, apply=classmethod(apply))
+
+
+def wrap_module_hooks(patches: Patches, replacement: Callable[..., Any]) -> None:
+    """`replacement(original, hook, register, args)` then puts a module's backward hooks on some tensors."""
+    patches.wrap(torch.utils.hooks.BackwardHook, "_apply_on_tensors", replacement)
+
+
+def wrap_engine(patches: Patches, replacement: Callable[..., Any]) -> None:
+    """Make `backward` and `grad` call `replacement(engine, roots, gradients, retain, create, inputs, ...)`."""
+    patches.wrap(torch.autograd, "_engine_run_backward", replacement)
+
+
+_HOOKS = operator.attrgetter("_backward_hooks"), operator.attrgetter("_post_accumulate_grad_hooks")
+
+
+def hooks_of(leaves: list[torch.Tensor]) -> list[dict[int, Any]]:
+    """The dicts from which the engine reads the hooks of some leaves, if they hold any."""
+    return [hooks for kind in _HOOKS for hooks in filter(None, map(kind, leaves))]
+
+
+def gradient_hooks(leaf: torch.Tensor) -> dict[int, Any]:
+    """What `register_hook` gave a leaf."""
+    return _HOOKS[0](leaf) or {}
+
+
+def accumulation_hooks(leaf: torch.Tensor) -> dict[int, Any]:
+    """What `register_post_accumulate_grad_hook` gave it."""
+    return _HOOKS[1](leaf) or {}
 
 
 def is_view(tensor: torch.Tensor) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.utils._device
 from torch import fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -38,6 +39,19 @@ def allow_autocast_switches(patches: Patches) -> None:
     if torch.__version__ < "2.13":
         switches = [torch.set_autocast_enabled, torch.set_autocast_dtype, torch.clear_autocast_cache]
         _before_compiling(patches, lambda: torch.compiler.allow_in_graph(switches))
+
+
+def stand_in_for(patches: Patches, functions: dict[str, Callable[..., Any]]) -> None:
+    """Put Python functions in the place of `torch.zeros` and its kin. They must outlive the process's Runs.
+
+    `torch.device`, TorchScript and dynamo each keep a list of torch's functions, and must know both.
+    """
+    torch.utils._device._device_constructors()
+    originals = [getattr(torch, name) for name in functions]
+    for name, function in functions.items():
+        torch.jit._builtins._register_builtin(function, f"aten::{name}")
+    patches.set(torch, **functions)
+    _before_compiling(patches, lambda: torch.compiler.allow_in_graph(originals))
 
 
 def edit_graphs(patches: Patches, editor: Editor) -> None:

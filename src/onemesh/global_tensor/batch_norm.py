@@ -14,7 +14,7 @@ import torch
 from onemesh._torch.dtensor import Op
 from onemesh.global_tensor import network, routes
 from onemesh.global_tensor.layouts import Layout
-from onemesh.step.rows import norm_math
+from onemesh.tensor import norm_math
 
 
 class _Sharing(NamedTuple):

@@ -15,7 +15,7 @@ from onemesh.global_tensor.calls import base_name, by_name
 from onemesh.global_tensor.core import GlobalTensor, piece_of, wrap
 from onemesh.global_tensor.layouts import Layout
 from onemesh.global_tensor.sbp import partial_sum
-from onemesh.step.rows import noise, samplers
+from onemesh.tensor.random import noise, samplers
 
 Numbers = Callable[[noise.Source, Sequence[int], torch.dtype, torch.device], torch.Tensor]
 """Makes a piece from its bits, its shape, a dtype and a device."""

@@ -14,7 +14,7 @@ from onemesh.global_tensor.layouts import Layout, layout_of
 from onemesh.global_tensor.meshes import agree, check_placement, mesh_of
 from onemesh.global_tensor.placements import Placement
 from onemesh.global_tensor.sbp import broadcast, parse, show, summed
-from onemesh.step.rows import noise
+from onemesh.tensor.random import noise
 
 Size = int | Sequence[int]
 

@@ -70,12 +70,19 @@ class Group:
             _wait(call, work, polls)
         return result
 
-    def broadcast(self, tensor: torch.Tensor, kind: str) -> torch.Tensor:
-        """Overwrite a contiguous tensor with that of the first rank."""
+    def broadcast(self, tensor: torch.Tensor, kind: str, source: int = 0) -> torch.Tensor:
+        """Overwrite a contiguous tensor with that of the rank `source`."""
         if self.size > 1:
             with self.open(kind):
-                dist.broadcast(tensor, group=self._carrier(tensor), group_src=0)
+                dist.broadcast(tensor, group=self._carrier(tensor), group_src=source)
         return tensor
+
+    def all_to_all(self, flat: torch.Tensor, sent: list[int], due: list[int], kind: str) -> torch.Tensor:
+        """Send each rank its `sent` elements of a vector, and get its `due` ones."""
+        result = flat.new_empty(sum(due))
+        with self.open(kind):
+            dist.all_to_all_single(result, flat, due, sent, group=self._carrier(flat))
+        return result
 
     def fold(
         self, value: T, merge: Callable[[list[T]], T], kind: str, cause: BaseException | None = None

@@ -6,7 +6,8 @@ import signal
 from collections.abc import Iterable, Sequence
 
 from onemesh.job.monitor.failure import signal_name
-from onemesh.job.monitor.report import LED_ASTRAY, NORM_IN_BRANCH, OUT_OF_STEP, Report
+from onemesh.job.monitor.hints import LONE_READ, READ
+from onemesh.job.monitor.report import LED_ASTRAY, OUT_OF_STEP, Report
 from onemesh.job.monitor.status import (
     ASLEEP,
     CALL,
@@ -125,8 +126,7 @@ class Diagnosis:
             lines = ["onemesh: the ranks are in different calls", *report.calls(clash)]
             named = {status.rank for status, _ in clash}
             rest = [status for status in statuses if status.rank not in named]
-            in_norm = any(mark.kind.startswith("BatchNorm") for _, mark in clash)
-            hint = NORM_IN_BRANCH if in_norm else OUT_OF_STEP
+            hint = LONE_READ if any(mark.kind == READ for _, mark in clash) else OUT_OF_STEP
             return _hang([*lines, *report.positions(False, rest)], "the ranks are out of step", hint)
         if ended and _await_any(stuck, ended):
             return _left_early(statuses)
@@ -208,7 +208,8 @@ def _left_early(statuses: Sequence[Status]) -> Verdict:
     report = Report(statuses)
     ended = [status for status in statuses if status.ended]
     lines = [f"onemesh: {report.who(ended)} ended while others wait", *report.positions(stacks=False)]
-    return _hang(lines, "the ranks are out of step", OUT_OF_STEP, ended[0].rank)
+    reads = any(status.waiting and status.waiting.kind == READ for status in statuses)
+    return _hang(lines, "the ranks are out of step", LONE_READ if reads else OUT_OF_STEP, ended[0].rank)
 
 
 def _lost(statuses: Sequence[Status], silent: Sequence[Status]) -> Verdict:

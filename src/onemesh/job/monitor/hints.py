@@ -2,6 +2,13 @@
 
 import re
 
+# The kind of call in which ranks read or sum a sharded tensor, and the cure for one that only some make.
+READ = "a read of all ranks' rows"
+LONE_READ = (
+    "a batch's tensors are sharded among the ranks, so all must read them: take `x = run.gather(x)` or "
+    "compute the figure on all ranks, above the `if`, and use it on one"
+)
+
 _HINTS = (
     (
         r"to be on the same device|(Input|weight) type \(.*\) .*should be the same"

@@ -16,10 +16,6 @@ OUT_OF_STEP = (
     "or a `continue`, `break` or `return` that only some ranks take. "
     "Put work of one rank under `with run.alone():`."
 )
-NORM_IN_BRANCH = (
-    "BatchNorm takes its statistics over all ranks, so all must reach it. In a branch that only some rows "
-    "take, use GroupNorm or LayerNorm. Put work of one rank under `with run.alone():`."
-)
 LED_ASTRAY = (
     "an exception on some ranks took them into an `except` or `finally` block, where they wait for ranks "
     "that never come. Mend its cause; `with run.together():` inside the `try` raises it on all ranks."

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from onemesh.step.current.batch import Batch
-from onemesh.step.current.given import Given
 
 P = ParamSpec("P")
 
@@ -39,10 +38,9 @@ class Event(Generic[P]):
 
 
 class Loss(NamedTuple):
-    """The loss of this rank's last pass, the mean over all ranks, and the `weight` that the script gave."""
+    """The batch's loss, unless backward began elsewhere than at one number, and the `weight` that the script gave."""
 
-    own: torch.Tensor
-    mean: torch.Tensor
+    mean: torch.Tensor | None
     weight: Any
 
 
@@ -51,12 +49,9 @@ class Events:
 
     Attributes:
         model_placed: The module, once it is on the device.
-        batch_given: A batch of a loader or of `split`, with this rank's rows. A loader with `microbatch=`
-            tells of the batch with no rows, and then of each part.
-        rows_given: A batch or a microbatch, a filler too, has just become current.
-        rows_end: The script is done with what was given: a loader is about to read, or a loop over
-            batches or parts is over.
-        draw_made: The operator and the result of a keyed random draw.
+        batch_given: A batch of a loader or of `split`, with its data. A loader that makes microbatches tells of
+            the batch with no data.
+        part_given: A microbatch, with its data.
         values_reduced: `sum` or `mean`, with its result.
         loss_reduced: `.grad` has the whole batch's gradient.
         optimizer_steps: An optimizer is about to step. One that calls its base's `step` tells so twice.
@@ -66,9 +61,7 @@ class Events:
     def __init__(self) -> None:
         self.model_placed: Event[nn.Module] = Event()
         self.batch_given: Event[Batch, Any] = Event()
-        self.rows_given: Event[Batch, Given] = Event()
-        self.rows_end: Event[[]] = Event()
-        self.draw_made: Event[str, Any] = Event()
+        self.part_given: Event[Batch | None, Any] = Event()
         self.values_reduced: Event[str, Any] = Event()
         self.loss_reduced: Event[Loss] = Event()
         self.optimizer_steps: Event[torch.optim.Optimizer] = Event()

@@ -29,7 +29,8 @@ class Pace:
         if not self._counts:
             self._counts = True
             self._events.loss_reduced.listen(self._trained)
-            self._events.rows_given.listen(lambda *_: self._mark(0))
+            for event in self._events.batch_given, self._events.part_given:
+                event.listen(lambda *_: self._mark(0))
         return self
 
     @property

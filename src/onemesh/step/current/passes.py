@@ -1,32 +1,32 @@
 """How far the backward passes have come."""
 
+from collections import deque
 from typing import Any
 
-import torch
-
-from onemesh._util.seeds import now_and_then
+from onemesh._torch import autograd
+from onemesh._util import nest
+from onemesh.step.current.batch import Batch
 
 
 class Passes:
-    """Runs and counts the passes of `run.backward`.
+    """Counts the backward passes.
 
     Attributes:
         done: The batches whose gradient is complete.
-        running: Whether autograd is working for `run.backward`.
-        surveys: Whether the next pass will ask which batch each forward saw.
+        running: Whether autograd is working on a pass whose gradients will be summed.
     """
 
     def __init__(self) -> None:
-        self.done, self.running, self.surveys = 0, False, True
+        self.done, self.running = 0, False
+        self._forwards: deque[tuple[set[int], Batch]] = deque(maxlen=256)
 
-    def count(self, plain: bool) -> None:
-        """Count a batch. After a `plain` one, on one rank and unscaled, most passes ask nothing."""
-        self.done += 1
-        self.surveys = not plain or now_and_then(self.done + 1)
+    def note_forward(self, output: Any, batch: Batch) -> None:
+        """Under `exact=False`, a loss is weighed by the batch that its forward saw."""
+        births = {autograd.birth(x.grad_fn) for x in nest.tensors(output) if x.grad_fn is not None}
+        if births:
+            self._forwards.append((births, batch))
 
-    def run(self, loss: torch.Tensor, seed: torch.Tensor | None, inputs: Any, retain_graph: bool) -> None:
-        self.running = True
-        try:
-            torch.autograd.backward(loss, seed, retain_graph=retain_graph, inputs=inputs)
-        finally:
-            self.running = False
+    def batch_under(self, nodes: set[Any]) -> Batch | None:
+        """That of the earliest forward that some autograd nodes come from."""
+        births = set(map(autograd.birth, nodes))
+        return next((batch for theirs, batch in self._forwards if theirs & births), None)

@@ -1,6 +1,9 @@
 """A Run's settings, and the owners of all that changes while its script runs."""
 
-from onemesh.errors import InvalidArgumentError
+import functools
+
+from onemesh._torch.patches import Patches
+from onemesh.errors import InvalidArgumentError, SpeedWarning, UnimplementedError
 from onemesh.job.comm.mesh import Mesh
 from onemesh.job.deferred import Deferred
 from onemesh.job.devices import Device, Precision
@@ -9,30 +12,86 @@ from onemesh.step.current.batch import Batch, Part
 from onemesh.step.current.company import Company
 from onemesh.step.current.current_batch import CurrentBatch
 from onemesh.step.current.events import Event, Events
-from onemesh.step.current.fillers import Fillers
+from onemesh.step.current.keys import Keys
 from onemesh.step.current.pace import Pace
 from onemesh.step.current.passes import Passes
 from onemesh.step.current.seeding import Seeding
+from onemesh.tensor import hooks
+from onemesh.tensor.axis import Axis
+from onemesh.tensor.context import context
+from onemesh.tensor.random import stream
 
 
 class Step:
-    """Each `Run` has one. Its members are never replaced, and each alone writes its own fields."""
+    """Each `Run` has one. Its members are never replaced, and each alone writes its own fields.
+
+    Attributes:
+        tensor_axis: That of split layers.
+        own_axis: The ranks with different rows, for sums of values that are each rank's own.
+    """
 
     def __init__(self, mesh: Mesh, device: Device, precision: Precision, seed: int, exact: bool) -> None:
         self.device, self.precision, self.exact = device, precision, exact
         self.company = Company(mesh)
         self.current = CurrentBatch()
+        self.keys = Keys(self.current, device.device, exact, exact or mesh.tensor.size > 1)
         self.seeding = Seeding(seed)
         self.passes = Passes()
         self.notices = Notices(mesh.job)
-        self.fillers = Fillers(self.notices)
         self.deferred = Deferred()
         self.events = Events()
         self.pace = Pace(self.current, self.events)
+        self._rows, self.tensor_axis = Axis("rows", 0, mesh.rows), Axis("tensor", 2, mesh.tensor)
+        self.own_axis = Axis("ranks", 0, mesh.rows)
+        self._stepped = self._hooked = False
+        self._undo = Patches()
+
+    def start(self, undo: Patches) -> None:
+        """Tell the sharded tensors of this Run, until `undo` is closed."""
+        self._undo = undo
+        context.reset()
+        context.axes = tuple(axis for axis in (self._rows, self.tensor_axis)[not self.exact :] if axis.size > 1)
+        context.deferred, context.require_company = self.deferred, self._require_company
+        context.warn = functools.partial(self.notices.warn, category=SpeedWarning)
+        undo.callback(context.reset)
+        undo.set(stream, in_step=self.keys.in_step)
+        if self.exact or self.mesh.tensor.size > 1:
+            hooks.key_draws(undo, self.device.device)
+        if context.axes:
+            self.expect_shards()
+        self.current.on_change = self._batch_changes
+        undo.callback(lambda: self.batch and self.keys.switch(self.batch, None))
+        undo.callback(setattr, self.current, "on_change", lambda old, new: None)
+        self.events.optimizer_stepped.listen(lambda _: setattr(self, "_stepped", True))
+
+    def expect_shards(self) -> None:
+        """On one rank, tensors are plain and torch needs no hooks, until a batch is cut into microbatches."""
+        if not self._hooked:
+            self._hooked = True
+            hooks.install(self._undo)
+
+    def _batch_changes(self, old: Batch | None, new: Batch | None) -> None:
+        self.keys.switch(old, new)
+        context.sizes, context.mark = ({}, 0) if new is None else (new.sizes, new.name)
+        if self._stepped and new is not None and new.draws.states is None:  # no graph outlives its weights
+            context.irregular, context.collectives, self._stepped = False, 0, False
+
+    def _require_company(self) -> None:
+        self.company.forbid_in_turn("reading a sharded tensor")
+        if self.alone:
+            raise UnimplementedError(
+                "a batch's tensor cannot be read under `run.alone()`, since one rank holds only its own rows",
+                hint="take `x = run.gather(x)` on all ranks before the block",
+            )
 
     @property
     def mesh(self) -> Mesh:
         return self.company.mesh
+
+    @property
+    def rows_axis(self) -> Axis:
+        """That along which batches are sharded."""
+        return Axis("rows", 0, self.mesh.rows) if self.alone else self._rows
 
     @property
     def alone(self) -> bool:
@@ -46,13 +105,18 @@ class Step:
     def part(self) -> Part | None:
         return self.current.part
 
+    @property
+    def totals_are_whole(self) -> bool:
+        """Whether a plain value that all ranks have may be a total over all rows, and not each rank's own."""
+        current = self.current
+        return self.exact and bool(current.names) and not (current.chosen and current.batch is None)
+
     def forbid_in_part(self, what: str) -> None:
-        """Ranks have different numbers of microbatches, so they cannot meet inside one."""
         self.company.forbid_in_turn(what)
         if self.part is not None:
             raise InvalidArgumentError(
                 f"{what} cannot be called inside a microbatch",
-                hint="call `run.backward` once per part, and reduce anything else after the loop",
+                hint="call `run.backward` once per part, and do anything else after the loop",
             )
 
 

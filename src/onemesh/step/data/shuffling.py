@@ -8,7 +8,7 @@ import numpy.typing as npt
 import torch
 
 from onemesh._util.seeds import key
-from onemesh.step.rows.noise import scramble
+from onemesh.tensor.random.noise import scramble
 
 # Up to here the order is `torch.randperm`'s, which takes 4 bytes a row.
 MOST_HELD = 10_000_000

@@ -1,124 +1,153 @@
 """The gradient of one global batch, gathered over one or several backward passes and then reduced."""
 
+import contextlib
+import itertools
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
+from onemesh._torch import autograd
 from onemesh._util.shards import is_shard, local
 from onemesh.step.collectives.weights import Weight
 from onemesh.step.current.step import Step
-from onemesh.step.gradients import buckets, graph
-from onemesh.step.gradients.parameters import Placed, gradient_hooks
+from onemesh.step.gradients import buckets
+from onemesh.step.gradients.buckets import gradient_of
+from onemesh.step.gradients.parameters import Placed, gradient_hooks, is_ours
+from onemesh.tensor.axis import Axis
 
-_FIGURES = 4  # at the head of the tail: weight, weighted loss, loss by rows, mark of the batch
-_MARKS = 4093
+Tensor = torch.Tensor
 
 
 class Gradients:
     """Keeps a batch's gradients apart from those already in `.grad`, which are reduced and unscaled.
 
-    Each pass adds `weight / nominal` times its loss's gradient. The true total weight arrives with the
-    last bucket, and `rescale` then corrects for it, so a weighted mean costs no collective of its own.
+    Attributes:
+        parameters: The models' trained ones, in an order that all ranks share.
+        free: By id, the leaves that are no parameters, such as an input, with the axes that shard them.
+        used: The ids of the shards that have got a gradient.
     """
 
-    def __init__(self, step: Step, nominal: Weight, name: int) -> None:
-        self._step, self.nominal, self.name, self.mark = step, nominal, name, name % _MARKS
-        self.models: dict[int, tuple[Placed, list[Any]]] = {}
-        self.parameters: list[Any] = []  # the models' trained ones, in an order that all ranks share
-        self.free: list[torch.Tensor] = []  # leaves that are no parameters, such as an input
+    def __init__(self, step: Step, models: Sequence[Placed]) -> None:
+        self._step = step
+        self._models = [(placed, placed.refresh()) for placed in models]
+        self.parameters = [p for placed, members in self._models for at in placed.trained if (p := members[at]) is not None]
+        self.free: dict[int, tuple[Tensor, list[Axis]]] = {}
         self.used: set[int] = set()
-        self._earlier: dict[int, torch.Tensor] = {}
-        self._figures: list[Any] = [0.0, 0.0, 0.0]
-        self._flats: list[torch.Tensor] = []
-        self._in_flats: list[Any] = []
+        self._earlier: dict[int, Tensor] = {}
+        self._flats: list[Tensor] = []
         self._others: list[Any] = []  # the parameters in no bucket
-        self._tail_dtype = torch.float64
+        self._set_aside(self.parameters)
 
-    def include(self, number: int, placed: Placed, parameters: list[Any]) -> None:
-        if number not in self.models:
-            self.models[number] = placed, parameters
-            self._set_aside([parameters[place] for place in placed.trained])
-            self.parameters = [
-                ps[at] for _, (model, ps) in sorted(self.models.items()) for at in model.trained
-            ]
+    def include_free(self, leaves: Sequence[tuple[Tensor, list[Axis]]]) -> None:
+        new = {id(leaf): (leaf, axes) for leaf, axes in leaves if id(leaf) not in self.free}
+        self.free |= new
+        self._set_aside([leaf for leaf, _ in new.values()])
 
-    def include_free(self, leaves: list[torch.Tensor]) -> None:
-        known = set(map(id, self.free))
-        new = [leaf for leaf in leaves if id(leaf) not in known]
-        self.free += new
-        self._set_aside(new)
+    @property
+    def _leaves(self) -> list[Tensor]:
+        return [*self.parameters, *(leaf for leaf, _ in self.free.values())]
 
-    def add(self, loss: torch.Tensor, weight: Weight, row_share: float) -> None:
-        """Count one pass's loss. One whose weight is 0 may be NaN."""
-        value: Any = loss.item() if loss.device.type == "cpu" else loss.reshape(()).double()
-        share = weight / self.nominal
-        if isinstance(share, torch.Tensor):
-            weighted: Weight = torch.where(share != 0, value * share, 0)
-        else:
-            weighted = value * share if share else 0.0
-        parts = weight, weighted, value * row_share if row_share else 0.0
-        self._figures = [old + part for old, part in zip(self._figures, parts, strict=True)]
-
-    def reduction(self, found: graph.Survey, overlaps: bool) -> buckets.Reduction:
-        """The buckets of the last pass. Unless it `overlaps`, they wait for its end."""
-        loads = [
-            (bucket, [parameters[place] for place in bucket.members])
-            for _, (placed, parameters) in sorted(self.models.items(), reverse=True)
-            for bucket in (placed.buckets if self._step.mesh.gradients.size > 1 else ())
+    @contextlib.contextmanager
+    def hooks_held(self) -> Iterator[None]:
+        """A block in which the script's hooks on the leaves are silent. `merge` calls them, with the whole gradient."""
+        held = [
+            (hooks, dict(hooks))
+            for hooks in autograd.hooks_of(self._leaves)
+            if not all(map(is_ours, hooks.values()))
         ]
-        self._in_flats = [member for _, members in loads for member in members if member is not None]
-        if len(self._in_flats) < len(self.parameters):
-            in_flats = set(map(id, self._in_flats))
-            self._others = [p for p in self.parameters if p is not None and id(p) not in in_flats]
-        if loads and all(bucket.dtype != torch.float64 for bucket, _ in loads):
-            self._tail_dtype = torch.float32
-        group, early = self._step.mesh.gradients, [members for _, members in loads[:-1]]
-        turns: list[float] = [0 if overlaps else math.inf] * len(early)
-        if early and found.calls:
-            turns = [*graph.calls_before(found, early)] if overlaps else turns
-            turns = group.fold(turns, lambda each: list(map(max, zip(*each, strict=True))), "backward")
-        return buckets.Reduction(group, loads, turns)
+        for hooks, all_of_them in held:
+            hooks.clear()
+            hooks.update({name: hook for name, hook in all_of_them.items() if is_ours(hook)})
+        self._hooked = bool(held)
+        try:
+            yield
+        finally:
+            for hooks, all_of_them in held:
+                hooks.clear()
+                hooks.update(all_of_them)
 
-    def reduce(self, reduction: buckets.Reduction) -> torch.Tensor:
-        """Sum over the ranks. Returns the summed figures, and clears what no rank used."""
+    def reduction(self, start: buckets.Start) -> buckets.Reduction:
+        """The buckets of the last pass."""
+        group = self._step.mesh.gradients
+        models = [
+            [(bucket, list(map(members.__getitem__, bucket.members))) for bucket in placed.buckets]
+            for placed, members in reversed(self._models)
+            if group.size > 1 and placed.buckets
+        ]
+        self._others = [
+            members[at] for placed, members in self._models for at in (placed.trained if group.size == 1 else placed.apart)
+        ]
+        self._others = [p for p in self._others if p is not None]
+        self._wide = not models or any(torch.float64 in placed.dtypes for placed, _ in self._models)
+        return buckets.Reduction(group, models, "end" if start == "in turn" and models[1:] else start)
+
+    def reduce(self, reduction: buckets.Reduction, figures: list[Any], alike: bool, counts: bool) -> Any:
+        """Sum over the ranks, and clear what no rank used. Returns the summed `figures`.
+
+        Args:
+            alike: Whether all ranks have used the same parameters.
+            counts: Whether this rank's use of one counts. That of a filler does not.
+        """
         group, parameters = self._step.mesh.gradients, self.parameters
-        flags = list(map(self.used.__contains__, map(id, parameters)))
+        flags = [gradient is not None for gradient in map(gradient_of, parameters)]
+        if (sent := reduction.sent()) or self._step.mesh.job.size > 1 and self._others:
+            flags = [id(p) in self.used if is_shard(p) else flag or id(p) in sent for p, flag in zip(parameters, flags, strict=True)]
+        flags = flags if counts else [False] * len(flags)
         on_host = group.device.type == "cpu"
-        figures = [0.0 if isinstance(f, torch.Tensor) and not on_host else float(f) for f in self._figures]
-        tail = torch.tensor([*figures, self.mark, *flags], dtype=self._tail_dtype, device="cpu")
+        known = [0.0 if isinstance(f, Tensor) and not on_host else float(f) for f in figures]
+        tail = torch.from_numpy(np.array(known + flags, np.float64 if self._wide else np.float32))
         if not on_host:
             tail = self._step.device.tensor_to_device(tail)
-            for place, figure in enumerate(self._figures):
-                if isinstance(figure, torch.Tensor):
+            for place, figure in enumerate(figures):
+                if isinstance(figure, Tensor):
                     tail[place] = figure
-        self._flats, tail = reduction.finish(tail)
-        if group.size > 1:
-            for _, (placed, members) in sorted(self.models.items()):
-                for place in placed.sparse:
-                    buckets.sum_sparse(group, members[place])
+
+        def anywhere(filled: list[bool]) -> list[bool]:
+            if alike or len(self._models) == 1:
+                return filled if alike else [True] * len(filled)
+            return group.fold(filled, lambda lists: list(map(any, zip(*lists, strict=True))), "backward")
+
+        self._flats, tail = reduction.finish(tail, anywhere)
+        for placed, members in self._models if group.size > 1 else ():
+            for place in placed.sparse:
+                buckets.sum_sparse(group, members[place])
         if not all(flags):
-            users = flags if group.size == 1 else tail[_FIGURES:].tolist()
-            for parameter, count in zip(parameters, users, strict=True):
-                if parameter is not None and not count:
-                    parameter.grad = None
-        return tail[:_FIGURES]
+            users = flags if alike or group.size == 1 else tail[len(figures) :].tolist()
+            for parameter in itertools.compress(parameters, [not count for count in users]):
+                parameter.grad = None
+        if self._step.mesh.tensor.size > 1:  # FSDP2 has summed them over the rows alone
+            copies = [p for p in self._others if is_shard(p) and p.grad is not None and not is_split(p)]
+            buckets.sum_in_place(self._step.mesh.tensor, [local(p.grad) for p in copies])
+        return tail[: len(figures)].tolist() if on_host else tail[: len(figures)].double().unbind()
 
-    def rescale(self, factor: Weight) -> None:
-        """Multiply by `factor`. It suits sums over all ranks, which count each row `tensor` times."""
-        copies = self._step.mesh.tensor.size
-        if copies == 1 and not isinstance(factor, torch.Tensor) and factor == 1:
-            return
-        _multiply([*self._flats, *(p.grad for p in self._others if not is_shard(p))], factor)
-        if counted_once := [t.grad for t in (*filter(is_shard, self._others), *self.free)]:
-            _multiply(counted_once, factor * copies)
+    def reduce_free(self, axes: Sequence[Axis], alike: bool) -> None:
+        """Sum the gradients of the other leaves along those of `axes` that they are whole on."""
+        leaves = list(self.free.values())
+        reached = [leaf.grad is not None for leaf, _ in leaves]
+        for axis in axes if not alike else ():
+            # A leaf that a function of `local_map` has made for itself is a rank's own, and its shape tells.
+            mine = [(None if axis in own else leaf.shape, flag) for (leaf, own), flag in zip(leaves, reached, strict=True)]
+            everyone = axis.group.exchange(mine, "backward")
+            columns = [each for each in zip(*everyone, strict=False)]
+            leaves = [one for one, each in zip(leaves, columns, strict=False) if len({shape for shape, _ in each}) == 1]
+            reached = [any(flag for _, flag in each) for each in columns if len({shape for shape, _ in each}) == 1]
+        for leaf, own in itertools.compress(leaves, reached):
+            gradient = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+            for axis in (axis for axis in axes if axis not in own):
+                gradient = axis.group.sum(gradient.to_dense().clone(memory_format=torch.contiguous_format), "backward")
+            leaf.grad = gradient
 
-    def finite(self) -> torch.Tensor:
+    def rescale(self, factor: Weight, of_free: Weight) -> None:
+        _multiply([*self._flats, *map(gradient_of, self._others)], factor)
+        _multiply([leaf.grad for leaf, _ in self.free.values()], of_free)
+
+    def finite(self) -> Tensor:
         """Whether this rank's part of the parameters' gradients is free of inf and NaN."""
         values = self._flats + [local(p.grad) for p in self._others if p.grad is not None]
-        values = [
-            value.coalesce().values() if value.is_sparse else value for value in values if value.numel()
-        ]
+        values = [value.coalesce().values() if value.is_sparse else value for value in values if value.numel()]
         norm = torch.nn.utils.get_total_norm([value for value in values if value.numel()], math.inf)
         return norm.isfinite().to(self._step.device.device)
 
@@ -127,33 +156,42 @@ class Gradients:
         for tensor in self._others:
             if (new := tensor.grad) is not None and new.dtype != tensor.dtype:  # summed with wider ones
                 tensor.grad = new.to(tensor.dtype)
-        for tensor in filter(is_shard, (*self._others, *self.free)):
-            for hook in gradient_hooks(tensor).values():
-                if tensor.grad is not None and (changed := hook(tensor.grad)) is not None:
+        hooked = self._leaves if self._hooked else filter(is_shard, self._others)
+        hooked = [leaf for leaf in hooked if leaf.grad is not None]
+        for tensor in hooked:
+            hooks = gradient_hooks(tensor) if is_shard(tensor) else autograd.gradient_hooks(tensor)
+            for hook in [hook for hook in hooks.values() if not is_ours(hook)]:
+                if (changed := hook(tensor.grad)) is not None:
                     tensor.grad = changed
-        for tensor in self._in_flats:
-            if not tensor.is_contiguous() and tensor.grad is not None and id(tensor) not in self._earlier:
-                tensor.grad = torch.empty_like(tensor).copy_(tensor.grad)
-        for tensor in (*self.parameters, *self.free) if self._earlier else ():
+        for placed, members in self._models if self._flats else ():
+            for tensor in map(members.__getitem__, placed.strided):
+                if tensor is not None and tensor.grad is not None and id(tensor) not in self._earlier:
+                    tensor.grad = torch.empty_like(tensor).copy_(tensor.grad)
+        for tensor in self._leaves if self._earlier else ():
             if (earlier := self._earlier.get(id(tensor))) is None:
                 continue
             if (new := tensor.grad) is None:
                 tensor.grad = earlier
             else:
-                tensor.grad = (
-                    new + earlier if earlier.is_sparse or earlier.requires_grad else earlier.add_(new)
-                )
+                tensor.grad = new + earlier if earlier.is_sparse or earlier.requires_grad else earlier.add_(new)
+        for tensor in hooked:
+            for hook in [hook for hook in autograd.accumulation_hooks(tensor).values() if not is_ours(hook)]:
+                hook(tensor)
 
     def discard(self) -> None:
         """Put back what was in `.grad` before this batch."""
-        for tensor in (*self.parameters, *self.free):
-            if tensor is not None:
-                tensor.grad = self._earlier.get(id(tensor))
+        for tensor in self._leaves:
+            tensor.grad = self._earlier.get(id(tensor))
 
     def _set_aside(self, tensors: list[Any]) -> None:
-        for tensor in tensors:
-            if tensor is not None and (earlier := tensor.grad) is not None:
+        for tensor, earlier in zip(tensors, list(map(gradient_of, tensors)), strict=True):
+            if earlier is not None:
                 self._earlier[id(tensor)], tensor.grad = earlier, None
+
+
+def is_split(shard: Any) -> bool:
+    """Whether the `tensor` axis splits a sharded parameter."""
+    return not shard.placements[shard.device_mesh.mesh_dim_names.index("tensor")].is_replicate()
 
 
 def _multiply(gradients: list[torch.Tensor | None], factor: Weight) -> None:

@@ -1,82 +1,81 @@
 """Sum replicated gradients over the ranks, in buckets that start while backward still runs."""
 
-import itertools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable
+from typing import Any, Literal
 
 import torch
 
 from onemesh._torch import foreach
+from onemesh._util import bucket_plan
 from onemesh._util.bucket_plan import Bucket
-from onemesh.errors import UnimplementedError
 from onemesh.job.comm.group import Group
 
-Load = tuple[Bucket, list[torch.Tensor | None]]
+Load = tuple[Bucket, list[Any]]
+# When a bucket may start: once it is `full`, if all ranks' graphs are alike; `in turn`; or at the `end`.
+Start = Literal["full", "in turn", "end"]
+
+gradient_of = operator.attrgetter("grad")
 
 
 class Reduction:
-    """One backward pass's buckets. All ranks start them in one order, whenever each has its gradients.
+    """One backward pass's buckets. The last of each model waits for the end, and one carries a tail of figures."""
 
-    Other calls to the ranks, such as BatchNorm's, must keep their place in that order too. So each bucket has
-    a turn, alike on all ranks: it starts when so many of those calls have ended, and before the next begins.
-    The last bucket waits for the end of backward, and carries a tail of small figures.
-    """
-
-    def __init__(self, group: Group, loads: list[Load], turns: Sequence[float]) -> None:
-        self._group, self._loads, self._calls = group, loads, 0
-        self._turns = list(itertools.accumulate(turns, max))
-        self.overlaps = any(map(math.isfinite, self._turns))
-        early, self.several = loads[:-1], len(loads) > 1
+    def __init__(self, group: Group, models: list[list[Load]], start: Start) -> None:
+        self._group, self._in_turn = group, start == "in turn"
+        self._loads = [load for loads in models for load in loads]
+        early = [] if start == "end" else [load for loads in models for load in loads[:-1]]
+        self._early = early
         self._bucket_of = {id(p): number for number, (_, members) in enumerate(early) for p in members}
         self._missing = [{id(p) for p in members} for _, members in early]
-        self._started: list[tuple[torch.Tensor, Callable[[], None]]] = []
+        self._started: dict[int, tuple[torch.Tensor, list[Any], list[Any], Callable[[], None]]] = {}
 
     def arrived(self, parameter: torch.Tensor) -> None:
         """Note that a parameter has its gradient."""
-        number = self._bucket_of.get(id(parameter))
-        if number is None:
+        if (number := self._bucket_of.pop(id(parameter), None)) is None:
             return
-        if number < len(self._started):
-            raise UnimplementedError(
-                "a parameter got a gradient after its bucket was sent",
-                hint="in place of a custom autograd Function that runs a backward of its own, use "
-                "torch.utils.checkpoint; compute all terms of the loss on the model's device",
-            )
         self._missing[number].discard(id(parameter))
-        self._advance()
+        for ready in range(len(self._started), len(self._early)) if self._in_turn else [number]:
+            if self._missing[ready]:
+                return
+            self._start(self._early[ready], None)
+            for member in self._early[ready][1]:  # what a reentrant checkpoint adds later stays apart
+                member.grad = None
 
-    def call_begins(self, *_: object) -> None:
-        """Start the buckets whose turn ends. What they still miss, this rank's graph does not have."""
-        self._advance(waits=False)
+    def sent(self) -> set[int]:
+        """The ids of the parameters whose gradients are on their way."""
+        return {id(member) for _, members, _, _ in self._started.values() for member in members}
 
-    def call_ends(self, *_: object) -> None:
-        self._calls += 1
-        self._advance()
+    def finish(self, tail: torch.Tensor, used: Callable[[list[bool]], list[bool]]) -> tuple[list[torch.Tensor], torch.Tensor]:
+        """Wait for all sums. Returns the flat buffers, which `.grad`s are views of, and the summed tail.
 
-    def finish(self, tail: torch.Tensor) -> tuple[list[torch.Tensor], torch.Tensor]:
-        """Wait for all sums. Returns the flat buffers, which `.grad`s are views of, and the summed tail."""
-        rides = bool(self._loads) and self._loads[-1][0].dtype == tail.dtype
-        while len(self._started) < len(self._loads):
-            self._start(tail if rides and len(self._started) == len(self._loads) - 1 else None)
+        `used` says which buckets some rank has filled, from those that this one has.
+        """
+        early = list(self._started.values())
+        rest = [load for load in self._loads if id(load) not in self._started]
+        filled = used([any(p is not None and p.grad is not None for p in members) for _, members in rest])
+        rest = [load for load, needed in zip(rest, filled, strict=True) if needed]
+        rides = bool(rest) and rest[-1][0].dtype == tail.dtype
+        for load in rest:
+            self._start(load, tail if rides and load is rest[-1] else None)
         if not rides:
             self._group.sum(tail, "backward")
-        for _, wait in self._started:
+        late = [(p, p.grad) for _, members, _, _ in early for p in members if p.grad is not None]
+        for _, members, views, wait in self._started.values():
             wait()
-        flats = [flat for flat, _ in self._started]
+            for member, view in zip(members, views, strict=True):
+                if member is not None:
+                    member.grad = view
+        for member, gradient in late:
+            member.grad += self._group.sum(gradient.to_dense().contiguous(), "backward")
+        flats = [flat for flat, *_ in self._started.values()]
         if rides:
             flats[-1], tail = flats[-1].split_with_sizes([flats[-1].numel() - tail.numel(), tail.numel()])
         return flats, tail
 
-    def _advance(self, waits: bool = True) -> None:
-        while (next_one := len(self._started)) < len(self._missing) and self._turns[next_one] <= self._calls:
-            if waits and self._missing[next_one]:
-                return
-            self._start(None)
-
     @torch.no_grad()
-    def _start(self, tail: torch.Tensor | None) -> None:
-        bucket, members = self._loads[len(self._started)]
+    def _start(self, load: Load, tail: torch.Tensor | None) -> None:
+        bucket, members = load
         pieces: list[Any] = [None if member is None else member.grad for member in members]
         for place, gradient in enumerate(pieces):
             if gradient is None:
@@ -85,10 +84,18 @@ class Reduction:
             elif gradient.is_sparse:
                 pieces[place] = gradient.to_dense()
         flat = foreach.flatten(pieces if tail is None else [*pieces, tail])
-        self._started.append((flat, self._group.start_sum(flat, "backward")))
-        for member, view in zip(members, foreach.unflatten(flat, pieces), strict=True):
-            if member is not None:
-                member.grad = view
+        wait = self._group.start_sum(flat, "backward")
+        self._started[id(load)] = flat, members, foreach.unflatten(flat, pieces), wait
+
+
+def sum_in_place(group: Group, tensors: list[torch.Tensor]) -> None:
+    """Sum some tensors over the ranks, a bucket at a time."""
+    entries = [(place, x.numel(), x.dtype) for place, x in enumerate(tensors) if x.numel()]
+    for bucket in bucket_plan.plan(entries):
+        members = [tensors[place] for place in bucket.members]
+        flat = group.sum(torch.cat([x.reshape(-1) for x in members]), "backward")
+        for member, total in zip(members, flat.split(bucket.sizes), strict=True):
+            member.copy_(total.view(member.shape))
 
 
 def sum_sparse(group: Group, parameter: torch.Tensor) -> None:

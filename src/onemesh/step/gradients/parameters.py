@@ -1,7 +1,6 @@
 """The parameters whose gradients a Run reduces, by model."""
 
 import contextlib
-import operator
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
@@ -15,9 +14,12 @@ from onemesh._util.shards import is_shard
 from onemesh.errors import InvalidArgumentError
 from onemesh.job.comm.agreement import require_same_lists
 from onemesh.job.comm.group import Group
-from onemesh.step.gradients.graph import Survey
+from onemesh.tensor import leaves
+from onemesh.tensor.leaves import Survey
 
-_form = operator.attrgetter("requires_grad", "dtype", "shape")
+
+def _form(parameter: torch.Tensor) -> tuple[Any, ...]:
+    return parameter.requires_grad, parameter.dtype, parameter.shape, parameter.is_contiguous()
 
 
 class Shards(Protocol):
@@ -33,6 +35,11 @@ def gradient_hooks(shard: torch.Tensor) -> OrderedDict[int, Callable[[torch.Tens
     """What `register_hook` gave a shard. Autograd never meets it, so `run.backward` calls them."""
     hooks: OrderedDict[int, Any] = vars(shard).setdefault("_gradient_hooks", OrderedDict())
     return hooks
+
+
+def is_ours(hook: Any) -> bool:
+    """Whether a leaf's hook may be called with the partial gradient that autograd has."""
+    return hasattr(hook, "sees_true") or type(getattr(hook, "__self__", None)).__module__.startswith("onemesh.")
 
 
 class Placed:
@@ -52,7 +59,6 @@ class Placed:
         ]
         self._form: list[Any] = [_form(parameter) for parameter in named.values()]
         self.verified = self._form
-        self.trains = False
         self._plan()
 
     def parameters(self) -> list[Any]:
@@ -73,7 +79,7 @@ class Placed:
         if self.verified is not self._form:
             entries = [
                 f"{'a trained' if trained else 'a frozen'} {name} in {dtype}"
-                for name, (trained, dtype, _) in zip(self.names, self._form, strict=True)
+                for name, (trained, dtype, *_) in zip(self.names, self._form, strict=True)
             ]
             hint = "freeze, unfreeze and convert parameters on all ranks alike"
             rule = "train the same parameters, but there is"
@@ -81,11 +87,12 @@ class Placed:
             self.verified = self._form
 
     def _plan(self) -> None:
-        self.trained = [place for place, (trained, _, _) in enumerate(self._form) if trained]
-        self.trains = self.trains or bool(self.trained)
+        self.trained = [place for place, (trained, *_) in enumerate(self._form) if trained]
+        self.apart = [place for place in self.trained if self._kinds[place] != "dense"]
         self.sparse = [place for place in self.trained if self._kinds[place] == "sparse"]
         self.dtypes = {self._form[place][1] for place in self.trained}
         dense = [place for place in self.trained if self._kinds[place] == "dense"]
+        self.strided = [place for place in dense if not self._form[place][3]]
         self.buckets = bucket_plan.plan(
             [(place, self._form[place][2].numel(), self._form[place][1]) for place in dense]
         )
@@ -117,9 +124,8 @@ class Parameters:
         """The number of the placed model that a parameter belongs to."""
         return self._owners.get(id(tensor))
 
-    def owners(self, tensors: list[torch.Tensor]) -> list[int | None]:
-        """The `owner` of each."""
-        return list(map(self._owners.get, map(id, tensors)))
+    def owns(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._owners
 
     def stand_ins(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """`tensors`, and for each shard the whole parameter that autograd meets in a forward."""
@@ -131,16 +137,19 @@ class Parameters:
         number = self.number(module)
         named = {name: p for name, p in module.named_parameters() if self.owner(p) in (None, number)}
         self.placed[number : number + 1] = [Placed(module, named, shards)]
+        # One bucket waits for the end of backward anyway, and a hook costs a small model a tenth of its step.
+        large = sum(p.numel() * p.element_size() for p in named.values()) >= bucket_plan.BUCKET_BYTES
         for parameter in named.values():
-            self.watch(parameter, number)
+            self.watch(parameter, number, large)
 
-    def watch(self, parameter: torch.Tensor, number: int) -> None:
-        """Hear of a parameter's gradients, also if it is frozen now and unfrozen later."""
+    def watch(self, parameter: torch.Tensor, number: int, hooked: bool = True) -> None:
+        """Take on a parameter. One that is `hooked` tells of its gradients, also if it is unfrozen only later."""
         if self.owner(parameter) is not None:
             return
         name, owners = id(parameter), self._owners
         owners[name], self._watched[name] = number, weakref.ref(parameter, lambda _: owners.pop(name, None))
-        if (parameter.is_floating_point() or parameter.is_complex()) and not is_shard(parameter):
+        leaves.vouch(parameter)
+        if hooked and (parameter.is_floating_point() or parameter.is_complex()) and not is_shard(parameter):
             trained = parameter.requires_grad
             self._undo.callback(
                 parameter.requires_grad_().register_post_accumulate_grad_hook(self._arrived).remove

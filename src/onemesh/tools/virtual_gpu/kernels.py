@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onemesh.step.rows.norm_math import across, along, input_gradient, merge, update_running, wide
+from onemesh.tensor.norm_math import across, along, input_gradient, merge, update_running, wide
 from onemesh.tools.virtual_gpu.labels import HOST, Label
 
 

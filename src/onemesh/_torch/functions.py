@@ -1,0 +1,74 @@
+"""What kind of thing a function is that reaches `__torch_function__`, and how to get past its check."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Function = Callable[..., Any]
+
+_NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+
+
+def native_name(func: Function) -> str | None:
+    """The name of one of torch's C++ functions or methods; of another library's operator, `library::name`."""
+    if isinstance(func, types.FunctionType):  # it stands for a custom Function
+        return getattr(func, "rule_name", None)
+    if isinstance(func, _NATIVE):
+        owner = getattr(func, "__objclass__", None) or func
+        return func.__name__ if (owner.__module__ or "torch").partition(".")[0] == "torch" else None
+    if isinstance(func, torch._ops.OpOverload):
+        func = func.overloadpacket
+    return str(func._qualified_op_name) if isinstance(func, torch._ops.OpOverloadPacket) else None
+
+
+def is_higher_order(func: Function) -> bool:
+    """Whether it is an operator of a compiled graph that takes graphs, such as that of `checkpoint`."""
+    return isinstance(func, torch._ops.HigherOrderOperator)
+
+
+def tags(name: str) -> set[torch.Tag]:
+    """Those of the overloads of an aten operator that give tensors."""
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    overloads = [getattr(packet, overload) for overload in getattr(packet, "overloads", list)()]
+    giving = [op for op in overloads if all(str(result.type) == "Tensor" for result in op._schema.returns)]
+    return {tag for op in giving for tag in op.tags}
+
+
+def place_of(name: str, argument: str) -> int:
+    """Where an aten operator takes an argument."""
+    packet = getattr(torch.ops.aten, name)
+    schema = getattr(packet, "default" if "default" in packet.overloads() else "Tensor")._schema
+    return [each.name for each in schema.arguments].index(argument)
+
+
+class _Unchecked(dict[str, Any]):
+    """A module's live globals, in which no argument overrides anything."""
+
+    def __init__(self, names: dict[str, Any]) -> None:
+        super().__init__(dict.fromkeys(_CHECKS, lambda *_: False), __name__=names["__name__"])
+        self._names = names
+
+    def __missing__(self, name: str) -> Any:
+        return self._names[name]
+
+
+@functools.cache
+def body(func: Function) -> Function | None:
+    """A function that torch writes in Python, without its check for `__torch_function__`; else None."""
+    if not isinstance(func, types.FunctionType) or func.__globals__["__name__"].partition(".")[0] != "torch":
+        return None
+    cells = [
+        types.CellType(body(inner) or inner) if isinstance(inner := cell.cell_contents, types.FunctionType) and inner is not func else cell
+        for cell in func.__closure__ or ()
+    ]
+    twin = types.FunctionType(func.__code__, _Unchecked(func.__globals__), func.__name__, func.__defaults__, tuple(cells))
+    twin.__kwdefaults__ = func.__kwdefaults__
+    return twin
+
+
+# Whether `vmap`, `torch.func.grad` or their kin are running.
+transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active

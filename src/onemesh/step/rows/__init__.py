@@ -1,1 +1,0 @@
-"""Make random draws and batch statistics depend on the global rows, and not on who holds them."""

@@ -1,0 +1,113 @@
+"""Keep a gathered copy and its shards in step, where a view or a kernel's pointer leads into the copy."""
+
+import weakref
+from typing import Any
+
+import torch
+
+from onemesh._torch import autograd
+from onemesh.tensor import redistribute
+from onemesh.tensor.context import context
+from onemesh.tensor.sharded import Sharded, peel
+
+Tensor = torch.Tensor
+
+
+def shares_memory(a: Tensor, b: Tensor) -> bool:
+    plain = type(a) is not Sharded and type(b) is not Sharded and a.layout == b.layout == torch.strided
+    return plain and a.untyped_storage() is b.untyped_storage()
+
+
+def strides_of(x: Tensor) -> tuple[int, ...]:
+    """Those of a dense tensor with the shape of `x`, whose dims lie in the order of its shard's."""
+    own, strides, step = peel(x)[0].stride(), [0] * x.ndim, 1
+    for dim in sorted(range(x.ndim), key=lambda dim: (own[dim] or 1 << 62, -dim)):
+        strides[dim], step = step, step * max(int(x.shape[dim]), 1)
+    return tuple(strides)
+
+
+def _version(x: Tensor) -> object:
+    """A value that changes when `x` does. Under `inference_mode` nobody counts, so it always changes."""
+    return object() if x.is_inference() else autograd.writes(x)
+
+
+class Mirror:
+    """All of the sharded tensor `source`, as `whole`. A write to either reaches the other."""
+
+    def __init__(self, source: Tensor) -> None:
+        self.source, trains = source, torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(trains):  # so that writes to it are counted
+            self.whole = redistribute.whole(source)
+        self._note()
+
+    def _note(self) -> None:
+        self._seen = _version(peel(self.source)[0]), autograd.writes(self.whole)
+
+    def refresh(self) -> None:
+        """Before a use of `whole`."""
+        if _version(peel(self.source)[0]) != self._seen[0]:
+            self.whole.copy_(redistribute.whole(self.source))
+            self._note()
+
+    def flush(self) -> None:
+        """After one."""
+        if autograd.writes(self.whole) != self._seen[1]:
+            plain, layouts = peel(self.source)
+            plain.copy_(redistribute.conform(self.whole, layouts))
+            self._note()
+
+
+class Exposure:
+    """A gathered copy whose address a kernel has got. Its writes are taken over when the shard is next used.
+
+    It lives on the shard's storage, so the address stays good, and views of the shard find it.
+    """
+
+    def __init__(self, x: Tensor, whole: Tensor) -> None:
+        plain, self._layouts = peel(x)
+        self._view = plain.dtype, plain.storage_offset(), plain.shape, plain.stride()
+        self.whole = whole
+        self._before: Tensor | None = plain.detach().clone()
+        storage: Any = plain.untyped_storage()
+        others = [one for one in getattr(storage, "exposures", ()) if one._before is not None]
+        storage.exposures = [*others, self]
+        context.exposed += 1
+        self._end = weakref.finalize(self, _one_less)
+
+    def is_of(self, x: Tensor) -> bool:
+        plain = peel(x)[0]
+        return self._before is not None and self._view[1:] == (plain.storage_offset(), plain.shape, plain.stride())
+
+    @torch.no_grad()
+    def collect(self, alias: Tensor) -> None:
+        """Take over what was written. `alias` is a tensor on the shard's storage."""
+        before, self._before = self._before, None
+        if before is None:
+            return
+        self._end()
+        plain, (dtype, offset, shape, strides) = peel(alias)[0], self._view
+        shard = plain.new_empty(0, dtype=dtype).set_(plain.untyped_storage(), offset, shape, strides)
+        now = redistribute.conform(self.whole, self._layouts)
+        if 0 not in strides:  # only what has changed, since another pointer may lead to the rest
+            shard.copy_(torch.where(now == before, shard, now))
+
+
+def _one_less() -> None:
+    context.exposed -= 1
+
+
+def exposed(x: Tensor) -> Tensor:
+    """A plain tensor with the values of `x`, whose memory a kernel may read and write."""
+    layout = x._layout  # type: ignore[attr-defined]
+    if layout.axis is None:
+        plain = redistribute.settle(x)
+        if layout.mirror is None:
+            return plain
+        Exposure(layout.mirror.source, layout.mirror.whole.detach())
+        return plain
+    for exposure in getattr(peel(x)[0].untyped_storage(), "exposures", ()):
+        if exposure.is_of(x):
+            return exposure.whole  # type: ignore[no-any-return]
+    with torch.no_grad():
+        whole = peel(x)[0].new_empty_strided(x.shape, strides_of(x)).copy_(redistribute.whole(x))
+    return Exposure(x, whole).whole

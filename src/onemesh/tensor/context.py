@@ -1,0 +1,56 @@
+"""What the running job tells its sharded tensors. torch calls them with no `Run` at hand, so it is global."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from onemesh.job.deferred import Deferred
+from onemesh.tensor.axis import Axis
+from onemesh.tensor.owners import Owners
+
+
+@dataclass(slots=True)
+class Context:
+    """The state that all sharded tensors share.
+
+    Attributes:
+        axes: Those of the mesh that have several ranks, outermost first.
+        unmapped: The axes along which plain tensors are each rank's own, as inside `local_map`.
+        partial: In a backward pass: the axes along which a whole tensor's gradient is a partial sum.
+        part: The `microbatch.Part` that is being worked on.
+        sizes: For sizes that the current batch's dims have, how those are sharded. See `fills`.
+        rows_dim: The hint of `run.rows`: a dim, None for no dim, or `...` for no hint.
+        rows_copies: How often that dim runs through the rows.
+        guesses: Whether new tensors may be sharded by their sizes now.
+        mark: A number that is alike on ranks that work on the same batch.
+        irregular: Whether the ranks' graphs may have come to differ since the last backward pass.
+        collectives: How many nodes that call other ranks were recorded since then.
+        exposed: How many shards have lent their memory to a kernel. See `aliases`.
+        require_company: Raises if this rank cannot meet the others now.
+        warn: Tells of a slow line, once for each topic and line.
+    """
+
+    axes: tuple[Axis, ...] = ()
+    unmapped: frozenset[Axis] = frozenset()
+    partial: tuple[Axis, ...] | None = None
+    part: Any = None
+    sizes: dict[int, tuple[Axis, Owners]] = field(default_factory=dict)
+    rows_dim: Any = ...
+    rows_copies: int = 1
+    guesses: bool = True
+    mark: int = 0
+    irregular: bool = False
+    collectives: int = 0
+    exposed: int = 0
+    deferred: Deferred = field(default_factory=Deferred)
+    require_company: Callable[[], None] = lambda: None
+    warn: Callable[[str, str], None] = lambda topic, message: None
+
+    def reset(self) -> None:
+        """As in a process without a job."""
+        fresh = Context(exposed=self.exposed)
+        for name in self.__slots__:
+            setattr(self, name, getattr(fresh, name))
+
+
+context = Context()

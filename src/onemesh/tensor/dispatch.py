@@ -1,0 +1,213 @@
+"""What happens when one of torch's functions gets a sharded tensor.
+
+A function with a rule runs on the shards. Any other gathers its arguments first, so a missing rule costs time
+and never a number. `call` is the host's cost of every operator, so it is written for speed.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from onemesh._torch import compiler, functions, wrappers
+from onemesh.tensor import execution, fallback, items, leaves, rules
+from onemesh.tensor.axis import Axis
+from onemesh.tensor.context import context
+from onemesh.tensor.owners import Kind
+from onemesh.tensor.plans import Operand, Plan
+from onemesh.tensor.redistribute import settle
+from onemesh.tensor.sharded import (
+    Sharded,
+    become,
+    is_sharded,
+    layout_of,
+    map_tensors,
+    tensors_in,
+    wrap,
+)
+
+Tensor = torch.Tensor
+Function = Callable[..., Any]
+
+_MOST_PLANS = 8192
+_SIMPLE = frozenset({int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format})
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+_TRUTH = {False: object(), True: object()}  # as keys, True and 1 would be the same
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+_UNEXPECTED = (TypeError, ValueError, IndexError, AttributeError, ArithmeticError, RuntimeError)
+
+_plans: dict[tuple[Any, ...], Plan] = {}
+_answers: dict[tuple[Any, ...], Any] = {}
+_new, _STRIDED, _known, _transforming = wrappers.make, torch.strided, leaves.known, functions.transforming
+
+
+def call(func: Function, args: Any, kwargs: Any) -> Any:
+    """`func(*args, **kwargs)`, as on one device."""
+    key, inner = [func], []
+    for arg in args:
+        kind = type(arg)
+        if kind is Sharded:
+            key.append(arg._layout)
+            inner.append(arg._local)
+        elif kind in _SIMPLE:
+            key.append(arg)
+            inner.append(arg)
+        elif kind in _PLAIN and id(arg) in _known:
+            key.append(arg.shape)
+            inner.append(arg)
+        else:
+            inner.append(_open(arg, key))
+    if kwargs:
+        key += kwargs
+        named = {name: _open(arg, key) for name, arg in kwargs.items()}
+    plan = _plans.get(signature := tuple(key))
+    if plan is None or context.exposed or _transforming():
+        return _think(func, args, kwargs or {}, signature)
+    result = plan.func(*inner, **named) if kwargs else plan.func(*inner)  # type: ignore[misc]
+    layout = plan.layout
+    if layout is None or result is inner[0] or result is NotImplemented:
+        return execution.finish(plan, result, args, kwargs)
+    x = _new(Sharded, layout.shape, None, None, None, result.dtype, _STRIDED, result.device)
+    x._local = result
+    x._layout = layout
+    return x
+
+
+def _open(arg: Any, key: list[Any]) -> Any:
+    """What the shards' call gets for an argument. All that a rule can see of it goes into `key`."""
+    kind = type(arg)
+    if kind is Sharded:
+        key.append(arg._layout)
+        return arg._local
+    if kind in _SIMPLE:
+        key.append(arg)
+    elif kind is bool:
+        key.append(_TRUTH[arg])
+    elif isinstance(arg, Tensor):
+        key.append(arg.shape)
+        if arg.requires_grad and id(arg) not in _known and not (_transforming() or compiler.is_tracing()):
+            leaves.note(arg)
+    elif isinstance(arg, list | tuple):
+        key += kind, len(arg)
+        members = [_open(member, key) for member in arg]
+        return members if isinstance(arg, list) else arg if kind is torch.Size else tuple(members)
+    elif kind is slice:
+        key += slice, *(None if end is None else operator.index(end) for end in (arg.start, arg.stop, arg.step))
+    else:
+        key += kind, arg if isinstance(arg, int | float | np.generic) else object()
+    return arg
+
+
+def _think(func: Function, args: Any, kwargs: dict[str, Any], signature: tuple[Any, ...]) -> Any:
+    """A call that is new, or is more than a call on the shards."""
+    handles = [x for x in tensors_in((args, kwargs)) if type(x) is Sharded]
+    if not handles or _transforming():  # `__torch_dispatch__` will meet them, one operator at a time
+        with wrappers.functions_off():
+            return func(*args, **kwargs)
+    if (body := functions.body(func)) is not None and func not in rules.PYTHON:
+        return fallback.through_body(func, body, args, kwargs)
+    if kwargs.get("out") is not None:
+        return _into(func, args, kwargs)
+    layouts = [x._layout for x in handles]
+    for x in handles:
+        if x._layout.axis is not None:
+            settle(x)
+    if any(x._layout.axis is None for x in handles):
+        return fallback.with_wholes(func, args, kwargs)
+    if any(x._layout is not layout for x, layout in zip(handles, layouts, strict=True)):
+        return func(*args, **kwargs)
+    axis: Axis = min((layout.axis for layout in layouts), key=lambda axis: (axis.depth, axis.base is axis))
+    if (answer := _answers.get(signature, _think)) is _think:
+        if len(_answers) > _MOST_PLANS:
+            forget()
+        answer = _answers[signature] = _ask(func, args, kwargs, axis)
+        if isinstance(answer, Plan) and answer.direct:
+            _plans[signature] = answer
+    owners = [layout.owners for layout in layouts if layout.axis is axis]
+    result = NotImplemented
+    if all(one.kind is Kind.ITEM for one in owners) and not (isinstance(answer, Plan) and answer.local):
+        result = items.on_owner(func, args, kwargs, axis, owners)
+    if result is NotImplemented and answer is not None:
+        if isinstance(answer, Plan):
+            result = execution.run(answer, args, kwargs)
+        else:
+            result = _compose(answer, func, args, kwargs)
+    return fallback.gathered(func, args, kwargs) if result is NotImplemented else result
+
+
+def _compose(function: Function, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items() if name != "out"}
+    try:
+        return function(func, *args, **kwargs)
+    except TypeError as error:
+        if error.__traceback__ is not None and error.__traceback__.tb_next is None:  # it takes other arguments
+            return NotImplemented
+        raise
+
+
+def _ask(func: Function, args: Any, kwargs: dict[str, Any], axis: Axis) -> Any:
+    """The rule's answer, made ready to run."""
+    rule = rules.find(func)
+    if rule is None or (any(isinstance(arg, np.ndarray) for arg in args) and "item__" not in func.__name__):
+        return None
+    operands: list[Operand] = []
+
+    def describe(x: Any) -> Operand:
+        placement = x._layout.placement if is_sharded(x, axis) else None
+        operands.append(Operand(len(operands), tuple(map(int, x.shape)), axis, placement))
+        return operands[-1]
+
+    given, named = map_tensors(describe, (args, kwargs))
+    try:
+        plan = rule(func, *given, **{_NUMPY_NAMES.get(k, k): v for k, v in named.items() if k != "out"})
+    except _UNEXPECTED:
+        return None
+    if isinstance(plan, Plan):
+        plan.func, plan.axis = plan.func or func, axis
+        plan.targets = [plan.inputs.get(x) for x in operands]
+        moves = [x for x, target in zip(operands, plan.targets, strict=True) if x.placement != target]
+        mine = not (plan.sums or plan.restores) and plan.outputs[0] is not None
+        plan.local = mine and all(x.placement is None for x in moves)
+        nested = any(type(x) is Sharded and x._layout.axis is not axis for x in tensors_in((args, kwargs)))
+        filled = all(axis.held(one.owners).everyone for one in (*plan.targets, *plan.outputs) if one)
+        sized = any(not x.ndim and x not in plan.inputs for x in operands)  # as by a `k` that is a tensor
+        plan.direct = mine and filled and not (moves or nested or sized or plan.scales) and plan.draws is None
+    return plan
+
+
+def _into(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A call with `out=`."""
+    out = kwargs["out"]
+    result = func(*args, **{name: value for name, value in kwargs.items() if name != "out"})
+    for target, values in zip(tensors_in(out), tensors_in(result), strict=True):
+        if target.shape == values.shape:
+            target.copy_(values)
+        elif type(target) is Sharded:
+            become(target, values.to(target.dtype, copy=True))
+        else:
+            target.resize_(values.shape).copy_(values)
+    return type(result)(out) if isinstance(result, tuple) else out
+
+
+def from_cpp(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """An operator that C++ has called on the wrapper, past `__torch_function__`, as `torch.tensor(x)` does.
+
+    Autograd has seen no gradient in the wrapper, so results that have one are wrapped, and keep it inside.
+    """
+    with torch.overrides.enable_reentrant_dispatch(), wrappers.functions_on():
+        name = op.overloadpacket.__name__
+        if op.namespace == "c10d":
+            raise fallback.not_own(name.strip("_"))
+        result = call(op, args, kwargs) if rules.trusts_operator(name) else fallback.gathered(op, args, kwargs)
+        return map_tensors(lambda x: fallback.watched(x) if x.requires_grad else x, result)
+
+
+def forget() -> None:
+    """Drop the remembered plans."""
+    _plans.clear()
+    _answers.clear()
+
+
+compiler.only_inline(call, from_cpp)

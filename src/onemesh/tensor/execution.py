@@ -1,0 +1,113 @@
+"""Run a plan: move the arguments, call the function on the shards, and place its results."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from onemesh._torch import autograd
+from onemesh.tensor import fallback, redistribute
+from onemesh.tensor.context import context
+from onemesh.tensor.owners import Placement
+from onemesh.tensor.plans import Plan
+from onemesh.tensor.random import stream
+from onemesh.tensor.rules.table import writes
+from onemesh.tensor.sharded import Sharded, from_local, is_sharded, map_tensors, peel, tensors_in
+
+Tensor = torch.Tensor
+
+
+def run(plan: Plan, args: Any, kwargs: dict[str, Any]) -> Any:
+    """NotImplemented if it draws numbers that are not keyed, and so must be torch's own for the whole."""
+    axis, func = plan.axis, plan.func
+    assert func is not None
+    if plan.draws is not None and not stream.is_keyed():
+        return NotImplemented
+    if plan.scales and context.part is not None and any(x.requires_grad for x in tensors_in(args)):
+        context.part.scales([arg for arg in args if isinstance(arg, int | float)])
+    if not plan.inputs:
+        fallback.warn_of_gather(func, [x for x in tensors_in((args, kwargs)) if is_sharded(x, axis)])
+    targets = iter(plan.targets)
+    given, named = map_tensors(lambda x: redistribute.local_as(x, axis, next(targets)), (args, kwargs))
+    lead = next((one for one in (*plan.targets, *plan.outputs) if one), None)
+    held = lead and axis.held(lead.owners)
+    drawing = stream.at(axis, lead, plan.draws) if plan.draws and lead else contextlib.nullcontext()
+    with drawing:
+        result = func(*given, **named) if not held or held.count else _without_rows(plan, given, named)
+    if result is NotImplemented:
+        return result
+    if held:
+        redistribute.note_idle(held, result)
+    return finish(plan, result, args, kwargs)
+
+
+def finish(plan: Plan, result: Any, args: Any, kwargs: Any) -> Any:
+    """The function's result, from what it gave for the shards."""
+    first = args[0] if args else None
+    if type(first) is Sharded and result is first._local:
+        return first
+    if isinstance(result, Tensor):
+        placed = _place(plan, 0, result)
+        if plan.direct and type(placed) is Sharded:
+            plan.layout = placed._layout
+        return placed
+    numbers = iter(range(1 << 62))
+    return map_tensors(lambda x: _place(plan, next(numbers), x), result)
+
+
+def _place(plan: Plan, number: int, local: Tensor) -> Tensor:
+    placement = _nth(plan.outputs, number)
+    if plan.sums:
+        return redistribute.total(local, plan.axis)
+    result = local if placement is None else from_local(local, plan.axis, placement)
+    before = _nth(plan.restores, number) if plan.restores else None
+    if before is not None and result.ndim > before.dim and result.shape[before.dim] == before.owners.size:
+        return redistribute.shard(result, plan.axis, before)
+    return result
+
+
+def _nth(placements: Sequence[Placement | None], number: int) -> Placement | None:
+    return placements[min(number, len(placements) - 1)]
+
+
+def _without_rows(plan: Plan, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The call on a rank whose shards are empty. Where torch cannot do that, a made-up row shows the shapes."""
+    func = plan.func
+    assert func is not None
+    if not plan.needs_rows and plan.draws is None:
+        with contextlib.suppress(RuntimeError, IndexError, ValueError):
+            return func(*args, **kwargs)
+    targets = iter(plan.targets)
+    least = min(one.owners.size for one in plan.targets if one) or 1
+    with autograd.unpacked():
+        given, named = map_tensors(lambda x: made_up(x, next(targets), least), (args, kwargs))
+        tried = func(*given, **named)
+    inputs, results = list(tensors_in((args, kwargs))), list(tensors_in(tried))
+    if writes(func):
+        return touch(inputs[0], inputs[1:])
+    shapes = [list(x.shape) for x in results]
+    for number, shape in enumerate(shapes):
+        if (placement := _nth(plan.outputs, number)) is not None:
+            shape[placement.dim] = 0
+    zeros = iter(redistribute.zeros_after(inputs, results, shapes))
+    return map_tensors(lambda _: next(zeros), tried)
+
+
+def made_up(x: Tensor, placement: Placement | None, least: int = 0) -> Tensor:
+    """In place of an empty shard, one row: of ones, or of zeros, which are good indices."""
+    if placement is None:
+        return x
+    shape = list(x.shape)
+    shape[placement.dim] = max(placement.owners.size // least, 1) if least else 1
+    row = peel(x)[0].new_full(shape, x.is_floating_point() or x.is_complex())
+    return row.requires_grad_(x.requires_grad).clone()
+
+
+def touch(target: Tensor, sources: Sequence[Tensor]) -> Tensor:
+    """Record a write to an empty shard, as the ranks that hold something do."""
+    plain = peel(target)[0]
+    trains = plain.is_floating_point() and any(x.requires_grad for x in sources)
+    like = plain.new_empty(0).requires_grad_(trains)
+    plain.add_(*redistribute.zeros_after(sources, [like], [plain.shape]))
+    return target

@@ -1,0 +1,183 @@
+"""Calls that no rule serves: on gathered arguments, on tensors that are whole already, or through Python."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from onemesh._torch import functions
+from onemesh.errors import InvalidArgumentError
+from onemesh.tensor import rules, tallies
+from onemesh.tensor.aliases import Mirror, shares_memory
+from onemesh.tensor.context import context
+from onemesh.tensor.counts import Count
+from onemesh.tensor.microbatch import changed
+from onemesh.tensor.owners import Kind
+from onemesh.tensor.redistribute import settle, shard
+from onemesh.tensor.rules.table import plain_name, writes
+from onemesh.tensor.sharded import Sharded, Whole, become, is_sharded, map_tensors, tensors_in, wrap
+
+Tensor = torch.Tensor
+Function = Callable[..., Any]
+
+LARGE = 1 << 18  # elements; a gather of fewer is not worth a warning
+_READS = frozenset("tolist numpy equal allclose".split())  # noqa: SIM905
+_NUMBERS = frozenset("item __int__ __float__ __index__".split())  # noqa: SIM905
+
+
+def _name(func: Function) -> str:
+    return plain_name(getattr(func, "__name__", type(func).__name__).partition(".")[0])
+
+
+def watched(x: Tensor) -> Tensor:
+    """`x` behind a wrapper."""
+    return x if type(x) is Sharded else wrap(x, Whole(x.shape))
+
+
+def warn_of_gather(func: Function | str, tensors: Sequence[Tensor]) -> None:
+    name = func if isinstance(func, str) else _name(func)
+    large = [x for x in tensors if x.numel() >= LARGE and x._layout.axis.size > 1]  # type: ignore[attr-defined]
+    if large and name not in _READS:
+        context.warn(
+            "gather",
+            f"`{name}` gathers a tensor {list(map(int, large[0].shape))}, so every rank holds all of it and does "
+            "all the work on it. The result is right. If the call keeps the rows apart, wrap it in `om.local_map`.",
+        )
+
+
+def gathered(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The call on whole tensors. What it writes reaches the shards, also later, through a view that it returns."""
+    if hasattr(func, "on_wholes"):  # a custom Function whose rule has declined
+        return func.on_wholes(args, kwargs)
+    handles = {id(x): x for x in tensors_in((args, kwargs)) if type(x) is Sharded}
+    if any(not is_sharded(settle(x)) for x in handles.values()):
+        return with_wholes(lambda *given, **named: gathered(func, given, named), args, kwargs, _name(func))
+    warn_of_gather(func, list(handles.values()))
+    mirrors = {name: Mirror(x) for name, x in handles.items()}
+    given, named = map_tensors(lambda x: mirrors[id(x)].whole if id(x) in mirrors else x, (args, kwargs))
+    result = func(*given, **named)
+    part, tally = context.part, None
+    if part is not None and any(x._layout.axis is part.axis and x._layout.owners.kind is not Kind.JOINED for x in handles.values()):
+        tally = part.mixed(f"`{_name(func)}` has no rule that keeps the rows apart")
+        if part.checks and writes(func) and id(args[0]) in handles:
+            raise changed(tally.what)
+    for mirror in mirrors.values():
+        source: Any = mirror.source
+        if mirror.whole.shape == source.shape and not _reshapes(func):
+            mirror.flush()
+        else:
+            layout = source._layout
+            fits = mirror.whole.shape[layout.dim : layout.dim + 1] == (layout.owners.size,)
+            become(source, shard(mirror.whole, layout.axis, layout.placement) if fits else mirror.whole)
+    return _watch(result, list(mirrors.values()), {id(m.whole): m.source for m in mirrors.values()}, tally)
+
+
+def _reshapes(func: Function) -> bool:
+    return writes(func) and torch.Tag.inplace_view in functions.tags(_name(func))
+
+
+def _watch(result: Any, mirrors: Sequence[Mirror], given: dict[int, Tensor], tally: tallies.Tally | None) -> Any:
+    """Wrap the results that are views of a gathered copy, or that have a tally."""
+
+    def watch(x: Tensor) -> Tensor:
+        if type(x) is Sharded:
+            return x
+        if id(x) in given and (given[id(x)]._layout.axis is not None or tally is None):  # type: ignore[attr-defined]
+            return given[id(x)]
+        if id(x) in given:
+            given[id(x)]._layout.tally = tally  # type: ignore[attr-defined]
+            return given[id(x)]
+        mirror = next((one for one in mirrors if shares_memory(x, one.whole)), None)
+        return x if mirror is None and tally is None else wrap(x, Whole(x.shape, mirror, tally))
+
+    return map_tensors(watch, result)
+
+
+def with_wholes(func: Function, args: Any, kwargs: dict[str, Any], name: str = "") -> Any:
+    """A call some of whose arguments are wrappers around whole tensors."""
+    name, part = name or _name(func), context.part
+    tensors = list(tensors_in((args, kwargs)))
+    fresh = [x for x in tensors if type(x) is Sharded and x._layout.axis is None and x._layout.fill]
+    if fresh:
+        for x in fresh:
+            if x._layout.axis is None and x._layout.fill:
+                x._layout.fill.decide(x, name, rules.is_pointwise(name), rules.find(func) is not None, tensors)
+        return func(*args, **kwargs)
+    wholes: dict[int, Any] = {id(x): x for x in tensors if type(x) is Sharded and x._layout.axis is None}
+    mirrors = list({x._layout.mirror: None for x in wholes.values() if x._layout.mirror})
+    known = {n: x._layout.tally for n, x in wholes.items() if x._layout.tally and x._layout.tally.part is part}
+    tally = None
+    if known and any(is_sharded(x, part.axis) for x in tensors):
+        _require_harmless(name, [wholes[n] for n in known])
+    elif known:
+        values = [one for arg in args for one in (arg if name in ("stack", "cat") and type(arg) is not int else [arg])]
+        values += [kwargs["other"]] if "other" in kwargs else []
+        found = [known.get(id(value)) for value in values]
+        named = {k: v for k, v in kwargs.items() if k != "other"}
+        inverted = getattr(func, "__name__", "").startswith("__r") and name == "div"
+        derives = any(found) and not inverted
+        bare = name if name.endswith("__") else name.removesuffix("_")
+        tally = tallies.derive(bare, values, found, named) if derives else part.mixed(f"a sum goes into `{name}`")
+    given, named = map_tensors(lambda x: settle(x) if id(x) in wholes else x, (args, kwargs))
+    if tally is not None and tally.kind == "mean" and next(iter(known.values())).kind == "sum" and given[1:]:
+        given = given[0], given[1] + (given[1] == 0), *given[2:]  # a mean of nothing weighs 0, and 0 * NaN is NaN
+    result = func(*given, **named)
+    for mirror in mirrors:
+        mirror.flush()
+    for x in wholes.values():
+        if x._local.shape != x._layout.shape:
+            become(x, wrap(x._local, Whole(x._local.shape, x._layout.mirror, x._layout.tally)))
+    if tally is not None and writes(func) and type(args[0]) is not Sharded:
+        part.written.add(id(args[0]))
+    if tally is not None and name in _NUMBERS:
+        return _number(result, next(iter(known.values())), name)
+    keeps = {id(x._local): x for x in wholes.values() if x._layout.mirror or tally or not writes(func)}
+    return _watch(result, mirrors, keeps, tally)
+
+
+def _require_harmless(name: str, sums: Sequence[Any]) -> None:
+    """Sums over a microbatch may pick among its rows, as those of experts do, but not enter their values."""
+    for x in sums if context.part.checks else ():
+        if x.is_floating_point() or rules.is_pointwise(name):
+            if name.removesuffix("_") not in ("type_as", "to", "expand_as", "view_as"):
+                raise changed("a value that comes of all its rows is used on each of them here")
+
+
+def _number(value: Any, tally: tallies.Tally, name: str) -> Any:
+    if tally.kind == "sum" and type(value) is int and name == "item":
+        return Count(value)
+    if name != "__index__" and (tally.kind == "sum" or not float(value).is_integer()):
+        context.part.note(value)
+    return value
+
+
+class _Inside(threading.local):
+    def __init__(self) -> None:
+        self.calls: set[tuple[Function, int]] = set()
+
+
+_inside = _Inside()
+
+
+def not_own(collective: str) -> InvalidArgumentError:
+    """The error for a sharded tensor in a call of torch.distributed."""
+    return InvalidArgumentError(
+        f"torch.distributed.{collective} takes a rank's own tensor, but this one stands for all ranks' rows",
+        hint="drop the call, since every rank sees the whole batch; or have each see its own rows, with "
+        "`om.Run(exact=False)`",
+    )
+
+
+def through_body(func: Function, body: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a function that torch writes in Python on the sharded tensors themselves."""
+    if func.__module__.startswith("torch.distributed"):
+        raise not_own(func.__name__)
+    call = func, id(next(tensors_in((args, kwargs))))
+    if call in _inside.calls:  # it has asked again, from a function of its own
+        return gathered(func, args, kwargs)
+    _inside.calls.add(call)
+    try:
+        return body(*args, **kwargs)
+    finally:
+        _inside.calls.discard(call)

@@ -1,0 +1,170 @@
+"""New tensors of a batch's size, such as `torch.zeros(len(x), d)`, which would cost each rank all of it.
+
+Such a tensor gets no memory until its first use, which says whether to make a shard or the whole. Either gives
+the same values, so a wrong guess costs only a gather.
+"""
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from onemesh._torch import autograd, compiler, dispatch
+from onemesh.tensor.axis import Axis
+from onemesh.tensor.context import context
+from onemesh.tensor.owners import Kind, Numbers, Owners, Placement
+from onemesh.tensor.random import stream
+from onemesh.tensor.sharded import Whole, is_sharded, layout_of, peel, wrap
+
+Tensor = torch.Tensor
+Make = Callable[[Sequence[int]], Tensor]
+
+_LARGE = 1 << 16  # elements
+_HEAVY = ("linear", "conv", "addmm", "matmul", "embedding", "lstm", "gru", "rnn")
+_aranges = WeakTensorKeyDictionary()
+
+
+@dataclass
+class Fill:
+    """How to make a new tensor, and how it is likely to be sharded.
+
+    Attributes:
+        key: That of its draw, if it is random.
+        sure: Whether to shard it even if it is small and meets no sharded tensor.
+    """
+
+    of_shape: Make
+    axis: Axis
+    guess: Placement
+    key: int | None
+    sure: bool
+
+    def make(self, x: Any, placement: Placement | None, axis: Axis | None = None) -> None:
+        """Give `x` its memory."""
+        layout = Whole(x.shape) if placement is None else layout_of(axis or self.axis, x.shape, placement)
+        with stream.reserved(self.key):
+            if isinstance(layout, Whole):
+                local = self.of_shape(x.shape)
+            else:
+                with stream.at(layout.axis, layout.placement, [layout.dim]):
+                    local = self.of_shape(layout.local_shape)
+        x._local, x._layout = local, layout
+
+    def decide(self, x: Any, name: str, pointwise: bool, ruled: bool, tensors: Sequence[Any]) -> None:
+        """Make `x` as suits the first call that it goes into, which has these `tensors`."""
+        in_force = self.axis.base is self.axis or (context.part is not None and context.part.axis is self.axis)
+        partners = [one for one in tensors if is_sharded(one, self.axis)]
+        dim, size = self.guess.dim, self.guess.owners.size
+        if not (ruled and in_force):
+            placement = None
+        elif pointwise and partners:
+            lead = max(partners, key=lambda one: one.numel())
+            dim, owners = lead._layout.dim - lead.ndim, lead._layout.owners
+            fits = x.ndim >= -dim and x.shape[dim] == owners.size
+            placement = Placement(dim % x.ndim, owners) if fits else None
+        elif partners or self.sure or x.numel() >= _LARGE or name.startswith(_HEAVY):
+            targets = (owners for one in partners if (owners := points_into(one)) and owners.size == size)
+            placement = Placement(dim, next(targets, self.guess.owners))
+        else:
+            placement = None
+        self.make(x, placement)
+
+
+def points_into(indices: Any) -> Owners | None:
+    """The dim whose indices these are, if each is known to point into its own holder's shard."""
+    owners, version = getattr(indices, "_points_into", (None, None))
+    return owners if owners is not None and version == _version(indices) else None
+
+
+def mark_indices(indices: Any, owners: Owners) -> None:
+    indices._points_into = owners, _version(indices)
+
+
+def _version(x: Tensor) -> int | None:
+    plain = peel(x)[0]
+    return None if plain.is_inference() else autograd.writes(plain)
+
+
+def mark_arange(values: Tensor) -> None:
+    """Know the values of `torch.arange(n)` without reading them: a GPU would hold up the host, a graph has none."""
+    _aranges[values] = _version(values)
+
+
+def values_of(indices: Tensor) -> Numbers | None:
+    """Those of a whole tensor of indices, if they can be had. Copies that `expand` has made are left out."""
+    sizes = [min(size, 1) if not stride else size for size, stride in zip(indices.shape, indices.stride(), strict=True)]
+    base = indices if (base := dispatch.base_of(indices)) is None else base
+    if _aranges.get(base, ...) == _version(base) and base.dtype == indices.dtype:
+        steps = (axis * stride for axis, stride in zip(np.indices(sizes, sparse=True), indices.stride(), strict=True))
+        return np.asarray(sum(steps, indices.storage_offset()))
+    if not dispatch.has_values(indices):
+        return None
+    return indices[tuple(map(slice, sizes))].cpu().numpy().astype(np.int64)
+
+
+def plain_of(x: Tensor) -> Tensor:
+    return peel(x)[0]
+
+
+def read_size(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[tuple[int, ...] | None, tuple[Any, ...]]:
+    """The size that a factory's `args` begin with, if it is plain, and the others."""
+    if args and isinstance(args[0], list | tuple):
+        sizes, rest = tuple(args[0]), tuple(args[1:])
+    else:
+        sizes, rest = tuple(args), ()
+    plain = all(isinstance(size, numbers.Integral) and size > 0 for size in sizes)
+    return tuple(map(int, sizes)) if sizes and plain and "size" not in kwargs else None, rest
+
+
+def _is_ordinary(options: dict[str, Any]) -> bool:
+    others = (value for name, value in options.items() if name not in ("dtype", "device", "fill_value"))
+    return context.guesses and not any(others) and str(options.get("device")) != "meta"
+
+
+def _undecided(shape: Sequence[int], fill: Fill) -> Tensor:
+    with stream.reserved(fill.key):
+        sample = fill.of_shape((0,))  # it checks the arguments, and has the dtype and the device
+    return sample.new_empty(shape) if sample.is_meta else wrap(sample, Whole(shape, fill=fill))
+
+
+def guess(shape: Sequence[int]) -> tuple[Axis, Placement] | None:
+    """How a new tensor would be sharded, if it has a size of the current batch where rows are expected."""
+    hint = 0 if context.rows_dim is ... else context.rows_dim
+    if hint is None or not -len(shape) <= hint < len(shape) or not context.sizes:
+        return None
+    axis, owners = context.sizes.get(shape[hint], (None, None))
+    if axis is None and context.rows_dim is not ...:
+        axis, rows = next(iter(context.sizes.values()))
+        inner, rest = divmod(shape[hint], rows.size * context.rows_copies)
+        owners = None if rest else rows.merged(context.rows_copies, inner)
+    return (axis, Placement(hint % len(shape), owners)) if axis and owners else None
+
+
+def by_size(shape: Sequence[int], make: Make, options: dict[str, Any], draws: bool) -> Tensor:
+    """What a factory such as `torch.zeros` gives."""
+    found = guess(shape) if _is_ordinary(options) and (not draws or stream.is_keyed()) else None
+    if found is None:
+        return make(shape)
+    sure = draws or context.rows_dim is not ...
+    return _undecided(shape, Fill(make, *found, stream.next_key() if draws else None, sure))
+
+
+def beside(x: Any, shape: Sequence[int], make: Callable[..., Tensor], options: Any = None) -> Tensor:
+    """What a method such as `x.new_zeros` gives. `make` takes a plain tensor like `x`, and a shape."""
+    plain, layout = plain_of(x).detach().new_empty(0), x._layout
+    if not _is_ordinary(options or {}) or not math.prod(shape) or compiler.is_tracing():
+        return make(plain, shape)
+    if layout.owners.kind is Kind.ITEM:
+        found = layout.axis, Placement(0, Owners.item(shape[0], int(layout.owners.holders[0])))
+    elif shape[layout.dim : layout.dim + 1] == (layout.owners.size,):
+        found = layout.axis, layout.placement
+    elif shape[0] == layout.owners.size:
+        found = layout.axis, Placement(0, layout.owners)
+    elif (found := guess(shape)) is None:  # type: ignore[assignment]
+        return make(plain, shape)
+    return _undecided(shape, Fill(lambda shape: make(plain, shape), *found, None, found[1].dim == layout.dim))

@@ -1,0 +1,266 @@
+"""The attributes and methods of a sharded tensor. Importing this gives them to the class."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from onemesh._torch import compiler, functions
+from onemesh.tensor import aliases, dispatch, fallback, gradients, leaves, rules
+from onemesh.tensor.context import context
+from onemesh.tensor.counts import Count
+from onemesh.tensor.redistribute import conform, settle, whole
+from onemesh.tensor.sharded import Sharded, become, dress, is_sharded, peel, wrap
+
+Tensor = torch.Tensor
+
+# These say the same of the shard as of the whole, and need no memory.
+_OF_THE_SHARD = """
+    dtype device layout is_cuda is_cpu is_meta is_sparse is_quantized is_nested is_mkldnn itemsize is_leaf
+    output_nr _version is_floating_point is_complex is_signed is_conj is_neg element_size get_device is_inference
+    is_pinned is_shared _is_view record_stream
+""".split()  # noqa: SIM905
+
+
+def _made(x: Any) -> Any:
+    """`x`, with memory."""
+    if x._layout.axis is None and x._layout.fill is not None:
+        x._layout.fill.make(x, None)
+    return x
+
+
+class _Members:
+    """The class's own members. The others go through `dispatch`."""
+
+    _local: Any
+    _layout: Any
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return dispatch.call(func, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return dispatch.from_cpp(op, args, kwargs or {})
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return [], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Any, meta: Any, size: Any, stride: Any) -> Any:
+        raise NotImplementedError
+
+    @property
+    def shape(self) -> Any:
+        return self._layout.shape
+
+    def size(self, dim: int | None = None) -> Any:
+        shape = self._layout.shape
+        return shape if dim is None else shape[dim] if shape else self._local.size(dim)
+
+    @property
+    def ndim(self) -> int:
+        return len(self._layout.shape)
+
+    def dim(self) -> int:
+        return len(self._layout.shape)
+
+    ndimension = dim
+
+    def numel(self) -> Any:
+        return math.prod(self._layout.shape)
+
+    nelement = numel
+
+    @property
+    def nbytes(self) -> Any:
+        return self.numel() * self._local.element_size()
+
+    def __len__(self) -> int:
+        if not self._layout.shape:
+            raise TypeError("len() of a 0-d tensor")
+        length: int = self._layout.shape[0]
+        if type(length) is Count and context.part is not None:
+            context.part.note(int(length), multiples=True)
+        return length
+
+    def __iter__(self: Any) -> Iterator[Tensor]:
+        if not self._layout.shape:
+            raise TypeError("iteration over a 0-d tensor")
+        return iter(self.unbind(0))
+
+    def stride(self: Any, dim: int | None = None) -> Any:
+        if self._layout.axis is None and self._layout.fill is None:
+            strides = self._local.stride()
+        else:
+            strides = aliases.strides_of(self) if self._layout.axis else torch.empty(self.shape, device="meta").stride()
+        return strides if dim is None else strides[dim]
+
+    def storage_offset(self) -> int:
+        return 0 if self._layout.axis else int(self._local.storage_offset())
+
+    def is_contiguous(self, *args: Any, **kwargs: Any) -> bool:
+        return bool(self._local.is_contiguous(*args, **kwargs))
+
+    @property
+    def _base(self) -> None:
+        return None
+
+    @property
+    def T(self: Any) -> Any:
+        return self.permute(list(range(self.ndim))[::-1])
+
+    @property
+    def mT(self: Any) -> Any:
+        return self.transpose(-2, -1)
+
+    @property
+    def H(self: Any) -> Any:
+        return self.T.conj()
+
+    @property
+    def mH(self: Any) -> Any:
+        return self.mT.conj()
+
+    @property
+    def real(self: Any) -> Any:
+        return torch.real(self)
+
+    @property
+    def imag(self: Any) -> Any:
+        return torch.imag(self)
+
+    @property
+    def data(self) -> Any:
+        x = _made(self)
+        return wrap(x._local.data, x._layout) if x._layout.axis else x.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        plain, layouts = peel(x := _made(self))
+        if values.shape == x.shape and layouts[0].axis is not None:
+            plain.data = conform(values.detach(), layouts)
+            become(x, dress(plain, layouts))
+        else:
+            become(x, values.detach().requires_grad_(plain.requires_grad))
+
+    @property
+    def requires_grad(self) -> bool:
+        return bool(self._local.requires_grad)
+
+    @requires_grad.setter
+    def requires_grad(self: Any, trains: bool) -> None:
+        self.requires_grad_(trains)
+
+    def requires_grad_(self: Any, requires_grad: bool = True) -> Any:
+        if self._layout.axis is None and self._layout.fill is not None:
+            self._layout.fill.decide(self, "", False, True, [])
+        peel(self)[0].requires_grad_(requires_grad)
+        if requires_grad and self.is_leaf:
+            leaves.add(self)
+        return self
+
+    @property
+    def grad(self) -> Any:
+        plain, layouts = peel(self)  # type: ignore[arg-type]
+        return None if plain.grad is None else dress(plain.grad, [one for one in layouts if one.axis])
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        plain, layouts = peel(self)  # type: ignore[arg-type]
+        plain.grad = None if gradient is None else conform(gradient, layouts)
+
+    _grad = grad
+
+    @property
+    def grad_fn(self) -> Any:
+        return self._local.grad_fn
+
+    @property
+    def retains_grad(self) -> bool:
+        return bool(self._local.retains_grad)
+
+    def register_hook(self: Any, hook: Callable[[Tensor], Any]) -> Any:
+        return gradients.register_hook(_made(self), hook)
+
+    def register_post_accumulate_grad_hook(self: Any, hook: Callable[[Tensor], Any]) -> Any:
+        plain, layouts = peel(self)
+        return plain.register_post_accumulate_grad_hook(lambda leaf: hook(dress(leaf, layouts)))
+
+    def retain_grad(self: Any) -> None:
+        gradients.retain_grad(self)
+
+    def data_ptr(self: Any) -> int:
+        return aliases.exposed(self).data_ptr()
+
+    def untyped_storage(self: Any) -> Any:
+        return aliases.exposed(self).untyped_storage()
+
+    def __dlpack__(self: Any, **options: Any) -> Any:
+        return aliases.exposed(self).__dlpack__(**options)
+
+    @property
+    def __cuda_array_interface__(self: Any) -> Any:
+        if not self.is_cuda:
+            raise AttributeError("a CPU tensor has no __cuda_array_interface__")
+        return aliases.exposed(self).__cuda_array_interface__
+
+    def __array__(self: Any, dtype: Any = None, copy: bool | None = None) -> Any:
+        array = self.numpy()
+        return array if dtype is None else array.astype(dtype, copy=False)
+
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        with torch.no_grad():
+            plain = whole(self).detach()
+        return plain.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
+        if not is_sharded(x := settle(self)):
+            return copy.deepcopy(x, memo)
+        plain, layouts = peel(x)
+        twin = dress(copy.deepcopy(plain, memo), layouts)
+        return twin.requires_grad_() if twin.requires_grad else twin
+
+    def __repr__(self: Any, **options: Any) -> str:
+        if self._layout.axis is None:
+            return repr(settle(self))
+        axes = " and ".join(one.axis.name for one in peel(self)[1] if one.axis)
+        shape = list(map(int, self.shape))
+        return f"tensor(<sharded along {axes}>, size={shape}, dtype={self.dtype}, device='{self.device}')"
+
+    def __format__(self: Any, spec: str) -> str:
+        return format(settle(self), spec) if self._layout.axis is None else object.__format__(self, spec)
+
+
+def _of_the_shard(name: str) -> Any:
+    if callable(getattr(Tensor, name)):
+        return lambda x, *args, **kwargs: getattr(x._local, name)(*args, **kwargs)
+    return property(lambda x: getattr(x._local, name))
+
+
+def _direct(func: Callable[..., Any]) -> Callable[..., Any]:
+    """A method that goes straight to `dispatch`, which saves a third of the cost of `__torch_function__`."""
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return call(func, args, kwargs)
+
+    call, method.__name__, method.__doc__ = dispatch.call, func.__name__, func.__doc__
+    return method
+
+
+def _install() -> None:
+    for name in dir(torch._C.TensorBase):
+        func = getattr(Tensor, name, None)
+        if func is not None and functions.native_name(func) == name and rules.find(func) is not None:
+            setattr(Sharded, name, _direct(func))
+    for name in _OF_THE_SHARD:
+        setattr(Sharded, name, _of_the_shard(name))
+    for name, member in vars(_Members).items():
+        if name not in ("__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__firstlineno__", "__static_attributes__"):
+            setattr(Sharded, name, member)
+    compiler.only_inline(Sharded.add, _Members.__torch_function__, _Members.__torch_dispatch__)
+
+
+_install()

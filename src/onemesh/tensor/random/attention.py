@@ -1,0 +1,107 @@
+"""Attention dropout on a GPU's fused kernels, keyed by row.
+
+Those kernels draw inside, from a counter that starts at the generator's offset and grows with the row. So
+starting it where this rank's first row would be gives one device's masks.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from onemesh._torch import compiler
+from onemesh._torch.patches import Patches
+from onemesh.tensor.context import context
+from onemesh.tensor.random import kernels, stream
+from onemesh.tensor.sharded import Sharded
+
+Tensor = torch.Tensor
+FLASH, EFFICIENT = SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
+
+
+def counters_per_row(backend: SDPBackend, heads: int, queries: int, keys: int) -> int:
+    """How far a kernel's counter moves from one entry of dim 0 to the next."""
+    return heads * (32 if backend == FLASH else queries * keys)
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(torch.nn.functional, "scaled_dot_product_attention", compiler.except_while_tracing(attend))
+
+
+def attend(
+    original: Callable[..., Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    """Stands in for `F.scaled_dot_product_attention` on a GPU. Sharded tensors come back here as shards."""
+    run = functools.partial(original, query, key, value, attn_mask, dropout_p, is_causal, **options)
+    given = query, key, value, attn_mask
+    if not (dropout_p and query.is_cuda and kernels.is_ours()) or any(type(each) is Sharded for each in given):
+        return run()
+    backend = choose(list(map(_as_autocast_would, given)), dropout_p, is_causal, options.get("enable_gqa", False))
+    by_rows = all(list(dims) == [0] for _, _, dims in stream.running.shards) and query.ndim == 4
+    if backend and by_rows and proves_itself(backend, query.device, original):
+        each = counters_per_row(backend, *query.shape[1:3], key.shape[-2])
+        state = torch.default_generator.get_state()
+        piece = stream.piece(query.shape)
+        if isinstance(first := piece.offsets[0], int) and not each % 4:
+            with drawing_from(query.device, piece.key, first * each), sdpa_kernel(backend):
+                return run()
+        torch.default_generator.set_state(state)
+    if cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled():
+        context.warn("attention", "this attention's dropout takes the math kernel, so that it is the same on any ranks")
+    with sdpa_kernel(SDPBackend.MATH):
+        return run()
+
+
+def _as_autocast_would(tensor: Tensor | None) -> Tensor | None:
+    """A stand-in with the dtype and the layout that the kernel would get."""
+    if tensor is None or not (torch.is_autocast_enabled("cuda") and tensor.is_floating_point()):
+        return tensor
+    return tensor if tensor.dtype == torch.float64 else tensor.to(torch.get_autocast_dtype("cuda"))
+
+
+def choose(tensors: list[Any], rate: float, causal: bool, grouped: bool) -> SDPBackend | None:
+    """The fused kernel that takes these arguments, and that the script has not turned off."""
+    if any(type(each) is not Tensor or each.is_nested for each in tensors[:3]):
+        return None
+    arguments = cuda.SDPAParams(*tensors, rate, causal, grouped)  # type: ignore[call-arg]
+    if cuda.can_use_flash_attention(arguments):
+        return FLASH
+    return EFFICIENT if cuda.can_use_efficient_attention(arguments) else None
+
+
+@contextlib.contextmanager
+def drawing_from(device: torch.device, seed: int, offset: int) -> Iterator[None]:
+    generator = torch.cuda.default_generators[device.index]
+    state = generator.get_state()
+    generator.manual_seed(seed).set_offset(offset)
+    try:
+        yield
+    finally:
+        generator.set_state(state)
+
+
+@functools.cache
+def proves_itself(backend: SDPBackend, device: torch.device, attend: Callable[..., Tensor]) -> bool:
+    """Whether three rows together get the masks that one and two get apart, and each row has its own."""
+    shape, found = (3, 2, 160, 64), []
+    x = torch.linspace(0, 999, 160 * 64, device=device).sin().view(160, 64).expand(shape).half().contiguous()
+    try:
+        for start, stop in (0, 3), (0, 1), (1, 3):
+            offset = (5 + start) * counters_per_row(backend, 2, 160, 160)
+            with drawing_from(device, 1, offset), sdpa_kernel(backend), torch.autocast("cuda", enabled=False):
+                found.append(attend(*[x[start:stop]] * 3, dropout_p=0.5))
+    except RuntimeError:
+        return False
+    together, apart = found[0], torch.cat(found[1:])
+    return torch.allclose(together, apart, atol=2e-3) and not torch.allclose(apart[0], apart[1], atol=2e-2)

@@ -1,0 +1,147 @@
+"""Bring a tensor into another placement: gather it, take a shard of it, deal it out anew, or sum it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from onemesh.tensor import collectives
+from onemesh.tensor.axis import Axis
+from onemesh.tensor.collectives import AllGather, AllReduce, AllToAll, take
+from onemesh.tensor.context import context
+from onemesh.tensor.owners import Held, Kind, Placement
+from onemesh.tensor.sharded import Sharded, Whole, from_local, is_sharded, layout_of, peel, tensors_in, wrap
+
+Tensor = torch.Tensor
+
+
+def settle(x: Any) -> Tensor:
+    """`x`, ready for use: plain if all ranks hold it whole, and along the mesh if its microbatch is over."""
+    if type(x) is not Sharded:
+        return x  # type: ignore[no-any-return]
+    if (axis := x._layout.axis) is None:
+        if x._layout.fill is not None:
+            x._layout.fill.make(x, None)
+        elif x._layout.mirror is not None:
+            x._layout.mirror.refresh()
+        return x._local
+    if context.exposed:
+        for exposure in getattr(peel(x)[0].untyped_storage(), "exposures", ()):
+            exposure.collect(x)
+    if axis.base is not axis and (context.part is None or context.part.axis is not axis):
+        if axis.size == 1:
+            x._layout = Whole(list(map(int, x._layout.shape)))
+            return x._local
+        x._layout = layout_of(axis.base, x.shape, Placement(x._layout.dim, axis.on_base(x._layout.owners)))
+    return x
+
+
+def whole(x: Tensor) -> Tensor:
+    """All of `x`, as a plain tensor on every rank."""
+    y: Any = settle(x)
+    if type(y) is not Sharded:
+        return y  # type: ignore[no-any-return]
+    return AllGather(y._layout.axis, y._layout.placement)(whole(y._local))
+
+
+def local_as(x: Any, axis: Axis, placement: Placement | None) -> Tensor:
+    """What this rank holds of `x` in that placement along `axis`; with None, all of it."""
+    x = settle(x)
+    if is_sharded(x) and x._layout.axis is not axis and x._layout.axis.base is axis.base:
+        x = whole(x)  # one of the two belongs to a microbatch
+    if not is_sharded(x, axis):
+        return x if placement is None else take(x, placement.dim, axis.held(placement.owners))  # type: ignore[no-any-return]
+    source: Placement = x._layout.placement
+    if placement is not None and source.owners.key == placement.owners.key and source.dim == placement.dim:
+        return x._local  # type: ignore[no-any-return]
+    if placement is not None and _stays(source, placement):
+        shape = layout_of(axis, x.shape, placement).local_shape
+        return x._local if x._layout.held.mine else x._local.view(shape)  # type: ignore[no-any-return]
+    if axis.base is not axis:
+        context.part.require_apart(source.owners)
+    if placement is None:
+        return whole(x)
+    if source.dim == placement.dim and axis.on_base(source.owners).key == axis.on_base(placement.owners).key:
+        return x._local  # type: ignore[no-any-return]
+    return AllToAll(axis, source, placement)(whole(x._local))
+
+
+def _stays(source: Placement, target: Placement) -> bool:
+    """Whether one owner holds all of both. A row's own tensor and a batch of one row are still two things."""
+    if (source.owners.kind is Kind.ITEM) != (target.owners.kind is Kind.ITEM) and context.part is not None:
+        return False
+    return len(target.owners.holders) == 1 and source.owners.holders.tolist() == target.owners.holders.tolist()
+
+
+def shard(x: Tensor, axis: Axis, placement: Placement) -> Tensor:
+    """`x` in that placement. A shard of a whole tensor is a copy, so that the whole can be freed."""
+    x = settle(x)
+    if is_sharded(x) and x._layout.axis.depth < axis.depth:  # type: ignore[attr-defined]
+        return wrap(shard(x._local, axis, placement), x._layout)  # type: ignore[attr-defined]
+    local = local_as(x, axis, placement)
+    return from_local(local if is_sharded(x, axis) else local.clone(), axis, placement)
+
+
+def conform(x: Tensor, layouts: Sequence[Any]) -> Tensor:
+    """The plain tensor that this rank holds of `x`, if that is sharded as `layouts` say."""
+    for layout in layouts:
+        if layout.axis is not None:
+            x = settle(x)
+            if is_sharded(x) and x._layout.axis.depth < layout.axis.depth:  # type: ignore[attr-defined]
+                x = whole(x)
+            if is_sharded(x) and x._layout.axis.base is layout.axis.base and x._layout.axis is not layout.axis:  # type: ignore[attr-defined]
+                layout = layout_of(layout.axis.base, layout.shape, _on_base(layout))
+            x = local_as(x, layout.axis, layout.placement)
+    return whole(x)
+
+
+def _on_base(layout: Any) -> Placement:
+    return Placement(layout.dim, layout.axis.on_base(layout.owners))
+
+
+def total(term: Tensor, axis: Axis) -> Tensor:
+    """The sum of each rank's `term`."""
+    result = AllReduce(axis)(whole(term))
+    return result if axis.base is axis else context.part.summed(result)  # type: ignore[no-any-return]
+
+
+def anywhere(flag: Tensor, axis: Axis) -> bool:
+    """Whether some rank's `flag` is true. The host waits for it."""
+    return collectives.meet(axis, bool(whole(flag)), any)
+
+
+def note_idle(held: Held, result: Any) -> None:
+    """Where some rank holds nothing, its graph may differ from the others'."""
+    if not held.everyone and torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(result)):
+        context.irregular = True
+
+
+def zeros_after(inputs: Iterable[Tensor], like: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    """What a rank that holds nothing gives in place of results `like` these.
+
+    They lead back to the `inputs`, so that its backward meets the same calls as that of the others.
+    """
+    plain = [peel(x)[0] for x in inputs]
+    device = next(x.device for x in (*like, *plain) if not x.is_meta)
+    kinds = [(tuple(shape), x.dtype, device, x.requires_grad) for x, shape in zip(like, shapes, strict=True)]
+    if not (torch.is_grad_enabled() and any(x.requires_grad for x in like)):
+        return [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, _, _ in kinds]
+    return list(_Nothing.apply(kinds, *(x for x in plain if x.requires_grad))[1:])
+
+
+class _Nothing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kinds: Any, *inputs: Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.kinds = [(x.shape, x.dtype, x.device, True) for x in inputs]
+        results = [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device, _ in kinds]
+        ctx.mark_non_differentiable(*(x for x, kind in zip(results, kinds, strict=True) if not kind[3]))
+        ctx.save_for_backward(link := torch.zeros((), device="cpu"))
+        return link, *results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        (link,) = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return None, *_Nothing.apply(ctx.kinds, link, *(x for x in gradients if x is not None))[1:]
+        return None, *(None if s.numel() else torch.zeros(s, dtype=t, device=d) for s, t, d, _ in ctx.kinds)

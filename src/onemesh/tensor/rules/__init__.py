@@ -1,0 +1,40 @@
+"""The rules: for each function that has one, how it runs on shards. `table` says what a rule is."""
+
+import functools
+from collections.abc import Callable
+
+from onemesh._torch import functions
+from onemesh.tensor.rules import (  # noqa: F401  (they enter their rules)
+    batch_norm,
+    draws,
+    indexing,
+    joins,
+    layers,
+    losses,
+    pointwise,
+    products,
+    reductions,
+    selections,
+    views,
+)
+from onemesh.tensor.rules.pointwise import is_pointwise
+from onemesh.tensor.rules.table import PYTHON, RULES, Answer, Function
+
+__all__ = ["PYTHON", "find", "is_pointwise", "trusts_operator"]
+
+
+@functools.lru_cache(4096)
+def find(func: Function) -> Callable[..., Answer] | None:
+    """The rule for a function."""
+    if func in PYTHON:
+        return PYTHON[func]
+    name = functions.native_name(func)
+    if name is None or name in RULES:
+        return RULES.get(name or "")
+    bare = name.removeprefix("aten::")
+    return pointwise.convert if bare in ("_to_copy", "detach", "alias") else pointwise.each if is_pointwise(bare) else None
+
+
+def trusts_operator(name: str) -> bool:
+    """Whether the rule of an aten operator is sure to fit. Rules are written for Python's signatures."""
+    return name in ("_to_copy", "detach", "alias") or (is_pointwise(name) and name not in RULES)

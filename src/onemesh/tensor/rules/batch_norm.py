@@ -1,0 +1,84 @@
+"""Batch normalisation, with statistics over all ranks' rows: one small call in forward, and one in backward."""
+
+from typing import Any
+
+import torch
+
+from onemesh._torch import compiler
+from onemesh.tensor import redistribute
+from onemesh.tensor.collectives import AllGather, AllReduce
+from onemesh.tensor.context import context
+from onemesh.tensor.microbatch import changed
+from onemesh.tensor.norm_math import across, along, input_gradient, merge, update_running, wide
+from onemesh.tensor.owners import Placement
+from onemesh.tensor.plans import Operand, same
+from onemesh.tensor.rules.table import Answer, Function, rule
+from onemesh.tensor.sharded import from_local
+
+Tensor = torch.Tensor
+
+
+@rule("batch_norm")
+def batch_norm(func: Function, input: Operand, /, *args: Any) -> Answer:
+    if input.ndim < 2 or input.dim == 1 or any(x and x.placement for x in args[:4]):
+        return None
+    return _train if args[4] and input.numel else same(input)
+
+
+def _train(func: Function, input: Any, /, *args: Any) -> Tensor:
+    weight, bias, running_mean, running_var, _, momentum, eps, _ = args
+    layout, axis = input._layout, input._layout.axis.base
+    if layout.axis is not axis and context.part.checks:
+        raise changed("BatchNorm takes its statistics from each one alone", more="use GroupNorm or LayerNorm; or ")
+    x, count = redistribute.whole(input._local), int(input.numel()) // input.shape[1]
+    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+        values = wide(x)
+        mean = variance = values.new_zeros(x.shape[1])
+        if x.numel() and compiler.is_tracing():
+            variance, mean = torch.var_mean(values, across(x), correction=0)
+        elif x.numel():
+            mean, variance = torch.batch_norm_update_stats(values, None, None, 0.0)
+        gather = AllGather(axis, Placement(0, axis.even(axis.size)), checked=not x.is_cuda)
+        means, variances = gather(torch.stack([mean, variance])[None]).unbind(1)
+        shares = [[rows / layout.owners.size] for rows in layout.held.counts]
+        mean, variance = merge(means, variances, torch.tensor(shares, dtype=mean.dtype).to(x.device, non_blocking=True))
+        update_running(running_mean, running_var, mean, variance, count, momentum)
+    context.collectives += 1
+    result = _Normalize.apply(x, weight, bias, mean, variance, count, eps, AllReduce(axis))
+    redistribute.note_idle(layout.held, result)
+    return from_local(result, layout.axis, layout.placement)
+
+
+class _Normalize(torch.autograd.Function):
+    """The gradients of weight and bias are partial sums, as any other parameter's are."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, *rest: Any) -> Tensor:
+        ctx.save_for_backward(x, weight, mean, variance)
+        ctx.count, ctx.eps, ctx.total = rest
+        if not x.numel():
+            return x.clone()
+        weight, bias = (None if t is None else t.to(mean.dtype) for t in (weight, bias))
+        return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, ctx.eps, torch.backends.cudnn.enabled)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        x, weight, mean, variance = ctx.saved_tensors
+        x, gradient, dims = wide(x), wide(gradient), across(x)
+        # A gradient penalty differentiates all this, statistics included, which the fused kernels cannot.
+        fused = not torch.is_grad_enabled() and x.numel() > 0
+        if torch.is_grad_enabled():
+            mean = ctx.total(x.sum(dims)) / ctx.count
+            variance = ctx.total((x - along(mean, x)).square().sum(dims)) / ctx.count
+        inverse = (variance + ctx.eps).rsqrt()
+        if fused:
+            _, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward(
+                gradient, x, inverse, None, None, mean, inverse, True, ctx.eps, [False, True, True]
+            )
+        else:
+            of_weight, of_bias = (gradient * (x - along(mean, x))).sum(dims) * inverse, gradient.sum(dims)
+        of_x, needs = None, ctx.needs_input_grad
+        if needs[0]:
+            averages = ctx.total(torch.stack([of_weight, of_bias])) / ctx.count
+            of_x = input_gradient(gradient, x, mean, inverse, weight, averages, fused=fused)
+        return of_x, of_weight if needs[1] else None, of_bias if needs[2] else None, *[None] * 5

@@ -1,0 +1,144 @@
+"""The tensor that shows one device's shape and values, while each rank holds a shard of it.
+
+To C++ it is a wrapper with the whole shape and no memory, so nothing can take the shard for the whole. The
+shard is an ordinary tensor, and autograd's graph runs through the shards alone. `methods` gives the class its
+behaviour.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from onemesh._torch import wrappers
+from onemesh.tensor.axis import Axis
+from onemesh.tensor.counts import Count
+from onemesh.tensor.owners import Held, Kind, Owners, Placement
+
+Tensor = torch.Tensor
+
+
+class Layout:
+    """A tensor of `shape` whose dim `dim` is sharded along `axis`. Equal ones are mostly one object."""
+
+    __slots__ = ("axis", "dim", "held", "owners", "placement", "shape")
+
+    def __init__(self, axis: Axis, shape: Sequence[int], dim: int, owners: Owners) -> None:
+        sizes = [int(size) for size in shape]
+        sizes[dim] = owners.size if axis.base is axis or owners.kind is Kind.ITEM else Count(owners.size)
+        self.axis, self.shape, self.dim, self.owners = axis, torch.Size(sizes), dim, owners
+        self.placement = Placement(dim, owners)
+        self.held: Held = axis.held(owners)
+
+    @property
+    def local_shape(self) -> list[int]:
+        return [self.held.count if dim == self.dim else size for dim, size in enumerate(self.shape)]
+
+
+class Whole:
+    """In place of a `Layout`, for a tensor that every rank holds whole, but that must be watched.
+
+    Attributes:
+        mirror: If it is a view of a gathered copy, the `aliases.Mirror` that keeps the copy true.
+        tally: If it comes of a sum over the rows of a microbatch, the `tallies.Tally` that says how.
+        fill: If it is new and has no memory yet, the `fills.Fill` that makes it.
+    """
+
+    __slots__ = ("fill", "mirror", "shape", "tally")
+    axis = None
+
+    def __init__(self, shape: Sequence[int], mirror: Any = None, tally: Any = None, fill: Any = None) -> None:
+        self.shape, self.mirror, self.tally, self.fill = torch.Size(shape), mirror, tally, fill
+
+
+class Sharded(Tensor):
+    """A tensor of which this rank holds `_local`. That is a `Sharded` too if a deeper axis shards it."""
+
+    __slots__ = ("_layout", "_local")
+    _local: Tensor
+    _layout: Any
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise NotImplementedError  # `methods` replaces it, but torch looks for one when the class is made
+
+
+_new, _STRIDED = wrappers.make, torch.strided
+
+
+def wrap(local: Tensor, layout: Layout | Whole) -> Tensor:
+    """The tensor of which this rank holds `local`."""
+    x = _new(Sharded, layout.shape, None, None, None, local.dtype, _STRIDED, local.device)
+    x._local = local
+    x._layout = layout
+    return x  # type: ignore[no-any-return]
+
+
+_layout = functools.lru_cache(8192)(Layout)
+
+
+def layout_of(axis: Axis, shape: Sequence[int], placement: Placement) -> Layout:
+    """`shape` may be the whole's or the shard's."""
+    dim = placement.dim % len(shape)
+    return _layout(axis, (*shape[:dim], 0, *shape[dim + 1 :]), dim, placement.owners)
+
+
+def from_local(local: Tensor, axis: Axis, placement: Placement) -> Tensor:
+    """The tensor of which this rank holds `local`, as `placement` says."""
+    return wrap(local, layout_of(axis, local.shape, placement))
+
+
+def is_sharded(x: Any, axis: Axis | None = None) -> bool:
+    """Whether `x` is sharded, and if an `axis` is given, whether that is its outermost."""
+    return type(x) is Sharded and x._layout.axis is not None and axis in (None, x._layout.axis)
+
+
+def peel(x: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
+    """The plain tensor inside `x`, and the layouts around it, outermost first."""
+    layouts = []
+    while type(x) is Sharded:
+        layouts.append(x._layout)
+        x = x._local
+    return x, tuple(layouts)
+
+
+def dress(plain: Tensor, layouts: Sequence[Any]) -> Tensor:
+    """The reverse of `peel`."""
+    for layout in reversed(layouts):
+        plain = wrap(plain, layout)
+    return plain
+
+
+def axes_of(layouts: Sequence[Any]) -> list[Axis]:
+    """The axes of the mesh that some layouts shard along."""
+    return [layout.axis.base for layout in layouts if layout.axis is not None]
+
+
+def become(x: Tensor, other: Tensor) -> Tensor:
+    """Make the sharded tensor `x` stand for `other`, which may have another shape."""
+    new: Any = wrap(other._local, other._layout) if type(other) is Sharded else wrap(other, Whole(other.shape))
+    x._local, x._layout = new._local, new._layout  # type: ignore[attr-defined]
+    wrappers.swap(x, new)
+    return x
+
+
+def tensors_in(values: Any) -> Iterator[Tensor]:
+    """The tensors among a call's arguments or results, also in lists."""
+    if isinstance(values, Tensor):
+        yield values
+    elif isinstance(values, list | tuple | dict):
+        for value in values.values() if isinstance(values, dict) else values:
+            yield from tensors_in(value)
+
+
+def map_tensors(function: Callable[[Any], Any], values: Any) -> Any:
+    """`values` with each of `tensors_in(values)` replaced."""
+    if isinstance(values, Tensor):
+        return function(values)
+    if type(values) is dict:
+        return {name: map_tensors(function, value) for name, value in values.items()}
+    if isinstance(values, list | tuple) and type(values) is not torch.Size:
+        members = [map_tensors(function, value) for value in values]
+        return type(values)(*members) if hasattr(values, "_fields") else type(values)(members)
+    return values
