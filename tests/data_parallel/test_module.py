@@ -169,11 +169,9 @@ def test_per_row_items_stay_whole(virtual_gpus, rows):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_list_of_tensors_is_joined_by_row_or_warned_of(virtual_gpus):
+def test_a_list_of_tensors_is_joined_where_uneven_shares_tell(virtual_gpus):
     model = parallel(lambda _, x: [row.expand(3) for row in x])
     assert [row.tolist() for row in model(torch.arange(5))] == [[i] * 3 for i in range(5)]
-    with pytest.warns(om.ExactnessWarning, match="end to end"):
-        assert [row.tolist() for row in model(torch.arange(4))] == [[i] * 3 for i in range(4)]
     assert parallel(lambda _, x: ["cat", "dog"])(torch.ones(6)) == ["cat", "dog"]
 
 
@@ -186,11 +184,27 @@ def test_a_list_of_tensors_is_joined_by_row_or_warned_of(virtual_gpus):
         (None, (1, 2, 3, 4)),
         (None, [tuple("abcd")] * 4),
         (None, [torch.ones(8)] * 4),
+        (None, [torch.ones(4, 4)] * 4),
     ],
 )
-def test_a_sequence_that_may_or_may_not_hold_rows_is_warned_of(virtual_gpus, result, extra):
-    with pytest.warns(om.ExactnessWarning, match="om.PerRow"):
+def test_a_sequence_that_may_or_may_not_hold_rows_is_refused(virtual_gpus, result, extra):
+    with pytest.raises(om.InvalidArgumentError, match=r"whether (output|args\[1\]) holds an item"):
         parallel(lambda *_: result)(torch.ones(4), extra)
+
+
+def test_a_dict_a_named_tuple_and_a_size_are_fixed_members(virtual_gpus):
+    x = torch.arange(2.0)
+    out = parallel(lambda _, pair, size: {"sum": pair.left + pair.right, "size": size})(
+        Pair(x, x), torch.Size([3, 4])
+    )
+    assert (out["sum"].tolist(), out["size"]) == ([0, 2], (3, 4))
+
+
+def test_a_list_that_was_seen_to_be_fixed_stays_so_in_a_short_last_batch(virtual_gpus):
+    model = parallel(lambda _, pair, size: [pair[0] * size[0], pair[1] * size[1]])
+    for rows in (6, 4, 2):
+        x = torch.arange(rows)
+        assert [each.tolist() for each in model([x, x], [2, 3])] == [(2 * x).tolist(), (3 * x).tolist()]
 
 
 def test_replicas_list_their_own_parameters(virtual_gpus):

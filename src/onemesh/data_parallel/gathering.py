@@ -7,7 +7,7 @@ import torch
 
 from onemesh._util.nest import map_leaves, map_tensors, rebuild
 from onemesh.data_parallel.padding import as_tensor, pad_to_largest, same_members
-from onemesh.data_parallel.rows import hold_rows
+from onemesh.data_parallel.rows import Sequences
 from onemesh.errors import ShapeMismatchError
 
 
@@ -45,16 +45,17 @@ def gather(
     device: torch.device,
     dim: int,
     pad_value: float,
+    sequences: Sequences,
     path: str = "output",
 ) -> Any:
     """Join `outputs`, from replicas that got `rows` rows each."""
-    if hold_rows(outputs, rows, dim, path):
+    if sequences.hold_rows(outputs, rows, dim, path):
         items = type(outputs[0])(item for output in outputs for item in output)
         return map_tensors(lambda tensor: tensor.to(device), items)
     members = same_members(outputs, path, "replicas' outputs")
     if members is not None:
         joined = {
-            key: gather(column, rows, device, dim, pad_value, f"{path}[{key!r}]")
+            key: gather(column, rows, device, dim, pad_value, sequences, f"{path}[{key!r}]")
             for key, column in members.items()
         }
         return rebuild(outputs[0], joined)

@@ -1,6 +1,7 @@
 """`DataParallel`: one module on several GPUs, from one process."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from onemesh._torch.autograd import ready_engine
 from onemesh._util import nest
 from onemesh.data_parallel.gathering import gather
 from onemesh.data_parallel.replicating import replicate
+from onemesh.data_parallel.rows import Sequences
 from onemesh.data_parallel.scattering import count_rows, scatter, shares
 from onemesh.errors import DeviceMismatchError, InvalidArgumentError, UnavailableError
 
@@ -74,14 +76,21 @@ class DataParallel(nn.Module, Generic[M]):
         if not self.device_ids:
             output = self.module(*args, **kwargs)
             device = next((tensor.device for tensor in nest.tensors((output, args))), torch.device("cpu"))
-            return gather([output], [rows], device, self.dim, self.pad_value)
+            return gather([output], [rows], device, self.dim, self.pad_value, self._sequences)
         sizes = shares(rows, len(self.device_ids))
         devices = [torch.device("cuda", index) for index in self.device_ids[: len(sizes)]]
         self._check_home(devices[0])
-        calls = scatter((args, kwargs), sizes, devices, self.dim)
+        calls = scatter((args, kwargs), sizes, devices, self.dim, self._sequences)
         replicas = replicate(self.module, devices) if len(devices) > 1 else [self.module]
         outputs = _call_each(replicas, calls, devices)
-        return gather(outputs, sizes, self.output_device or devices[0], self.dim, self.pad_value)
+        return gather(
+            outputs, sizes, self.output_device or devices[0], self.dim, self.pad_value, self._sequences
+        )
+
+    @functools.cached_property
+    def _sequences(self) -> Sequences:
+        """Made at first use, so that a module from a stored pickle has it too."""
+        return Sequences()
 
     def _check_home(self, home: torch.device) -> None:
         for name, tensor in itertools.chain(self.module.named_parameters(), self.module.named_buffers()):

@@ -1,4 +1,8 @@
-"""Tell a sequence with one item for each row from one with fixed members, such as one for each layer."""
+"""Tell a sequence with one item for each row from one with fixed members, such as one for each layer.
+
+A length that equals the number of rows may do so by chance. Where neither the type, the shares nor an earlier
+call tells, the call is refused.
+"""
 
 from typing import Any
 
@@ -6,11 +10,10 @@ import numpy as np
 import torch
 
 from onemesh._util import nest
-from onemesh._util.callsite import warn_here
 from onemesh._util.nest import PerRow
-from onemesh.errors import ExactnessWarning
+from onemesh.errors import InvalidArgumentError
 
-__all__ = ["PerRow", "batch_dim", "hold_rows", "is_column"]  # stored pickles look for PerRow here
+__all__ = ["PerRow", "Sequences", "batch_dim"]  # stored pickles look for PerRow here
 
 
 def batch_dim(leaf: Any, dim: int) -> int | None:
@@ -33,53 +36,62 @@ def _is_plain(node: Any) -> bool:
     return isinstance(node, list) or type(node) is tuple  # a named tuple's members are fixed
 
 
-def _warn(what: str, guess: str) -> None:
-    warn_here(
-        f"{what} has as many items as there are rows, perhaps by chance; om.DataParallel {guess}. "
-        "Use om.PerRow for one item for each row, and a dict for fixed members",
-        ExactnessWarning,
+def _unclear(path: str, node: Any) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"om.DataParallel cannot tell whether {path} holds an item for each row: it is a "
+        f"{type(node).__name__} of {len(node)}, and there are {len(node)} rows, perhaps by chance",
+        hint="put an item for each row in `om.PerRow(items)`, and fixed members in a dict, a named tuple or "
+        "a `torch.Size`",
     )
 
 
-def is_column(node: Any, sizes: list[int], dim: int) -> bool:
-    """Whether an argument holds an item for each row, such as a file name. Warns where that is in doubt."""
-    rows = sum(sizes)
-    if isinstance(node, PerRow):
-        return True
-    if not _is_plain(node) or len(node) != rows or len(sizes) == 1:
-        return False
-    what = f"a {type(node).__name__} among the arguments"
-    if arrays := _arrays(node):
-        if not all(_has_rows(array, rows, dim) for array in arrays):
-            _warn(what, "cut the tensors in it, and not the sequence")
-        return False
-    if isinstance(node, tuple) and all(isinstance(item, int | float) for item in node):  # such as a size
-        _warn(what, "gave all of it to each replica")
-        return False
-    if all(_is_plain(item) and len(item) == rows for item in node):  # a loader puts the rows innermost
-        _warn(what, "cut the outer sequence, though the inner ones fit too")
-    return True
+class Sequences:
+    """Judges the lists and tuples that one module takes and returns."""
 
+    def __init__(self) -> None:
+        # The path and length of each that had another length than the rows. A short last batch may match it.
+        self._fixed: set[tuple[str, int]] = set()
 
-def hold_rows(outputs: list[Any], rows: list[int], dim: int, path: str) -> bool:
-    """Whether the replicas' sequences are to be put end to end. Warns where that is in doubt."""
-    if all(isinstance(output, PerRow) for output in outputs):
+    def is_column(self, node: Any, sizes: list[int], dim: int, path: str) -> bool:
+        """Whether an argument holds an item for each row, such as a file name."""
+        rows = sum(sizes)
+        if isinstance(node, PerRow):
+            return True
+        if not _is_plain(node):
+            return False
+        if len(node) != rows:
+            self._fixed.add((path, len(node)))
+        if (path, len(node)) in self._fixed or len(sizes) == 1:
+            return False
+        if arrays := _arrays(node):
+            if isinstance(node, tuple) and all(_has_rows(array, rows, dim) for array in arrays):
+                return False  # such as an LSTM's state
+            raise _unclear(path, node)
+        may_be_size = isinstance(node, tuple) and all(isinstance(item, int | float) for item in node)
+        if may_be_size or all(
+            _is_plain(item) and len(item) == rows for item in node
+        ):  # a loader's is innermost
+            raise _unclear(path, node)
         return True
-    if not all(map(_is_plain, outputs)):
-        return False
-    fits = [len(output) for output in outputs] == rows
-    if fits and len(set(rows)) > 1:  # fixed members would be as many in each replica
-        return True
-    lists = all(isinstance(output, list) for output in outputs)
-    if all(isinstance(item, str | bytes) for output in outputs for item in output):
-        if any(output != outputs[0] for output in outputs):
+
+    def hold_rows(self, outputs: list[Any], rows: list[int], dim: int, path: str) -> bool:
+        """Whether the replicas' sequences are to be put end to end."""
+        if all(isinstance(output, PerRow) for output in outputs):
+            return True
+        if not all(map(_is_plain, outputs)):
+            return False
+        lengths = [len(output) for output in outputs]
+        fits, lists = lengths == rows, all(isinstance(output, list) for output in outputs)
+        if fits and len(set(rows)) > 1:  # fixed members would be as many in each replica
+            return True
+        texts = all(isinstance(item, str | bytes) for output in outputs for item in output)
+        if texts and any(output != outputs[0] for output in outputs):
             return fits or lists
-    elif not lists:
-        return False
-    if not fits:
-        return False
-    arrays = _arrays(outputs)
-    joined = not (arrays and all(_has_rows(array, rows[0], dim) for array in arrays))
-    if len(outputs) > 1:
-        _warn(path, "put the replicas' items end to end" if joined else "gathered it member by member")
-    return joined
+        if not fits and len(set(lengths)) == 1:
+            self._fixed.add((path, lengths[0]))
+        if not fits or not (lists or texts) or (path, lengths[0]) in self._fixed:
+            return False
+        if len(outputs) > 1:
+            raise _unclear(path, outputs[0])
+        arrays = _arrays(outputs)  # of one replica, both ways give the same values
+        return not (arrays and all(_has_rows(array, rows[0], dim) for array in arrays))

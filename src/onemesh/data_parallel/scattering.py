@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from onemesh._util import nest
-from onemesh.data_parallel.rows import PerRow, batch_dim, is_column
+from onemesh.data_parallel.rows import PerRow, Sequences, batch_dim
 from onemesh.errors import ShapeMismatchError
 from onemesh.step.data.shares import share
 
@@ -28,13 +28,18 @@ def shares(rows: int, devices: int) -> list[int]:
     return [len(share(rows, index, replicas)) for index in range(replicas)]
 
 
-def scatter(arguments: Any, sizes: list[int], devices: list[torch.device], dim: int) -> list[Any]:
+def scatter(
+    arguments: Any, sizes: list[int], devices: list[torch.device], dim: int, sequences: Sequences
+) -> list[Any]:
     """For each device, `arguments` with its rows."""
 
-    def whole(node: Any) -> bool:  # the call's own tuples are no columns, whatever their length
-        return node is not arguments and node is not arguments[0] and is_column(node, sizes, dim)
+    def leaves(node: Any, path: str, is_call: bool = False) -> list[tuple[str, Any]]:
+        members = nest.children(node)
+        if members is None or (not is_call and sequences.is_column(node, sizes, dim, path)):
+            return [(path, node)]
+        return [pair for name, member in members.items() for pair in leaves(member, f"{path}[{name!r}]")]
 
-    found = nest.leaves(arguments, whole)
+    found = [*leaves(arguments[0], "args", True), *leaves(arguments[1], "kwargs")]
     columns = [_cut(leaf, path, sizes, dim) for path, leaf in found]
     cut = {id(leaf) for _, leaf in found}
     return [
@@ -51,9 +56,8 @@ def _sent(value: Any, device: torch.device) -> Any:
     return value
 
 
-def _cut(leaf: Any, path: str, sizes: list[int], dim: int) -> list[Any]:
+def _cut(leaf: Any, name: str, sizes: list[int], dim: int) -> list[Any]:
     edges = list(itertools.accumulate(sizes, initial=0))
-    name = path.replace("[0]", "args", 1) if path.startswith("[0]") else path.replace("[1]", "kwargs", 1)
     if isinstance(leaf, list) or type(leaf) is tuple:
         if len(leaf) != edges[-1]:
             raise ShapeMismatchError(
