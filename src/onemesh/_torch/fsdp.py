@@ -39,6 +39,11 @@ class Member:
         return self._inner._sharded_param_data  # type: ignore[no-any-return]
 
     @property
+    def is_cast(self) -> bool:
+        """Whether it is gathered in another dtype than the shard's."""
+        return self.whole is not None and self.whole.dtype != self.shard.dtype
+
+    @property
     def is_replaced(self) -> bool:
         """Whether the script has put another parameter on the module."""
         present = self.module._parameters.get(self.name)
@@ -74,6 +79,7 @@ class Unit:
     Args:
         busy: Whether the model is running. At other times a held unit may be freed.
         gathered: Called after each gather.
+        freeing: Called before what was gathered is freed.
         before_backward: Called whenever backward reaches an output of the unit.
     """
 
@@ -82,6 +88,7 @@ class Unit:
         module: Any,
         busy: Callable[[], bool],
         gathered: Callable[["Unit"], None],
+        freeing: Callable[["Unit"], None],
         before_backward: Callable[[], None],
     ) -> None:
         self.module, self.held = module, False
@@ -97,6 +104,11 @@ class Unit:
             method()
             gathered(self)
 
+        def to_sharded(method: Original) -> None:
+            if self.is_whole:
+                freeing(self)
+            method()
+
         def pre_backward(method: Original, *args: Any) -> None:
             before_backward()
             if not self.held:
@@ -106,6 +118,7 @@ class Unit:
         replacements: dict[str, Any] = {
             "_init_mp_dtypes": self._choose_dtypes,
             "_to_unsharded": to_unsharded,
+            "_to_sharded": to_sharded,
             "reshard": lambda method: None if self.held and busy() else method(),
             "_record_post_forward": lambda method: None if self.held else method(),
             "wait_for_unshard": _outside_inference_mode,

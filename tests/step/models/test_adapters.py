@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from ranks import distance, error_of, float64, warnings_of, whole
+from ranks import distance, error_of, float64, whole
 from safetensors.torch import load_file
 from transformer_zoo import SIZES, llama
 
@@ -114,5 +114,6 @@ def test_what_cannot_be_done_is_named(tmp_path):
         (tmp_path / "file").touch()
         assert "is a file" in error_of(lambda: run.save_adapter(lora(llama()), tmp_path / "file"))
         with torch.device("meta"):
-            model = peft.get_peft_model(llama(), peft.IA3Config())
-        assert "Add it after run.model" in warnings_of(lambda: run.model(model), UserWarning)[0]
+            models = peft.get_peft_model(llama(), peft.IA3Config()), lora(llama(), use_dora=True)
+        for model in models:
+            assert "add it after `run.model(base)`" in error_of(lambda model=model: run.model(model))

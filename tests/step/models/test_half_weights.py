@@ -4,7 +4,7 @@ import functools
 
 import torch
 import torch.nn.functional as F
-from ranks import distance, whole
+from ranks import distance, error_of, whole
 from torch import nn
 
 import onemesh as om
@@ -55,9 +55,28 @@ def _step(precision):
         return [output.detach(), *(whole(p.grad) for p in model.parameters())], sum(sent), most[0]
 
 
+def _refusals():
+    said = []
+    with om.Run(device="cpu", precision="bf16") as run:
+        for through_data in (False, True):
+
+            @torch.no_grad()
+            def write(layer, _, through_data=through_data):
+                (layer.weight.data[0] if through_data else layer.weight).zero_()
+
+            model = run.model(nn.Linear(2, 2), shard=True)
+            model.register_forward_pre_hook(write)
+            said.append(error_of(lambda model=model: model(torch.ones(2))))
+    return said
+
+
 @functools.cache
 def sharded():
-    return om.launch(lambda: {precision: _step(precision) for precision in ("fp32", "bf16")}, 2)[0]
+    return om.launch(lambda: {"fp32": _step("fp32"), "bf16": _step("bf16"), "refusals": _refusals()}, 2)[0]
+
+
+def test_a_write_to_a_rounded_weight_is_refused():
+    assert ["changes a half-precision" in said for said in sharded()["refusals"]] == [True, True]
 
 
 def test_the_numbers_are_those_of_one_rank():

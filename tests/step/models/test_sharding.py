@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import transformers
 from ranks import Cases, distance, error_of, on_ranks, weights, whole
 from torch import nn
-from transformers import GPT2LMHeadModel, LlamaForCausalLM
+from transformers import GPT2LMHeadModel
 
 import onemesh as om
 from onemesh.step.models import shard_units
@@ -33,23 +33,67 @@ def gpt2():
     return GPT2LMHeadModel(transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=1, pad_token_id=0))
 
 
+class Changing(nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.layer, self.change, self.calls = nn.Linear(5, 5), change, 0
+        self.average = nn.Parameter(torch.zeros(5, 5), requires_grad=False)
+
+    def forward(self, x):
+        self.calls += 1
+        with torch.no_grad():
+            self.change(self)
+        return self.layer(x) + x @ self.average
+
+
+CHANGES = (
+    lambda block: block.layer.weight.clamp_(-0.2, 0.2),
+    lambda block: block.layer.weight.data.mul_(0.9),
+    lambda block: block.average.lerp_(block.layer.weight, 0.5),
+    lambda block: block.calls == 3 and block.layer.bias.data[3:].zero_(),
+    lambda block: torch._foreach_add_(list(block.parameters()), 0.1),
+    lambda block: block.average[1:].data.add_(0.1),
+    lambda block: torch.tanh(block.layer.bias, out=block.layer.bias),
+)
+
+
 @cases
-def meta_models_start_from_the_same_weights(run):
-    sizes = {"hidden_size": 8, "intermediate_size": 10, "num_hidden_layers": 2, "num_attention_heads": 2}
-    with torch.device("meta"):
-        llama = LlamaForCausalLM(transformers.LlamaConfig(vocab_size=13, **sizes))
-        models = [
-            gpt2(),
-            llama,
-            nn.Transformer(4, 2, 1, 1, 6, batch_first=True),
-            nn.Sequential(nn.BatchNorm1d(3)),
-        ]
-    for model in models:
-        run.model(model, shard=True)
-    assert models[0].lm_head.weight is models[0].transformer.wte.weight
-    assert llama.model.rotary_emb.inv_freq[0] == 1
-    assert 0.01 < whole(llama.lm_head.weight).std() < 0.03
-    return weights(*models)
+def a_forward_changes_its_weights(run):
+    seen = []
+    for options in ({}, {"recompute": True}):
+        model = Changing(CHANGES[1])
+        model.layer = nn.Sequential(*map(Changing, CHANGES))
+        model.change = lambda root: root.average.add_(0.1)
+        opt = torch.optim.SGD(run.model(model, shard=True, **options).parameters(), 0.01)
+        for _, x in run.loader(torch.randn(7, 5), 4).steps(4):
+            opt.zero_grad()
+            seen.append(run.backward(model(x).square().mean()))
+            opt.step()
+        with torch.inference_mode():
+            seen.append(model(torch.ones(5)))
+        seen.append(weights(model))
+    return seen
+
+
+@cases
+def a_change_that_the_shards_cannot_keep_is_refused_and_the_cure_works(run):
+    def replace(block):
+        block.layer.weight.data = block.layer.weight.data.clamp(0)
+
+    table, stale = nn.Embedding(7, 5, max_norm=1.0), run.model(Changing(None), shard=True)
+    stale.change = lambda _, shard=stale.average: shard.add_(1)
+    refused = {
+        "differently on each rank": (nn.Sequential(table), torch.tensor([6 - run.rank])),
+        "weight.data.copy_(new)": (nn.Sequential(Changing(replace)), torch.ones(5)),
+        "the shard, and not": (stale, torch.ones(5)),
+    }
+    for text, (model, x) in refused.items() if run.world_size > 1 else ():
+        assert text in error_of(lambda model=model, x=x: run.model(model, shard=True)(x))
+    torch.manual_seed(0)
+    table = run.model(nn.Embedding(7, 5), shard=True)
+    table.weight.data.renorm_(2, 0, 1.0)
+    assert whole(table.weight).norm(dim=1).max() <= 1
+    return weights(table)
 
 
 @cases
@@ -143,17 +187,6 @@ def test_a_meta_tensor_that_nothing_sets_is_named():
         assert "gate was on the meta device" in error_of(lambda: run.model(model)(torch.ones(3)))
         model.gate.data.zero_()
         model(torch.ones(3))
-
-
-def test_an_initialisation_that_meta_loses_is_warned_of():
-    with torch.device("meta"):
-        model = Stack()
-        nn.init.zeros_(model.layers[1].weight)
-    with (
-        om.Run(device="cpu") as run,
-        pytest.warns(UserWarning, match=r"^layers\.1\.weight was given a value"),
-    ):
-        run.model(model)
 
 
 def test_blocks_are_the_members_of_the_outermost_lists():

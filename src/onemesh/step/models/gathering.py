@@ -26,6 +26,7 @@ from onemesh.step.current.step import Step
 from onemesh.step.gradients.graph import Survey
 from onemesh.step.gradients.parameters import Parameters
 from onemesh.step.models import shard_checks, split_rules, split_tensor
+from onemesh.step.models.shard_writes import Writes
 from onemesh.step.rows.following import Following
 
 ROOT = ""
@@ -60,11 +61,17 @@ class Shards:
         self._reached: list[str] = []
         self._clock, self._awaits_backward, self._any_whole = 0, False, False
         self._gathering = contextlib.ExitStack()
+        self._writes = Writes(step, following.paused)
+        self._compares = self._shards_written = False
 
     def add(self, module: nn.Module, path: str) -> fsdp.Unit:
         """Take on a module that FSDP2 has just sharded."""
         self._units[path] = unit = fsdp.Unit(
-            module, self._is_busy, self._gathered, self._require_our_backward
+            module,
+            self._is_busy,
+            self._gathered,
+            functools.partial(self._settle, path),
+            self._require_our_backward,
         )
         if path != ROOT:
             size = sum(member.shard.numel() for member in unit.members)
@@ -115,6 +122,10 @@ class Shards:
                     )
             unit.initialise()
         self._entries += 1
+        self._compares = now_and_then(self._entries)
+        for unit in self._units.values() if self._compares else ():
+            if unit.is_whole:
+                self._writes.watch(unit, True)
         if self._splits and steps.active is self._step and now_and_then(self._entries):
             with self._unfollowed():
                 shard_checks.require_same_inputs(self._step, self._kind, inputs)
@@ -125,8 +136,9 @@ class Shards:
 
     def leave(self, output: Any, failed: bool = False) -> Any:
         assert self.door is not None
-        meets = not failed and (self.door.is_model or bool(self._trail))
         try:
+            self._settle_all()
+            meets = not failed and bool(self.door.is_model or self._trail or self._writes.kept)
             output = _own_outputs(output, clones_views=False)
             if ROOT in self._held:
                 self._mark(ROOT, _HELD, output)
@@ -134,16 +146,18 @@ class Shards:
             if meets and steps.active is self._step:
                 awaits = any(self._meet(None, any(tensor.requires_grad for tensor in nest.tensors(output))))
         finally:
-            self.door = None
+            self.door, self._compares, self._shards_written = None, False, False
             self._gathering.close()
             self._show(False)
         self._awaits_backward |= awaits
         if not self._awaits_backward and (meets or self._held <= {ROOT}):
             self.put_away()
+        self._writes.raise_refusal()
         return output
 
     def put_away(self) -> None:
         """Free the whole weights that were kept for a backward, which gathers them again if it comes."""
+        self._shards_written = self.door is not None  # by a forward, perhaps of a unit that is gathered
         if self._any_whole and not self._is_busy():
             for unit in self._units.values():
                 unit.held = False
@@ -180,22 +194,32 @@ class Shards:
         """Reduce the gradients of the held units."""
         fsdp.reduce(self._units[path] for path in self._reached)
         self._held.difference_update(self._reached)
+        self._settle_all()
         self._show(False)
         self._awaits_backward = any(unit.is_whole for unit in self._units.values())
+        self._writes.raise_refusal()
+
+    def _settle(self, path: str, unit: fsdp.Unit) -> None:
+        self._writes.settle(path, unit, self._shards_written)
+
+    def _settle_all(self) -> None:
+        for path, unit in self._units.items():
+            if unit.is_whole:
+                self._settle(path, unit)
 
     def _meet(self, stage: str | None, news: Any = None) -> list[Any]:
         """Wait until all ranks are about to run `stage`, or it is held. Returns the `news` of each."""
         group = self._step.mesh.rows
         while stage is None or not self._held.issuperset(self._stages[stage]):
-            stages, trails, told = zip(
-                *group.exchange((stage, key(*self._trail), news), self._kind), strict=True
-            )
+            mine = stage, key(*self._trail), news, self._writes.kept
+            stages, trails, told, kept = zip(*group.exchange(mine, self._kind), strict=True)
             trail, self._trail = self._trail, []
             if len(set(trails)) > 1:
                 rule = "run the same blocks of a list, but they ran"
                 hint = "name as blocks only modules that every rank runs: `run.model(m, shard=[Block])`"
                 require_same_lists(group.exchange, self._kind, trail, rule, hint)
             if len(set(stages)) == 1:
+                self._writes.require_alike(list(kept))
                 return list(told)
             wanted = sorted({each for each in stages if each is not None})
             self._hold(set(self._stages[min(wanted, key=lambda each: sum(self._stages[each].values()))]))
@@ -238,9 +262,6 @@ class Shards:
             self._remember(autograd.clock() - 1, path, ("reduce", self._calls[path]))
 
     def _ends(self, path: str, unit: fsdp.Unit, module: nn.Module, args: Any, output: Any) -> Any:
-        if self.door is not None and torch.is_grad_enabled() and now_and_then(self._entries):
-            with self._unfollowed():
-                shard_checks.warn_of_lost_changes(self._step, path, unit)
         return _own_outputs(output, clones_views=True)
 
     def _after(self, path: str, unit: fsdp.Unit, module: nn.Module, args: Any, output: Any) -> None:
@@ -259,12 +280,13 @@ class Shards:
 
     def _gathered(self, unit: fsdp.Unit) -> None:
         self._any_whole = True
+        self._writes.watch(unit, self._compares)
         for member in unit.members:
             whole: Any = member.whole
             if not hasattr(whole, "shard_id"):
                 path = next(path for path, each in self._units.items() if each is unit)
                 whole.shard_id, whole.unit = id(member.shard), (id(self), path)
-                if whole.dtype != member.shard.dtype:
+                if member.is_cast:
                     whole.grad_dtype = member.shard.dtype
                 if (number := self._parameters.owner(member.shard)) is not None:
                     self._parameters.watch(whole, number)

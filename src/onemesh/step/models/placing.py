@@ -15,6 +15,7 @@ from onemesh.job.comm.agreement import require_same_lists
 from onemesh.step.current.step import Step
 from onemesh.step.gradients.parameters import Parameters
 from onemesh.step.models import forward, materialize, recompute, replicas, shard_units, tensor_plan
+from onemesh.step.models.meta_recording import Recording
 from onemesh.step.rows.following import Following
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class Models:
         self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         step.events.loss_reduced.listen(lambda _: replicas.keep_equal(step, parameters.live))
         self._sharder: Sharder | None = None
+        self._recording = Recording(step.device, undo)
         if step.mesh.tensor.size > 1:
             step.events.loss_reduced.listen(lambda _: self._warn_of_idle_axis())
 
@@ -66,15 +68,16 @@ class Models:
             self._refuse_foreign(module)
         if recomputes:
             recompute.attach(module, shard_units.find(module, True if shard is False else shard, tied=True))
-        if self._sharder is not None and any(map(self._sharder.values.owns, module.parameters())):
-            self._sharder.extend(module)
-        elif lays_out and (step.mesh.job.size > 1 or (offload and _can_offload(step))):
-            from onemesh.step.models.sharding import Sharder  # FSDP takes a second to import
+        with self._recording.placing() as tape:
+            if self._sharder is not None and any(map(self._sharder.values.owns, module.parameters())):
+                self._sharder.extend(tape, module)
+            elif lays_out and (step.mesh.job.size > 1 or (offload and _can_offload(step))):
+                from onemesh.step.models.sharding import Sharder  # FSDP takes a second to import
 
-            self._sharder = self._sharder or Sharder(step, parameters, self._following, self._undo)
-            shards = self._sharder.shard(module, blocks, plan, offload)
-        else:
-            materialize.to_device(step, module)
+                self._sharder = self._sharder or Sharder(step, parameters, self._following, self._undo)
+                shards = self._sharder.shard(tape, module, blocks, plan, offload)
+            else:
+                materialize.to_device(step, tape, module)
         if module not in self._hooked:
             self._hooked.add(module)
             for handle in forward.attach(module):

@@ -1,11 +1,9 @@
 """Notice, on the first calls and then now and then, what would make a sharded model's numbers wrong."""
 
-import functools
 from typing import Any
 
 import torch
 
-from onemesh._torch import fsdp
 from onemesh._util import nest
 from onemesh.errors import RankError
 from onemesh.step.current.step import Step
@@ -29,26 +27,3 @@ def require_same_inputs(step: Step, model: str, inputs: Any) -> None:
                 f"ranks along `tensor` must give {model} the same rows, but their inputs differ",
                 hint="take rows from `run.loader` or `run.split`, and let nothing depend on `run.rank`",
             )
-
-
-@torch.no_grad()
-def warn_of_lost_changes(step: Step, path: str, unit: fsdp.Unit) -> None:
-    """After a unit's forward: a change to the gathered weights is gone when they are freed."""
-    members, changed = [member for member in unit.members if member.whole is not None], []
-    for member in members:
-        assert member.whole is not None
-        shard = member.padded.to(member.whole.device, member.whole.dtype)
-        now = member.whole.flatten()[step.mesh.shards.rank * len(shard) :][: len(shard)]
-        changed.append(((now != shard[: len(now)]) & (now == now)).any())
-    if changed:
-        names = [f"{member.name} of a {type(member.module).__name__}" for member in members]
-        step.deferred.check(torch.stack(changed), functools.partial(_warn, step, path, names))
-
-
-def _warn(step: Step, path: str, names: list[str], changed: list[bool]) -> None:
-    if any(changed):
-        step.notices.warn(
-            "changed in forward",
-            f"the forward of {path or 'this model'} changes the {names[changed.index(True)]} in place, "
-            "which is lost under sharding. Make the change outside the forward, after the optimizer's step.",
-        )

@@ -19,9 +19,11 @@ from onemesh.step.current.step import Step
 from onemesh.step.gradients.parameters import Parameters, gradient_hooks
 from onemesh.step.models import half_weights, materialize, pieces, shard_units, split_tensor, tensor_plan
 from onemesh.step.models.gathering import ROOT, Shards, stage_of
+from onemesh.step.models.meta_tape import Tape
 from onemesh.step.models.pieces import Cut
 from onemesh.step.models.shard_ops import ShardOps
 from onemesh.step.models.shard_values import ShardValues
+from onemesh.step.models.shard_writes import DataWatcher
 from onemesh.step.rows.following import Following
 
 
@@ -39,9 +41,12 @@ class Sharder:
             undo.callback(dist.destroy_process_group)
         self._following, self._team = following, pieces.Team(step.mesh.tensor, following)
         self.values = ShardValues(step, self._team)
+        self._data = DataWatcher(undo)
         ShardOps(self.values, self._put_away).install(undo)
 
-    def shard(self, root: nn.Module, blocks: dict[str, nn.Module], given_plan: Any, offload: bool) -> Shards:
+    def shard(
+        self, tape: Tape, root: nn.Module, blocks: dict[str, nn.Module], given_plan: Any, offload: bool
+    ) -> Shards:
         """Place `root` block by block, sharding each."""
         step, ranks = self._step, self._mesh.tensor.size
         plan = tensor_plan.make(root, blocks, given_plan, ranks) if ranks > 1 else tensor_plan.Plan()
@@ -58,7 +63,7 @@ class Sharder:
             if shard_units.has_forward(module):
                 self._add(shards, module, paths[module], plan, offload, paths[module] in kept)
 
-        materialize.to_device(step, root, done, tuple(blocks.values()))
+        materialize.to_device(step, tape, root, done, tuple(blocks.values()))
         for module in _outside(root, set(blocks.values())):
             shards.open_door(module, module is root)
         for module in root.modules():
@@ -68,7 +73,7 @@ class Sharder:
                 fsdp.hide_from_transformers(module)
         return shards
 
-    def extend(self, root: nn.Module) -> None:
+    def extend(self, tape: Tape, root: nn.Module) -> None:
         """Place what is new in a model that holds sharded ones. It stays whole on every rank."""
         self._put_away()
         present = {id(parameter) for parameter in root.parameters()}
@@ -86,7 +91,7 @@ class Sharder:
                     setattr(module, name, nn.Parameter(whole, parameter.requires_grad))
         for member in replaced:
             member.disown()
-        materialize.to_device(self._step, root)
+        materialize.to_device(self._step, tape, root)
 
     def _put_away(self) -> None:
         for shards in self._parameters.shards:
@@ -148,9 +153,11 @@ class Sharder:
 
     def _as_whole(self, member: fsdp.Member, cut: Cut | None, gathered: torch.Tensor) -> torch.Tensor:
         """What FSDP2 has gathered, in the shape and dtype that the weight has on one device."""
-        if gathered.dtype != member.shard.dtype:
-            gathered = half_weights.widened(gathered, functools.partial(self._in_float32, member, gathered))
-        return split_tensor.split(gathered, cut, self._team) if cut else gathered
+        weight = gathered
+        if member.is_cast:
+            exact = functools.partial(self._in_float32, member, gathered)
+            weight = self._data.stand_in(gathered, half_weights.widened(gathered, exact))
+        return self._data.stand_in(gathered, split_tensor.split(weight, cut, self._team)) if cut else weight
 
     def _in_float32(self, member: fsdp.Member, like: torch.Tensor) -> torch.Tensor:
         mine = member.padded.to(like.device)
