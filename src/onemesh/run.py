@@ -32,8 +32,8 @@ from onemesh.step.current.batch import Batch
 from onemesh.step.current.step import Step
 from onemesh.step.data import arguments
 from onemesh.step.data.loader import Loader
-from onemesh.step.data.pairing import Pairing
 from onemesh.step.data.register import Register
+from onemesh.step.data.resuming import Resuming
 from onemesh.step.data.split import Splitter
 from onemesh.step.data.strays import Strays
 from onemesh.step.gradients import optimizers
@@ -114,7 +114,7 @@ class Run:
         self._backward = Backward(step, self._weights, undo)
         optimizers.attach(step, self._backward, undo)
         self._splitter, self._loaders = Splitter(step, self._backward), Register(step)
-        self._pairing = Pairing(step.notices)
+        self._resuming = Resuming(step, self._loaders, undo)
         Strays(step)
         foreign.watch(step, undo)
         graphs.allow_autocast_switches(undo)
@@ -242,7 +242,8 @@ class Run:
                 or a model whose result depends on the padded length.
             microbatch: Give an iterable of parts in place of each batch: at most so many of this rank's
                 samples each, collated by themselves. The loop over them is as one over `microbatches`.
-            name: Gives the loader an order and random numbers of its own.
+            name: Sets the order, so that loaders of one name and length stay paired. It also keeps the
+                random numbers from depending on other loaders.
             resume: How a stream or a lane goes on in mid-epoch: `replay` reads the earlier samples again, and
                 is exact; `state` uses its own `state_dict`, at once. With `epoch`, any loader begins that
                 epoch again, and so may have other settings than at the save.
@@ -251,7 +252,9 @@ class Run:
         plan = arguments.plan(
             dataset, batch_size, shuffle, dataloader_args, whole_batch, microbatch, name, resume
         )
-        return Loader(self._step, self._loaders, self._pairing, self._splitter.parts, plan)
+        generator = dataloader_args.get("generator") or getattr(dataset, "generator", None)
+        generator = None if plan.seed is None else generator
+        return Loader(self._step, self._loaders, self._resuming, self._splitter.parts, plan, generator)
 
     def split(self, batch: Any) -> Any:
         """This rank's share of a global batch that no loader made. It becomes the current batch.
@@ -549,21 +552,14 @@ class Run:
 
     def state_dict(self) -> dict[str, Any]:
         """The run's own state, which checkpoints include: generators, counters and the loss scale."""
-        step = self._step
-        return {
-            **step.seeding.state_dict(),
-            "loaders": self._loaders.state_dict(),
-            "generators": generators.state_dict(step.device),
-            "scaler": self._backward.scaler.state_dict(),
-        }
+        self._require_open()
+        return self._resuming.state_dict() | {"scaler": self._backward.scaler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore what `state_dict` gave."""
         self._restore(state, resumes=False)
 
-    def _restore(self, state: dict[str, Any], resumes: bool) -> None:
-        step = self._step
-        step.seeding.load_state_dict(state)
-        generators.load_state_dict(step.device, state["generators"])
+    def _restore(self, state: dict[str, Any], resumes: bool, members: Any = None) -> None:
+        self._require_open()
         self._backward.scaler.load_state_dict(state["scaler"])
-        self._loaders.loaded(state, resumes)
+        self._resuming.load_state_dict(state, resumes, members)

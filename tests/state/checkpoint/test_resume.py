@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -64,6 +65,31 @@ def test_a_script_that_is_run_again_repeats_and_skips_nothing(tmp_path, stop):
     after, result = on_ranks(2, _script(tmp_path / "stopped"))[0]
     assert before + after == all_seen
     same(result, expected)
+
+
+def test_a_hand_written_loop_below_lines_that_draw_goes_on_on_other_ranks(tmp_path):
+    def script(path, stop):
+        def main(run):
+            rows, model = torch.randn(23, 5).double(), run.model(nn.Linear(5, 1).double())
+            opt = torch.optim.SGD(model.parameters(), lr=0.05)
+            held_out = run.loader(rows, 9, shuffle=True)
+            run.resume(path, state := {"model": model, "step": 0})
+            shift = sum(run.sum(x.sum()) for x in held_out) * np.random.rand()
+            for step in range(state["step"], stop):
+                shift = np.random.rand() + next(run.gather(x)[0] for x in held_out)
+                x = run.split(lambda: rows[torch.randperm(23)[:7]])
+                opt.zero_grad()
+                run.backward(model(F.dropout(x + shift)).square().mean())
+                opt.step()
+                state["step"] = step + 1
+                run.save(path, state)
+            return weights(model)
+
+        return main
+
+    on_ranks(2, script(tmp_path / "stopped", 2))
+    (expected,) = on_ranks(1, script(tmp_path / "never", 4))
+    assert distance(on_ranks(3, script(tmp_path / "stopped", 4))[-1], expected) < 1e-9
 
 
 def test_ranks_whose_generators_differ_each_get_their_own_back_and_new_ranks_get_one(tmp_path):

@@ -4,7 +4,6 @@ import itertools
 
 import pytest
 import torch
-from ranks import warnings_of
 from torch.utils import data
 
 import onemesh as om
@@ -61,29 +60,30 @@ def test_an_unnamed_loader_keeps_the_released_order_and_a_named_one_has_its_own(
     assert released == plain != a == again != b
 
 
-@pytest.mark.parametrize("size", [4, 12])
 @pytest.mark.parametrize("how", [{"shuffle": True}, {"sampler": data.RandomSampler(range(12))}], ids=list)
-def test_loaders_that_are_read_together_in_one_order_get_a_note(run, how, size):
-    def read(*names):
-        first, second = (run.loader(range(12), size, name=name, **how) for name in names)
-        pairs = []
-        said = warnings_of(lambda: pairs.extend(zip(first, second, strict=True)), UserWarning)
-        return all(torch.equal(*pair) for pair in pairs), ["name=" in text for text in said]
-
-    assert read(None, None) == (True, [True])
-    assert read(None, "other") == (False, [])
-    assert read("pairs", "pairs") == (True, [])
+def test_loaders_are_paired_only_by_name(run, how):
+    orders = [order(run.loader(range(12), 4, name=name, **how)) for name in (None, None, None, "a", "b", "b")]
+    assert orders[-1] == orders[-2]
+    assert len(set(map(tuple, orders))) == 5
 
 
-def test_an_evaluation_inside_the_loop_gets_no_note(run):
-    first, second, shorter = (run.loader(range(n), 4, shuffle=True) for n in (12, 12, 11))
-    assert warnings_of(lambda: [list(second) for _ in zip(first, shorter, strict=True)], UserWarning) == []
+@pytest.mark.parametrize("in_sampler", [False, True])
+def test_generators_of_one_seed_pair_them_and_one_generator_does_not(run, in_sampler):
+    def make(generator):
+        if in_sampler:
+            return run.loader(
+                range(12), 4, sampler=data.WeightedRandomSampler([1] * 12, 12, generator=generator)
+            )
+        return run.loader(range(12), 4, shuffle=True, generator=generator)
+
+    one, other = (torch.Generator().manual_seed(1) for _ in range(2))
+    first, twin, second = map(order, [make(one), make(other), make(one)])
+    assert first == twin != second
 
 
-def test_a_checkpoint_of_the_first_release_still_tells_of_a_loader_that_is_left_out(run, tmp_path):
-    state = {"data": run.loader(ROWS, 4)}
-    left_out, old = run.loader(ROWS, 4, shuffle=True), run.state_dict() | {"moved_loaders": [2]}
-    del old["loaders"]
-    state["data"].load_state_dict(state["data"].state_dict())
-    run.load_state_dict(old)
-    assert ["not in the state" in text for text in warnings_of(lambda: list(left_out))] == [True]
+def test_a_second_loader_that_an_earlier_release_saved_in_mid_epoch_keeps_its_order(run):
+    first, second, later = (run.loader(range(12), 4, shuffle=True) for _ in range(3))
+    old = {"epoch": 0, "batch": 1, "step": 1, "seed": 0, "number": 2, "cursor": None, "order_held": False}
+    second.load_state_dict(old)
+    later.load_state_dict(second.state_dict())
+    assert order(second) == order(later) == order(first)[4:]

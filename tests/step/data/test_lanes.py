@@ -1,5 +1,6 @@
 """Lanes give the same batches on any number of ranks, and each rank reads only its own."""
 
+import copy
 import functools
 import itertools
 import json
@@ -8,7 +9,7 @@ import warnings
 
 import pytest
 import torch
-from ranks import Cases, distance, error_of, warnings_of, weights
+from ranks import Cases, distance, error_of, weights
 from torch import nn
 
 import onemesh as om
@@ -128,9 +129,25 @@ def mistakes_are_named(run):
         run.sum(x.sum())
     other.load_state_dict(loader.state_dict())
     assert "a lane now gives other rows" in error_of(lambda: list(other))
-    shared = random.Random(0)
-    said = warnings_of(lambda: epoch(run, run.loader(om.Lanes(lambda *_: [shared.random()], 12), 12)))
-    assert ["one generator, shared" in text for text in run.gather(said)] == [True] * several
+
+
+@cases
+def a_generator_that_lanes_share_is_seeded_by_lane_unless_they_only_copy_it(run):
+    shared, copied = random.Random(0), random.Random(0)
+
+    def make(lane, count):
+        rows = copy.deepcopy(copied).sample(range(24), 24)[lane::count]
+        yield from ([row, shared.random() if at > 1 else -row] for at, row in enumerate(rows))
+
+    loader, workers = (
+        run.loader(om.Lanes(make, 6), 6, collate_fn=torch.tensor, num_workers=n) for n in (0, 2)
+    )
+    workers.load_state_dict(loader.state_dict())
+    found = epoch(run, loader)
+    rows, noise = zip(*itertools.chain(*found), strict=True)
+    assert (sorted(rows), len(set(noise))) == (list(range(24)), 24)
+    assert epoch(run, workers) == found
+    return found
 
 
 @pytest.mark.parametrize("n", [3, 4])

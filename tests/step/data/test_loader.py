@@ -4,7 +4,6 @@ import itertools
 import random
 import subprocess
 import sys
-import warnings
 
 import numpy as np
 import pytest
@@ -12,6 +11,8 @@ import torch
 from ranks import Cases, error_of, warnings_of
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data
+
+import onemesh as om
 
 cases, alike = Cases(), []
 NUMBERS = list(range(11))
@@ -61,7 +62,7 @@ def each_epoch_is_shuffled_anew(run):
     first, second = epoch(run, loader), epoch(run, loader)
     assert first != second
     assert sorted(itertools.chain(*first)) == sorted(itertools.chain(*second)) == NUMBERS
-    assert epoch(run, run.loader(NUMBERS, 4, shuffle=True)) == first
+    assert epoch(run, run.loader(NUMBERS, 4, shuffle=True)) not in (first, second)
     return first, second
 
 
@@ -95,6 +96,75 @@ def augmentation_is_seeded_per_sample_and_epoch(run):
     assert len(set(draws)) == 42
     assert torch.equal(before, torch.get_rng_state())
     return epochs
+
+
+SHARED = np.random.default_rng(7)
+
+
+class Holds(data.Dataset):
+    def __init__(self, draw):
+        self.draw, self.transforms = draw, [{"noise": random.Random(0)}]
+        self.rng, self.twin, self.generator = np.random.default_rng(), random.Random(0), torch.Generator()
+        self.old = np.random.RandomState(np.random.PCG64(0))
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return torch.tensor(float(self.draw(self, index)), dtype=torch.float64)
+
+
+def seed_by_worker(worker):
+    data.get_worker_info().dataset.rng = np.random.default_rng(worker)
+
+
+def made_late(self, index):
+    return vars(self).setdefault("late", np.random.RandomState(0)).rand() if index > 9 else random.random()
+
+
+def seeds_itself(self, index):
+    self.own = random.Random(index)
+    return self.own.random()
+
+
+@compared
+def own_generators_are_seeded_per_sample_whatever_the_workers(run):
+    def both(make, **options):
+        plain = run.loader(make(), 4, **options)
+        workers = run.loader(make(), 4, num_workers=2, worker_init_fn=seed_by_worker, **options)
+        workers.load_state_dict(plain.state_dict())
+        found = epoch(run, plain)
+        assert epoch(run, workers) == found
+        return list(itertools.chain(*found, *epoch(run, plain)))
+
+    def mixed(self, _):
+        return self.old.rand() + SHARED.random() + torch.rand((), generator=self.generator)
+
+    before = SHARED.bit_generator.state
+    draws = [lambda self, _: self.rng.normal(), lambda self, _: self.transforms[0]["noise"].random()]
+    results = [both(lambda draw=draw: Holds(draw)) for draw in (*draws, made_late, mixed)]
+    many = data.ConcatDataset([data.Subset(Holds(draws[0]), [0]) for _ in range(70)])
+    results.append(epoch(run, run.loader(many, 70))[0])
+    assert all(len(set(found)) == len(found) for found in results)
+    assert SHARED.bit_generator.state == before
+    twins = Holds(lambda self, _: self.twin.random() - self.transforms[0]["noise"].random())
+    assert epoch(run, run.loader(twins, 12)) == [[0] * 12]
+    assert epoch(run, run.loader(Holds(seeds_itself), 12)) == [[random.Random(n).random() for n in range(12)]]
+    return results
+
+
+@compared
+def a_collate_functions_own_generator_is_seeded_per_batch(run):
+    class Scales:
+        def __call__(self, rows):
+            return torch.ones(len(rows)) * vars(self).setdefault("late", random.Random(0)).random()
+
+    results = []
+    for source, workers in [(NUMBERS, 2), (Lines(), 2), (om.Lanes(lambda *_: NUMBERS, 1), 0)]:
+        loader = run.loader(source, 3, collate_fn=Scales(), num_workers=workers)
+        results.append(batches := epoch(run, loader))
+        assert len(set(itertools.chain(*batches))) == len(batches)
+    return results
 
 
 @compared
@@ -131,10 +201,9 @@ def leaving_a_loop_ends_the_epoch_and_leaving_steps_does_not(run):
     for _ in loader:
         break
     assert (loader.state_dict()["epoch"], run.batch) == (1, None)
-    said = warnings_of(lambda: next(loader.steps(9)), UserWarning)
-    assert ["starts at epoch 1" in text for text in run.gather(said)] == [True]
-    found = [(step, run.gather(x).tolist()) for step, x in loader.steps(5)]
-    assert found == [(2, NUMBERS[5:10]), (3, [10]), (4, NUMBERS[:5])]
+    assert next(loader.steps(9))[0] == 0  # since that loop did not train
+    found = [(step, run.gather(x).tolist()) for step, x in loader.steps(4)]
+    assert found == [(1, NUMBERS[5:10]), (2, [10]), (3, NUMBERS[:5])]
 
 
 @cases
@@ -155,9 +224,7 @@ def a_look_under_alone_moves_nothing(run):
     loader = run.loader(NUMBERS, 5)
     with run.alone():
         assert next(iter(loader)).tolist() == NUMBERS[:5]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "`epochs` has ended every epoch")
-        assert list(loader.epochs(1)) == [0]
+    assert loader.state_dict()["step"] == 0
 
 
 @cases

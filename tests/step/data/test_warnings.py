@@ -1,8 +1,6 @@
 """Where the way that a script gets its rows would change the result, it is told, and the cure works."""
 
-import functools
 import itertools
-import random
 
 import numpy as np
 import pytest
@@ -15,7 +13,6 @@ from torch.distributed import all_reduce
 cases = Cases()
 ROWS = torch.linspace(-2, 2, 50, dtype=torch.float64).view(25, 2).sin()
 LINES = itertools.count()
-SHARED = np.random.default_rng(0)
 
 
 def told(run, action, words):
@@ -76,42 +73,6 @@ def training_with_no_batch_is_quiet_where_it_is_exact(run):
     with run.using(None):
         train(run, [ROWS + run.rank])
     return results
-
-
-class Noisy(torch.utils.data.Dataset):
-    def __init__(self, draw):
-        self.draw, self.transforms = draw, [{"noise": random.Random(0)}]
-        self.rng, self.generator = np.random.default_rng(0), torch.Generator()
-
-    def __len__(self):
-        return len(ROWS)
-
-    def __getitem__(self, index):
-        return ROWS[index] + self.draw(self, index)
-
-
-def made_late(self, index):
-    return vars(self).setdefault("late", np.random.RandomState(0)).rand()
-
-
-@cases
-def a_data_sets_own_generator_is_warned_of(run):
-    draws = {
-        "dataset.rng": lambda self, _: self.rng.normal(),
-        "dataset.generator": lambda self, _: torch.rand((), generator=self.generator),
-        "dataset.transforms[0]['noise']": lambda self, _: self.transforms[0]["noise"].random(),
-        "SHARED": lambda self, _: SHARED.normal(),
-        "dataset.late": made_late,
-    }
-    for path, draw in draws.items():
-        loader = run.loader(Noisy(draw), 25, num_workers=int(path == "dataset.rng"))
-        told(run, functools.partial(at_new_line(list), loader), path)
-    cures = [
-        lambda self, _: np.random.default_rng(np.random.randint(2**32)).normal(),
-        lambda self, index: torch.rand((), generator=self.generator.manual_seed(index)),
-    ]
-    whole = run.loader(Noisy(draws["dataset.rng"]), 12, whole_batch=True)
-    return [train(run, loader) for loader in (whole, *(run.loader(Noisy(cure), 12) for cure in cures))]
 
 
 @cases

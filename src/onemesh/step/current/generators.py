@@ -47,7 +47,7 @@ def fingerprint() -> object:
 class Seeder:
     """Calls `seed_host`. One that `watches`, which takes time, also notices draws from what it has seeded."""
 
-    def __init__(self, watches: bool) -> None:
+    def __init__(self, watches: bool = False) -> None:
         self._watches, self._drew = watches, False
         self._seeded: object = None
 
@@ -100,6 +100,8 @@ def own_state(generator: Any) -> Any:
     """The state of one of `OWN`."""
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
@@ -110,6 +112,20 @@ def set_own_state(generator: Any, state: Any) -> None:
         generator.setstate(state)
     else:
         generator.set_state(state)
+
+
+def seed_own(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, np.random.RandomState):
+        if (kind := own_state(generator)["bit_generator"]) == "MT19937":
+            generator.seed([seed % 2**32, seed >> 32, 1])  # ten times as fast
+        else:
+            generator.set_state(getattr(np.random, kind)(seed).state)
+    elif isinstance(generator, random.Random):
+        generator.seed(seed)
+    else:
+        generator.manual_seed(seed)
 
 
 def own_fingerprint(generator: Any) -> int:

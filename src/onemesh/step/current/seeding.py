@@ -8,13 +8,13 @@ class Seeding:
 
     Attributes:
         reseeded: What the script gave `torch.manual_seed`, if that is not the Run's seed.
-        counts: How many `loaders` and `splits` were made.
+        counts: How many `splits` were made.
     """
 
     def __init__(self, seed: int) -> None:
         self.seed = seed
         self.reseeded: int | None = None
-        self.counts = {"loaders": 0, "splits": 0}
+        self.counts = {"splits": 0}
 
     def count(self, what: str) -> int:
         """The number of one more of `what`."""

@@ -1,22 +1,25 @@
-"""Look into a user's data set, sampler or function: which generators it holds, and whether it has changed."""
+"""Look into a user's data set, sampler or function: seed its generators, and see whether it has changed."""
 
 import collections
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
 from onemesh._util.callsite import is_library
-from onemesh._util.seeds import key
+from onemesh._util.seeds import key, now_and_then
 from onemesh.step.current import generators
 from onemesh.step.data.digest import digest, probes
 
-_MOST_OBJECTS, _MOST_MEMBERS = 2000, 64
+T = TypeVar("T")
+
+_MOST_OBJECTS, _MOST_MEMBERS, _QUICK_TO_SEARCH, _MOST_TRIES = 2000, 64, 200, 16
 _PLAIN = (int, float, str, bytes, type(None), np.generic)
 _CLOSED = (*_PLAIN, torch.Tensor, np.ndarray, range, type, ModuleType, *generators.OWN)
 
@@ -24,28 +27,37 @@ _CLOSED = (*_PLAIN, torch.Tensor, np.ndarray, range, type, ModuleType, *generato
 def reach(root: Any, name: str, code: bool, without: Iterable[Any] = ()) -> Iterator[tuple[str, Any]]:
     """Some thousand of the things that `root` holds, nearest first, each with its path.
 
-    Of long containers it takes samples. With `code` it also follows the names that functions use.
+    Of long containers it takes samples. With `code` it looks for generators: it also follows the names that
+    functions use, and passes over plain values.
     """
     # The objects are kept, or a temporary's id would stand for the next one too.
     seen, todo = {id(thing): thing for thing in (root, *without)}, collections.deque([(name, root)])
+    most = _MOST_OBJECTS
     while todo:
         path, thing = todo.popleft()
         yield path, thing
-        if isinstance(thing, _CLOSED) or len(seen) > _MOST_OBJECTS:
+        most += _MOST_MEMBERS * isinstance(thing, Dataset)
+        if isinstance(thing, _CLOSED) or len(seen) > most:
             continue
-        for inner, member in itertools.chain(_members(path, thing), _named(path, thing) if code else ()):
+        for inner, member in itertools.chain(
+            _members(path, thing, code), _named(path, thing) if code else ()
+        ):
             if isinstance(member, _PLAIN):
-                yield inner, member
+                if not code:
+                    yield inner, member
             elif id(member) not in seen:
                 seen[id(member)] = member
                 todo.append((inner, member))
 
 
-def _members(path: str, thing: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(thing, list | tuple | collections.deque):
-        yield from ((f"{path}[{index}]", thing[index]) for index in probes(len(thing), _MOST_MEMBERS))
-    elif isinstance(thing, dict):
-        yield from ((f"{path}[{k!r}]", v) for k, v in itertools.islice(thing.items(), _MOST_MEMBERS))
+def _members(path: str, thing: Any, few: bool) -> Iterator[tuple[str, Any]]:
+    if isinstance(thing, list | tuple | collections.deque | dict) and thing:
+        count = 2 if few and len(thing) > _MOST_MEMBERS else _MOST_MEMBERS
+        if isinstance(thing, dict):
+            yield from ((f"{path}[{k!r}]", v) for k, v in list(itertools.islice(thing.items(), count)))
+        else:
+            count = len(thing) if few and isinstance(thing[0], (Dataset, *generators.OWN)) else count
+            yield from ((f"{path}[{index}]", thing[index]) for index in probes(len(thing), count))
     yield from ((f"{path}.{name}", member) for name, member in list(getattr(thing, "__dict__", {}).items()))
 
 
@@ -60,11 +72,18 @@ def _named(path: str, thing: Any) -> Iterator[tuple[str, Any]]:
                 for name, member in vars(kind).items():
                     if isinstance(member, FunctionType) or generators.is_own(member):
                         yield f"{kind.__name__}.{name}", member
+                    elif isinstance(member, MemberDescriptorType):  # a slot
+                        yield f"{path}.{name}", getattr(thing, name, None)
     elif not is_library(thing.__code__.co_filename):
         inner = [one for one in thing.__code__.co_consts if hasattr(one, "co_names")]
         names = [name for one in (thing.__code__, *inner) for name in one.co_names]
-        yield from ((name, thing.__globals__[name]) for name in names if name in thing.__globals__)
-        yield from ((f"a default argument of {thing.__name__}", value) for value in thing.__defaults__ or ())
+        for name, value in ((name, thing.__globals__[name]) for name in names if name in thing.__globals__):
+            yield name, value
+            if isinstance(value, ModuleType | type):
+                yield from (
+                    (f"{name}.{n}", one) for n in names if generators.is_own(one := vars(value).get(n))
+                )
+        yield f"the defaults of {thing.__name__}", (thing.__defaults__, thing.__kwdefaults__)
         for name, cell in zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # it has no value yet
                 yield name, cell.cell_contents
@@ -74,20 +93,66 @@ class OwnGenerators:
     """The generators that `root` can reach, other than the default ones, as they are now."""
 
     def __init__(self, root: Any, name: str) -> None:
-        self._found = {path: one for path, one in reach(root, name, code=True) if generators.is_own(one)}
-        self._states = [generators.own_state(one) for one in self._found.values()]
-        self._at_first = self.fingerprints()
+        things = list(reach(root, name, code=True))
+        self.found, self.searched = {path: one for path, one in things if generators.is_own(one)}, len(things)
+        self.note()
+
+    def note(self) -> None:
+        self._states = [generators.own_state(one) for one in self.found.values()]
 
     def fingerprints(self) -> dict[str, int]:
-        return {path: generators.own_fingerprint(one) for path, one in self._found.items()}
-
-    def moved(self, since: dict[str, int] | None = None) -> list[str]:
-        """The paths of those that have drawn."""
-        return [path for path, now in self.fingerprints().items() if now != (since or self._at_first)[path]]
+        return {path: generators.own_fingerprint(one) for path, one in self.found.items()}
 
     def put_back(self) -> None:
-        for one, state in zip(self._found.values(), self._states, strict=True):
+        for one, state in zip(self.found.values(), self._states, strict=True):
             generators.set_own_state(one, state)
+
+
+class OwnSeeder(generators.Seeder):
+    """Seeds the default generators, and those that `root` holds and is seen to draw from.
+
+    One that is only copied or asked for its seed must stay as it is, as that of a Hugging Face stream must.
+    Where none is such, an `eager` seeder saves the second reading.
+    """
+
+    def __init__(self, root: Any, name: str, eager: bool = False) -> None:
+        super().__init__()
+        self._root, self._name, self._eager = root, name, eager
+        self._own: OwnGenerators | None = None
+        self._reads, self._drawing = 0, set[str]()
+        self.seeded: list[tuple[Any, str]] = []  # each with the name that keys its seeds
+
+    def __call__(self, seed: int) -> None:
+        super().__call__(seed)
+        for generator, name in self.seeded:
+            generators.seed_own(generator, key(seed, name))
+
+    def read(self, work: Callable[[], T], again: Callable[[], T] | None = None) -> T:
+        """Do `work`, which calls this seeder, and put all generators back.
+
+        If it has drawn from a generator that was not seeded, such as one that it made, it is done `again`.
+        """
+        own, self._reads = self._own, self._reads + 1
+        searches = own is None or own.searched <= _QUICK_TO_SEARCH or now_and_then(self._reads)
+        for _ in range(_MOST_TRIES):
+            own = self._own = OwnGenerators(self._root, self._name) if searches or not own else own
+            own.note()
+            before, twins = own.fingerprints(), dict[int, str]()
+            self._drawing.update(before if self._eager else ())
+            # Those that are in one state stay so, as the generators of an image and of its mask must.
+            names = {path: twins.setdefault(state, path) for path, state in before.items()}
+            self.seeded = [(own.found[path], names[path]) for path in before if path in self._drawing]
+            try:
+                with generators.set_aside():
+                    result = work()
+                after = (OwnGenerators(self._root, self._name) if searches else own).fingerprints()
+            finally:
+                own.put_back()
+            moved = {path for path, state in after.items() if state != before.get(path)}
+            if moved <= self._drawing:
+                break
+            self._drawing, work = self._drawing | moved, again or work
+        return result
 
 
 def fingerprint(things: Iterable[tuple[str, Any]]) -> int:

@@ -10,20 +10,13 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from onemesh._util.seeds import key
 from onemesh.step.current import generators
-from onemesh.step.current.generators import Seeder
 from onemesh.step.data import shares, shuffling
 from onemesh.step.data.collating import Collate, Habits
-from onemesh.step.data.holdings import OwnGenerators
+from onemesh.step.data.holdings import OwnSeeder
 from onemesh.step.data.sampling import Sampled
 from onemesh.step.data.sources import Cursor, Cut, Pass, Share, Source, in_workers, steps
 
 _IN_MEMORY = (list, tuple, range, TensorDataset, torch.Tensor)
-_OWN_GENERATOR = (
-    "the data set draws from a generator of its own, {}, so a row's numbers depend on which rows its rank "
-    "has read before, and the ranks all draw the same ones. Draw from torch, `np.random` or `random`, which "
-    "are seeded for each sample, or from a generator that `__getitem__` seeds from them: "
-    "`np.random.default_rng(np.random.randint(2**32))`."
-)
 
 
 @dataclass(frozen=True)
@@ -33,7 +26,7 @@ class _Order:
     cut: Cut  # without its collate function, which may be large or impossible to pickle
     indices: list[Any]
     seed: int
-    watched: bool  # for random draws
+    starts: bool  # a pass
     cursor: Cursor | None
 
 
@@ -45,6 +38,7 @@ class _Reader:
         self.collate: Collate = default_collate
         self._memory: shares.Memory = {}  # a worker keeps its own
         self._habits: Habits | None = None
+        self._seeder: OwnSeeder | None = None
         self._draws = False  # whether `__getitems__` draws numbers, and so must be called sample by sample
 
     def __getitem__(self, order: _Order) -> Share:
@@ -58,24 +52,25 @@ class _Reader:
             dims = {f"[{number}]": 0 for number in range(len(dataset.tensors))}
             return Share(parts, total, mark, {**dims}, cursor=order.cursor)
         cut = replace(cut, collate=self.collate, memory=self._memory, habits=self._habits)
-        seeder, needed = Seeder(order.watched), cut.needed(total)
-        watched = order.watched and cut.reads_a_part and type(dataset) not in _IN_MEMORY
-        with generators.set_aside():
-            before = OwnGenerators(dataset, "dataset").fingerprints() if watched else {}
-            groups = {rows: self._samples(order, rows, seeder) for rows in cut.groups(needed)}
-            carried = self._carried(order, needed[-1:], before) if watched else []
-            share = cut.finish(groups, total, seeder, order.seed, mark)
-        if carried:
-            share.warnings["own generator"] = _OWN_GENERATOR.format(carried[0])
+        if self._seeder is None or order.starts:
+            holders = None if type(dataset) in _IN_MEMORY else dataset, self.collate
+            self._seeder = OwnSeeder(holders, "")
+        seeder = self._seeder
+
+        def read() -> Share:
+            groups = {rows: self._samples(order, rows, seeder) for rows in cut.groups(cut.needed(total))}
+            return cut.finish(groups, total, seeder, order.seed, mark)
+
+        share = seeder.read(read)
         self._habits, share.cursor = cut.habits, order.cursor
         return share
 
-    def _samples(self, order: _Order, rows: range, seeder: Seeder) -> Any:
+    def _samples(self, order: _Order, rows: range, seeder: OwnSeeder) -> Any:
         dataset = self.dataset
         if type(dataset) in _IN_MEMORY:
             return [dataset[order.indices[row]] for row in rows]
         many = getattr(dataset, "__getitems__", None)
-        if many and not self._draws:
+        if many and not self._draws and not seeder.seeded:
             before = generators.fingerprint()
             samples = many([order.indices[row] for row in rows])
             self._draws = generators.fingerprint() != before
@@ -86,19 +81,6 @@ class _Reader:
             seeder(key(order.seed, row))
             samples.append(many([order.indices[row]])[0] if many else dataset[order.indices[row]])
         return samples
-
-    def _carried(self, order: _Order, last: range, before: dict[str, int]) -> list[str]:
-        """The data set's generators that go on from one sample to the next.
-
-        One that is seeded for each sample ends where it did, when the `last` sample is read again.
-        """
-        own = OwnGenerators(self.dataset, "dataset")
-        if own.fingerprints() == before:
-            return []
-        self._samples(order, last, Seeder(watches=False))
-        moved = own.moved()
-        own.put_back()
-        return moved
 
 
 class _Orders:
@@ -112,6 +94,13 @@ class _Orders:
 
 
 class Indexed(Source):
+    """A data set with indices.
+
+    Attributes:
+        generator: The script's own that sets the order, if there is one.
+        turn: Tells its order from that of earlier loaders, which the same seed would shuffle alike.
+    """
+
     def __init__(
         self, dataset: Any, sampler: Any, batch_size: int | None, drop_last: bool, options: dict[str, Any]
     ) -> None:
@@ -124,6 +113,8 @@ class Indexed(Source):
         self.reorders = self._sampled.reorders if self._sampled else sampler
         self.reads_ahead = bool(options.get("num_workers"))
         self._always_held = False  # as the order of 0.1.0 was
+        self.generator: object = self._sampled and self._sampled.generator
+        self.turn = 0
 
     def __len__(self) -> int:
         return steps(
@@ -138,10 +129,10 @@ class Indexed(Source):
 
     def state_dict(self) -> dict[str, Any]:
         sampled = self._sampled.state_dict() if self._sampled else None
-        return {"order_held": self._always_held, "sampler_state": sampled}
+        return {"order_held": self._always_held, "turn": self.turn, "sampler_state": sampled}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._always_held = state.get("order_held", True)
+        self._always_held, self.turn = state.get("order_held", True), state.get("turn", 0)
         if self._sampled:
             self._sampled.load_state_dict(state.get("sampler_state"))
 
@@ -174,9 +165,11 @@ class Indexed(Source):
             self._idle.append(loader)
 
     def _batches(self, reading: Pass) -> Iterator[tuple[list[Any], Cursor | None]]:
+        if self.turn:
+            reading = replace(reading, order_seed=key(reading.order_seed, self.turn))
         if self._sampled:
+            self._sampled.turn = self.turn
             for indices, trail in self._sampled.batches(reading):
-                self.shuffled = self._sampled.shuffled
                 yield indices, {"trail": trail}
             return
         assert self._size is not None
@@ -185,7 +178,6 @@ class Indexed(Source):
         if self.reorders:
             held = self._always_held or length <= shuffling.MOST_HELD
             order = shuffling.shuffled(length, reading.order_seed, start, held)
-            self.shuffled = (reading.order_seed, length) if length > 1 else None
         while len(indices := list(itertools.islice(order, self._size))) >= (
             self._size if self._drop_last else 1
         ):

@@ -15,20 +15,14 @@ from onemesh._util import packing
 from onemesh._util.seeds import key, now_and_then
 from onemesh.errors import CheckpointError, InvalidArgumentError, RankError, require_integer
 from onemesh.job.comm.group import Group
-from onemesh.step.current import generators
 from onemesh.step.current.generators import Seeder
 from onemesh.step.data import shares
 from onemesh.step.data.digest import digest
-from onemesh.step.data.holdings import OwnGenerators
+from onemesh.step.data.holdings import OwnSeeder
 from onemesh.step.data.sources import BEGIN_AGAIN, Pass, Share, Source, in_workers, other_rows
 from onemesh.step.data.taps import Mark, Tap
 
 _CALL = "a batch of lanes"
-_SHARED_GENERATOR = (
-    "several lanes draw from one generator, {}, so their samples depend on which lanes a rank reads. Draw "
-    "from torch, `np.random` or `random`, which are seeded for each lane, or make a generator inside each "
-    "lane."
-)
 
 
 class Lanes:
@@ -70,8 +64,6 @@ class _Note:
 
     checksums: dict[int, str] = field(default_factory=dict)  # by the number of the batch
     state: Mark | None = None
-    generators: list[str] = field(default_factory=list)  # the script's own that it drew from
-    drew: bool = False  # or may change with the epoch in another way
 
 
 # By lane, its samples of one batch.
@@ -91,6 +83,7 @@ class _Reader(IterableDataset[Any]):
     by_state: bool
     states: list[Mark | None] | None
     checked: int | None  # the earlier batch whose checksum is wanted
+    seeds_own: bool
 
     def __iter__(self) -> Iterator[Any]:
         info = get_worker_info()
@@ -102,23 +95,23 @@ class _Reader(IterableDataset[Any]):
 
     def _read(self, lanes: range) -> Iterator[_Pieces]:
         taps: dict[int, Tap] = {}
-        own = OwnGenerators(self.lanes.make, "make")
-        for number in itertools.count(self.first):
+        seeder = OwnSeeder(self.lanes.make if self.seeds_own else None, "make")
+
+        def take(number: int, reopen: bool) -> _Pieces:
             pieces: _Pieces = {}
-            with generators.set_aside():
-                for lane in lanes:
-                    note, starts = _Note(), number == self.first
-                    if starts:
-                        before = own.fingerprints()
-                        taps[lane] = self._tap(lane, note)
-                    samples = taps[lane].take(seeder := Seeder(watches=starts))
-                    note.state, note.drew = taps[lane].state, seeder.drew() or taps[lane].knows_epoch
-                    if starts:
-                        note.generators = own.moved(before)
-                    if starts or now_and_then(number):
-                        note.checksums[number] = digest(samples)
-                    pieces[lane] = samples, note
-            yield pieces
+            for lane in lanes:
+                note, starts = _Note(), number == self.first
+                if starts or reopen:
+                    taps[lane] = self._tap(lane, number, seeder, note)
+                samples = taps[lane].take(seeder)
+                note.state = taps[lane].state
+                if starts or now_and_then(number):
+                    note.checksums[number] = digest(samples)
+                pieces[lane] = samples, note
+            return pieces
+
+        for number in itertools.count(self.first):
+            yield seeder.read(functools.partial(take, number, False), functools.partial(take, number, True))
 
     def _make(self, lane: int) -> Any:
         try:
@@ -130,14 +123,14 @@ class _Reader(IterableDataset[Any]):
                 hint="use fewer lanes, which ranks can share, or divide the data into more files",
             ) from error
 
-    def _tap(self, lane: int, note: _Note) -> Tap:
+    def _tap(self, lane: int, start: int, seeder: Seeder, note: _Note) -> Tap:
         make = functools.partial(self._make, lane)
         tap = Tap(make, self.each, (self.seed, lane), self.epoch, self.by_state)
         if self.states and (state := self.states[lane]):
-            tap.restore(state)
-        while (number := tap.number) < self.first:
-            samples = tap.take(Seeder(watches=False))
-            if number == self.checked:
+            tap.restore(state, seeder)
+        while (number := tap.number) < start:
+            samples = tap.take(seeder)
+            if number == self.checked and start == self.first:
                 note.checksums[number] = digest(samples)
         return tap
 
@@ -175,7 +168,11 @@ class LaneSource(Source):
         slots = range(self._size) if cut.whole_batch else shares.share(self._size, ranks.rank, ranks.size)
         states, recent = cursor.get("states") if self._by_state else None, cursor.get("checksum")
         checked = recent[0] if recent and reading.resumes and not (states and any(states)) else None
-        for number, pieces in enumerate(self._pieces(reading, slots, states, checked), reading.first):
+        seeds_own = cursor.get("seeds_own", not cursor)  # an epoch that 0.2 began goes on with its rows
+        seeder = OwnSeeder(cut.collate, "collate_fn", eager=True)
+        for number, pieces in enumerate(
+            self._pieces(reading, slots, states, checked, seeds_own), reading.first
+        ):
             samples = [
                 sample
                 for lane in sorted(pieces)
@@ -201,22 +198,20 @@ class LaneSource(Source):
             if counts and not all(counts):
                 filler = _first_row(ranks, counts, samples)
                 samples, rows = samples or [filler], shares.or_filler(rows)
-            mark, seeder = _checksum(notes, number) if due else "", Seeder(watches=number == reading.first)
-            with generators.set_aside():
-                share = cut.collate_rows(
-                    samples, rows, total, seeder, key(reading.seed, "collate", number), mark
-                )
+            mark, seed = _checksum(notes, number) if due else "", key(reading.seed, "collate", number)
+            share = seeder.read(functools.partial(cut.collate_rows, samples, rows, total, seeder, seed, mark))
             recent = [number, mark] if due else recent
             states = [notes[lane].state for lane in sorted(notes)] if self._by_state else None
-            share.rows, share.cursor = counts, {"checksum": recent, "states": states}
-            share.drew |= any(note.drew for note in notes.values())
-            paths = [path for note in notes.values() for path in note.generators]
-            if cut.reads_a_part and len(set(paths)) < len(paths):
-                share.warnings["own generator"] = _SHARED_GENERATOR.format(max(paths, key=paths.count))
+            share.rows, share.cursor = counts, {"checksum": recent, "states": states, "seeds_own": seeds_own}
             yield share
 
     def _pieces(
-        self, reading: Pass, slots: range, states: list[Mark | None] | None, checked: int | None
+        self,
+        reading: Pass,
+        slots: range,
+        states: list[Mark | None] | None,
+        checked: int | None,
+        seeds_own: bool,
     ) -> Iterator[_Pieces]:
         mine = range(slots.start // self._each, math.ceil(slots.stop / self._each)) if slots else range(0)
         reader = _Reader(
@@ -229,6 +224,7 @@ class LaneSource(Source):
             self._by_state,
             states,
             checked,
+            seeds_own,
         )
         workers = min(self._options.get("num_workers", 0), len(mine))
         if not workers:

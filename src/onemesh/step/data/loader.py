@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import itertools
 import operator
@@ -13,7 +12,7 @@ from typing import Any
 from onemesh._util.callsite import here
 from onemesh._util.seeds import key, now_and_then
 from onemesh._util.shutdown import closed_at_exit
-from onemesh.errors import CheckpointError, CheckpointWarning, InvalidArgumentError
+from onemesh.errors import CheckpointWarning, InvalidArgumentError
 from onemesh.job.comm.agreement import require_same
 from onemesh.step.current.batch import Batch
 from onemesh.step.current.current_batch import Holder
@@ -21,35 +20,19 @@ from onemesh.step.current.given import Given
 from onemesh.step.current.step import Step
 from onemesh.step.data import transfer
 from onemesh.step.data.arguments import Plan
+from onemesh.step.data.bookmark import Bookmark, Position
 from onemesh.step.data.digest import digest_dataset, outline
 from onemesh.step.data.indexed import Indexed
-from onemesh.step.data.pairing import Pairing
 from onemesh.step.data.parts import PartLoop, Parts
 from onemesh.step.data.register import Register
-from onemesh.step.data.sources import BEGIN_AGAIN, Cursor, Cut, Pass, Share
+from onemesh.step.data.resuming import Resuming
+from onemesh.step.data.sources import Cut, Pass, Share
 from onemesh.step.data.split import new_batch
 
 _BY_STATE = (
     "this loader goes on from its stream's own state. Rows that the state does not hold are lost, such as "
     'those in a shuffle buffer (Hugging Face\'s loses them). `resume="replay"` loses none.'
 )
-_UNTRAINED = (
-    "this loader starts at epoch {}, since each pass over it ends an epoch, also one that only looks at "
-    "the data. Make such a pass under `with run.alone():`, which moves nothing."
-)
-_UNREAD = (
-    "`epochs` has ended every epoch before the loader was read, as in `list(data.epochs(n))`, so a resume "
-    "would skip them all. Loop over it directly, and give a progress bar `total=n`."
-)
-
-
-@dataclasses.dataclass
-class _Position:
-    epoch: int = 0
-    batch: int = 0  # batches given in this epoch
-    step: int = 0  # batches given in all epochs
-    cursor: Cursor | None = None  # that of the batch that was given last
-    loaded: bool = False  # whether no batch has been given since a load
 
 
 class Loader:
@@ -60,19 +43,25 @@ class Loader:
         batch_size: The rows of a global batch; None with a `batch_sampler`.
     """
 
-    def __init__(self, step: Step, register: Register, pairing: Pairing, parts: PartLoop, plan: Plan) -> None:
+    def __init__(
+        self,
+        step: Step,
+        register: Register,
+        resuming: Resuming,
+        parts: PartLoop,
+        plan: Plan,
+        generator: object,
+    ) -> None:
         self.dataset, self.batch_size = plan.source.dataset, plan.batch_size
-        self._step, self._pairing, self._parts, self._plan = step, pairing, parts, plan
-        self._source = here(), self._form()["samples"], getattr(plan.collate, "__qualname__", None)
-        self._seed = step.seeding.seed if plan.seed is None else plan.seed
+        self._step, self._parts, self._plan = step, parts, plan
+        self._register, self._resuming = register, resuming
         kind = outline(self.dataset) if plan.name is None else key(plan.name)
-        self._register, self._entry = register, register.enter(kind, plan.source.reorders)
-        self._position = _Position()
-        self._leader: object = None  # the loop that moves the position
+        self._mark = Bookmark(plan, step.seeding.seed if plan.seed is None else plan.seed, kind, Position())
+        self._source = here(), self._mark.form()["samples"], getattr(plan.collate, "__qualname__", None)
+        resuming.note_leaving()
+        register.enter(self._mark, generator)
         self._pinned: int | None = None  # the epoch that `epochs` gave last
-        self._passes = self._side_passes = 0
-        self._compared = False
-        self._only_looked = False  # whether the position comes from a loop of this script that did not train
+        self._passes, self._compared = 0, False
         if not step.company.taking_turns:
             self._compare()
         self._refuse_empty()
@@ -83,37 +72,41 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of this epoch. When the loop ends or is left, the epoch is over."""
-        batches, position = self._rest_of_epoch(), self._position
+        batches, position = self._rest_of_epoch(), self._mark.position
         if position.loaded and position.batch and not self._step.alone:
             weakref.finalize(batches, self._dropped, position, self._register.empty_passes)
         return batches
 
-    def _dropped(self, position: _Position, empty_passes: int) -> None:
+    def _dropped(self, position: Position, empty_passes: int) -> None:
         """End an epoch that `zip` has left unread, since an earlier loader was saved on its last batch."""
-        if position is self._position and position.loaded and empty_passes != self._register.empty_passes:
-            self._end_epoch()
+        if (
+            position is self._mark.position
+            and position.loaded
+            and empty_passes != self._register.empty_passes
+        ):
+            self._mark.end_epoch()
 
     @closed_at_exit
     def _rest_of_epoch(self) -> Iterator[Any]:
-        position, token = self._position, object()
-        if self._step.alone or self._leader or self._pinned not in (None, position.epoch):
+        mark, resuming, token = self._mark, self._resuming, object()
+        resuming.note_leaving()
+        resuming.loader_goes_on(mark.position.loaded and mark.position.batch > 0, surely=resuming.blind)
+        position = mark.position
+        if self._step.alone or mark.leader or self._pinned not in (None, position.epoch):
             # A pass inside another, or a second one in an epoch, moves nothing.
-            self._side_passes += not self._step.alone
-            yield from self._batches(_Position(position.epoch), self._side_passes)
+            mark.side_passes += not self._step.alone
+            yield from self._batches(Position(position.epoch), mark.side_passes)
             return
-        self._leader, backwards = token, self._step.passes.done
-        early, given, line = self._entry.restored and self._register.repeating(), position.step, here()
+        untouched, trainings = mark.only_looked or not position.step, resuming.trainings
+        mark.leader, mark.only_looked = token, False
         try:
             yield from self._batches(position, 0)
         finally:
-            if self._leader is token:
-                if early and position.step > given:
-                    self._register.read_twice(self._entry, line)
+            if mark.leader is token:
                 if position.loaded and position.batch:
-                    self._register.pass_was_empty()
-                untouched = self._only_looked or not position.epoch
-                self._only_looked = untouched and self._pinned is None and backwards == self._step.passes.done
-                self._end_epoch()
+                    self._register.empty_passes += 1
+                mark.only_looked = untouched and self._pinned is None and trainings == resuming.trainings
+                mark.end_epoch()
 
     @closed_at_exit
     def epochs(self, n: int) -> Iterator[int]:
@@ -121,106 +114,75 @@ class Loader:
         if self._step.alone:
             yield from range(n)
             return
-        self._warn_if_only_looked()
-        left, passes = n - self._position.epoch, self._passes
-        if left > 0 and not self._position.batch:  # in mid-epoch, what stands above the inner loop runs again
-            self._register.loop_begins(self._entry)
-        try:
-            while self._position.epoch < n:
-                self._pinned = epoch = self._position.epoch
-                self._leader = None
-                with self._step.pace.towards(functools.partial(self._fraction, n)):
-                    yield epoch
-                if self._position.epoch == epoch:
-                    self._end_epoch()
-        finally:
-            self._pinned = None
-        if left > 0 and passes == self._passes:
-            self._step.notices.warn("unread", _UNREAD, category=UserWarning)
+        mark = self._begin("epoch", n)
+        start, done = copy.copy(mark.position), (self._passes, self._resuming.trainings)
+        with self._resuming.training_loop():
+            try:
+                while mark.position.epoch < n:
+                    self._pinned = epoch = mark.position.epoch
+                    mark.leader = None
+                    with self._step.pace.towards(functools.partial(self._fraction, n)):
+                        yield epoch
+                    if mark.position.epoch == epoch:
+                        mark.end_epoch()
+            finally:
+                self._pinned = None
+            if done == (self._passes, self._resuming.trainings):  # as under `list`: the work is yet to come
+                mark.position = start
+
+    def _begin(self, unit: str, n: int) -> Bookmark:
+        """Get ready to go on up to the `epoch` or `step` of number `n`."""
+        mark = self._mark
+        mark.leader = None
+        saved = mark.restored
+        midway = bool(saved and unit == "epoch" and saved["batch"])  # so the inner loop tells the moment
+        if saved and saved[unit] + midway > n:
+            self._resuming.stage_is_over()
+        self._resuming.loader_goes_on(bool(saved and saved[unit] < n), surely=not midway)
+        if mark.only_looked:
+            mark.position, mark.only_looked = Position(), False
+        return mark
 
     def _fraction(self, epochs: int) -> float:
         length = operator.length_hint(self)  # 0 for a stream of unknown length
-        return (self._position.epoch + (self._position.batch / length if length else 0)) / epochs
+        return (self._mark.position.epoch + (self._mark.position.batch / length if length else 0)) / epochs
 
     @closed_at_exit
     def steps(self, n: int) -> Iterator[tuple[int, Any]]:
         """`(step, batch)` for the steps, out of `n`, that are left to do. Leaving keeps the position."""
-        alone = self._step.alone
-        position = _Position() if alone else self._position
-        leader = self._leader
-        if not alone:
-            self._warn_if_only_looked()
-            if position.step < n:
-                self._register.loop_begins(self._entry)
-        try:
-            while position.step < n:
-                self._leader = self
-                goal = self._step.pace.towards(lambda: position.step / n)
-                with goal, contextlib.closing(self._batches(position, 0)) as batches:
-                    for data in batches:
-                        yield position.step - 1, data
-                        if position.step >= n:
-                            return
-                position.epoch, position.batch = position.epoch + 1, 0
-        finally:
-            self._leader = leader if alone else None
+        alone, mark, leader = self._step.alone, self._mark, self._mark.leader
+        position = Position() if alone else self._begin("step", n).position
+        with contextlib.nullcontext() if alone else self._resuming.training_loop():
+            try:
+                while position.step < n:
+                    mark.leader = True
+                    goal = self._step.pace.towards(lambda: position.step / n)
+                    with goal, contextlib.closing(self._batches(position, 0)) as batches:
+                        for data in batches:
+                            yield position.step - 1, data
+                            if position.step >= n:
+                                return
+                    position.epoch, position.batch = position.epoch + 1, 0
+            finally:
+                mark.leader = leader if alone else None
 
     def state_dict(self) -> dict[str, Any]:
         """The position among the global batches. It is valid for any number of ranks."""
-        position = self._position
-        cursor = position.cursor if position.batch else None
-        return {
-            "epoch": position.epoch,
-            "batch": position.batch,
-            "step": position.step,
-            "cursor": cursor and {**copy.deepcopy(cursor), "batch": position.batch},
-            "seed": self._seed,
-            "number": self._entry.number,
-            **self._form(),
-            **self._plan.source.state_dict(),
-        }
+        self._register.is_in_state(self._mark)
+        return self._mark.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a position that `state_dict` gave."""
-        if self._plan.resume == "epoch":
-            state = {**state, **self._form(), "batch": 0}
-        form = {name: (state.get(name, value), value) for name, value in self._form().items()}
-        changed = [f"{name} was {then} and is {now}" for name, (then, now) in form.items() if then != now]
-        if changed and state["batch"]:
-            raise CheckpointError(
-                f"this loader was saved in mid-epoch, and its batches have changed: {', '.join(changed)}",
-                hint=f"resume with the same data and settings, or {BEGIN_AGAIN}",
-            )
-        self._plan.source.load_state_dict(state)
-        cursor = state.get("cursor")
-        cursor = cursor if cursor and cursor["batch"] == state["batch"] else None
-        self._position = _Position(state["epoch"], state["batch"], state["step"], cursor, loaded=True)
-        self._seed, self._leader, self._side_passes, self._only_looked = state["seed"], None, 0, False
-        self._register.restore(self._entry, state["number"], moved=state["step"] > 0)
-        if self._plan.resume == "state" and cursor and cursor.get("states"):
+        self._mark.restore(state)
+        if self._plan.resume == "state" and (self._mark.position.cursor or {}).get("states"):
             self._step.notices.warn("by state", _BY_STATE, category=CheckpointWarning)
 
-    def _form(self) -> dict[str, Any]:
-        plan, samples = self._plan, len(self.dataset) if hasattr(self.dataset, "__len__") else None
-        form = {"samples": samples, "batch_size": self.batch_size, "shuffle": plan.shuffle}
-        return {**form, "name": plan.name if plan.source.reorders else None, **plan.source.form()}
-
-    def _warn_if_only_looked(self) -> None:
-        if self._only_looked:
-            self._only_looked = False
-            self._step.notices.warn("looked", _UNTRAINED.format(self._position.epoch), category=UserWarning)
-
-    def _end_epoch(self) -> None:
-        self._position = _Position(self._position.epoch + 1, 0, self._position.step)
-        self._leader, self._side_passes = None, 0
-
-    def _batches(self, position: _Position, side_pass: int) -> Generator[Any, None, None]:
+    def _batches(self, position: Position, side_pass: int) -> Generator[Any, None, None]:
         step, epoch, first, line = self._step, position.epoch, position.batch, here()
         if not self._compared and not step.alone:
             self._compare()
         self._passes += 1
-        self._register.pass_begins(self._entry, moves=position is self._position, midway=first > 0)
-        seed = key(self._seed, self._entry.number, epoch, side_pass)
+        seed = key(self._mark.seed, self._mark.number, epoch, side_pass)
         plan, shares, holder = self._plan, self._read(position, side_pass, seed), Holder("loop")
         step.fillers.loop_begins()
         batch: Batch | None = None
@@ -234,8 +196,6 @@ class Loader:
                 step.fillers.batch_ends(batch, line)
                 for topic, message in share.warnings.items():
                     step.notices.warn(topic, message, line)
-                if plan.source.shuffled and plan.name is None and plan.seed is None and number < first + 2:
-                    self._pairing.gives(holder, plan.source.shuffled, self._is_whole_epoch(share))
                 batch = new_batch(
                     step, share.global_rows, key(seed, "batch", number), self._source, share.rows
                 )
@@ -243,38 +203,27 @@ class Loader:
                 position.batch, position.step = number + 1, position.step + 1
                 position.cursor, position.loaded = share.cursor, False
                 if not side_pass and not step.alone:
-                    self._side_passes = 0
+                    self._mark.side_passes = 0
                 step.current.give(holder, batch, given)
                 step.events.batch_given(batch, () if plan.microbatch else given.data)
                 step.events.rows_given(batch, given)
-                draws, backwards = batch.draws, step.passes.done
-                try:
-                    yield given.data
-                finally:
-                    # What is drawn after a `torch.manual_seed` in the loop's body is the same in each epoch.
-                    keyed = batch.draws if batch.draws.seed == draws.seed else draws
-                    drew = share.drew or bool(keyed.counts)
-                    self._register.batch_done(self._entry, drew, trained=backwards != step.passes.done)
+                yield given.data
         finally:
             step.events.rows_end()
             step.current.release(holder)
-            self._pairing.ends(holder)
             step.fillers.batch_ends(batch, line)
 
-    def _read(self, position: _Position, side_pass: int, seed: int) -> Iterator[Share]:
+    def _read(self, position: Position, side_pass: int, seed: int) -> Iterator[Share]:
         plan, ranks, epoch, first = self._plan, self._step.mesh.rows, position.epoch, position.batch
         cut = Cut(plan.collate, plan.whole_batch, plan.microbatch, ranks.rank, ranks.size, {})
-        order_seed = key(self._seed, epoch + side_pass, *(() if plan.name is None else (plan.name,)))
-        leads, cursor = position is self._position, position.cursor if first else None
+        order_seed = key(self._mark.seed, epoch + side_pass, *(() if plan.name is None else (plan.name,)))
+        leads, cursor = position is self._mark.position, position.cursor if first else None
         on_gpu = self._step.device.device.type == "cuda"
         reading = Pass(cut, ranks, order_seed, seed, epoch, first, leads, cursor, position.loaded, on_gpu)
         # Without workers, data that a step changes would be read too early.
         if on_gpu and plan.source.reads_ahead and not plan.microbatch:
             return transfer.one_ahead(self._step, plan.source.read(reading))
         return plan.source.read(reading)
-
-    def _is_whole_epoch(self, share: Share) -> bool:
-        return bool(share.global_rows == self._form()["samples"])
 
     def _given(self, batch: Batch, share: Share) -> Given:
         if size := self._plan.microbatch:
@@ -308,7 +257,7 @@ class Loader:
         self._compared = not self._step.alone
         if group.size == 1:
             return
-        form = self._form()
+        form = self._mark.form()
         if isinstance(self._plan.source, Indexed) and form["samples"]:
             form["checksum"] = digest_dataset(self.dataset)
         forms = group.exchange(form, "loader")
@@ -325,7 +274,7 @@ class Loader:
     def _refuse_empty(self) -> None:
         if not isinstance(self._plan.source, Indexed):
             return
-        samples = self._form()["samples"]
+        samples = self._mark.form()["samples"]
         if samples == 0:
             raise InvalidArgumentError(
                 "run.loader needs at least one sample, but the data set is empty",

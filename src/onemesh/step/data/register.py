@@ -1,49 +1,19 @@
-"""Key a Run's loaders, and warn where a checkpoint cannot make one go on as in an unbroken run."""
+"""Number a Run's loaders, and keep the positions of those that a checkpoint's state lacks."""
 
+import itertools
 import weakref
-from dataclasses import dataclass
 from typing import Any
 
-from onemesh._util.callsite import Line, here
 from onemesh._util.seeds import key
 from onemesh.step.current.step import Step
+from onemesh.step.data.bookmark import Bookmark, State
+from onemesh.step.data.indexed import Indexed
 
 _MOST_KINDS = 1024
-_LEFT_OUT = (
-    "this loader is not in the state, so it goes on with another epoch's order and random numbers than in "
-    "an unbroken run. Put every loader in the state, those for evaluation too, and make it before the load."
-)
-_MADE_TWICE = (
-    "each resume makes this loader once more, so loaders of the same data get other random numbers than in "
-    "an unbroken run. Make it before the load and put it in the state, or below the loop over the training "
-    "batches."
-)
-_READ_TWICE = (
-    "each resume repeats this pass. That ends one more epoch, which changes the loader's order and random "
-    "numbers. Make the pass under `with run.alone():`, which moves nothing, or below the loop over the "
-    "training batches."
-)
-
-
-@dataclass(eq=False)
-class Entry:
-    """What is known of one loader. Its number and its epoch key its random numbers."""
-
-    kind: int  # its name, or the outline of its data set
-    number: int  # from its kind, and how many of that kind came before
-    place: int  # among all loaders, which was its number in 0.1.0
-    line: Line | None  # where it was made
-    varies: bool  # its epochs are known to differ
-    moved: bool = False  # it has left its start, in this run or in one before
-    restored: bool = False  # it has a saved position, and has not been read since
-    left_out: bool = False  # it lacks the position that it had at the save
 
 
 class Register:
     """A Run's loaders.
-
-    A resumed script *repeats* what stands between the load and the first batch that is left to do. That ends
-    when `epochs` or `steps` begins, when a pass goes on in mid-epoch, or at the first backward.
 
     Attributes:
         empty_passes: How many passes had nothing left of their epoch after a load.
@@ -51,32 +21,28 @@ class Register:
 
     def __init__(self, step: Step) -> None:
         self._step, self.empty_passes = step, 0
-        self._entries: weakref.WeakSet[Entry] = weakref.WeakSet()
+        self._marks, self._places = weakref.WeakValueDictionary[int, Bookmark](), itertools.count()
         self._counts: dict[int, int] = {}  # by kind, the latest last
         self._floor = 0  # the highest count that was forgotten
         self._alone: tuple[object, dict[int, int]] = None, {}  # a block of `alone`, and its counts
-        self._loaded_at: int | None = None  # the value of `step.passes.done` at the load
-        self._loop_begun = False
-        self._own_counts: dict[int, int] = {}  # as if nothing had been loaded
-        self._saved: dict[int, bool] = {}  # by number, those that lived at the save: did the position matter?
-        self._made_twice: dict[int, Line | None] = {}  # by kind
-        self._read_twice: dict[Entry, Line | None] = {}
+        self._left_out: dict[int, State] = {}
 
-    def enter(self, kind: int, varies: bool) -> Entry:
-        """Number a new loader."""
-        entry = Entry(kind, 0, self._step.seeding.count("loaders"), here(), varies)
-        self._entries.add(entry)
-        if self.repeating():
-            own = self._own_counts[kind] = self._own_counts.get(kind, 0) + 1
-            if key(kind, own) in self._saved:  # it is that loader again
-                entry.number = key(kind, own)
-                entry.left_out = entry.moved = self._saved[entry.number]
-                entry.varies |= entry.left_out
-                return entry
-            if own <= self._counts.get(kind, 0):
-                self._made_twice.setdefault(kind, entry.line)
-        entry.number = key(kind, self._count(kind))
-        return entry
+    @property
+    def marks(self) -> list[Bookmark]:
+        """Those of the living loaders, oldest first."""
+        return list(self._marks.values())
+
+    def enter(self, mark: Bookmark, generator: object) -> None:
+        """Number a new loader, and give it an order of its own. `generator` is the one that it was given."""
+        mark.number, source = key(mark.kind, self._count(mark.kind)), mark.plan.source
+        if isinstance(source, Indexed) and source.reorders and mark.plan.name is None:
+            own = source.generator = generator or source.generator
+            # As with DataLoaders, two generators of one seed give one order, and one generator gives two.
+            if own is None or any(getattr(one.plan.source, "generator", None) is own for one in self.marks):
+                length = mark.form()["samples"] if mark.plan.shuffle else None
+                source.turn = self._count(key("order", length, own is None)) - (own is None)
+        if not self._step.alone:
+            self._marks[next(self._places)] = mark
 
     def _count(self, kind: int) -> int:
         counts = self._counts
@@ -90,63 +56,29 @@ class Register:
         return counts[kind]
 
     def state_dict(self) -> dict[str, Any]:
-        living = sorted([each.number, each.varies and each.moved] for each in self._entries)
-        return {"counts": dict(self._counts), "floor": self._floor, "living": living}
+        return {"counts": dict(self._counts), "floor": self._floor}
 
-    def loaded(self, run_state: dict[str, Any], resumes: bool) -> None:
-        """Take note of a load. Unless it `resumes` or has restored a loader, it is for the weights alone."""
-        of_old = {"living": [(place, True) for place in run_state.get("moved_loaders", ())]}
-        state = run_state.get("loaders", of_old)
-        self._own_counts, self._counts = dict(self._counts), self._counts | state.get("counts", {})
-        self._floor, self._saved = state.get("floor", 0), dict(state["living"])
-        goes_on = resumes or any(entry.restored for entry in self._entries)
-        self._loaded_at, self._loop_begun = self._step.passes.done if goes_on else None, False
-        self._made_twice, self._read_twice = {}, {}
-        for entry in self._entries:
-            if goes_on and (self._saved.get(entry.number) or self._saved.get(entry.place)):
-                entry.varies = entry.moved = True
-                entry.left_out = not entry.restored
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._counts, self._floor = dict(state["counts"]), state["floor"]
 
-    def restore(self, entry: Entry, number: int, moved: bool) -> None:
-        """Take note that a loader has got a saved position."""
-        entry.number, entry.moved = number, moved
-        entry.varies = entry.varies or self._saved.get(number, False)
-        entry.restored, entry.left_out = True, False
-        self._read_twice.pop(entry, None)
+    def left_out(self) -> dict[int, State]:
+        """The states of the loaders by number. A save asks for its members next, which drop out of it."""
+        self._left_out = {mark.number: mark.state_dict() | {"kind": mark.kind} for mark in self.marks}
+        for state in self._left_out.values():
+            (state["cursor"] or {}).pop("states", None)  # a stream's own state may be unfit to store
+        return self._left_out
 
-    def repeating(self) -> bool:
-        """Whether the script is between a load and the first batch that is left to do."""
-        return self._loaded_at == self._step.passes.done and not (self._loop_begun or self._step.alone)
+    def is_in_state(self, mark: Bookmark) -> None:
+        self._left_out.pop(mark.number, None)
 
-    def loop_begins(self, entry: Entry) -> None:
-        """Take note that the script has reached a batch that is left to do."""
-        if self.repeating():
-            self._loop_begun = True
-            for early, line in self._read_twice.items():
-                if early.varies and entry.moved:  # else the save came before this loop
-                    self._step.notices.warn("read twice", _READ_TWICE, line)
-
-    def pass_begins(self, entry: Entry, moves: bool, midway: bool) -> None:
-        """Take note of a pass, whether it `moves` the position, and whether it starts in mid-epoch."""
-        if moves and midway and entry.restored:
-            self.loop_begins(entry)
-        if entry.left_out:
-            self._step.notices.warn("left out", _LEFT_OUT, entry.line)
-        entry.restored, entry.moved = False, entry.moved or moves
-
-    def pass_was_empty(self) -> None:
-        self.empty_passes += 1
-
-    def read_twice(self, entry: Entry, line: Line | None) -> None:
-        """Take note of a repeated pass that has ended an epoch."""
-        self._read_twice[entry] = line
-
-    def batch_done(self, entry: Entry, drew: bool, trained: bool) -> None:
-        """Take note of a batch on which random numbers were drawn or not, and that was trained on or not."""
-        entry.varies |= drew
-        if entry.kind not in self._made_twice or self.repeating() or self._step.alone:
-            return
-        if trained and not self._loop_begun and self._made_twice[entry.kind] == entry.line:
-            self._made_twice.clear()  # a loop over `range` makes its loaders at the top of each round
-        elif drew and entry.number not in self._saved:
-            self._step.notices.warn("left out", _MADE_TWICE, self._made_twice[entry.kind])
+    def adopt(self, left_out: dict[int, State]) -> bool:
+        """Restore the loaders that `left_out` tells of and that are not restored. Were there any?"""
+        taken = {mark.number for mark in self.marks if mark.restored}
+        free, found = {number: one for number, one in left_out.items() if number not in taken}, False
+        # One that is made anew each time has another number now, and stands for the latest of its kind.
+        for mark in sorted(self.marks, key=lambda mark: mark.number in free)[::-1]:
+            alike = [number for number, state in free.items() if state["kind"] == mark.kind]
+            if alike and not mark.restored and not mark.leader:
+                state, found = free.pop(mark.number if mark.number in alike else alike[-1]), True
+                mark.restore(state, begin_again=bool(mark.changes(state)))
+        return found

@@ -34,6 +34,7 @@ class _Open:
     batches: Iterator[Drawn]
     latest: collections.deque[Drawn]
     count: int = 0
+    saved: object = None  # the loaded state from which it began
 
 
 class Sampled:
@@ -50,7 +51,8 @@ class Sampled:
         # These are seeded for each epoch, which then depends on none before it.
         self._generators = [(one, one.initial_seed()) for one in own if isinstance(one, torch.Generator)]
         self.reorders = not any(isinstance(holder, SequentialSampler | Sequence) for holder in self._holders)
-        self.shuffled: object = None
+        self.generator = self._generators[0][0] if self._generators else None
+        self.turn = 0  # as in `Indexed`
         inner = sampler.sampler if type(sampler) is BatchSampler else sampler
         self._watched = not (isinstance(inner, Sequence) or type(inner).__module__.startswith("torch."))
         self._keeps_state = self._watched and any(isinstance(one, Iterator) for _, one in self._holdings())
@@ -65,18 +67,22 @@ class Sampled:
         return {"passes": [list(one) for one in self._passes], "fingerprint": self._fingerprint()}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        self._saved, self._open = state, None
+        # A pass that a resumed script has begun too early serves again, since the sampler cannot go back.
+        again = state and self._open and self._open.saved is state
+        self._saved, self._open = state, self._open if again else None
 
     def batches(self, reading: Pass) -> Iterator[Drawn]:
         if not reading.leads:
             return self._draw(reading.order_seed, reading.epoch)
-        if self._saved:
-            self._catch_up(self._saved, reading)
+        saved, self._saved = self._saved, None
+        if saved and not self._open:
+            self._catch_up(saved, reading)
         old, first = self._open, reading.first
         goes_on = old and old.order_seed == reading.order_seed and 0 <= old.count - first <= len(old.latest)
-        if not (self._open and goes_on and first and self._keeps_state):
+        if not (self._open and goes_on and (first or saved) and self._keeps_state):
             batches = self._draw(reading.order_seed, reading.epoch)
-            self._open = _Open(reading.order_seed, batches, collections.deque(maxlen=self._ahead), first)
+            latest = collections.deque[Drawn](maxlen=None if saved else self._ahead)
+            self._open = _Open(reading.order_seed, batches, latest, first, saved)
             trail = None
             for _, trail in itertools.islice(batches, first):  # noqa: B007
                 pass
@@ -98,7 +104,7 @@ class Sampled:
             passes = passes[
                 : max((n for n, one in enumerate(passes) if one[0] == reading.order_seed), default=0)
             ]
-        self._saved, self._keeps_state = None, True
+        self._keeps_state = True
         if now == self._seen and passes[:done] == self._passes:
             for seed, epoch, count in passes[done:]:
                 collections.deque(itertools.islice(self._draw(seed, epoch), count), maxlen=0)
@@ -109,6 +115,7 @@ class Sampled:
 
     def _draw(self, seed: int, epoch: int) -> Iterator[Drawn]:
         for generator, initial in self._generators:
+            initial = key(initial, "turn", self.turn) if self.turn else initial
             generator.manual_seed(key(initial, epoch) if epoch else initial)
         for holder in self._holders:
             set_epoch(holder, epoch)
@@ -118,10 +125,9 @@ class Sampled:
         self._seen = self._fingerprint()
         for number in itertools.count():
             with generators.set_aside():
-                (seeder := generators.Seeder(watches=not number))(key(seed, number))
+                generators.seed_host(key(seed, number))
                 entries = iter(self.sampler) if entries is None else entries
                 batch = list(itertools.islice(entries, self._size)) if self._size else next(entries, None)
-                drew = seeder.drew()
             record[2] += 1
             over = batch is None or (self._size and len(batch) < (self._size if self._drop_last else 1))
             if over or not number:
@@ -133,8 +139,6 @@ class Sampled:
                 raise InvalidArgumentError(f"batch {number} of the batch_sampler has no rows")
             indices = batch.tolist() if hasattr(batch, "tolist") else list(batch)
             trail = key(trail, indices if all(type(one) is int for one in indices) else digest(indices))
-            if not number:
-                self.shuffled = (seed, digest(indices[:2])) if drew else None
             yield indices, trail
 
     def _holdings(self) -> Iterator[tuple[str, Any]]:

@@ -162,13 +162,11 @@ class Source(abc.ABC):
 
     Attributes:
         reorders: Whether the order may change with the epoch.
-        shuffled: Alike for two sources whose latest passes got one random order from the loader's seed.
         reads_ahead: Whether workers make its shares before they are asked for.
     """
 
     dataset: Any
     reorders = False
-    shuffled: object = None
     reads_ahead = False
 
     @abc.abstractmethod

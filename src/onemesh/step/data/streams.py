@@ -1,5 +1,6 @@
 """An iterable of samples, or of whole batches. Each rank reads all of it, and collates its own rows."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from onemesh.step.current import generators
 from onemesh.step.current.generators import Seeder
 from onemesh.step.data import shares
 from onemesh.step.data.digest import digest
+from onemesh.step.data.holdings import OwnSeeder
 from onemesh.step.data.sources import Cut, Pass, Share, Source, in_workers, other_rows, set_epoch, steps
 from onemesh.step.data.taps import Mark, Tap
 
@@ -51,25 +53,28 @@ class _Reader(IterableDataset[_Item | None]):
             self.tap = Tap(self._make, self.size or 1, (self.seed, worker), None, self.by_state)
             if self.states and (state := self.states[worker]):
                 with generators.set_aside():
-                    self.tap.restore(state)
+                    self.tap.restore(state, Seeder())
                 if state["batches"] == max(one["batches"] for one in self.states if one):
                     yield None  # it has had its turn in this round
-        tap, watches = self.tap, True
+        # The stream's own generators stay as they are: by them its workers may agree on an order to divide.
+        tap, seeder = self.tap, OwnSeeder(self.cut.collate, "collate_fn", eager=True)
         while True:
             number = tap.number
             # Its place in the epoch is earlier than this if other workers have ended.
             given = not self.states and number * workers + worker < self.first
             with generators.set_aside():
-                samples = tap.take(seeder := Seeder(watches and not given))
-                if len(samples) < (self.size if self.size and self.drop_last else 1):
-                    return
-                checksum = digest(samples) if now_and_then(number) else ""
-                share = (
-                    None
-                    if given
-                    else self._share(samples, seeder, key(key(self.seed, worker, number)), checksum)
-                )
-            watches &= given
+                samples = tap.take(Seeder())
+            if len(samples) < (self.size if self.size and self.drop_last else 1):
+                return
+            checksum, seed = (
+                digest(samples) if now_and_then(number) else "",
+                key(key(self.seed, worker, number)),
+            )
+            share = (
+                None
+                if given
+                else seeder.read(functools.partial(self._share, samples, seeder, seed, checksum))
+            )
             yield _Item(worker, checksum, tap.state, share)
 
     def _make(self) -> Any:
@@ -77,6 +82,7 @@ class _Reader(IterableDataset[_Item | None]):
 
     def _share(self, samples: list[Any], seeder: Seeder, seed: int, mark: str) -> Share:
         if self.size is None:
+            seeder(seed)
             data = self.cut.collate(samples[0])
             return self.cut.slice(data, shares.count(data), mark, seeder.drew())
         rows = self.cut.needed(len(samples))

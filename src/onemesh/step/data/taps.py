@@ -20,7 +20,6 @@ class Tap:
 
     Attributes:
         number: That of the next batch.
-        knows_epoch: Whether the iterable has been told the epoch.
         state: If it goes `by_state`, what `restore` needs to go on from here.
     """
 
@@ -30,7 +29,7 @@ class Tap:
         self._make, self._size, self._seed, self._epoch, self._by_state = make, size, seed, epoch, by_state
         self._items: Iterator[Any] | None = None
         self._keeper: Any = None  # what has the `state_dict`
-        self._lags = self.knows_epoch = False
+        self._lags = False
         self.number = 0
         self.state: Mark | None = None
 
@@ -46,13 +45,13 @@ class Tap:
             self._items = iter(())
         return samples
 
-    def restore(self, state: Mark) -> None:
+    def restore(self, state: Mark, seeder: Seeder) -> None:
         """Go on from the `state` of an earlier tap."""
         self.number, self.state, self._lags = state["batches"], state, state["lags"]
         if state["ended"]:
             self._items = iter(())
             return
-        generators.seed_host(key(*self._seed, 0))
+        seeder(key(*self._seed, 0))
         items = self._open(copy.deepcopy(state["own"]))
         if self._lags:
             next(items, None)
@@ -85,7 +84,6 @@ class Tap:
             )
         if self._epoch is not None:
             set_epoch(source, self._epoch)
-            self.knows_epoch = hasattr(source, "set_epoch")
         early = None if not self._by_state or keeps_state(source) else iter(source)
         if self._by_state:
             self._keeper = source if early is None else early
