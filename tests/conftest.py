@@ -7,10 +7,6 @@ import pytest
 import torch
 import torch._dynamo  # an optimizer imports it; forked ranks inherit it for free
 
-from onemesh.step.rows import follower
-
-follower.STRICT = True
-
 
 def pytest_runtest_setup(item):
     for marker in item.iter_markers("gpu"):

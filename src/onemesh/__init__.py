@@ -4,9 +4,14 @@ The public names are listed in `__init__.pyi`. Each is imported at its first use
 command line starts without torch.
 """
 
+import importlib as _importlib
+
 import lazy_loader
 
 from onemesh._util import moved as _moved
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+# `om.tensor` is a function. Only a package's first import binds its name here.
+_importlib.import_module("onemesh.tensor")
+del globals()["tensor"]
 _moved.serve_old_names()

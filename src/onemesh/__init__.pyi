@@ -20,6 +20,7 @@ from .errors import (
     PlacementError,
     RankError,
     ShapeMismatchError,
+    SpeedWarning,
     UnavailableError,
     UnimplementedError,
     enforce,
@@ -52,6 +53,7 @@ from .state.logs import Logger
 from .step.current.batch import Batch
 from .step.data.lanes import Lanes
 from .step.data.loader import Loader
+from .tensor.local_map import local_map
 
 __all__ = [
     "EMA",
@@ -78,6 +80,7 @@ __all__ = [
     "RankError",
     "Run",
     "ShapeMismatchError",
+    "SpeedWarning",
     "UnavailableError",
     "UnimplementedError",
     "add_methods",
@@ -92,6 +95,7 @@ __all__ = [
     "force_gatherable",
     "global_tensor",
     "launch",
+    "local_map",
     "make_non_pad_mask",
     "make_pad_mask",
     "ones",

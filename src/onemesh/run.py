@@ -24,7 +24,7 @@ from onemesh.job.comm.group import Job
 from onemesh.job.comm.mesh import lay_out
 from onemesh.job.devices import Device, Precision
 from onemesh.job.join import join
-from onemesh.step.collectives import contexts, foreign, gather, metrics, reduce
+from onemesh.step.collectives import combining, contexts, foreign, metrics
 from onemesh.step.collectives.weights import Weights
 from onemesh.step.current import generators
 from onemesh.step.current import step as steps
@@ -34,12 +34,12 @@ from onemesh.step.data import arguments
 from onemesh.step.data.loader import Loader
 from onemesh.step.data.register import Register
 from onemesh.step.data.resuming import Resuming
+from onemesh.step.data.shares import Division
 from onemesh.step.data.split import Splitter
-from onemesh.step.data.strays import Strays
 from onemesh.step.gradients import optimizers
 from onemesh.step.gradients.backward import Backward
 from onemesh.step.models.placing import Models
-from onemesh.step.rows import exactness, stated
+from onemesh.tensor.context import context
 
 if TYPE_CHECKING:
     from onemesh.state.checkpoint import Checkpoints, LoadedWeights
@@ -62,8 +62,8 @@ class Run:
         seed: Seeds torch, NumPy and `random`, alike on all ranks.
         device: `auto`, `cpu`, `cuda` or an `om.Device`.
         precision: `fp32` (no autocast), `bf16`, or `fp16` (also spelled `amp`).
-        exact: False gives up the parts of exactness that cost speed: random numbers keyed by row, and
-            batch statistics across ranks.
+        exact: By default every rank sees the whole batch, and holds its shard. With False each sees only its
+            own rows, as plain tensors, as under DDP.
         timeout: Seconds after which ranks that wait for an idle one end the job.
         mesh: How the ranks are arranged, as `"replicate=2,shard=4,tensor=2"` or a dict. `--mesh` and
             ONEMESH_MESH come first. By default all lie along `shard`.
@@ -75,7 +75,7 @@ class Run:
         opt = torch.optim.AdamW(model.parameters())
         for x, y in run.loader(train_set, batch_size=64, shuffle=True):
             opt.zero_grad()
-            run.backward(F.cross_entropy(model(x), y))
+            F.cross_entropy(model(x), y).backward()
             opt.step()
         ```
     """
@@ -110,17 +110,16 @@ class Run:
         generators.seed_host(seed)
 
         self._undo = undo = Patches()
+        step.start(undo)
         self._weights = Weights(step.deferred)
         self._backward = Backward(step, self._weights, undo)
         optimizers.attach(step, self._backward, undo)
         self._splitter, self._loaders = Splitter(step, self._backward), Register(step)
         self._resuming = Resuming(step, self._loaders, undo)
-        Strays(step)
         foreign.watch(step, undo)
         graphs.allow_autocast_switches(undo)
         self._loggers: list[Logger] = []
-        self._following = exactness.install(step, self._backward.parameters, undo)
-        self._models = Models(step, self._backward.parameters, self._following, undo)
+        self._models = Models(step, self._backward.parameters, undo)
         self._undo.callback(atexit.unregister, atexit.register(self.close))
         _current, steps.active = self, step
 
@@ -228,20 +227,21 @@ class Run:
         shuffle: bool = False,
         whole_batch: bool = False,
         microbatch: int | None = None,
+        parts: int | None = None,
         name: str | None = None,
         resume: str = "replay",
         **dataloader_args: Any,
     ) -> Loader:
-        """A loader that gives each rank its share of every global batch, on its device.
+        """A loader of global batches. Each rank sees all of one, and holds its shard on its device.
 
         Args:
             dataset: A data set, a `DataLoader`, an iterable, a function that makes one, or `om.Lanes`.
             batch_size: Rows over all ranks. None for a stream that yields whole batches.
             shuffle: Whether each epoch has an order of its own, which the seed sets.
-            whole_batch: Collate the global batch and then slice it, for a collate function that mixes rows
-                or a model whose result depends on the padded length.
-            microbatch: Give an iterable of parts in place of each batch: at most so many of this rank's
-                samples each, collated by themselves. The loop over them is as one over `microbatches`.
+            whole_batch: Have every rank read all samples, as for samples that cannot be pickled.
+            microbatch: Give an iterable of parts in place of each batch, with at most so many rows on a rank.
+                The loop over them is as one over `microbatches`.
+            parts: The same with so many parts, each collated by itself, and a batch of its own.
             name: Sets the order, so that loaders of one name and length stay paired. It also keeps the
                 random numbers from depending on other loaders.
             resume: How a stream or a lane goes on in mid-epoch: `replay` reads the earlier samples again, and
@@ -250,30 +250,34 @@ class Run:
             **dataloader_args: As for `DataLoader`. A `sampler` or `batch_sampler` describes global batches.
         """
         plan = arguments.plan(
-            dataset, batch_size, shuffle, dataloader_args, whole_batch, microbatch, name, resume
+            dataset, batch_size, shuffle, dataloader_args, whole_batch, microbatch, parts, name, resume
         )
         generator = dataloader_args.get("generator") or getattr(dataset, "generator", None)
         generator = None if plan.seed is None else generator
         return Loader(self._step, self._loaders, self._resuming, self._splitter.parts, plan, generator)
 
     def split(self, batch: Any) -> Any:
-        """This rank's share of a global batch that no loader made. It becomes the current batch.
+        """A global batch that no loader made, sharded as a loader's is. It becomes the current batch.
 
         Args:
             batch: The same global batch on every rank, or a function that makes it.
         """
         self._require_open()
-        self._following.shared(batch)
         return self._splitter.split(batch)
 
-    def microbatches(self, batch: T, size: int) -> Iterator[T]:
-        """Parts of at most `size` of this rank's rows, for gradient accumulation.
+    def microbatches(self, batch: T, size: int | None = None, *, parts: int | None = None) -> Iterator[T]:
+        """Cut tensors that share their first dim into parts, for gradient accumulation.
 
-        Call `backward` once per part, on the part's undivided mean. The last call reduces the whole batch's
-        gradient and returns its loss; the others return their part's.
+        Call `backward` once per part, on its undivided loss. The last call reduces the whole batch's gradient
+        and returns its loss; the others return their part's.
+
+        Args:
+            batch: Tensors, arrays and lists with an entry per row, also in tuples, dicts and dataclasses.
+            size: The most rows on a rank at a time. The result is the uncut batch's, or an error.
+            parts: In its place, the number of parts, whatever the ranks. Each is a batch of its own.
         """
         self._step.forbid_in_part("run.microbatches")
-        return self._splitter.microbatches(batch, require_integer("the size of a microbatch", size, 1))
+        return self._splitter.microbatches(batch, Division.of(size, parts, "the size of a microbatch"))
 
     def backward(
         self,
@@ -283,47 +287,44 @@ class Run:
         inputs: torch.Tensor | Sequence[torch.Tensor] | None = None,
         retain_graph: bool = False,
     ) -> torch.Tensor:
-        """Add to `.grad` the gradient of the mean loss over all ranks' items.
+        """`loss.backward()`, with the loss scale of fp16 and the weighing of microbatches.
 
         Args:
-            loss: This rank's mean over `weight` items.
-            weight: By default this rank's rows; pass the token count for a mean over tokens.
+            loss: That of the batch, or of a microbatch. Under `exact=False`, of this rank's rows.
+            weight: What such a part's mean is over. By default, what it was divided by; under `exact=False`,
+                its rows.
             inputs: As for `Tensor.backward`.
             retain_graph: As for `Tensor.backward`.
 
         Returns:
-            The mean over all ranks' items, detached.
+            The loss of the whole batch, detached.
         """
         self._require_open()
-        self._state.pace.backward_begins()
-        return self._following.backward(
-            loss, weight, lambda: self._backward(loss, weight, inputs, retain_graph)
-        )
+        return self._backward(loss, weight, inputs, retain_graph)
 
     def mean(self, x: T, weight: float | torch.Tensor | None = None) -> T:
-        """The elementwise mean over ranks of a tensor, a number or a nest, weighed as in `backward`."""
-        mean = functools.partial(reduce.mean, self._step, x, weight, self._weights)
-        result: T = self._following.across(x, mean, averages=True, weight=weight)
+        """The elementwise mean of the ranks' own tensors or numbers. A value of the whole batch stays as it is."""
+        result: T = combining.mean(self._step, x, weight, self._weights)
         return result
 
     def sum(self, x: T) -> T:
-        """The elementwise sum over ranks of a tensor, a number or a nest. Fillers are left out."""
-        result: T = self._following.across(x, lambda: reduce.total(self._step, x))
+        """The elementwise sum of the ranks' own tensors or numbers. A value of the whole batch counts once."""
+        result: T = combining.total(self._step, x)
         return result
 
     def gather(self, x: Any, *, pad_value: float = 0) -> Any:
-        """All ranks' rows, in the order of the global batch, on every rank.
+        """All of `x` as plain tensors, which any one rank can then read.
 
-        Tensors and arrays are joined on dim 0, and padded with `pad_value` on the other dims. An `om.PerRow`,
-        a list without tensors and a tuple of strings are joined. Numbers and 0-dim tensors are stacked by
-        rank. Other lists, tuples, mappings and dataclasses are walked, and keep their type.
+        The ranks' own values are joined: tensors and arrays on dim 0, padded with `pad_value` on the others, and
+        so are an `om.PerRow`, a list without tensors and a tuple of strings. Numbers and 0-dim tensors are
+        stacked by rank. Other lists, tuples, mappings and dataclasses are walked, and keep their type.
         """
-        return self._following.across(x, lambda: gather.gather(self._step, x, pad_value))
+        return combining.gathered(self._step, x, pad_value)
 
     def metric(self, metric: M) -> M:
         """The same torchmetrics `Metric` or `MetricCollection`, on the device, counting each row once.
 
-        Update it with this rank's rows, in microbatches too. All ranks call `compute()`.
+        All ranks update it, in microbatches too, and all call `compute()`.
         """
         metrics.adopt(self._step, metric)
         return metric
@@ -395,17 +396,19 @@ class Run:
 
     @contextlib.contextmanager
     def rows(self, dim: int | None, *, copies: int = 1) -> Iterator[None]:
-        """A block whose random draws have the rows on `dim`; None for draws that all ranks share.
+        """A hint for how to shard the tensors that are made inside the block. It changes only the speed.
 
         Args:
-            dim: The dim. It may be longer than the rows, as in `[rows * heads, ...]`, or hold items, such as
-                atoms or packed tokens, in the order of their rows.
+            dim: The dim that has the rows, which may be longer, as in `[rows * heads, ...]`. With None they stay
+                whole, and under `exact=False` all ranks draw the same numbers.
             copies: How often that dim runs through the rows: 2 for `torch.cat([x, x])`.
         """
         if dim is not None and not isinstance(dim, int):
             raise InvalidArgumentError(f"run.rows takes the number of a dim, or None, not {dim!r}")
-        self._require_open()
-        with stated.rows(dim, require_integer("copies", copies, 1)):
+        with Patches() as hint, self._step.keys.shared() if dim is None else contextlib.nullcontext():
+            hint.callback(setattr, context, "rows_copies", context.rows_copies)
+            hint.callback(setattr, context, "rows_dim", context.rows_dim)
+            context.rows_dim, context.rows_copies = dim, require_integer("copies", copies, 1)
             yield
 
     def to_device(self, nest: T) -> T:
@@ -547,8 +550,7 @@ class Run:
 
         self._step.forbid_in_part(call)
         refuse_averaged(call, state)
-        with self._following.paused():  # the pieces of a file have no rows, whatever their sizes
-            yield self._step.mesh.job
+        yield self._step.mesh.job
 
     def state_dict(self) -> dict[str, Any]:
         """The run's own state, which checkpoints include: generators, counters and the loss scale."""

@@ -30,16 +30,21 @@ _FRONTS = tuple(
 
 def listen(
     patches: Patches,
-    wanted: Callable[[str], bool],
-    listener: Callable[[str, list[torch.Tensor], FrameType], None],
+    wanted: Callable[[], bool],
+    listener: Callable[[str, int, list[torch.Tensor], FrameType], None],
 ) -> None:
-    """Tell of each `wanted` call that adds or collects tensors: its name, this rank's, and the caller."""
+    """While it is `wanted`, tell of each call that adds or collects: its name, ranks, tensors and caller."""
 
     def call(name: str, place: int, original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
-        if wanted(name) and len(args) > place and (caller := _foreign_caller()):
+        if wanted() and len(args) > place and (caller := _foreign_caller()):
             op = getattr(args[-1], "reduceOp", None)
-            if op is None or op.op in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
-                listener(name, args[place] if isinstance(args[place], list) else [args[place]], caller)
+            if op is None or op.op == dist.ReduceOp.SUM:
+                listener(
+                    name,
+                    group.size(),
+                    args[place] if isinstance(args[place], list) else [args[place]],
+                    caller,
+                )
         return original(group, *args, **kwargs)
 
     for name, (place, methods) in _METHODS.items():

@@ -62,10 +62,14 @@ def body(func: Function) -> Function | None:
     if not isinstance(func, types.FunctionType) or func.__globals__["__name__"].partition(".")[0] != "torch":
         return None
     cells = [
-        types.CellType(body(inner) or inner) if isinstance(inner := cell.cell_contents, types.FunctionType) and inner is not func else cell
+        types.CellType(body(inner) or inner)
+        if isinstance(inner := cell.cell_contents, types.FunctionType) and inner is not func
+        else cell
         for cell in func.__closure__ or ()
     ]
-    twin = types.FunctionType(func.__code__, _Unchecked(func.__globals__), func.__name__, func.__defaults__, tuple(cells))
+    twin = types.FunctionType(
+        func.__code__, _Unchecked(func.__globals__), func.__name__, func.__defaults__, tuple(cells)
+    )
     twin.__kwdefaults__ = func.__kwdefaults__
     return twin
 

@@ -76,7 +76,11 @@ class Exposure:
 
     def is_of(self, x: Tensor) -> bool:
         plain = peel(x)[0]
-        return self._before is not None and self._view[1:] == (plain.storage_offset(), plain.shape, plain.stride())
+        return self._before is not None and self._view[1:] == (
+            plain.storage_offset(),
+            plain.shape,
+            plain.stride(),
+        )
 
     @torch.no_grad()
     def collect(self, alias: Tensor) -> None:

@@ -8,7 +8,7 @@ reduce-scatter, and taking one's shard needs no other rank at all.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -100,9 +100,10 @@ def _bytes(x: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Collective:
-    """A call that all ranks of an axis make."""
+    """A call that all ranks of an axis make. Where they have just met, it need not be `checked`."""
 
     axis: Axis
+    checked: bool = field(default=True, kw_only=True)
 
     def shape(self, shape: Sequence[int]) -> list[int]:
         """That of the result."""
@@ -126,7 +127,7 @@ class Collective:
             return x.clone()
         if autograd.in_backward():
             return self._run(x, _BACKWARD)
-        return self._run_checked(x, trains)
+        return self._run_checked(x, trains) if self.checked else self._run(x, READ)
 
     def _run_checked(self, x: Tensor, trains: bool) -> Tensor:
         """A rank that comes here alone must not pair with the next call of the others."""
@@ -175,7 +176,9 @@ class AllReduce(Collective):
             values = (x.float() if x.dtype in _HALF else x).numpy(force=True)
             about = values.shape, values.dtype.char
             total = meet(self.axis, values.tobytes(), functools.partial(_add, values.dtype), about)
-            return torch.tensor(np.frombuffer(total, values.dtype).reshape(values.shape), dtype=x.dtype, device="cpu")
+            return torch.tensor(
+                np.frombuffer(total, values.dtype).reshape(values.shape), dtype=x.dtype, device="cpu"
+            )
         return self._run_marked(x) if trains and x.is_floating_point() else super()._run_checked(x, trains)
 
     def _run_marked(self, x: Tensor) -> Tensor:
@@ -198,16 +201,17 @@ def _add(dtype: np.dtype[Any], values: list[bytes]) -> bytes:
 def _require_agreed(where: str | None, agreed: bool) -> None:
     if not agreed:
         raise RankError(
-            "all ranks must read a sharded tensor together, but some were elsewhere", hint=LONE_READ, where=where
+            "all ranks must read a sharded tensor together, but some were elsewhere",
+            hint=LONE_READ,
+            where=where,
         )
 
 
 @dataclass(frozen=True)
 class AllGather(Collective):
-    """The whole, from shards. One whose result no script reads need not be `checked`."""
+    """The whole, from shards."""
 
     placement: Placement
-    checked: bool = True
 
     def shape(self, shape: Sequence[int]) -> list[int]:
         return _resized(shape, self.placement.dim, self.placement.owners.size)
@@ -242,11 +246,12 @@ class AllGather(Collective):
         if x.device.type == "cpu" and 0 < math.prod(about[0]) <= 8 * _SMALL:
 
             def stack(data: Tensor) -> Tensor:
-                return torch.frombuffer(bytearray(meet(self.axis, data.numpy().tobytes(), b"".join, about)), dtype=torch.uint8)
+                return torch.frombuffer(
+                    bytearray(meet(self.axis, data.numpy().tobytes(), b"".join, about)), dtype=torch.uint8
+                )
 
             return self._joined(x, stack)
-        if self.checked:
-            meet(self.axis, None, lambda _: None, about)
+        meet(self.axis, None, lambda _: None, about)
         return self._run(x, READ)
 
 

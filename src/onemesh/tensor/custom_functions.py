@@ -21,7 +21,9 @@ from onemesh.tensor.sharded import Sharded, Whole, axes_of, dress, is_sharded, m
 
 Tensor = torch.Tensor
 
-_HARMLESS = frozenset("torch math operator functools itertools builtins contextlib warnings numpy onemesh".split())  # noqa: SIM905
+_HARMLESS = frozenset(
+    "torch math operator functools itertools builtins contextlib warnings numpy onemesh".split()
+)  # noqa: SIM905
 _RUNS_SCRIPTS_CODE = ("CheckpointFunction", "ApplyTemplate")
 
 
@@ -86,7 +88,9 @@ def _calls_foreign_code(kind: Any) -> bool:
                 return True
             todo += [thing.__globals__[name] for name in names if name in thing.__globals__]
             todo += [cell.cell_contents for cell in thing.__closure__ or ()]
-        elif isinstance(thing, types.ModuleType | types.BuiltinFunctionType) or str(module).startswith("triton"):
+        elif isinstance(thing, types.ModuleType | types.BuiltinFunctionType) or str(module).startswith(
+            "triton"
+        ):
             return True
     return False
 
@@ -161,29 +165,35 @@ class _Call:
     def run(self) -> Any:
         plain = [peel(arg)[0] if isinstance(arg, Tensor) else arg for arg in self._args]
         for arg in self._args:
-            if isinstance(arg, Tensor) and not is_sharded(arg) and arg.requires_grad and torch.is_grad_enabled():
+            if (
+                isinstance(arg, Tensor)
+                and not is_sharded(arg)
+                and arg.requires_grad
+                and torch.is_grad_enabled()
+            ):
                 leaves.note(peel(arg)[0])
         context.collectives += not self._linear and bool(context.axes)
-        given = {id(inner): arg for inner, arg in zip(plain, self._args, strict=True) if isinstance(arg, Tensor)}
+        given = {
+            id(inner): arg for inner, arg in zip(plain, self._args, strict=True) if isinstance(arg, Tensor)
+        }
         _calls.append(self)
         result = _twin(self._kind).apply(*plain)
         results = [
             x if not isinstance(x, Tensor) else given[id(x)] if id(x) in given else dress(x, layouts)
-            for x, layouts in zip(result if isinstance(result, tuple) else [result], self._layouts, strict=True)
+            for x, layouts in zip(
+                result if isinstance(result, tuple) else [result], self._layouts, strict=True
+            )
         ]
         return tuple(results) if isinstance(result, tuple) else results[0]
 
     @contextlib.contextmanager
     def _inside(self) -> Iterator[None]:
-        part = context.part if self._kind.__name__ not in _RUNS_SCRIPTS_CODE else None
-        with contextlib.nullcontext() if self._kind.__name__ in _RUNS_SCRIPTS_CODE and not self._unmapped else unmapped(self._unmapped):
-            if part is not None:
-                part.lenient += 1
-            try:
-                yield
-            finally:
-                if part is not None:
-                    part.lenient -= 1
+        with contextlib.ExitStack() as stack:
+            if self._unmapped or self._kind.__name__ not in _RUNS_SCRIPTS_CODE:
+                stack.enter_context(unmapped(self._unmapped))
+            if context.part is not None and self._kind.__name__ not in _RUNS_SCRIPTS_CODE:
+                stack.enter_context(context.part.leniently())
+            yield
 
     def forward(self, real: Any) -> Any:
         kind, ctx, args, self._args = self._kind, _Context(real), self._args, None
@@ -198,7 +208,9 @@ class _Call:
         self._layouts = [peel(x)[1] if isinstance(x, Tensor) else None for x in results]
         # The axes along which it may make a whole of shards: `leaves.survey` stops there.
         inner = {axis for slot in self._inputs if slot for axis in axes_of(slot.layouts)}
-        real.axes = tuple(axis for axis in inner if any(s and axis not in axes_of(s.layouts) for s in self._outputs))
+        real.axes = tuple(
+            axis for axis in inner if any(s and axis not in axes_of(s.layouts) for s in self._outputs)
+        )
         plain = [peel(x)[0] if isinstance(x, Tensor) else x for x in results]
         return tuple(plain) if isinstance(result, tuple) else plain[0]
 

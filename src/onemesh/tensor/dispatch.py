@@ -22,10 +22,8 @@ from onemesh.tensor.sharded import (
     Sharded,
     become,
     is_sharded,
-    layout_of,
     map_tensors,
     tensors_in,
-    wrap,
 )
 
 Tensor = torch.Tensor
@@ -94,7 +92,10 @@ def _open(arg: Any, key: list[Any]) -> Any:
         members = [_open(member, key) for member in arg]
         return members if isinstance(arg, list) else arg if kind is torch.Size else tuple(members)
     elif kind is slice:
-        key += slice, *(None if end is None else operator.index(end) for end in (arg.start, arg.stop, arg.step))
+        key += (
+            slice,
+            *(None if end is None else operator.index(end) for end in (arg.start, arg.stop, arg.step)),
+        )
     else:
         key += kind, arg if isinstance(arg, int | float | np.generic) else object()
     return arg
@@ -142,7 +143,9 @@ def _compose(function: Function, func: Function, args: Any, kwargs: dict[str, An
     try:
         return function(func, *args, **kwargs)
     except TypeError as error:
-        if error.__traceback__ is not None and error.__traceback__.tb_next is None:  # it takes other arguments
+        if (
+            error.__traceback__ is not None and error.__traceback__.tb_next is None
+        ):  # it takes other arguments
             return NotImplemented
         raise
 
@@ -200,7 +203,9 @@ def from_cpp(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = op.overloadpacket.__name__
         if op.namespace == "c10d":
             raise fallback.not_own(name.strip("_"))
-        result = call(op, args, kwargs) if rules.trusts_operator(name) else fallback.gathered(op, args, kwargs)
+        result = (
+            call(op, args, kwargs) if rules.trusts_operator(name) else fallback.gathered(op, args, kwargs)
+        )
         return map_tensors(lambda x: fallback.watched(x) if x.requires_grad else x, result)
 
 

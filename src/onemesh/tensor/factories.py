@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from onemesh._torch import autograd, compiler, graphs
+from onemesh._torch import compiler, graphs
 from onemesh._torch.patches import Patches
 from onemesh._util.callsite import is_library
 from onemesh.tensor import fills
@@ -61,7 +61,9 @@ def _stand_in(original: Function) -> Function:
 
 @functools.cache
 def _stand_ins() -> dict[str, Function]:
-    return {name: _stand_in(getattr(torch._C._VariableFunctions, name)) for name in (*_FILLS, *_DRAWS, "arange")}
+    return {
+        name: _stand_in(getattr(torch._C._VariableFunctions, name)) for name in (*_FILLS, *_DRAWS, "arange")
+    }
 
 
 def install(patches: Patches) -> None:

@@ -58,7 +58,9 @@ def gathered(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     given, named = map_tensors(lambda x: mirrors[id(x)].whole if id(x) in mirrors else x, (args, kwargs))
     result = func(*given, **named)
     part, tally = context.part, None
-    if part is not None and any(x._layout.axis is part.axis and x._layout.owners.kind is not Kind.JOINED for x in handles.values()):
+    if part is not None and any(
+        x._layout.axis is part.axis and x._layout.owners.kind is not Kind.JOINED for x in handles.values()
+    ):
         tally = part.mixed(f"`{_name(func)}` has no rule that keeps the rows apart")
         if part.checks and writes(func) and id(args[0]) in handles:
             raise changed(tally.what)
@@ -77,7 +79,9 @@ def _reshapes(func: Function) -> bool:
     return writes(func) and torch.Tag.inplace_view in functions.tags(_name(func))
 
 
-def _watch(result: Any, mirrors: Sequence[Mirror], given: dict[int, Tensor], tally: tallies.Tally | None) -> Any:
+def _watch(
+    result: Any, mirrors: Sequence[Mirror], given: dict[int, Tensor], tally: tallies.Tally | None
+) -> Any:
     """Wrap the results that are views of a gathered copy, or that have a tally."""
 
     def watch(x: Tensor) -> Tensor:
@@ -102,26 +106,40 @@ def with_wholes(func: Function, args: Any, kwargs: dict[str, Any], name: str = "
     if fresh:
         for x in fresh:
             if x._layout.axis is None and x._layout.fill:
-                x._layout.fill.decide(x, name, rules.is_pointwise(name), rules.find(func) is not None, tensors)
+                x._layout.fill.decide(
+                    x, name, rules.is_pointwise(name), rules.find(func) is not None, tensors
+                )
         return func(*args, **kwargs)
     wholes: dict[int, Any] = {id(x): x for x in tensors if type(x) is Sharded and x._layout.axis is None}
     mirrors = list({x._layout.mirror: None for x in wholes.values() if x._layout.mirror})
-    known = {n: x._layout.tally for n, x in wholes.items() if x._layout.tally and x._layout.tally.part is part}
+    known = {
+        n: x._layout.tally for n, x in wholes.items() if x._layout.tally and x._layout.tally.part is part
+    }
     tally = None
     if known and any(is_sharded(x, part.axis) for x in tensors):
         _require_harmless(name, [wholes[n] for n in known])
     elif known:
-        values = [one for arg in args for one in (arg if name in ("stack", "cat") and type(arg) is not int else [arg])]
+        values = [
+            one
+            for arg in args
+            for one in (arg if name in ("stack", "cat") and type(arg) is not int else [arg])
+        ]
         values += [kwargs["other"]] if "other" in kwargs else []
         found = [known.get(id(value)) for value in values]
         named = {k: v for k, v in kwargs.items() if k != "other"}
         inverted = getattr(func, "__name__", "").startswith("__r") and name == "div"
         derives = any(found) and not inverted
         bare = name if name.endswith("__") else name.removesuffix("_")
-        tally = tallies.derive(bare, values, found, named) if derives else part.mixed(f"a sum goes into `{name}`")
+        tally = (
+            tallies.derive(bare, values, found, named) if derives else part.mixed(f"a sum goes into `{name}`")
+        )
     given, named = map_tensors(lambda x: settle(x) if id(x) in wholes else x, (args, kwargs))
     if tally is not None and tally.kind == "mean" and next(iter(known.values())).kind == "sum" and given[1:]:
-        given = given[0], given[1] + (given[1] == 0), *given[2:]  # a mean of nothing weighs 0, and 0 * NaN is NaN
+        given = (
+            given[0],
+            given[1] + (given[1] == 0),
+            *given[2:],
+        )  # a mean of nothing weighs 0, and 0 * NaN is NaN
     result = func(*given, **named)
     for mirror in mirrors:
         mirror.flush()

@@ -57,7 +57,9 @@ class Fill:
 
     def decide(self, x: Any, name: str, pointwise: bool, ruled: bool, tensors: Sequence[Any]) -> None:
         """Make `x` as suits the first call that it goes into, which has these `tensors`."""
-        in_force = self.axis.base is self.axis or (context.part is not None and context.part.axis is self.axis)
+        in_force = self.axis.base is self.axis or (
+            context.part is not None and context.part.axis is self.axis
+        )
         partners = [one for one in tensors if is_sharded(one, self.axis)]
         dim, size = self.guess.dim, self.guess.owners.size
         if not (ruled and in_force):
@@ -97,10 +99,16 @@ def mark_arange(values: Tensor) -> None:
 
 def values_of(indices: Tensor) -> Numbers | None:
     """Those of a whole tensor of indices, if they can be had. Copies that `expand` has made are left out."""
-    sizes = [min(size, 1) if not stride else size for size, stride in zip(indices.shape, indices.stride(), strict=True)]
+    sizes = [
+        min(size, 1) if not stride else size
+        for size, stride in zip(indices.shape, indices.stride(), strict=True)
+    ]
     base = indices if (base := dispatch.base_of(indices)) is None else base
     if _aranges.get(base, ...) == _version(base) and base.dtype == indices.dtype:
-        steps = (axis * stride for axis, stride in zip(np.indices(sizes, sparse=True), indices.stride(), strict=True))
+        steps = (
+            axis * stride
+            for axis, stride in zip(np.indices(sizes, sparse=True), indices.stride(), strict=True)
+        )
         return np.asarray(sum(steps, indices.storage_offset()))
     if not dispatch.has_values(indices):
         return None

@@ -115,7 +115,8 @@ def hook_module(original: Callable[..., Any], hook: Any, register: Callable[[Any
         def register_hook(self, inner: Callable[..., Any]) -> None:
             def with_true_gradients(gradients: Any, _: Any) -> Any:
                 true = tuple(
-                    slot.true(one) if x_trains else None for slot, one, x_trains in zip(slots, gradients, trains, strict=True)
+                    slot.true(one) if x_trains else None
+                    for slot, one, x_trains in zip(slots, gradients, trains, strict=True)
                 )
                 changed = inner(true, true)
                 return changed and tuple(slot.partial(one) for slot, one in zip(slots, changed, strict=True))
@@ -156,7 +157,9 @@ def plain_of(tensors: Sequence[Any]) -> tuple[Any, ...]:
 def seeds(roots: Sequence[Any], gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
     """Inside `in_pass`: this rank's shares of the roots' true gradients."""
     return tuple(
-        Slot(root if isinstance(root, Tensor) else gradient).partial(gradient) if gradient is not None else None
+        Slot(root if isinstance(root, Tensor) else gradient).partial(gradient)
+        if gradient is not None
+        else None
         for root, gradient in zip(roots, gradients, strict=True)
     )
 
@@ -169,7 +172,9 @@ def axes_under(found: leaves.Survey) -> list[Axis]:
     return [axis for axis in context.axes if axis.depth >= outermost and axis not in context.unmapped]
 
 
-def grad(engine: Engine, roots: Any, gradients: Any, retain: bool, create: bool, inputs: Any, unused: bool) -> Any:
+def grad(
+    engine: Engine, roots: Any, gradients: Any, retain: bool, create: bool, inputs: Any, unused: bool
+) -> Any:
     """`torch.autograd.grad`, from the arguments that it gives the engine."""
     inputs = [settle(x) for x in inputs]
     found = leaves.survey(roots)
@@ -181,7 +186,15 @@ def grad(engine: Engine, roots: Any, gradients: Any, retain: bool, create: bool,
     axes = axes_under(found)
     with in_pass(axes, roots):
         differs = context.irregular and bool(axes)
-        found = engine(plain_of(roots), seeds(roots, gradients), retain, create, plain_of(inputs), unused or differs, accumulate_grad=False)
+        found = engine(
+            plain_of(roots),
+            seeds(roots, gradients),
+            retain,
+            create,
+            plain_of(inputs),
+            unused or differs,
+            accumulate_grad=False,
+        )
         reached = [one is not None for one in found]
         for axis in axes if differs else ():
             reached = collectives.meet(axis, reached, lambda lists: list(map(any, zip(*lists, strict=True))))
@@ -193,7 +206,9 @@ def grad(engine: Engine, roots: Any, gradients: Any, retain: bool, create: bool,
         for axis in axes:
             axis.alike = False
         with torch.set_grad_enabled(create):
-            return tuple(_result(x, one) if used else None for x, one, used in zip(inputs, found, reached, strict=True))
+            return tuple(
+                _result(x, one) if used else None for x, one, used in zip(inputs, found, reached, strict=True)
+            )
 
 
 def _result(x: Any, gradient: Tensor | None) -> Any:
@@ -214,12 +229,22 @@ def nested(engine: Engine, roots: Any, gradients: Any, retain: bool, create: boo
     axes = [axis for axis in context.partial or () if axis not in context.unmapped]
     found = leaves.survey(roots)
     with in_pass(axes, roots):
-        engine(plain_of(roots), seeds(roots, gradients), retain, create, plain_of(inputs), True, accumulate_grad=True)
+        engine(
+            plain_of(roots),
+            seeds(roots, gradients),
+            retain,
+            create,
+            plain_of(inputs),
+            True,
+            accumulate_grad=True,
+        )
         for leaf in found.leaves:
             leaves.add(leaf)
         for name, (alive, own) in list(leaves.free.items()):
             leaf = None if name in leaves.earlier[-1] else alive()
             if leaf is not None and not isinstance(leaf, torch.nn.Parameter):
                 if leaf.grad is not None:
-                    leaf.grad = collectives.true_gradient(leaf.grad, [axis for axis in axes if axis not in own])
+                    leaf.grad = collectives.true_gradient(
+                        leaf.grad, [axis for axis in axes if axis not in own]
+                    )
                 leaves.drop(leaf)

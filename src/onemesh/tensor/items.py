@@ -68,13 +68,17 @@ def on_owner(func: Callable[..., Any], args: Any, kwargs: Any, axis: Axis, owner
     shapes = list(tensors_in(outline))
     mine = list(tensors_in(result)) if owner == axis.rank else _nothing(inputs, shapes, bases, axis)
     placed = (
-        from_local(local, axis, Placement(0, Owners.item(len(x), holder))) if x.ndim else redistribute.total(local, axis)
+        from_local(local, axis, Placement(0, Owners.item(len(x), holder)))
+        if x.ndim
+        else redistribute.total(local, axis)
         for x, local in zip(shapes, mine, strict=True)
     )
     return map_tensors(lambda _: next(placed), outline)
 
 
-def _nothing(inputs: list[Tensor], results: list[Tensor], bases: Sequence[int | None], axis: Axis) -> list[Tensor]:
+def _nothing(
+    inputs: list[Tensor], results: list[Tensor], bases: Sequence[int | None], axis: Axis
+) -> list[Tensor]:
     """What a rank that is not the owner holds of the `results`. A view stays a view, and so counts its writes."""
     shapes = [[0, *x.shape[1:]] if x.ndim else [] for x in results]
     inputs = sorted(inputs, key=lambda x: not is_sharded(x, axis)) if not any(bases) else inputs
@@ -102,7 +106,10 @@ def _on_meta(func: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, lis
             result = func(*given, **named)
     except Exception:  # a fault in the arguments is raised again, by the real call
         return NotImplemented, []
-    views = [[n for n, x in enumerate(metas) if shares_memory(x, y) and is_sharded(inputs[n])] for y in tensors_in(result)]
+    views = [
+        [n for n, x in enumerate(metas) if shares_memory(x, y) and is_sharded(inputs[n])]
+        for y in tensors_in(result)
+    ]
     return result, [next(iter(found), None) for found in views]
 
 
@@ -113,8 +120,12 @@ def _tried(func: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
     except (RuntimeError, IndexError, ValueError, TypeError):
         return NotImplemented, NotImplemented
     found = list(tensors_in(result))
-    plain = all(x.layout == torch.strided and x.device == next(tensors_in((args, kwargs))).device for x in found)
-    viewed = any(shares_memory(peel(x)[0], peel(y)[0]) for x in tensors_in((args, kwargs)) for y in found if not y.ndim)
+    plain = all(
+        x.layout == torch.strided and x.device == next(tensors_in((args, kwargs))).device for x in found
+    )
+    viewed = any(
+        shares_memory(peel(x)[0], peel(y)[0]) for x in tensors_in((args, kwargs)) for y in found if not y.ndim
+    )
     if not found or not plain or viewed:
         return NotImplemented, NotImplemented
     return result, map_tensors(lambda x: _meta(x).detach().requires_grad_(x.requires_grad), result)

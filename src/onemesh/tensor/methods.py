@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from onemesh._torch import compiler, functions
-from onemesh.tensor import aliases, dispatch, fallback, gradients, leaves, rules
+from onemesh.tensor import aliases, dispatch, gradients, leaves, rules
 from onemesh.tensor.context import context
 from onemesh.tensor.counts import Count
 from onemesh.tensor.redistribute import conform, settle, whole
@@ -95,7 +95,11 @@ class _Members:
         if self._layout.axis is None and self._layout.fill is None:
             strides = self._local.stride()
         else:
-            strides = aliases.strides_of(self) if self._layout.axis else torch.empty(self.shape, device="meta").stride()
+            strides = (
+                aliases.strides_of(self)
+                if self._layout.axis
+                else torch.empty(self.shape, device="meta").stride()
+            )
         return strides if dim is None else strides[dim]
 
     def storage_offset(self) -> int:
@@ -258,7 +262,15 @@ def _install() -> None:
     for name in _OF_THE_SHARD:
         setattr(Sharded, name, _of_the_shard(name))
     for name, member in vars(_Members).items():
-        if name not in ("__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__firstlineno__", "__static_attributes__"):
+        if name not in (
+            "__module__",
+            "__doc__",
+            "__dict__",
+            "__weakref__",
+            "__annotations__",
+            "__firstlineno__",
+            "__static_attributes__",
+        ):
             setattr(Sharded, name, member)
     compiler.only_inline(Sharded.add, _Members.__torch_function__, _Members.__torch_dispatch__)
 

@@ -1,7 +1,8 @@
 """A microbatch, as its tensors know it: where its rows lie in the uncut batch, and what the cut would change."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,14 +37,13 @@ class Part:
         strict: Whether it must give the uncut batch's result. If not, it is a batch of its own.
         doubt: A `Tally` of something in it that makes the weight of its loss uncertain.
         written: The ids of the plain tensors into which a sum over its rows was written.
-        lenient: While above 0, rows may meet their sums, as in a custom Function that prepares its gradient.
     """
 
     def __init__(self, axis: Axis, rows: range, total: int, strict: bool, drawn: dict[int, int]) -> None:
         """`drawn` is shared by the parts of a batch: for each draw on joined items, how many came before."""
         self.axis, self.rows, self.total, self.strict = axis, rows, total, strict
         self.doubt: Tally | None = None
-        self.lenient = 0
+        self._lenient = 0
         self.written: set[int] = set()
         self._sum = Tally(self, "sum")
         self._drawn, self._starts = drawn, dict[int, int]()
@@ -51,7 +51,16 @@ class Part:
 
     @property
     def checks(self) -> bool:
-        return self.strict and not self.lenient and not autograd.in_backward()
+        return self.strict and not self._lenient and not autograd.in_backward()
+
+    @contextlib.contextmanager
+    def leniently(self) -> Iterator[None]:
+        """A block in which rows may meet their sums, as in a custom Function that prepares its gradient."""
+        self._lenient += 1
+        try:
+            yield
+        finally:
+            self._lenient -= 1
 
     def summed(self, total: torch.Tensor) -> torch.Tensor:
         """`total`, known as a sum over the rows."""
@@ -63,7 +72,10 @@ class Part:
     def require_apart(self, owners: Owners) -> None:
         """Raise if the rows of a tensor must not meet. Joined items may: packed tokens do, under a mask."""
         if self.checks and owners.kind is not Kind.JOINED:
-            raise changed("a row meets other rows here", more="for a kernel that keeps rows apart, use `om.local_map`; else ")
+            raise changed(
+                "a row meets other rows here",
+                more="for a kernel that keeps rows apart, use `om.local_map`; else ",
+            )
 
     def note(self, number: float, multiples: bool = False) -> None:
         """Know a plain number that depends on this microbatch, such as `len(x)`."""
@@ -87,7 +99,9 @@ class Part:
         """Hear of the plain numbers that multiply or divide a tensor of rows which takes a gradient."""
         for number in numbers:
             like = None if isinstance(number, Count) else self.likeness(number, inverse=True)
-            if isinstance(number, Count) or (like and (like[1] or like[0] in (number, 1 / number)) and like[0] != 1):
+            if isinstance(number, Count) or (
+                like and (like[1] or like[0] in (number, 1 / number)) and like[0] != 1
+            ):
                 what = "its rows are scaled by a number that depends on the microbatch"
                 self.doubt = Tally(self, "unknown", what=what, where=user_line())
 
@@ -97,7 +111,9 @@ class Part:
             return indices
         rows = len(self.rows)
         if owners.kind is Kind.ITEM:
-            raise changed("a loop over the rows draws random numbers here", more="draw for all rows at once; or ")
+            raise changed(
+                "a loop over the rows draws random numbers here", more="draw for all rows at once; or "
+            )
         inner = int(owners.ends[0])
         outer = owners.size // (rows * inner)
         if owners.kind is Kind.ROWS and Owners.even(rows, rows).merged(outer, inner) is owners:

@@ -125,7 +125,9 @@ def match(
         scaled: A label whose dims may be multiples of each other, as query heads are of key heads.
         deals: The labels to shard, in this order, when the sharded dim must be seen whole.
     """
-    labels = {x: list(names)[len(names) - x.ndim :] for x, names in operands.items() if isinstance(x, Operand)}
+    labels = {
+        x: list(names)[len(names) - x.ndim :] for x, names in operands.items() if isinstance(x, Operand)
+    }
     sizes: dict[Hashable, set[int]] = {}
     for x, names in labels.items():
         if len(names) != x.ndim:
@@ -133,8 +135,14 @@ def match(
         for name, size in zip(names, x.shape, strict=True):
             sizes.setdefault(name, set()).add(size)
     twice = {name for names in labels.values() for name in names if names.count(name) > 1}
-    free = {name: sorted(found - {1}) or [1] for name, found in sizes.items() if not (_is_fixed(name) or name in twice)}
-    if any(found[1:] and (name != scaled or any(n % found[0] for n in found)) for name, found in free.items()):
+    free = {
+        name: sorted(found - {1}) or [1]
+        for name, found in sizes.items()
+        if not (_is_fixed(name) or name in twice)
+    }
+    if any(
+        found[1:] and (name != scaled or any(n % found[0] for n in found)) for name, found in free.items()
+    ):
         return None
     kept = {name for name in free if all(name in names for names in results)}
     summed = {name for name in free if sums and not any(name in names for names in results)}
@@ -150,14 +158,20 @@ def match(
     leads = [(labels[x][x.dim], owners, x) for x in sharded if (owners := owners_of(x)) is not None]
     restores: list[Placement | None] = []
     if leads:
-        label, owners, _ = max(leads, key=lambda lead: (lead[0] in kept, lead[1].kind is not Kind.SLICED, lead[2].numel))
+        label, owners, _ = max(
+            leads, key=lambda lead: (lead[0] in kept, lead[1].kind is not Kind.SLICED, lead[2].numel)
+        )
     elif writes or not sharded or sharded[0].axis.base is not sharded[0].axis:
         return None
     else:
         x = max(sharded, key=lambda x: x.numel)
         old = labels[x][x.dim]
-        restores = [Placement(list(names).index(old), x.owners) if old in names else None for names in results]
-        others = deals or (sorted(labels[x], key=lambda name: -max(sizes[name])) if x.numel >= _WORTH_DEALING else ())
+        restores = [
+            Placement(list(names).index(old), x.owners) if old in names else None for names in results
+        ]
+        others = deals or (
+            sorted(labels[x], key=lambda name: -max(sizes[name])) if x.numel >= _WORTH_DEALING else ()
+        )
         label = next((name for name in others if name in kept and free[name][0] >= x.axis.size), None)
         if label is None or not all(restores):
             return Plan({}, [None], restores=restores) if all(restores) else None
@@ -181,7 +195,9 @@ def along(x: Operand, dims: Any, *others: Any, keepdim: bool = True, **options: 
     result = [f"!new {label}" if _is_fixed(label) and options.get("shrinks") else label for label in labels]
     options.pop("shrinks", None)
     result = result if keepdim else [label for label in labels if not _is_fixed(label)]
-    return match(dict.fromkeys((x, *(one for one in others if isinstance(one, Operand))), labels), result, **options)
+    return match(
+        dict.fromkeys((x, *(one for one in others if isinstance(one, Operand))), labels), result, **options
+    )
 
 
 def elementwise(operands: Sequence[Operand], writes: bool = False, **options: Any) -> Plan | None:

@@ -70,7 +70,9 @@ def _stays(source: Placement, target: Placement) -> bool:
     """Whether one owner holds all of both. A row's own tensor and a batch of one row are still two things."""
     if (source.owners.kind is Kind.ITEM) != (target.owners.kind is Kind.ITEM) and context.part is not None:
         return False
-    return len(target.owners.holders) == 1 and source.owners.holders.tolist() == target.owners.holders.tolist()
+    return (
+        len(target.owners.holders) == 1 and source.owners.holders.tolist() == target.owners.holders.tolist()
+    )
 
 
 def shard(x: Tensor, axis: Axis, placement: Placement) -> Tensor:
@@ -89,7 +91,11 @@ def conform(x: Tensor, layouts: Sequence[Any]) -> Tensor:
             x = settle(x)
             if is_sharded(x) and x._layout.axis.depth < layout.axis.depth:  # type: ignore[attr-defined]
                 x = whole(x)
-            if is_sharded(x) and x._layout.axis.base is layout.axis.base and x._layout.axis is not layout.axis:  # type: ignore[attr-defined]
+            if (
+                is_sharded(x)
+                and x._layout.axis.base is layout.axis.base
+                and x._layout.axis is not layout.axis
+            ):  # type: ignore[attr-defined]
                 layout = layout_of(layout.axis.base, layout.shape, _on_base(layout))
             x = local_as(x, layout.axis, layout.placement)
     return whole(x)
@@ -116,7 +122,9 @@ def note_idle(held: Held, result: Any) -> None:
         context.irregular = True
 
 
-def zeros_after(inputs: Iterable[Tensor], like: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+def zeros_after(
+    inputs: Iterable[Tensor], like: Sequence[Tensor], shapes: Sequence[Sequence[int]]
+) -> list[Tensor]:
     """What a rank that holds nothing gives in place of results `like` these.
 
     They lead back to the `inputs`, so that its backward meets the same calls as that of the others.

@@ -117,7 +117,9 @@ def axes_of(layouts: Sequence[Any]) -> list[Axis]:
 
 def become(x: Tensor, other: Tensor) -> Tensor:
     """Make the sharded tensor `x` stand for `other`, which may have another shape."""
-    new: Any = wrap(other._local, other._layout) if type(other) is Sharded else wrap(other, Whole(other.shape))
+    new: Any = (
+        wrap(other._local, other._layout) if type(other) is Sharded else wrap(other, Whole(other.shape))
+    )
     x._local, x._layout = new._local, new._layout  # type: ignore[attr-defined]
     wrappers.swap(x, new)
     return x

@@ -65,7 +65,9 @@ class Tally:
         return Tally(self.part, kind, what=what, where=user_line())
 
 
-def derive(name: str, values: Sequence[Any], tallies: Sequence[Tally | None], options: dict[str, Any]) -> Tally:
+def derive(
+    name: str, values: Sequence[Any], tallies: Sequence[Tally | None], options: dict[str, Any]
+) -> Tally:
     """The tally of a function's result, from its arguments and theirs."""
     known = [tally for tally in tallies if tally is not None]
     first = known[0]
@@ -108,7 +110,9 @@ def _divided(top: Tally, by: Any, bottom: Tally | None) -> Tally:
     return Tally(top.part, "mean", divisors=(divisor,))
 
 
-def _added(name: str, values: Sequence[Any], tallies: Sequence[Tally | None], options: dict[str, Any]) -> Tally:
+def _added(
+    name: str, values: Sequence[Any], tallies: Sequence[Tally | None], options: dict[str, Any]
+) -> Tally:
     known = [tally for tally in tallies if tally is not None]
     first = known[0]
     others = [value for value, tally in zip(values, tallies, strict=True) if tally is None]

@@ -9,10 +9,14 @@ from typing import Any
 import cloudpickle
 import torch
 
+from onemesh._util import nest
 from onemesh._util.strides import is_expanded
 from onemesh.errors import RankError
 from onemesh.step.current import generators
 from onemesh.step.current.step import Step
+from onemesh.tensor.context import context
+from onemesh.tensor.redistribute import whole
+from onemesh.tensor.sharded import is_sharded
 
 
 def broadcast(step: Step, obj: Any) -> Any:
@@ -20,6 +24,8 @@ def broadcast(step: Step, obj: Any) -> Any:
     job = step.mesh.job
     if job.size == 1:
         return obj
+    if any(map(is_sharded, nest.tensors(obj))):
+        obj = nest.map_tensors(whole, obj)
     buffer = io.BytesIO()
     if job.rank == 0:
         torch.save(obj, buffer, pickle_module=cloudpickle)
@@ -53,7 +59,7 @@ def main_first(step: Step) -> Iterator[None]:
 @contextlib.contextmanager
 def alone(step: Step, models: Iterable[torch.nn.Module]) -> Iterator[None]:
     """A world of one, which leaves no trace in the state that ranks must share."""
-    seeding, random_state = step.seeding.state_dict(), generators.state_dict(step.device)
+    seeding, axes = step.seeding.state_dict(), context.axes
     buffers = [
         (module, name, buffer, buffer.clone())
         for model in models
@@ -62,10 +68,14 @@ def alone(step: Step, models: Iterable[torch.nn.Module]) -> Iterator[None]:
     ]
     try:
         with step.company.by_itself(), step.current.in_part(None), step.current.using(None):
-            yield
+            random_state, context.axes = generators.state_dict(step.device), ()
+            try:
+                yield
+            finally:
+                generators.load_state_dict(step.device, random_state)
     finally:
         step.seeding.load_state_dict(seeding)
-        generators.load_state_dict(step.device, random_state)
+        context.axes = axes
         for module, name, buffer, value in buffers:
             if not is_expanded(buffer):
                 buffer.data.copy_(value)  # through `data`, or a pending backward would refuse the buffer

@@ -1,66 +1,50 @@
-"""Warn where a collective that is not ours counts a filler, or counts rows twice."""
+"""Keep a script's or a library's own collectives from adding up what every rank has whole."""
 
 import functools
+import sys
+from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 import torch
 
 from onemesh._torch import collectives
 from onemesh._torch.patches import Patches
-from onemesh._util.callsite import Line, is_library
+from onemesh.step.collectives.whole_values import refuse_totals
 from onemesh.step.current.step import Step
+from onemesh.tensor.fallback import not_own
+from onemesh.tensor.sharded import Sharded
 
-_FILLER = (
-    "this torch.distributed.{} counts a filler row, which a rank holds when a batch leaves it no row. Use "
-    "`run.sum` or `run.gather`, which leave fillers out, or send zeros where `run.batch.rows == 0`. If it "
-    "counts no rows, call it under `with run.using(None):`."
-)
-_METRIC = (
-    "this torchmetrics metric adds up all ranks' states by itself, so it counts filler rows, and counts "
-    "gathered rows once for each rank. Make it with `run.metric(...)`, and update it with this rank's rows."
+_CURE = (
+    "If the values are each rank's own, call it under `with run.using(None):`; or have each rank see only its "
+    "own rows, with `om.Run(exact=False)`"
 )
 
 
 def watch(step: Step, patches: Patches) -> None:
-    def wanted(name: str) -> bool:
-        return name == "all_gather" or _after_fillers(step)  # torchmetrics gathers its states
+    if step.mesh.job.size == 1 or not step.exact:
+        return
+    collectives.listen(patches, lambda: step.totals_are_whole, functools.partial(_called, step))
 
-    if step.mesh.job.size > 1:
-        collectives.listen(patches, wanted, functools.partial(_called, step))
+    def mute_torchmetrics(*_: object) -> None:
+        if library := sys.modules.get("torchmetrics"):
+            patches.wrap(library.Metric, "sync", functools.partial(_sync, step))
+            step.events.batch_given.listeners.remove(mute_torchmetrics)
+
+    step.events.batch_given.listen(mute_torchmetrics)
 
 
-def _after_fillers(step: Step) -> bool:
-    if step.batch is None:
-        return step.fillers.uncounted and not step.current.moment.chosen
-    return step.batch in step.fillers
+def _sync(step: Step, original: Callable[..., None], metric: Any, *args: Any, **kwargs: Any) -> None:
+    if "_sync_dist" in vars(metric) or not step.totals_are_whole:  # `run.metric` knows when to
+        original(metric, *args, **kwargs)
 
 
-def _called(step: Step, name: str, tensors: list[torch.Tensor], caller: FrameType) -> None:
-    batch, suspect = step.batch, _after_fillers(step)
+def _called(step: Step, name: str, ranks: int, tensors: list[torch.Tensor], caller: FrameType) -> None:
     # transformers keeps the ranks of a sharded `generate` in step with a flag, which counts no rows.
     if caller.f_code.co_name == "_has_unfinished_sequences":
         return
-    if _in_torchmetrics(caller):
-        while caller.f_back and (_in_torchmetrics(caller) or is_library(caller.f_code.co_filename)):
-            caller = caller.f_back
-        step.notices.warn("metric", _METRIC, _line(caller))
-    elif suspect and batch is None:
-        step.fillers.reduced_after_loop(name, "torch.distributed")
-    elif suspect and batch is not None:
-        batch.note("sum")
-        if not batch.rows:
-            counts = torch.stack([tensor.detach().any() for tensor in tensors]).any()
-            step.deferred.check(counts, functools.partial(_warn, step, name, _line(caller)))
-
-
-def _warn(step: Step, name: str, line: Line, counts: bool) -> None:
-    if counts:
-        step.notices.warn("foreign", _FILLER.format(name), line)
-
-
-def _in_torchmetrics(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("torchmetrics", "lightning_utilities")
-
-
-def _line(frame: FrameType) -> Line:
-    return frame.f_code.co_filename, frame.f_lineno
+    if any(type(tensor) is Sharded for tensor in tensors):
+        raise not_own(name)
+    group = next((one for one in (step.mesh.job, step.mesh.rows) if one.size == ranks), None)
+    if group is not None and ranks > 1:
+        refuse_totals(group, f"torch.distributed.{name}", tensors[0] if len(tensors) == 1 else tensors, _CURE)

@@ -12,11 +12,9 @@ from onemesh._util import nest
 from onemesh._util.nest import PerRow
 from onemesh._util.wording import by_rank
 from onemesh.errors import ShapeMismatchError
-from onemesh.step.collectives import header, per_row
+from onemesh.step.collectives import header, nodes, per_row
 from onemesh.step.collectives.header import Header, Outline
-from onemesh.step.collectives.nodes import ANCHOR, Join
 from onemesh.step.collectives.per_row import Items
-from onemesh.step.current import marks
 from onemesh.step.current.step import Step
 
 _SUSPECTS = "?"  # the path under which a header tells of them
@@ -38,8 +36,8 @@ def _is_column(step: Step, node: Any) -> bool:
     return len(node) == held or not node or not all(_is_strings(e) and len(e) == held for e in node)
 
 
-def gather(step: Step, x: Any, pad_value: float) -> Any:
-    """All ranks' rows, in rank order, which is that of the global batch."""
+def gather(step: Step, x: Any, pad_value: float, quiet: bool = False) -> Any:
+    """All ranks' own rows, in rank order, which is that of the global batch. A `quiet` one doubts nothing."""
     suspects, headers = dict(per_row.suspects(step, x)), None
     with contextlib.suppress(ShapeMismatchError):  # as for lists whose lengths follow the rows
         leaves, is_leaf = _leaves(step, x, [])
@@ -50,7 +48,7 @@ def gather(step: Step, x: Any, pad_value: float) -> Any:
         theirs = (
             [h.leaves[_SUSPECTS] for h in headers] if headers else step.mesh.rows.exchange(suspects, "gather")
         )
-        if (lists := per_row.judge(step, theirs)) or headers is None:
+        if (lists := per_row.judge(step, theirs, quiet)) or headers is None:
             leaves, is_leaf = _leaves(step, x, lists)
             headers = _exchange(step, leaves)
     paths = [path for path in headers[0].leaves if path != _SUSPECTS]
@@ -134,10 +132,9 @@ def _tensor(
     widest = [max(sizes) for sizes in zip(*real, strict=True)]
     value = torch.atleast_1d(x).to(step.device.device, header.common_dtype(parts))
     value = value[tuple(slice(size) for size in widest)]  # a filler may be wider than any real row
-    if list(value.shape) != widest:
-        gaps = [gap for size, wide in zip(value.shape, widest, strict=True) for gap in (wide - size, 0)]
+    if list(value.shape[1:]) != widest[1:]:
+        gaps = [
+            gap for size, wide in zip(value.shape[1:], widest[1:], strict=True) for gap in (wide - size, 0)
+        ]
         value = F.pad(value, gaps[::-1], value=pad_value)
-    anchor = ANCHOR if any(part.requires_grad for part in parts) else None
-    joined = Join.apply(value, anchor, step, counts).to(x.device)
-    marks.gathered[joined] = None
-    return joined
+    return nodes.join(step, value, counts, any(part.requires_grad for part in parts)).to(x.device)

@@ -9,7 +9,6 @@ from onemesh._util.shards import is_shard
 from onemesh._util.wording import by_rank
 from onemesh.errors import InvalidArgumentError, ShapeMismatchError
 from onemesh.step.collectives.skipped import different_batches
-from onemesh.step.current.batch import Use
 from onemesh.step.current.step import Step
 
 
@@ -38,7 +37,7 @@ class Header:
         return self.rows == 0
 
 
-def exchange(step: Step, kind: Use, leaves: list[tuple[str, Any]]) -> list[Header]:
+def exchange(step: Step, kind: str, leaves: list[tuple[str, Any]]) -> list[Header]:
     """All ranks' headers, once it is clear that they have one structure and belong to one batch."""
     mine = describe(step, kind, leaves)
     only_outlines = all(leaf is None or isinstance(leaf, Outline) for leaf in mine.leaves.values())
@@ -47,9 +46,10 @@ def exchange(step: Step, kind: Use, leaves: list[tuple[str, Any]]) -> list[Heade
     return headers
 
 
-def describe(step: Step, kind: Use, leaves: list[tuple[str, Any]]) -> Header:
+def describe(step: Step, kind: str, leaves: list[tuple[str, Any]]) -> Header:
     """This rank's header."""
-    step.forbid_in_part(f"run.{kind}")
+    if not step.alone:  # ranks with their own rows have different numbers of microbatches
+        step.forbid_in_part(f"run.{kind}")
     for path, leaf in leaves:
         if isinstance(leaf, torch.Tensor) and is_shard(leaf):
             raise InvalidArgumentError(
@@ -63,14 +63,10 @@ def describe(step: Step, kind: Use, leaves: list[tuple[str, Any]]) -> Header:
         else leaf
         for path, leaf in leaves
     }
-    if batch is not None:
-        batch.note(kind)
-    elif not step.alone:
-        step.fillers.reduced_after_loop(kind)
     return Header(outlines, batch.rows if batch else None, batch.name if batch else None)
 
 
-def require_alike(step: Step, kind: Use, mine: Header, headers: list[Header]) -> None:
+def require_alike(step: Step, kind: str, mine: Header, headers: list[Header]) -> None:
     """Raise unless the ranks' headers have one structure and belong to one batch."""
     if any(header.batch != mine.batch for header in headers):
         raise different_batches(step, step.mesh.rows, kind, mine.batch or 0)

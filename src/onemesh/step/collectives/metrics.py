@@ -1,8 +1,10 @@
 """`run.metric`: make a torchmetrics metric count each row once.
 
-Each rank counts its own rows. torchmetrics asks for all ranks' states when it computes, and gets them here.
+Every rank counts all rows of a batch that it sees whole, and needs no other. Where rows are each rank's own, as
+under `exact=False`, torchmetrics asks for all ranks' states when it computes, and gets them here.
 """
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -15,11 +17,11 @@ import torch
 from onemesh._util import nest, packing
 from onemesh._util.seeds import key
 from onemesh.errors import InvalidArgumentError, UnimplementedError
-from onemesh.step.collectives.nodes import ANCHOR, Sum
-from onemesh.step.current import marks
+from onemesh.step.collectives import nodes
 from onemesh.step.current import step as steps
 from onemesh.step.current.batch import Batch
 from onemesh.step.current.step import Step
+from onemesh.tensor.sharded import Sharded
 
 _OWN_ROWS = "update it with this rank's rows, inside the loop over the loader, without `run.gather`"
 # When entries of a list were added: the batch, which update of it, and the first row.
@@ -58,6 +60,7 @@ class _Counter:
         self._ends: dict[str, list[tuple[_When, int]]] = {}  # by list, its length after each update
         self._last: tuple[int | None, int, int, int] = None, 0, 0, 0  # a batch's name, and its `_When`
         self._unowned: int | None = None  # a checksum of the first update with no batch current
+        self._kinds: set[bool] = set()  # for each update since a reset, whether its rows were whole
         own = {name: copy.deepcopy(getattr(metric, name)) for name in metric._defaults}  # a group shares them
         vars(metric).update(
             own,
@@ -65,11 +68,19 @@ class _Counter:
             _wrap_update=self._wrap_update,  # a copy makes its `update` with this
             forward=self._forward,
             _sync_dist=self._sync,
-            distributed_available_fn=_has_company,
+            distributed_available_fn=self._has_company,
             sync_on_compute=True,
             _to_sync=True,
             compute_with_cache=False,  # or a rank that was not updated would not call the others
         )
+
+    def _has_company(self) -> bool:
+        if len(self._kinds) > 1 and _has_company():
+            raise InvalidArgumentError(
+                f"this {type(self._metric).__name__} has counted both whole batches and each rank's own values",
+                hint="update it inside the loop over the loader alone, or under `run.using(None)` alone",
+            )
+        return _has_company() and True not in self._kinds
 
     def _wrap_update(self, update: Callable[..., None]) -> Callable[..., None]:
         return self._guarded(type(self._metric)._wrap_update(self._metric, update))
@@ -109,13 +120,18 @@ class _Counter:
         if self._inside:
             return call(*args, **kwargs)
         metric, batch, inputs = self._metric, step.batch, [*args, *kwargs.values()]
-        _refuse_gathered(metric, batch, inputs)
-        if batch is not None:
-            batch.note("sum")
-            if self._averages and len(inputs) == 1 and not getattr(inputs[0], "ndim", 0):
-                kwargs = {**kwargs, "weight": batch.held / batch.global_rows}  # a mean over this rank's rows
+        if batch is not None and self._averages and len(inputs) == 1 and not getattr(inputs[0], "ndim", 0):
+            kwargs = {
+                **kwargs,
+                "weight": batch.held / batch.global_rows,
+            }  # a mean over the rows that it has seen
         if not metric._update_count:
-            self._ends, self._unowned = {}, None
+            self._ends, self._unowned, self._kinds = {}, None, set()
+        sharded = any(type(tensor) is Sharded for tensor in nest.tensors(inputs))
+        self._kinds.add(whole := sharded or (step.exact and (batch is not None or step.totals_are_whole)))
+        if whole:
+            return self._count_whole(step, call, args, kwargs)
+        _refuse_gathered(metric, batch, inputs)
         if batch is None and self._unowned is None and step.mesh.rows.size > 1 and not self._averages:
             self._unowned = _checksum(inputs)
         self._inside = True
@@ -128,6 +144,17 @@ class _Counter:
             if isinstance(state := getattr(metric, name), list) and (batch is None or batch.rows):
                 self._ends.setdefault(name, []).append((when, len(state)))
         return result
+
+    def _count_whole(self, step: Step, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        part = step.part and step.part.tensors
+        self._inside = True
+        try:
+            with (
+                part.leniently() if part else contextlib.nullcontext()
+            ):  # it merges its parts' figures itself
+                return call(*args, **kwargs)
+        finally:
+            self._inside = False
 
     def _when(self, batch: Batch | None) -> _When:
         name, number, update, start = self._last
@@ -188,8 +215,7 @@ def _has_company() -> bool:
 
 def _refuse_gathered(metric: Any, batch: Batch | None, inputs: list[Any]) -> None:
     lengths = {len(one) for one in inputs if isinstance(one, list) or getattr(one, "shape", ()) != ()}
-    too_long = batch and batch.had("gather") and lengths == {batch.global_rows} != {batch.held}
-    if too_long or any(tensor in marks.gathered for tensor in nest.tensors(inputs)):
+    if batch and lengths == {batch.global_rows} and batch.global_rows != batch.held:
         raise InvalidArgumentError(
             f"this {type(metric).__name__} adds up all ranks by itself, but it was given gathered rows",
             hint=_OWN_ROWS,
@@ -223,7 +249,7 @@ def _with_gradient(step: Step, merged: Any, mine: Any, adds: bool) -> Any:
     """`merged`, for a batch's value that may go into a loss."""
     if adds and isinstance(mine, torch.Tensor):
         mine = mine.to(merged.dtype).expand_as(merged)
-        return merged + Sum.apply(mine - mine.detach(), ANCHOR, step, "sum")
+        return merged + nodes.total(step, mine - mine.detach(), True)
 
     def refuse(gradient: torch.Tensor) -> None:
         raise UnimplementedError(

@@ -8,20 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from onemesh._util import nest, packing
 from onemesh._util.callsite import here
 from onemesh._util.nest import PerRow
-from onemesh.step.collectives.nodes import ANCHOR, Join
-from onemesh.step.current import marks
+from onemesh.step.collectives import nodes
 from onemesh.step.current.step import Step
 
-_AFTER_LOOP = (
-    "after the loop, run.gather joins these items rank by rank, which is not the order of the rows. Gather "
-    "inside the loop: `found += run.gather(om.PerRow(items))`. If any order will do, gather under "
-    "`with run.using(None):`."
-)
 _IN_DOUBT = (
     "x{path} has {length} member(s), so it seems to have one per row, and run.gather {did}. Say which is "
     "meant: `om.PerRow(items)` for an item per row, or a dict for fields."
@@ -34,7 +27,6 @@ class Suspect:
 
     length: int
     is_list: bool
-    given: bool  # a collate function made its members, one for each row
     records: bool  # its members are mappings or dataclasses
     all_fit: bool  # all its tensors have as many entries as there are rows, as fields would
     some_fit: bool
@@ -49,7 +41,7 @@ _fixed: weakref.WeakKeyDictionary[Step, dict[object, int]] = weakref.WeakKeyDict
 
 def suspects(step: Step, x: Any, path: str = "") -> Iterator[tuple[str, Suspect]]:
     members = None if isinstance(x, PerRow) else nest.children(x)
-    held = step.batch.held if step.batch else step.fillers.held
+    held = step.batch.held if step.batch else 0
     if type(x) in (list, tuple) and x and not isinstance(x[0], int | float | str):
         fixed, place = _fixed.setdefault(step, {}), (here(), path)
         if held and len(x) != held:
@@ -67,7 +59,6 @@ def _suspect(items: Any, held: int) -> Suspect | None:
     ]
     if not any(arrays) or (isinstance(items, list) and not nest.tensors(items)):
         return None
-    given = marks.one_row_each(items)
     forms = {
         (type(item), *((p, a.ndim) for p, a in one.items())) for item, one in zip(items, arrays, strict=True)
     }
@@ -75,12 +66,12 @@ def _suspect(items: Any, held: int) -> Suspect | None:
     fit = [a.shape[:1] == (held,) for one in arrays for a in one.values()]
     ragged = len({tuple(a.shape[:1] for a in one.values()) for one in arrays}) > 1
     scalars = not any(a.ndim for one in arrays for a in one.values())
-    if not (given or records or len(forms) == 1 or not any(fit)) or not (held or (records and ragged)):
+    if not (records or len(forms) == 1 or not any(fit)) or not (held or (records and ragged)):
         return None
-    return Suspect(len(items), isinstance(items, list), given, records, all(fit), any(fit), ragged, scalars)
+    return Suspect(len(items), isinstance(items, list), records, all(fit), any(fit), ragged, scalars)
 
 
-def judge(step: Step, by_rank: list[dict[str, Suspect]]) -> list[str]:
+def judge(step: Step, by_rank: list[dict[str, Suspect]], quiet: bool) -> list[str]:
     """The paths of the sequences that have an item for each row. It warns where that is in doubt."""
     paths: list[str] = []
     for path in by_rank[0]:
@@ -89,7 +80,7 @@ def judge(step: Step, by_rank: list[dict[str, Suspect]]) -> list[str]:
             joins, sure = _verdict(found)
             if joins:
                 paths.append(path)
-            if not sure or (joins and step.batch is None and len(by_rank) > 1):
+            if not quiet and (not sure or (joins and step.batch is None and len(by_rank) > 1)):
                 did = (
                     "puts the ranks' members end to end"
                     if joins
@@ -102,7 +93,7 @@ def judge(step: Step, by_rank: list[dict[str, Suspect]]) -> list[str]:
 def _verdict(found: list[Suspect]) -> tuple[bool, bool]:
     """Whether the ranks' sequences are to be put end to end, and whether that is sure."""
     first = found[0]
-    if all(one.given for one in found) or len({one.length for one in found}) > 1:  # fields would be as many
+    if len({one.length for one in found}) > 1:  # fields would be as many
         return True, True
     if any(one.fixed for one in found):
         return False, True
@@ -130,17 +121,13 @@ class Items:
 
     def join(self, step: Step, everyone: list["Items"], real: list[bool]) -> Any:
         """The items of the ranks that are `real`."""
-        of_loop = step.batch is None and step.fillers.batches > 1 and self._length == step.fillers.held
-        if of_loop and self._kind is PerRow and len(everyone) > 1 and not step.current.moment.chosen:
-            step.notices.warn("per row", _AFTER_LOOP)
         flats: list[packing.Flats] = [{} for _ in everyone]
         for dtype in sorted({dtype for one in everyone for dtype in one._sizes}, key=str):
             sizes = [one._sizes.get(dtype, (0, False)) for one in everyone]
             counts = [size if counted else 0 for (size, _), counted in zip(sizes, real, strict=True)]
             empty = functools.partial(torch.empty, 0, dtype=dtype, device=step.device.device)
-            mine = (self._flats[dtype] if dtype in self._flats else empty())[: max(counts)]
-            anchor = ANCHOR if any(requires_grad for _, requires_grad in sizes) else None
-            joined = Join.apply(F.pad(mine, (0, max(counts) - len(mine))), anchor, step, counts)
+            mine = self._flats[dtype] if dtype in self._flats else empty()
+            joined = nodes.join(step, mine, counts, any(requires_grad for _, requires_grad in sizes))
             for theirs, flat in zip(flats, joined.split(counts), strict=True):
                 theirs[dtype] = flat
         lists = [

@@ -11,11 +11,9 @@ from onemesh._util import nest
 from onemesh._util.wording import by_rank
 from onemesh.errors import InvalidArgumentError, ShapeMismatchError
 from onemesh.job.comm.group import each_once
-from onemesh.step.collectives import header
+from onemesh.step.collectives import header, nodes
 from onemesh.step.collectives.header import Header, Outline
-from onemesh.step.collectives.nodes import ANCHOR, Sum
 from onemesh.step.collectives.weights import Weight, Weights
-from onemesh.step.current.batch import Use
 from onemesh.step.current.step import Step
 
 _NUMERIC = (numbers.Number, np.ndarray, np.bool_)
@@ -87,7 +85,7 @@ def _on_device(step: Step, value: Weight) -> torch.Tensor:
     return torch.full((), value, dtype=torch.float64, device=step.device.device)
 
 
-def _meet(step: Step, kind: Use, leaves: dict[str, Any], weight: float | None) -> _Tally:
+def _meet(step: Step, kind: str, leaves: dict[str, Any], weight: float | None) -> _Tally:
     """The tally of all ranks, once it is clear that their leaves can be combined."""
     group, rows = step.mesh.rows, _rows(step)
     described = header.describe(step, kind, list(leaves.items()))
@@ -117,7 +115,7 @@ def _fit(forms: list[Header]) -> bool:
     return all(each == shapes[0] for each in shapes)
 
 
-def _merge(kind: Use, tallies: list[_Tally]) -> _Tally:
+def _merge(kind: str, tallies: list[_Tally]) -> _Tally:
     known = [one.weight for one in tallies if one.weight is not None]
     rows = [one.rows for one in tallies]
     factors: list[float] = [min(count, 1) for count in rows]
@@ -170,9 +168,7 @@ def _combine(step: Step, kind: str, x: Any, leaves: dict[str, Any], tally: _Tall
             raise number
         else:
             results[path] = number
-    result = nest.with_leaves(x, [results[path] for path in leaves])
-    step.events.values_reduced(kind, result)
-    return result
+    return nest.with_leaves(x, [results[path] for path in leaves])
 
 
 def _tensor(step: Step, kind: str, leaf: Any, parts: list[Outline | _Plain], factor: Weight) -> Any:
@@ -190,5 +186,4 @@ def _tensor(step: Step, kind: str, leaf: Any, parts: list[Outline | _Plain], fac
         value = value.masked_fill(torch.ones((), dtype=torch.bool, device=value.device), 0)
     elif factor != 1:
         value = value * factor
-    anchor = ANCHOR if any(outline.requires_grad for outline in outlines) else None
-    return Sum.apply(value, anchor, step, kind).to(device, dtype)
+    return nodes.total(step, value, any(outline.requires_grad for outline in outlines)).to(device, dtype)

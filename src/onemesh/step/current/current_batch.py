@@ -47,6 +47,11 @@ class CurrentBatch:
         self._origins: dict[int, tuple[weakref.ref[torch.Tensor], Batch]] = {}
 
     @property
+    def batches(self) -> list[Batch]:
+        """The batches of all loops and blocks that are open."""
+        return [holder.batch for holder in self._holders if holder.batch is not None]
+
+    @property
     def chosen(self) -> bool:
         """Whether the script has said which batch is current, with `run.using`."""
         return bool(self._holders) and self._holders[-1].kind == "using"

@@ -45,20 +45,10 @@ def fingerprint() -> object:
 
 
 class Seeder:
-    """Calls `seed_host`. One that `watches`, which takes time, also notices draws from what it has seeded."""
-
-    def __init__(self, watches: bool = False) -> None:
-        self._watches, self._drew = watches, False
-        self._seeded: object = None
+    """Seeds the generators that a data set draws from."""
 
     def __call__(self, seed: int) -> None:
-        self._drew = self.drew()
         seed_host(seed)
-        self._seeded = fingerprint() if self._watches and not self._drew else None
-
-    def drew(self) -> bool:
-        """Whether anything was seen to draw since the first call."""
-        return self._drew or (self._seeded is not None and self._seeded != fingerprint())
 
 
 def state_dict(device: Device) -> dict[str, Any]:

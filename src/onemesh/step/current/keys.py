@@ -44,7 +44,9 @@ class Keys:
 
     def switch(self, old: Batch | None, new: Batch | None) -> None:
         if old is None:
-            self._outside.seed = stream.position()  # so `torch.manual_seed` between loops changes later batches
+            self._outside.seed = (
+                stream.position()
+            )  # so `torch.manual_seed` between loops changes later batches
         (self._outside if old is None else old.draws).states = self.states()
         draws = self._outside if new is None else new.draws
         if draws.states is not None:
@@ -65,6 +67,19 @@ class Keys:
         for generator, state in zip(self._generators, states, strict=True):
             generator.set_state(state)
 
+    def after_parts(self, states: list[torch.Tensor] | None) -> None:
+        """Go on as after the uncut batch, whose draws ended in `states`; with None, to numbers of any new key."""
+        if self._current.batch is not None and states is not None:
+            self.restore(states)
+        elif self._current.batch is not None:
+            self._seed(key(self.name_of(self.states()), "parts"))
+        else:
+            torch.empty((), dtype=torch.int64, device="cpu").random_()
+
+    @staticmethod
+    def name_of(states: list[torch.Tensor]) -> int:
+        return xxhash.xxh3_64_intdigest(states[0].numpy().tobytes()) >> 1
+
     @contextlib.contextmanager
     def shared(self) -> Iterator[None]:
         """A block whose draws are alike on all ranks, though `exact=False`."""
@@ -75,13 +90,12 @@ class Keys:
     @contextlib.contextmanager
     def without_batch(self) -> Iterator[None]:
         """Key the draws of a model's forward on rows whose loop is over, which else would have to be gathered."""
-        (state,) = self.states()
-        stream.seed(xxhash.xxh3_64_intdigest(state.numpy().tobytes()))
+        stream.seed(self.name_of(states := self.states()))
         first = stream.position()
         try:
             yield
         finally:
             drew = stream.position() != first
-            self.restore([state])
+            self.restore(states)
             if drew:
                 torch.empty((), dtype=torch.int64, device="cpu").random_()

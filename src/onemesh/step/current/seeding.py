@@ -7,13 +7,11 @@ class Seeding:
     """The Run's seed, and the counts that tell its batches apart.
 
     Attributes:
-        reseeded: What the script gave `torch.manual_seed`, if that is not the Run's seed.
         counts: How many `splits` were made.
     """
 
     def __init__(self, seed: int) -> None:
         self.seed = seed
-        self.reseeded: int | None = None
         self.counts = {"splits": 0}
 
     def count(self, what: str) -> int:
@@ -21,12 +19,9 @@ class Seeding:
         self.counts[what] += 1
         return self.counts[what]
 
-    def reseed(self, seed: int) -> None:
-        self.reseeded = None if seed == self.seed else seed
-
     def state_dict(self) -> dict[str, Any]:
-        return {"seed": self.seed, "reseeded": self.reseeded, "counts": dict(self.counts)}
+        return {"seed": self.seed, "counts": dict(self.counts)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.seed, self.reseeded = state["seed"], state.get("reseeded")
+        self.seed = state["seed"]
         self.counts.update(state["counts"])

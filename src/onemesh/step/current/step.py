@@ -50,7 +50,9 @@ class Step:
         """Tell the sharded tensors of this Run, until `undo` is closed."""
         self._undo = undo
         context.reset()
-        context.axes = tuple(axis for axis in (self._rows, self.tensor_axis)[not self.exact :] if axis.size > 1)
+        context.axes = tuple(
+            axis for axis in (self._rows, self.tensor_axis)[not self.exact :] if axis.size > 1
+        )
         context.deferred, context.require_company = self.deferred, self._require_company
         context.warn = functools.partial(self.notices.warn, category=SpeedWarning)
         undo.callback(context.reset)

@@ -19,6 +19,7 @@ from torch.utils.data import (
 from onemesh.errors import InvalidArgumentError, require_integer
 from onemesh.step.data.indexed import Indexed
 from onemesh.step.data.lanes import Lanes, LaneSource
+from onemesh.step.data.shares import Division
 from onemesh.step.data.sources import Source
 from onemesh.step.data.streams import Stream
 
@@ -43,7 +44,7 @@ class Plan:
     shuffle: bool
     seed: int | None
     whole_batch: bool
-    microbatch: int | None
+    division: Division | None
     name: str | None
     resume: str
 
@@ -55,6 +56,7 @@ def plan(
     given: dict[str, Any],
     whole_batch: bool,
     microbatch: int | None,
+    parts: int | None,
     name: str | None,
     resume: str,
 ) -> Plan:
@@ -63,7 +65,7 @@ def plan(
     if unknown:
         raise InvalidArgumentError(
             f"run.loader has no argument {unknown[0]!r}",
-            hint=f"it takes whole_batch, microbatch, name, resume, {', '.join(_ARGUMENTS)}",
+            hint=f"it takes whole_batch, microbatch, parts, name, resume, {', '.join(_ARGUMENTS)}",
         )
     if name is not None and not isinstance(name, str):
         raise InvalidArgumentError(f"a loader's name must be a string, not {name!r}")
@@ -105,8 +107,8 @@ def plan(
         source = Indexed(dataset, given["shuffle"] if sampler is None else sampler, size, drop_last, options)
     generator = given.get("generator")
     seed = generator.initial_seed() if generator else None
-    microbatch = None if microbatch is None else require_integer("microbatch", microbatch, 1)
-    return Plan(source, collate, size, given["shuffle"], seed, whole_batch, microbatch, name, resume)
+    division = None if microbatch is None and parts is None else Division.of(microbatch, parts, "microbatch")
+    return Plan(source, collate, size, given["shuffle"], seed, whole_batch, division, name, resume)
 
 
 def _settings(loader: DataLoader[Any]) -> dict[str, Any]:

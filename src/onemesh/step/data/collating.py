@@ -1,95 +1,162 @@
-"""Learn what a collate function does with its samples, by trying it on one sample and on two."""
+"""Make one device's batch from the samples that each rank has read, whatever the collate function does.
 
-import copy
-import re
-import warnings
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from types import MethodType
+The ranks send each other their samples, and each collates all. Large tensors stay behind: the function gets
+them sharded, with one owner each, so that stacking, padding and joining them moves nothing.
+"""
+
+import io
+import pickle
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from onemesh.step.current import generators
-from onemesh.step.current.given import Dims, Stacked, fields
-from onemesh.step.data.holdings import OwnGenerators
+from onemesh._util.fields import fields, map_fields
+from onemesh._util.nest import PerRow
+from onemesh._util.wording import by_rank
+from onemesh.errors import InvalidArgumentError, ShapeMismatchError
+from onemesh.tensor.axis import Axis
+from onemesh.tensor.owners import Kind, Owners, Placement
+from onemesh.tensor.sharded import from_local
 
-Collate = Callable[[Any], Any]
-Tensors = dict[str, torch.Tensor]
+Tensor = torch.Tensor
 
-
-@dataclass(frozen=True)
-class Habits:
-    """What a collate function was seen to do.
-
-    Attributes:
-        dims: Along which dim each tensor of its result grows with the samples.
-        lists: The paths of the lists with an item for each sample.
-        draws_per_row: Whether it draws more random numbers for more samples.
-    """
-
-    dims: Dims = field(default_factory=dict)
-    lists: tuple[str, ...] = ()
-    draws_per_row: bool = False
+_CALL = "a loader's next batch"
+_LARGE, _LARGE_INDICES = 4 << 10, 64 << 10  # bytes. Collate functions often read tokens, and seldom pixels
 
 
-def habits(collate: Collate, samples: Any) -> Habits:
-    own, per_row = OwnGenerators(collate, "collate_fn"), False
+class _Packer(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.large: list[Tensor] = []
+        self.classes: dict[str, type] = {}
+
+    def persistent_id(self, obj: Any) -> Any:
+        if isinstance(obj, type) and "<locals>" in obj.__qualname__:  # the other ranks' samples show it too
+            self.classes[obj.__qualname__] = obj
+            return obj.__qualname__
+        if type(obj) is not Tensor or obj.layout != torch.strided:
+            return None
+        if obj.ndim and obj.nbytes >= (_LARGE_INDICES if obj.dtype in (torch.int32, torch.int64) else _LARGE):
+            self.large.append(obj)
+            return obj.dtype, tuple(obj.shape), obj.device.type, len(self.large) - 1
+        data = obj.detach().cpu().contiguous().view(-1).as_strided((obj.numel(),), (1,)).view(torch.uint8)
+        return obj.dtype, tuple(obj.shape), obj.device.type, data.numpy().tobytes()
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, data: bytes, own: _Packer, axis: Axis, sender: int) -> None:
+        super().__init__(io.BytesIO(data))
+        self._own, self._axis, self._sender = own, axis, sender
+
+    def persistent_load(self, pid: Any) -> Any:
+        if isinstance(pid, str):
+            return self._own.classes[pid]
+        dtype, shape, device, held = pid
+        if isinstance(held, bytes):
+            flat = (
+                torch.frombuffer(bytearray(held), dtype=dtype)
+                if held
+                else torch.empty(0, dtype=dtype, device="cpu")
+            )
+            return flat.view(shape).to(device)
+        mine = self._sender == self._axis.rank
+        local = self._own.large[held] if mine else torch.empty(0, *shape[1:], dtype=dtype, device=device)
+        return from_local(local, self._axis, Placement(0, Owners.item(shape[0], self._sender)))
+
+
+def _exchange(axis: Axis, mine: Any) -> list[Any]:
+    """What each rank has, with its large tensors sharded."""
+    packer = _Packer(file := io.BytesIO())
     try:
-        sample = next(sample for sample in samples if sample is not None)
-        for seed in range(4):  # whether it draws for each row may itself be drawn
-            (once, drawn), (twice, more) = (_try(collate, [sample] * count, seed, own) for count in (1, 2))
-            per_row = drawn != more
-            if per_row or drawn is None:
-                break
-    except Exception:  # it may insist on a number of samples, or on different ones
-        return Habits()
-    lists = {
-        path[: match.start()]
-        for path in twice.keys() - once.keys()
-        for match in re.finditer(r"\[1\]", path)
-        if f"{path[: match.start()]}[0]{path[match.end() :]}" in once
-    }
-    dims: Dims = {}
-    for path, one in once.items():
-        if path in twice and twice[path].dim() == one.dim() and row_of(path, lists) is None:
-            grown = [dim for dim, size in enumerate(one.shape) if size != twice[path].shape[dim]]
-            if len(grown) < 2:
-                dims[path] = grown[0] if grown else None
-    # Masks and labels may look alike in either order, so a field that shows it speaks for all of its length.
-    lengths = {path: once[path].shape[dim] for path, dim in dims.items() if dim is not None}
-    stacked = {n for path, n in lengths.items() if _is_stacked(once[path], twice[path], dims[path] or 0)}
-    dims |= {path: Stacked(dims[path] or 0) for path, size in lengths.items() if size in stacked}
-    return Habits(dims, tuple(sorted(lists)), per_row)
+        packer.dump(mine)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise InvalidArgumentError(
+            f"each rank must collate all samples, but these cannot be sent to the others: {error}",
+            hint="pass `whole_batch=True`, so that each reads them all; or if the function keeps samples apart, "
+            "`collate_fn=om.local_map(collate)`",
+        ) from error
+    return [
+        _Unpacker(data, packer, axis, rank).load()
+        for rank, data in enumerate(axis.group.exchange(file.getvalue(), _CALL))
+    ]
 
 
-def _is_stacked(once: torch.Tensor, twice: torch.Tensor, dim: int) -> bool:
-    """Whether a sample's entries are dealt into blocks, as all chosen answers before all rejected ones."""
-    if once.layout != torch.strided or torch.equal(twice, torch.cat([once, once], dim)):
-        return False
-    return torch.equal(twice, once.repeat_interleave(2, dim))
+def _in_order(axis: Axis, rows: Owners, lists: Sequence[Sequence[Any]]) -> list[Any]:
+    """The entries of all rows, from each rank's for its own. A rank without rows has read a filler."""
+    ranks = axis.held(rows).each()
+    places = np.empty(rows.size, np.int64)
+    places[np.argsort(ranks, kind="stable")] = np.concatenate(
+        [np.arange(count) for count in axis.held(rows).counts]
+    )
+    return [
+        lists[rank][place % len(lists[rank])]
+        for rank, place in zip(ranks.tolist(), places.tolist(), strict=True)
+    ]
 
 
-def row_of(path: str, lists: Iterable[str]) -> str | None:
-    """The index by which a path leads through one of `lists`, if it does."""
-    return next((path[len(one) + 1 :].partition("]")[0] for one in lists if path.startswith(f"{one}[")), None)
+def all_samples(axis: Axis, rows: Owners, mine: Sequence[Any]) -> list[Any]:
+    """The samples of all `rows`, from this rank's."""
+    return _in_order(axis, rows, _exchange(axis, list(mine)))
 
 
-def _try(collate: Collate, samples: list[Any], seed: int, own: OwnGenerators) -> tuple[Tensors, object]:
-    """The tensors of the result, and the state of the generators if any has drawn."""
-    # The function may count its calls, and may change its samples.
-    if isinstance(collate, MethodType):
-        collate = MethodType(collate.__func__, copy.copy(collate.__self__))
-    # A deep copy of a view would copy all that it views.
-    twins = [copy.deepcopy(one, {id(t): t.detach().clone() for t in fields(one).values()}) for one in samples]
-    with generators.set_aside(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        generators.seed_host(seed)
-        before = generators.fingerprint(), own.fingerprints()
-        try:
-            collated = (function := copy.copy(collate))(twins)
-            # It may make its generator at the first call.
-            after = generators.fingerprint(), OwnGenerators(function, "collate_fn").fingerprints()
-        finally:
-            own.put_back()
-    return fields(collated), None if after == before else after
+def joined(axis: Axis, rows: Owners, mine: Any, alike: bool) -> Any:
+    """The batch, from what each rank has collated of its own rows. If they are known to be `alike`, with no call."""
+    held = axis.held(rows)
+    count = max(held.count, 1)
+
+    def has_items(node: Any) -> bool:
+        if isinstance(node, PerRow) or not isinstance(node, list | tuple) or hasattr(node, "_fields"):
+            return isinstance(node, PerRow)
+        columns = any(
+            isinstance(entry, list | tuple) and len(entry) == count and not fields(entry) for entry in node
+        )
+        return (
+            len(node) == count
+            and not columns
+            and not any(x.shape[:1] == (count,) for x in fields(node).values())
+        )
+
+    def is_leaf(node: Any) -> bool:
+        return has_items(node) or isinstance(node, np.ndarray)
+
+    found: list[Any] = []
+    map_fields(lambda leaf: found.append(leaf) or leaf, mine, is_leaf)  # type: ignore[func-returns-value]
+    outline = [(tuple(x.shape), x.dtype) if isinstance(x, Tensor) and x.ndim else x for x in found]
+    everyone = [outline] * axis.size if alike else _exchange(axis, outline)
+    if len(set(map(len, everyone))) > 1:
+        raise ShapeMismatchError(
+            f"the ranks must collate batches of one structure, but their fields number {by_rank(list(map(len, everyone)))}",
+            hint="give all samples the same keys, and put a list with an item for each row into an `om.PerRow`",
+        )
+    leaves = iter(
+        [_leaf(axis, rows, leaf, [each[at] for each in everyone], alike) for at, leaf in enumerate(found)]
+    )
+    return map_fields(lambda _: next(leaves), mine, is_leaf)
+
+
+def _leaf(axis: Axis, rows: Owners, mine: Any, everyone: list[Any], alike: bool) -> Any:
+    held = axis.held(rows)
+    if isinstance(mine, np.ndarray):
+        return np.stack(_in_order(axis, rows, everyone)) if mine.ndim else mine
+    if not isinstance(mine, Tensor):
+        return type(mine)(_in_order(axis, rows, everyone))
+    if not mine.ndim:
+        return everyone[0]
+    shapes, dtypes = zip(*everyone, strict=True)
+    if len({shape[1:] for shape in shapes}) > 1 or len(set(dtypes)) > 1:
+        kinds = [f"{list(shape)} in {dtype}" for shape, dtype in everyone]
+        raise ShapeMismatchError(
+            f"the rows of a batch must be alike but for dim 0, but a field is {by_rank(kinds)}",
+            hint="pad the samples in a `collate_fn`, without `om.local_map`, so that it sees all of them",
+        )
+    counts = [shape[0] * bool(count) for shape, count in zip(shapes, held.counts, strict=True)]
+    if not (alike or len(set(shapes)) == 1 and len(mine) == max(held.count, 1)) and counts != held.counts:
+        if not held.in_order:
+            raise ShapeMismatchError(
+                f"microbatches need a row for each sample, but a field of {held.counts} samples has {counts}",
+                hint="leave out `om.local_map`, so that the loader can collate each part by itself",
+            )
+        rows = Owners.of(counts, None, Kind.JOINED)
+    return from_local(mine if held.count else mine[:0], axis, Placement(0, rows))

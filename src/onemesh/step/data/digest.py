@@ -9,13 +9,14 @@ import xxhash
 
 from onemesh._util import nest
 from onemesh._util.seeds import key
+from onemesh.tensor.sharded import is_sharded
 
 
 def digest(data: Any) -> str:
     """A fingerprint of the tensors, arrays, numbers and strings in a nest."""
     state = xxhash.xxh3_64()
     for _, leaf in nest.leaves(data):
-        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
+        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not is_sharded(leaf):
             flat = torch.empty(leaf.numel(), dtype=leaf.dtype, device="cpu")
             leaf = flat.copy_(leaf.detach().reshape(-1)).view(torch.uint8).numpy()
         if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:

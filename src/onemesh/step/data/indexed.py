@@ -1,7 +1,7 @@
 """A map-style data set, of which each rank reads only its own rows."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,10 +11,9 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 from onemesh._util.seeds import key
 from onemesh.step.current import generators
 from onemesh.step.data import shares, shuffling
-from onemesh.step.data.collating import Collate, Habits
 from onemesh.step.data.holdings import OwnSeeder
 from onemesh.step.data.sampling import Sampled
-from onemesh.step.data.sources import Cursor, Cut, Pass, Share, Source, in_workers, steps
+from onemesh.step.data.sources import Cursor, Cut, Form, Pass, Share, Source, in_workers, steps
 
 _IN_MEMORY = (list, tuple, range, TensorDataset, torch.Tensor)
 
@@ -35,37 +34,42 @@ class _Reader:
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self.collate: Collate = default_collate
+        self.collate: Callable[[Any], Any] = default_collate
         self._memory: shares.Memory = {}  # a worker keeps its own
-        self._habits: Habits | None = None
         self._seeder: OwnSeeder | None = None
         self._draws = False  # whether `__getitems__` draws numbers, and so must be called sample by sample
 
     def __getitem__(self, order: _Order) -> Share:
         cut, total, dataset = order.cut, len(order.indices), self.dataset
         mark = str(key(order.indices[0], order.indices[-1]) if isinstance(order.indices[0], int) else "")
-        if type(dataset) is TensorDataset and self.collate is default_collate:
-            mine = cut.mine(total)
-            index = torch.as_tensor(order.indices[mine.start : mine.stop], device="cpu")
-            indices = index.split(cut.microbatch) if cut.microbatch else [index]
-            parts = [[tensor[rows] for tensor in dataset.tensors] for rows in indices]
-            dims = {f"[{number}]": 0 for number in range(len(dataset.tensors))}
-            return Share(parts, total, mark, {**dims}, cursor=order.cursor)
-        cut = replace(cut, collate=self.collate, memory=self._memory, habits=self._habits)
+        cut, rows = replace(cut, collate=self.collate, memory=self._memory), cut.needed(total)
+        if (
+            type(dataset) in (TensorDataset, torch.Tensor)
+            and self.collate is default_collate
+            and (cut.exact or not cut.division)
+        ):
+            index = torch.as_tensor([order.indices[row] for row in rows], device="cpu")
+            data = [x[index] for x in dataset.tensors] if type(dataset) is TensorDataset else dataset[index]
+            share = (
+                Share(data, Form.OWN, total, mark, alike=True)
+                if cut.reads_a_part
+                else cut.of_whole(data, total, mark)
+            )
+            share.cursor = order.cursor
+            return share
         if self._seeder is None or order.starts:
             holders = None if type(dataset) in _IN_MEMORY else dataset, self.collate
             self._seeder = OwnSeeder(holders, "")
         seeder = self._seeder
 
         def read() -> Share:
-            groups = {rows: self._samples(order, rows, seeder) for rows in cut.groups(cut.needed(total))}
-            return cut.finish(groups, total, seeder, order.seed, mark)
+            return cut.finish(self._samples(order, rows, seeder), total, seeder, order.seed, mark, rows[0])
 
         share = seeder.read(read)
-        self._habits, share.cursor = cut.habits, order.cursor
+        share.cursor = order.cursor
         return share
 
-    def _samples(self, order: _Order, rows: range, seeder: OwnSeeder) -> Any:
+    def _samples(self, order: _Order, rows: Sequence[int], seeder: OwnSeeder) -> Any:
         dataset = self.dataset
         if type(dataset) in _IN_MEMORY:
             return [dataset[order.indices[row]] for row in rows]

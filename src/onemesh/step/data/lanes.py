@@ -199,10 +199,12 @@ class LaneSource(Source):
                 filler = _first_row(ranks, counts, samples)
                 samples, rows = samples or [filler], shares.or_filler(rows)
             mark, seed = _checksum(notes, number) if due else "", key(reading.seed, "collate", number)
-            share = seeder.read(functools.partial(cut.collate_rows, samples, rows, total, seeder, seed, mark))
+            share = seeder.read(functools.partial(cut.finish, samples, total, seeder, seed, mark, rows[0]))
             recent = [number, mark] if due else recent
             states = [notes[lane].state for lane in sorted(notes)] if self._by_state else None
-            share.rows, share.cursor = counts, {"checksum": recent, "states": states, "seeds_own": seeds_own}
+            even = [len(shares.share(total, rank, ranks.size)) for rank in range(ranks.size)]
+            share.rows = counts or (even if cut.reads_a_part else None)
+            share.cursor = {"checksum": recent, "states": states, "seeds_own": seeds_own}
             yield share
 
     def _pieces(

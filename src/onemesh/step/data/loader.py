@@ -14,12 +14,11 @@ from onemesh._util.seeds import key, now_and_then
 from onemesh._util.shutdown import closed_at_exit
 from onemesh.errors import CheckpointWarning, InvalidArgumentError
 from onemesh.job.comm.agreement import require_same
-from onemesh.step.current.batch import Batch
 from onemesh.step.current.current_batch import Holder
-from onemesh.step.current.given import Given
 from onemesh.step.current.step import Step
 from onemesh.step.data import transfer
 from onemesh.step.data.arguments import Plan
+from onemesh.step.data.assembly import Assembly
 from onemesh.step.data.bookmark import Bookmark, Position
 from onemesh.step.data.digest import digest_dataset, outline
 from onemesh.step.data.indexed import Indexed
@@ -28,6 +27,7 @@ from onemesh.step.data.register import Register
 from onemesh.step.data.resuming import Resuming
 from onemesh.step.data.sources import Cut, Pass, Share
 from onemesh.step.data.split import new_batch
+from onemesh.step.data.streams import Stream
 
 _BY_STATE = (
     "this loader goes on from its stream's own state. Rows that the state does not hold are lost, such as "
@@ -36,7 +36,7 @@ _BY_STATE = (
 
 
 class Loader:
-    """This rank's share of each global batch, on its device. `run.loader` makes one.
+    """Each global batch as one device would get it, with its tensors sharded among the ranks. `run.loader` makes one.
 
     Attributes:
         dataset: The data set or stream.
@@ -57,7 +57,6 @@ class Loader:
         self._register, self._resuming = register, resuming
         kind = outline(self.dataset) if plan.name is None else key(plan.name)
         self._mark = Bookmark(plan, step.seeding.seed if plan.seed is None else plan.seed, kind, Position())
-        self._source = here(), self._mark.form()["samples"], getattr(plan.collate, "__qualname__", None)
         resuming.note_leaving()
         register.enter(self._mark, generator)
         self._pinned: int | None = None  # the epoch that `epochs` gave last
@@ -178,59 +177,59 @@ class Loader:
             self._step.notices.warn("by state", _BY_STATE, category=CheckpointWarning)
 
     def _batches(self, position: Position, side_pass: int) -> Generator[Any, None, None]:
-        step, epoch, first, line = self._step, position.epoch, position.batch, here()
+        step, epoch, first = self._step, position.epoch, position.batch
         if not self._compared and not step.alone:
             self._compare()
         self._passes += 1
         seed = key(self._mark.seed, self._mark.number, epoch, side_pass)
         plan, shares, holder = self._plan, self._read(position, side_pass, seed), Holder("loop")
-        step.fillers.loop_begins()
-        batch: Batch | None = None
         try:
             for number in itertools.count(first):
-                step.events.rows_end()
                 share = step.current.read(shares)
-                self._check_step(share, epoch, number, first)
                 if share is None:
                     return
-                step.fillers.batch_ends(batch, line)
-                for topic, message in share.warnings.items():
-                    step.notices.warn(topic, message, line)
-                batch = new_batch(
-                    step, share.global_rows, key(seed, "batch", number), self._source, share.rows
-                )
-                given = self._given(batch, share)
+                batch = new_batch(step, share.global_rows, key(seed, "batch", number), share.rows)
+                batch.sizes = share.sizes
+                if plan.division is not None:
+                    data: Any = Parts(self._parts, batch, plan.division, share.make)
+                else:
+                    data = transfer.on_device(step, share)
+                    if not step.exact:
+                        step.current.note_origin(data, batch)
                 position.batch, position.step = number + 1, position.step + 1
                 position.cursor, position.loaded = share.cursor, False
                 if not side_pass and not step.alone:
                     self._mark.side_passes = 0
-                step.current.give(holder, batch, given)
-                step.events.batch_given(batch, () if plan.microbatch else given.data)
-                step.events.rows_given(batch, given)
-                yield given.data
+                step.current.give(holder, batch)
+                step.events.batch_given(batch, () if plan.division else data)
+                yield data
         finally:
-            step.events.rows_end()
             step.current.release(holder)
-            step.fillers.batch_ends(batch, line)
 
     def _read(self, position: Position, side_pass: int, seed: int) -> Iterator[Share]:
         plan, ranks, epoch, first = self._plan, self._step.mesh.rows, position.epoch, position.batch
-        cut = Cut(plan.collate, plan.whole_batch, plan.microbatch, ranks.rank, ranks.size, {})
+        cut = Cut(plan.collate, plan.whole_batch, plan.division, ranks.rank, ranks.size, self._step.exact)
+        if (
+            cut.exact and isinstance(plan.source, Stream) and not cut.keeps_rows_apart
+        ):  # every rank reads it all
+            cut.whole_batch = True
         order_seed = key(self._mark.seed, epoch + side_pass, *(() if plan.name is None else (plan.name,)))
         leads, cursor = position is self._mark.position, position.cursor if first else None
         on_gpu = self._step.device.device.type == "cuda"
         reading = Pass(cut, ranks, order_seed, seed, epoch, first, leads, cursor, position.loaded, on_gpu)
+        shares = map(Assembly(self._step, cut, plan.whole_batch, here()), self._checked(reading))
         # Without workers, data that a step changes would be read too early.
-        if on_gpu and plan.source.reads_ahead and not plan.microbatch:
-            return transfer.one_ahead(self._step, plan.source.read(reading))
-        return plan.source.read(reading)
+        if on_gpu and plan.source.reads_ahead and not plan.division:
+            return transfer.one_ahead(self._step, shares)
+        return shares
 
-    def _given(self, batch: Batch, share: Share) -> Given:
-        if size := self._plan.microbatch:
-            parts = Parts(self._parts, batch, share, size)
-            return Given(self._source, share.parts, None, parts, share.dims)
-        data = transfer.on_device(self._step, share, 0)
-        return Given(self._source, [data], 0, data, share.dims)
+    def _checked(self, reading: Pass) -> Iterator[Share]:
+        shares = self._plan.source.read(reading)
+        for number in itertools.count(reading.first):
+            self._check_step(share := next(shares, None), reading.epoch, number, reading.first)
+            if share is None:
+                return
+            yield share
 
     def _check_step(self, share: Share | None, epoch: int, number: int, first: int) -> None:
         """Compare the ranks at the start of a pass, and in a stream now and then and at its end."""

@@ -1,85 +1,114 @@
 """The loop over the microbatches of one batch."""
 
-import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from onemesh._util.seeds import key
 from onemesh.errors import InvalidArgumentError
-from onemesh.step.current.batch import Batch, Part
+from onemesh.step.current.batch import Batch, Draws, Part
 from onemesh.step.current.current_batch import Holder
-from onemesh.step.current.given import Given
 from onemesh.step.current.step import Step
-from onemesh.step.data import shares, transfer
-from onemesh.step.data.sources import Share
+from onemesh.step.data.cutting import Cutting
+from onemesh.step.data.shares import Division
 from onemesh.step.gradients.backward import Backward
+from onemesh.tensor import microbatch
+from onemesh.tensor.owners import Owners
+
+# Gives the collated rows of a span, and the samples of those rows if it has them.
+Make = Callable[[range], tuple[Any, Sequence[Any]]]
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class PartLoop:
-    """Makes each microbatch current in turn, for `run.microbatches` and for a `microbatch=` loader."""
+    """Makes each microbatch current in turn, for `run.microbatches` and for a loader that makes them."""
 
     step: Step
     backward: Backward
 
-    def __call__(
-        self, whole: Batch | None, held: int, size: int, make: Callable[[range], tuple[range, Given]]
-    ) -> Iterator[Any]:
-        """Parts of at most `size` of `held` rows. Under sharding, fillers give all ranks as many parts.
-
-        `make` turns a span of rows, which is empty for a filler, into the span that it took and its part.
-        """
-        step, count = self.step, math.ceil(held / size)
-        if self.backward.parameters.shards:
-            count = max(step.mesh.job.exchange(count, "microbatches"))
-        holder, backwards, batches = Holder("parts"), 0, list[Batch]()
+    def __call__(self, whole: Batch | None, rows: int, division: Division, make: Make) -> Iterator[Any]:
+        """The parts of `rows` rows: those of the batch, or under `exact=False` of this rank."""
+        step, holder, backwards = self.step, Holder("parts"), 0
+        parts = self._of_batch if step.exact else self._of_rank
         try:
-            for number in range(count):
-                span = range(held)[number * size : (number + 1) * size]
-                real = len(span) if whole is None or whole.rows else 0
-                span, given = make(span)
-                batch = None
-                if whole is not None:
-                    whole.note("microbatches")
-                    batches.append(batch := whole.part(span, real))
-                with step.current.in_part(current := Part(number, count, real / held)):
-                    step.current.give(holder, batch, given)
-                    if batch is not None:
-                        step.events.rows_given(batch, given)
-                    yield given.data
-                if number and current.backwards != backwards:
+            for part, batch, data in parts(whole, rows, division, make):
+                with step.current.in_part(part):
+                    step.current.give(holder, batch)
+                    step.events.part_given(batch, data)
+                    yield data
+                if part.number and part.backwards != backwards:
                     raise InvalidArgumentError(
                         "run.backward was called on some microbatches of this batch, but not on all",
                         hint="call it once per part; a part with nothing to learn from takes `weight=0`",
                     )
-                backwards = current.backwards
+                backwards = part.backwards
         finally:
-            step.events.rows_end()
             self.backward.abandon()  # the gradient of a loop that is left early
+            last = step.keys.states()
             step.current.release(holder)
+            if holder.batch is not None:
+                step.keys.after_parts(last if step.exact and division.parts is None else None)
+            if whole is not None and holder.batch is not None:
+                whole.trained |= holder.batch.trained
+
+    def _of_batch(
+        self, whole: Batch | None, rows: int, division: Division, make: Make
+    ) -> Iterator[tuple[Part, Batch, Any]]:
+        step, base = self.step, self.step.rows_axis
+        step.expect_shards()
+        spans, drawn, first = division.spans(rows, base.size), dict[int, int](), step.keys.states()
+        for number, span in enumerate(spans):
+            axis = base.by_row(tuple(Owners.even(len(span), base.size).each().tolist()))
+            data, samples = make(span)
+            cutting = Cutting(axis, axis.even(len(span)), samples)
+            tensors = microbatch.Part(axis, span, rows, division.parts is None, drawn)
+            draws = Draws(0, first) if tensors.strict else Draws(key(step.keys.name_of(first), number))
+            name = key(whole.name if whole else 0, number)
+            total = rows if tensors.strict else len(span)
+            batch = Batch(
+                len(span), total, span.start * tensors.strict, draws, name, len(span), cutting.sizes
+            )
+            part = Part(number, len(spans), len(span), len(span) / rows, tensors)
+            data = cutting(data)
+            with step.current.in_part(part):
+                data = step.device.nest_to_device(data)
+            yield part, batch, data
+
+    def _of_rank(
+        self, whole: Batch | None, rows: int, division: Division, make: Make
+    ) -> Iterator[tuple[Part, Batch | None, Any]]:
+        """Under sharding, fillers give all ranks as many parts."""
+        step, spans = self.step, division.spans(rows, 1)
+        first = step.keys.name_of(step.keys.states())
+        count = (
+            max(step.mesh.job.exchange(len(spans), "microbatches"))
+            if self.backward.parameters.shards
+            else len(spans)
+        )
+        for number in range(count):
+            span = spans[min(number, len(spans) - 1)]
+            real = len(span) * (number < len(spans) and (whole is None or whole.rows > 0))
+            batch = None
             if whole is not None:
-                for batch in batches:
-                    whole.draws.catch_up(batch.draws)
-                    if batch.had("sum"):
-                        whole.note("sum")
+                draws = Draws(key(first, number))
+                batch = dataclasses.replace(
+                    whole, rows=real, start=whole.start + span.start, held=len(span), draws=draws
+                )
+            yield Part(number, count, real, real / rows), batch, step.device.nest_to_device(make(span)[0])
 
 
 class Parts:
-    """What a loader with `microbatch=` gives: this rank's rows of one global batch, in collated parts.
+    """What a loader with `microbatch=` or `parts=` gives: one global batch, in parts.
 
     Each part goes to the device when its turn comes. The parts can be iterated again.
     """
 
-    def __init__(self, loop: PartLoop, whole: Batch, share: Share, size: int) -> None:
-        self._loop, self._whole, self._share, self._size = loop, whole, share, size
+    def __init__(self, loop: PartLoop, whole: Batch, division: Division, make: Make) -> None:
+        self._loop, self._whole, self._division, self._make = loop, whole, division, make
 
     def __iter__(self) -> Iterator[Any]:
-        step = self._loop.step
-        step.forbid_in_part("a loop over the parts of a batch")
-        for data in self._loop(self._whole, self._whole.held, self._size, self._make):
-            if step.batch is not None:
-                step.events.batch_given(step.batch, data)
-            yield data
+        self._loop.step.forbid_in_part("a loop over the parts of a batch")
+        return self._loop(self._whole, self._whole.held, self._division, self._make)
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
@@ -88,11 +117,4 @@ class Parts:
         )
 
     def __repr__(self) -> str:
-        return f"Parts({self._whole.rows} rows, at most {self._size} in each)"
-
-    def _make(self, span: range) -> tuple[range, Given]:
-        share = self._share
-        number = span.start // self._size if span else len(share.parts) - 1
-        data = transfer.on_device(self._loop.step, share, number)
-        given = Given(self._whole.source, share.parts, number, data, share.dims, cut=True)
-        return shares.spans(self._whole.held, self._size)[number], given
+        return f"Parts({self._whole.rows} rows, {self._division})"

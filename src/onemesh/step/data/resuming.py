@@ -15,7 +15,7 @@ from typing import Any
 from onemesh._util import nest
 from onemesh._util.seeds import key
 from onemesh.step.current import generators
-from onemesh.step.current.batch import Batch, Draws
+from onemesh.step.current.batch import Batch
 from onemesh.step.current.current_batch import Holder
 from onemesh.step.current.step import Step
 from onemesh.step.data.bookmark import State
@@ -96,14 +96,15 @@ class Resuming:
 
     def _take(self) -> State:
         step = self._step
-        state = {"loaders": self._register.state_dict(), "generators": generators.state_dict(step.device)}
+        with step.current.using(None):  # a batch keeps its own state in torch's generator
+            state = {"loaders": self._register.state_dict(), "generators": generators.state_dict(step.device)}
         if last := next((one for one in step.current.batches if one in self._splits), None):
-            draws = [last.draws.seed, dict(last.draws.counts)]
+            draws = step.keys.states() if last is step.batch else last.draws.states
             state["split"] = {
                 "rows": last.global_rows,
                 "name": last.name,
                 "draws": draws,
-                "done": last.had("backward"),
+                "done": last.trained,
             }
         return step.seeding.state_dict() | state
 
@@ -153,7 +154,8 @@ class Resuming:
         self._snapshot = snapshot
         self._step.seeding.load_state_dict(snapshot)
         self._register.load_state_dict(snapshot["loaders"])
-        generators.load_state_dict(self._step.device, snapshot["generators"])
+        with self._step.current.using(None):
+            generators.load_state_dict(self._step.device, snapshot["generators"])
         for generator, own in self._own:
             generators.set_own_state(generator, own)
         for mark in self._register.marks:
@@ -166,13 +168,11 @@ class Resuming:
         """Put back all, and also the batch of the last `run.split`, which keys the draws up to the next."""
         self._put_back(snapshot)
         current, saved, batch = self._step.current, snapshot.get("split"), None
-        if current.moment.chosen or not all(one in self._splits for one in current.batches):
+        if current.chosen or not all(one in self._splits for one in current.batches):
             return
         if saved:
-            self._splits.add(batch := new_batch(self._step, saved["rows"], saved["name"], None))
-            batch.rekey(Draws(*saved["draws"]).copy())
-            if saved["done"]:
-                batch.note("backward")
+            self._splits.add(batch := new_batch(self._step, saved["rows"], saved["name"]))
+            batch.draws.states, batch.trained = saved["draws"], saved["done"]
         if batch or current.batch:
             current.give(Holder("split"), batch)
 

@@ -1,20 +1,20 @@
 """Which rows a rank holds, and how to cut them out of a collated batch."""
 
-from collections.abc import Collection
+import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
 from onemesh._util import nest
+from onemesh._util.fields import attributes, fields
 from onemesh._util.nest import PerRow
-from onemesh.errors import InvalidArgumentError, ShapeMismatchError
-from onemesh.step.current import marks
-from onemesh.step.current.given import Dims, attributes, fields
+from onemesh.errors import InvalidArgumentError, ShapeMismatchError, require_integer
 
 _COLLATE_APART = (
     "let the loader collate each part by itself: `run.loader(..., microbatch=k)`, in place of "
-    "`run.microbatches`, `run.split` and `whole_batch`"
+    "`run.microbatches`"
 )
 
 
@@ -29,9 +29,34 @@ def or_filler(rows: range) -> range:
     return rows or range(1)
 
 
-def spans(rows: int, size: int) -> list[range]:
-    """The rows of each microbatch."""
-    return [range(start, min(start + size, rows)) for start in range(0, rows, size)]
+@dataclass(frozen=True)
+class Division:
+    """How to cut a batch into microbatches: with at most `size` rows on a rank, or into so many `parts`."""
+
+    size: int | None
+    parts: int | None
+
+    @classmethod
+    def of(cls, size: int | None, parts: int | None, name: str) -> "Division":
+        """From a script's arguments, the first of which has that `name`."""
+        if (size is None) == (parts is None):
+            raise InvalidArgumentError(
+                f"microbatches need either {name}, the most rows on a rank, or `parts=`, their number, "
+                f"but {'neither was' if size is None else 'both were'} given"
+            )
+        if parts is None:
+            return cls(require_integer(name, size, 1), None)
+        return cls(None, require_integer("parts", parts, 1))
+
+    def __str__(self) -> str:
+        return f"in {self.parts} parts" if self.parts else f"at most {self.size} on a rank"
+
+    def spans(self, rows: int, ranks: int) -> list[range]:
+        """The rows of each microbatch."""
+        if self.parts is not None:
+            return [share(rows, part, self.parts) for part in range(min(self.parts, rows))]
+        most = (self.size or rows) * ranks
+        return [range(rows)[part * most : (part + 1) * most] for part in range(math.ceil(rows / most))]
 
 
 def _is_array(node: Any) -> bool:
@@ -40,6 +65,11 @@ def _is_array(node: Any) -> bool:
 
 def _arrays(node: Any) -> list[Any]:
     return [leaf for _, leaf in nest.leaves(node) if _is_array(leaf)]
+
+
+def candidates(batch: Any) -> list[Any]:
+    """The arrays and sequences in a batch, one of which has its rows."""
+    return [node for _, node in nest.nodes(batch) if _is_array(node) or isinstance(node, list | tuple)]
 
 
 def count(batch: Any) -> int:
@@ -76,29 +106,13 @@ Memory = dict[object, int | None]
 
 
 class Cutter:
-    """Cuts rows out of a collated batch of `total` rows. Single values, such as mixup's lambda, stay whole.
+    """Cuts rows out of a collated batch of `total` rows. Single values, such as mixup's lambda, stay whole."""
 
-    `known` and `lists` are what its collate function showed: the dims, and the lists with an item per row.
-
-    Attributes:
-        dims: 0 for each tensor that it has cut, and None for each that it has left whole.
-    """
-
-    def __init__(
-        self, total: int, memory: Memory, known: Dims | None = None, lists: Collection[str] = ()
-    ) -> None:
-        self._total, self._memory, self._known, self._lists = total, memory, known or {}, lists
-        self.dims: Dims = {}
-        self._found_rows = False
+    def __init__(self, total: int, memory: Memory) -> None:
+        self._total, self._memory, self._found_rows = total, memory, False
 
     def __call__(self, batch: Any, rows: range) -> Any:
         divides = len(rows) < self._total
-        for path, dim in self._known.items() if divides else ():
-            if dim:
-                raise ShapeMismatchError(
-                    f"expected rows on dim 0 to cut the batch, but batch{path} has its samples on dim {dim}",
-                    hint=_COLLATE_APART,
-                )
         part = self._cut(batch, slice(rows.start, rows.stop), "", divides)
         if divides and not self._found_rows:
             raise ShapeMismatchError(
@@ -106,7 +120,6 @@ class Cutter:
                 f"{type(batch).__name__} has as many",
                 hint=_COLLATE_APART,
             )
-        self.dims.update(self._known)
         return part
 
     def _cut(self, node: Any, rows: slice, path: str, divides: bool) -> Any:
@@ -119,13 +132,10 @@ class Cutter:
                     f"of a batch; or {_COLLATE_APART}",
                 )
             self._found_rows |= len(node) == total
-            self.dims[path] = 0 if len(node) == total else None
             return node[rows] if len(node) == total else node
         members = nest.children(node)
         if members is None:
-            if isinstance(node, torch.Tensor):
-                self.dims[path] = None
-            elif total > 1 and self._holds_rows(node, path, divides):
+            if total > 1 and not isinstance(node, torch.Tensor) and self._holds_rows(node, divides):
                 raise InvalidArgumentError(
                     f"batch{path} is a {type(node).__name__} that holds rows, and onemesh cannot cut it",
                     hint=f"make it a dataclass, a dict or a tuple; or {_COLLATE_APART}",
@@ -136,17 +146,15 @@ class Cutter:
                 f"expected an item for each of the {total} rows, but the PerRow batch{path} has {len(node)}"
             )
         plain = type(node) in (list, tuple) and node
-        told = plain and len(node) == total and (path in self._lists or marks.one_row_each(node))
-        if isinstance(node, PerRow) or told or (plain and _lists_rows(node, total, self._memory, path)):
+        if isinstance(node, PerRow) or (plain and _lists_rows(node, total, self._memory, path)):
             self._found_rows = True
             return type(node)(node[rows])
         parts = {name: self._cut(one, rows, f"{path}[{name!r}]", divides) for name, one in members.items()}
         return nest.rebuild(node, parts)
 
-    def _holds_rows(self, node: Any, path: str, divides: bool) -> bool:
+    def _holds_rows(self, node: Any, divides: bool) -> bool:
         arrays = [*attributes(node).values(), *(fields(node).values() if divides else ())]
-        grows = divides and any(self._known.get(path + inner) is not None for inner in fields(node))
-        return grows or any(_is_array(array) and len(array) == self._total for array in arrays)
+        return any(_is_array(array) and len(array) == self._total for array in arrays)
 
 
 def _lists_rows(sequence: Any, total: int, memory: Memory, path: str) -> bool:

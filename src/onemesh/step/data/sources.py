@@ -1,134 +1,160 @@
 """What all sources have in common: each reads one rank's share of each global batch of an epoch."""
 
 import abc
-import contextlib
+import enum
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 
-from onemesh._util import nest
+from onemesh._util import nest, packing
 from onemesh._util.seeds import key
-from onemesh.errors import CheckpointError, Error
+from onemesh.errors import CheckpointError
 from onemesh.job.comm.group import Group
 from onemesh.job.devices import pinned
 from onemesh.job.preemption import guard_worker
 from onemesh.step.current.generators import Seeder
-from onemesh.step.current.given import Dims, fields
-from onemesh.step.data import collating, shares
-from onemesh.step.data.collating import Habits
+from onemesh.step.data import shares
+from onemesh.step.data.cutting import lengths_of
+from onemesh.step.data.shares import Division
+from onemesh.tensor.local_map import LocalMap
+from onemesh.tensor.owners import Owners
 
 # Where a source stands in its epoch, beyond the number of batches. It holds plain values, and is saved.
 Cursor = dict[str, Any]
 
 BEGIN_AGAIN = 'begin that epoch again: pass run.loader `resume="epoch"`, for this one resume'
-_LOST_ROWS = (
-    "a sample is None. If collate_fn drops it, a rank has fewer rows than it is weighed by: pass "
-    "`whole_batch=True`, so that what is left of the global batch is shared out."
-)
-_COLLATE_DRAWS = (
-    "collate_fn draws random numbers for each row, and they depend on which rows it is given together. Pass "
-    "`whole_batch=True`, or draw in the data set, from torch, `np.random` or `random`."
-)
+
+
+class Form(enum.Enum):
+    """How far a worker has come with a batch."""
+
+    WHOLE = "all its rows, collated"
+    OWN = "this rank's rows, collated"
+    SAMPLES = "this rank's samples, or all of them, for the rank itself to collate"
+    PARTS = "under `exact=False`, this rank's microbatches, collated"
 
 
 @dataclass
 class Share:
-    """A rank's collated rows of one global batch. Ranks that read the same batch have the same `mark`."""
+    """What a rank has read of one global batch. Ranks that read the same batch have the same `mark`."""
 
-    parts: list[Any]  # one, unless the loader makes microbatches
+    data: Any
+    form: Form
     global_rows: int
     mark: str
-    dims: Dims
-    lists: tuple[str, ...] = ()  # as in `Habits`
-    drew: bool = False  # whether reading it was seen to draw random numbers
-    warnings: dict[str, str] = field(default_factory=dict)  # by topic
-    rows: list[int] | None = None  # of each rank, where they are not as even as can be
+    seed: int = 0  # for the collate function
+    samples: Sequence[Any] = ()  # of the whole, to guess its joined dims by
+    alike: bool = False  # whether all rows are known to have the same shapes
+    rows: list[int] | None = None  # of each rank, where `Cut.owners` would not know
     cursor: Cursor | None = None  # after this batch
-    sent: Callable[[], Any] | None = None  # gives the first part, if its copy to a GPU has begun
+    sizes: dict[int, Any] = field(default_factory=dict)  # as in `Batch`
+    make: Any = None  # as for `PartLoop`
+    sent: Callable[[], Any] | None = None  # gives the data, if its copy to a GPU has begun
+    pins: bool = True
 
     def pin_memory(self) -> "Share":
         """What a DataLoader's thread calls."""
-        self.parts = [
-            nest.map_leaves(pinned, part, lambda node: hasattr(node, "pin_memory")) for part in self.parts
-        ]
+        if self.pins:
+            self.data = nest.map_leaves(pinned, self.data, lambda node: hasattr(node, "pin_memory"))
         return self
 
 
 @dataclass
 class Cut:
-    """How to collate a global batch, and whose rows to keep."""
+    """Which rows of a global batch a rank reads, and how it collates them."""
 
     collate: Callable[[Any], Any]
     whole_batch: bool
-    microbatch: int | None
+    division: Division | None
     rank: int
     world_size: int
-    memory: shares.Memory
-    habits: Habits | None = None  # those of the collate function, once they are learnt
+    exact: bool
+    memory: shares.Memory = field(default_factory=dict)
 
     @property
     def reads_a_part(self) -> bool:
         """Whether other ranks read other rows."""
         return self.world_size > 1 and not self.whole_batch
 
-    def needed(self, total: int) -> range:
-        return range(total) if self.whole_batch else self.mine(total)
+    @property
+    def keeps_rows_apart(self) -> bool:
+        return self.collate is default_collate or isinstance(self.collate, LocalMap)
 
-    def mine(self, total: int) -> range:
-        return shares.or_filler(shares.share(total, self.rank, self.world_size))
+    def owners(self, total: int, counts: list[int] | None = None) -> Owners:
+        """The rank of each row, unless each rank's `counts` are given. It has a share of every microbatch."""
+        return (
+            _owners(total, self.world_size, self.division if self.exact else None)
+            if counts is None
+            else Owners.of(counts)
+        )
 
-    def groups(self, rows: range) -> list[range]:
-        """Those of the needed `rows` that are collated together."""
-        return [rows] if self.whole_batch else self._spans(rows)
+    def needed(self, total: int) -> Sequence[int]:
+        """The rows that this rank reads. One that has none reads the first, to learn what a row is like."""
+        if not self.reads_a_part:
+            return range(total)
+        if self.division is None or not self.exact:
+            return shares.or_filler(shares.share(total, self.rank, self.world_size))
+        return (self.owners(total).each() == self.rank).nonzero()[0].tolist() or range(1)
 
-    def finish(self, groups: dict[range, Any], total: int, seeder: Seeder, seed: int, mark: str) -> Share:
-        """This rank's share, from the samples of each group of rows. None stands for a bad sample."""
-        plain = self.collate is default_collate
-        if not plain and self.habits is None:
-            self.habits = collating.habits(self.collate, next(iter(groups.values())))
-        habits, parts = self.habits or Habits(), []
-        bad = sum(one is None for group in groups.values() if isinstance(group, list) for one in group)
-        for rows, samples in groups.items():
-            if not plain:
-                seeder(key(seed, "from", rows.start) if habits.draws_per_row and rows.start else seed)
-            parts.append(self.collate(samples))
-        if self.whole_batch:
-            total = shares.count(parts[0]) if 0 < bad < total else total
-            return self.slice(parts[0], total, mark, seeder.drew())
-        dims: Dims = dict.fromkeys(fields(parts[0]), 0) if plain else habits.dims
-        share = Share(parts, total, mark, dims, habits.lists, seeder.drew())
-        if bad and self.world_size > 1:
-            share.warnings["bad samples"] = _LOST_ROWS
-        if habits.draws_per_row and self.world_size > 1:
-            share.warnings["collate draws"] = _COLLATE_DRAWS
+    def own_spans(self, share: Share) -> list[range]:
+        """Under `exact=False`, this rank's microbatches."""
+        assert self.division is not None
+        rows = (
+            share.rows[self.rank]
+            if share.rows
+            else len(shares.share(share.global_rows, self.rank, self.world_size))
+        )
+        return self.division.spans(rows or 1, 1)
+
+    def finish(self, samples: Any, total: int, seeder: Seeder, seed: int, mark: str, start: int = 0) -> Share:
+        """The share, from the `needed` samples. `start` is the place of the first in the global batch."""
+        if self.exact and not self.keeps_rows_apart and (self.reads_a_part or self.division):
+            # A worker would send each tensor through a file of its own.
+            data = list(samples) if get_worker_info() is None else packing.pack(list(samples))
+            return Share(data, Form.SAMPLES, total, mark, seed, pins=False)
+        if self.division and not self.exact and not self.whole_batch:
+            parts = []
+            for span in self.division.spans(len(samples), 1):
+                seeder(key(seed, "from", start + span.start))
+                parts.append(self.collate(samples[span.start : span.stop]))
+            return Share(parts, Form.PARTS, total, mark)
+        if self.collate is not default_collate:
+            seeder(key(seed, "from", start) if start else seed)
+        data = self.collate(samples)
+        if self.reads_a_part:
+            return Share(data, Form.OWN, total, mark)
+        dropped = isinstance(samples, list) and any(sample is None for sample in samples)
+        share = self.of_whole(data, shares.count(data) if dropped else total, mark)
+        share.samples = (
+            list(map(lengths_of, samples))
+            if self.world_size > 1 and not (dropped or self.keeps_rows_apart)
+            else ()
+        )
         return share
 
-    def collate_rows(
-        self, samples: list[Any], rows: range, total: int, seeder: Seeder, seed: int, mark: str
-    ) -> Share:
-        """`finish`, for a list with the samples of `rows`."""
-        groups = {one: samples[one.start - rows.start : one.stop - rows.start] for one in self.groups(rows)}
-        return self.finish(groups, total, seeder, seed, mark)
+    def of_whole(self, data: Any, total: int, mark: str) -> Share:
+        """The share, from a collated global batch."""
+        if self.exact or (self.world_size == 1 and not self.division):
+            return Share(data, Form.WHOLE, total, mark, pins=self.world_size == 1)
+        cutter, mine = (
+            shares.Cutter(total, self.memory),
+            shares.or_filler(shares.share(total, self.rank, self.world_size)),
+        )
+        if not self.division:
+            return Share(cutter(data, mine), Form.OWN, total, mark)
+        spans = self.division.spans(len(mine), 1)
+        return Share([cutter(data, mine[span.start : span.stop]) for span in spans], Form.PARTS, total, mark)
 
-    def slice(self, data: Any, total: int, mark: str, drew: bool) -> Share:
-        """This rank's share of a collated global batch."""
-        habits, mine = self.habits or Habits(), self.mine(total)
-        cutter, spans = shares.Cutter(total, self.memory, habits.dims, habits.lists), self._spans(mine)
-        if self.world_size > 1 or len(spans) > 1:
-            return Share([cutter(data, span) for span in spans], total, mark, cutter.dims, habits.lists, drew)
-        with contextlib.suppress(Error):  # it is cut only to find the rows
-            cutter(data, mine)
-        return Share([data], total, mark, cutter.dims, habits.lists, drew)
 
-    def _spans(self, rows: range) -> list[range]:
-        return [
-            rows[span.start : span.stop] for span in shares.spans(len(rows), self.microbatch or len(rows))
-        ]
+@functools.lru_cache(64)
+def _owners(total: int, ranks: int, division: Division | None) -> Owners:
+    spans = [range(total)] if division is None else division.spans(total, ranks)
+    return Owners.joined([Owners.even(len(span), ranks) for span in spans])
 
 
 @dataclass(frozen=True)

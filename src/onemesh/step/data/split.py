@@ -1,20 +1,21 @@
-"""Cut a global batch into the ranks' shares, and a share into microbatches."""
+"""`run.split` and `run.microbatches`."""
 
-from collections.abc import Hashable, Iterator
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from onemesh._util import nest
-from onemesh._util.callsite import here
 from onemesh._util.seeds import key, now_and_then
-from onemesh.errors import InvalidArgumentError
+from onemesh.errors import Error, InvalidArgumentError
 from onemesh.job.comm.agreement import require_same
 from onemesh.step.current.batch import Batch, Draws
 from onemesh.step.current.current_batch import Holder
-from onemesh.step.current.given import Given
 from onemesh.step.current.step import Step
 from onemesh.step.data import shares
+from onemesh.step.data.cutting import Cutting
 from onemesh.step.data.digest import digest
 from onemesh.step.data.parts import PartLoop, Parts
+from onemesh.step.data.shares import Division
 from onemesh.step.gradients.backward import Backward
 
 _STILL_CURRENT = (
@@ -23,30 +24,25 @@ _STILL_CURRENT = (
 )
 
 
-def new_batch(
-    step: Step, global_rows: int, name: int, source: Hashable, rows: list[int] | None = None
-) -> Batch:
-    """This rank's share of the global batch that all ranks know as `name`. `rows` are each rank's."""
+def new_batch(step: Step, global_rows: int, name: int, rows: list[int] | None = None) -> Batch:
+    """The global batch that all ranks know as `name`. `rows` are each rank's, where they are not even."""
+    if step.exact:
+        return Batch(global_rows, global_rows, 0, Draws(name), name, global_rows)
     rank, ranks = step.mesh.rows.rank, step.mesh.rows.size
     mine = range(sum(rows[:rank]), sum(rows[: rank + 1])) if rows else shares.share(global_rows, rank, ranks)
-    draws = Draws(key(name, step.seeding.reseeded))
-    batch = Batch(len(mine), global_rows, shares.or_filler(mine).start, draws, name, source)
-    step.fillers.batch_begins(batch, not all(rows) if rows else global_rows < ranks)
-    return batch
+    return Batch(len(mine), global_rows, shares.or_filler(mine).start, Draws(name), name, len(mine) or 1)
 
 
 class Splitter:
-    """`run.split` and `run.microbatches`."""
-
     def __init__(self, step: Step, backward: Backward) -> None:
         self._step, self.parts = step, PartLoop(step, backward)
         self._last: Batch | None = None
         self._memory: shares.Memory = {}
 
     def split(self, data: Any) -> Any:
-        step = self._step
+        step, axis = self._step, self._step.rows_axis
         step.forbid_in_part("run.split")
-        stale = self._last is not None and step.batch is self._last
+        stale = not step.exact and self._last is not None and step.batch is self._last
         if callable(data) and nest.children(data) is None:
             stale = False
             with step.current.using(None):
@@ -63,31 +59,47 @@ class Splitter:
                 if stale
                 else "seed what makes it alike on all ranks, and pass a function: `run.split(get_batch)`",
             )
-        batch = new_batch(step, total, key(step.seeding.seed, "split", number), here())
-        cutter = shares.Cutter(total, self._memory)
-        mine = step.device.nest_to_device(cutter(data, range(batch.start, batch.start + batch.held)))
-        if not step.alone:
-            step.fillers.batch_ends(self._last)
-            self._last = batch
-        given = Given(batch.source, [mine], 0, mine, cutter.dims)
-        step.current.give(Holder("split"), batch, given)
-        step.events.batch_given(batch, mine)
-        step.events.rows_given(batch, given)
-        return mine
+        batch = new_batch(step, total, key(step.seeding.seed, "split", number))
+        if not step.exact:
+            data = shares.Cutter(total, self._memory)(data, range(batch.start, batch.start + batch.held))
+        elif axis.size > 1:
+            data = (cutting := Cutting(axis, axis.even(total)))(data)
+            batch.sizes = cutting.sizes
+        data = step.device.nest_to_device(data)
+        self._last = self._last if step.alone else batch
+        if not step.exact:
+            step.current.note_origin(data, batch)
+        step.current.give(Holder("split"), batch)
+        step.events.batch_given(batch, data)
+        return data
 
-    def microbatches(self, data: Any, size: int) -> Iterator[Any]:
-        """Parts of at most `size` rows."""
+    def microbatches(self, data: Any, division: Division) -> Iterator[Any]:
         if isinstance(data, Parts):
             raise InvalidArgumentError(
                 "run.microbatches takes a collated batch, but this loader gives microbatches already",
                 hint="loop over them as they are: `for batch in parts`",
             )
         whole = self._step.current.batch_of(data)
-        held = shares.count(data) if whole is None else whole.held
-        cutter = shares.Cutter(held, self._memory, self._step.current.dims_of(data))
+        rows = self._rows_of(data, whole)
+        if (
+            whole is not None and not self._step.exact and rows != whole.held
+        ):  # such as several rollouts of each
+            each = rows / whole.held
+            whole = Batch(
+                rows * bool(whole.rows),
+                round(whole.global_rows * each),
+                round(whole.start * each),
+                whole.draws,
+                whole.name,
+                rows,
+            )
+        cutter = shares.Cutter(rows, self._memory)
+        yield from self.parts(whole, rows, division, lambda span: (cutter(data, span), ()))
 
-        def make(span: range) -> tuple[range, Given]:
-            part = cutter(data, span := shares.or_filler(span))
-            return span, Given(whole and whole.source, [part], 0, part, cutter.dims, cut=True)
-
-        yield from self.parts(whole, held, size, make)
+    def _rows_of(self, data: Any, whole: Batch | None) -> int:
+        """Those of the batch, if `data` has as many."""
+        if whole is not None and any(len(x) == whole.held for x in shares.candidates(data)):
+            with contextlib.suppress(Error):
+                shares.Cutter(whole.held, dict(self._memory))(data, range(1))
+                return whole.held
+        return shares.count(data)

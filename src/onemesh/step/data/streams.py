@@ -84,9 +84,9 @@ class _Reader(IterableDataset[_Item | None]):
         if self.size is None:
             seeder(seed)
             data = self.cut.collate(samples[0])
-            return self.cut.slice(data, shares.count(data), mark, seeder.drew())
+            return self.cut.of_whole(data, shares.count(data), mark)
         rows = self.cut.needed(len(samples))
-        return self.cut.collate_rows(samples[rows.start : rows.stop], rows, len(samples), seeder, seed, mark)
+        return self.cut.finish([samples[row] for row in rows], len(samples), seeder, seed, mark, rows[0])
 
 
 class Stream(Source):

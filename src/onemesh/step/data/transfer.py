@@ -9,27 +9,19 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from onemesh._util import nest
-from onemesh.step.current import marks
-from onemesh.step.current.given import fields
 from onemesh.step.current.step import Step
-from onemesh.step.data import collating
 from onemesh.step.data.sources import Share
 
 # One for all loaders, since torch caches memory for each stream by itself.
 _streams: weakref.WeakKeyDictionary[Step, torch.cuda.Stream] = weakref.WeakKeyDictionary()
 
 
-def on_device(step: Step, share: Share, number: int) -> Any:
-    """One of a share's parts, ready for the current stream."""
-    if step.device.device.type == "cuda":
-        arrive, share.sent = share.sent or _send(step, share.parts[number]), None
-        data = arrive()
-    else:
-        data = step.device.nest_to_device(share.parts[number])
-    for path, tensor in fields(data).items() if share.lists else ():
-        if (row := collating.row_of(path, share.lists)) is not None:
-            marks.rows[tensor] = row
-    return data
+def on_device(step: Step, share: Share) -> Any:
+    """A share's data, ready for the current stream."""
+    if step.device.device.type != "cuda":
+        return step.device.nest_to_device(share.data)
+    arrive, share.sent = share.sent or _send(step, share.data), None
+    return arrive()
 
 
 def one_ahead(step: Step, shares: Iterator[Share]) -> Iterator[Share]:
@@ -37,7 +29,7 @@ def one_ahead(step: Step, shares: Iterator[Share]) -> Iterator[Share]:
     waiting = None
     try:
         for share in shares:
-            share.sent = _send(step, share.parts[0])
+            share.sent = _send(step, share.data)
             if waiting is not None:
                 yield waiting
             waiting = share

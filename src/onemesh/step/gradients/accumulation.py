@@ -33,7 +33,9 @@ class Gradients:
     def __init__(self, step: Step, models: Sequence[Placed]) -> None:
         self._step = step
         self._models = [(placed, placed.refresh()) for placed in models]
-        self.parameters = [p for placed, members in self._models for at in placed.trained if (p := members[at]) is not None]
+        self.parameters = [
+            p for placed, members in self._models for at in placed.trained if (p := members[at]) is not None
+        ]
         self.free: dict[int, tuple[Tensor, list[Axis]]] = {}
         self.used: set[int] = set()
         self._earlier: dict[int, Tensor] = {}
@@ -78,7 +80,9 @@ class Gradients:
             if group.size > 1 and placed.buckets
         ]
         self._others = [
-            members[at] for placed, members in self._models for at in (placed.trained if group.size == 1 else placed.apart)
+            members[at]
+            for placed, members in self._models
+            for at in (placed.trained if group.size == 1 else placed.apart)
         ]
         self._others = [p for p in self._others if p is not None]
         self._wide = not models or any(torch.float64 in placed.dtypes for placed, _ in self._models)
@@ -94,7 +98,10 @@ class Gradients:
         group, parameters = self._step.mesh.gradients, self.parameters
         flags = [gradient is not None for gradient in map(gradient_of, parameters)]
         if (sent := reduction.sent()) or self._step.mesh.job.size > 1 and self._others:
-            flags = [id(p) in self.used if is_shard(p) else flag or id(p) in sent for p, flag in zip(parameters, flags, strict=True)]
+            flags = [
+                id(p) in self.used if is_shard(p) else flag or id(p) in sent
+                for p, flag in zip(parameters, flags, strict=True)
+            ]
         flags = flags if counts else [False] * len(flags)
         on_host = group.device.type == "cpu"
         known = [0.0 if isinstance(f, Tensor) and not on_host else float(f) for f in figures]
@@ -129,15 +136,26 @@ class Gradients:
         reached = [leaf.grad is not None for leaf, _ in leaves]
         for axis in axes if not alike else ():
             # A leaf that a function of `local_map` has made for itself is a rank's own, and its shape tells.
-            mine = [(None if axis in own else leaf.shape, flag) for (leaf, own), flag in zip(leaves, reached, strict=True)]
+            mine = [
+                (None if axis in own else leaf.shape, flag)
+                for (leaf, own), flag in zip(leaves, reached, strict=True)
+            ]
             everyone = axis.group.exchange(mine, "backward")
             columns = [each for each in zip(*everyone, strict=False)]
-            leaves = [one for one, each in zip(leaves, columns, strict=False) if len({shape for shape, _ in each}) == 1]
-            reached = [any(flag for _, flag in each) for each in columns if len({shape for shape, _ in each}) == 1]
+            leaves = [
+                one
+                for one, each in zip(leaves, columns, strict=False)
+                if len({shape for shape, _ in each}) == 1
+            ]
+            reached = [
+                any(flag for _, flag in each) for each in columns if len({shape for shape, _ in each}) == 1
+            ]
         for leaf, own in itertools.compress(leaves, reached):
             gradient = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
             for axis in (axis for axis in axes if axis not in own):
-                gradient = axis.group.sum(gradient.to_dense().clone(memory_format=torch.contiguous_format), "backward")
+                gradient = axis.group.sum(
+                    gradient.to_dense().clone(memory_format=torch.contiguous_format), "backward"
+                )
             leaf.grad = gradient
 
     def rescale(self, factor: Weight, of_free: Weight) -> None:
@@ -147,7 +165,9 @@ class Gradients:
     def finite(self) -> Tensor:
         """Whether this rank's part of the parameters' gradients is free of inf and NaN."""
         values = self._flats + [local(p.grad) for p in self._others if p.grad is not None]
-        values = [value.coalesce().values() if value.is_sparse else value for value in values if value.numel()]
+        values = [
+            value.coalesce().values() if value.is_sparse else value for value in values if value.numel()
+        ]
         norm = torch.nn.utils.get_total_norm([value for value in values if value.numel()], math.inf)
         return norm.isfinite().to(self._step.device.device)
 
@@ -173,7 +193,9 @@ class Gradients:
             if (new := tensor.grad) is None:
                 tensor.grad = earlier
             else:
-                tensor.grad = new + earlier if earlier.is_sparse or earlier.requires_grad else earlier.add_(new)
+                tensor.grad = (
+                    new + earlier if earlier.is_sparse or earlier.requires_grad else earlier.add_(new)
+                )
         for tensor in hooked:
             for hook in [hook for hook in autograd.accumulation_hooks(tensor).values() if not is_ours(hook)]:
                 hook(tensor)

@@ -75,31 +75,58 @@ class Backward:
     def __call__(self, loss: Tensor, weight: Any, inputs: Any, retain_graph: bool) -> Tensor:
         """`run.backward`."""
         _require_scalar(loss)
-        request = _Request(loss=loss, explicit=True, weight=None if weight is None else self._weights.read(weight))
+        request = _Request(
+            loss=loss, explicit=True, weight=None if weight is None else self._weights.read(weight)
+        )
         if loss.requires_grad:
             self._request = request
             try:
                 torch.autograd.backward(loss, retain_graph=retain_graph, inputs=inputs)
             finally:
                 self._request = None
-        elif self._step.exact and self._step.part is None and self._step.batch or self._step.mesh.job.size == 1:
+        elif (
+            self._step.exact and self._step.part is None and self._step.batch or self._step.mesh.job.size == 1
+        ):
             raise _no_gradient()
         else:  # this rank's own rows have reached no parameter, but other ranks' may have
             self._run(request)
         return request.mean  # type: ignore[no-any-return]
 
-    def _engine(self, engine: Any, roots: Any, seeds: Any, retain: bool, create: bool, inputs: Any = (), *rest: Any, **options: Any) -> Any:
+    def _engine(
+        self,
+        engine: Any,
+        roots: Any,
+        seeds: Any,
+        retain: bool,
+        create: bool,
+        inputs: Any = (),
+        *rest: Any,
+        **options: Any,
+    ) -> Any:
         step, unused = self._step, rest[0] if rest else options["allow_unreachable"]
         has_shards = context.axes or context.part or any(type(x) is Sharded for x in (*roots, *inputs))
-        if functions.transforming() or (not has_shards and (autograd.in_backward() or not options["accumulate_grad"])):
+        if functions.transforming() or (
+            not has_shards and (autograd.in_backward() or not options["accumulate_grad"])
+        ):
             return engine(roots, seeds, retain, create, inputs, *rest, **options)
         if not options["accumulate_grad"]:
             return partial.grad(engine, roots, seeds, retain, create, inputs, unused)
         if autograd.in_backward() or context.unmapped:
             return partial.nested(engine, roots, seeds, retain, create, inputs)
         request, self._request = self._request or _Request(), None
-        request.engine, request.roots, request.seeds, request.retain, request.inputs = engine, roots, seeds, retain, inputs
-        if request.loss is None and len(roots) == 1 and isinstance(roots[0], Tensor) and roots[0].numel() == 1:
+        request.engine, request.roots, request.seeds, request.retain, request.inputs = (
+            engine,
+            roots,
+            seeds,
+            retain,
+            inputs,
+        )
+        if (
+            request.loss is None
+            and len(roots) == 1
+            and isinstance(roots[0], Tensor)
+            and roots[0].numel() == 1
+        ):
             request.loss = None if is_sharded(roots[0]) else roots[0]
         weightless = isinstance(request.weight, float) and not request.weight
         ordinary = step.part is None and step.precision is not Precision.FP16 and not weightless
@@ -118,13 +145,23 @@ class Backward:
 
     def _on_one_rank(self, request: _Request, create: bool) -> None:
         step = self._step
-        if not step.alone and now_and_then(step.passes.done + 1):  # so that one rank shows the faults that many would
+        if not step.alone and now_and_then(
+            step.passes.done + 1
+        ):  # so that one rank shows the faults that many would
             found = leaves.survey(request.roots, everything=True)
             if request.explicit or any(map(self.parameters.owns, found.leaves)):
                 self._refuse_unplaced(found.leaves)
         with partial.in_pass((), request.roots):
             roots, inputs = partial.plain_of(request.roots), partial.plain_of(request.inputs)
-            request.engine(roots, partial.seeds(request.roots, request.seeds), request.retain, create, inputs, True, accumulate_grad=True)
+            request.engine(
+                roots,
+                partial.seeds(request.roots, request.seeds),
+                request.retain,
+                create,
+                inputs,
+                True,
+                accumulate_grad=True,
+            )
         loss = request.loss
         request.mean = None if loss is None else partial.plain_of([loss])[0].detach().reshape(())
         self._count(request)
@@ -142,12 +179,24 @@ class Backward:
         shards = [] if step.alone else self.parameters.shards
         found = leaves.survey(request.roots, everything=not step.exact or context.irregular or bool(shards))
         on_rows = any(axis.name == "rows" for axis in found.axes)
-        if not (request.explicit or found.axes or self._reaches_models(found)):  # it is none of the ranks' business
-            request.engine(partial.plain_of(request.roots), request.seeds, request.retain, False, partial.plain_of(request.inputs), True, accumulate_grad=True)
+        if not (
+            request.explicit or found.axes or self._reaches_models(found)
+        ):  # it is none of the ranks' business
+            request.engine(
+                partial.plain_of(request.roots),
+                request.seeds,
+                request.retain,
+                False,
+                partial.plain_of(request.inputs),
+                True,
+                accumulate_grad=True,
+            )
             return
         if not request.explicit and (part is not None or step.precision is Precision.FP16):
             needs = "weigh each microbatch" if part else "scale the loss under fp16"
-            raise InvalidArgumentError(f"a plain `backward()` cannot {needs}", hint="call `run.backward(loss)`")
+            raise InvalidArgumentError(
+                f"a plain `backward()` cannot {needs}", hint="call `run.backward(loss)`"
+            )
         if part is not None:
             if part.backwards:
                 step.forbid_in_part("a second run.backward")
@@ -196,7 +245,9 @@ class Backward:
             self._weights.note_zero(weight == 0)
         if last:
             quiet = context.collectives <= whole and not (drops or shards)
-            self._reduction = gradients.reduction("full" if alike and not (drops or shards) else "in turn" if quiet else "end")
+            self._reduction = gradients.reduction(
+                "full" if alike and not (drops or shards) else "in turn" if quiet else "end"
+            )
         axes = [] if step.alone else [axis for axis in context.axes if whole or axis.depth]
         kept = [(leaf, leaf.grad) for leaf in leaves.survey(request.roots, True).leaves] if drops else []
         for leaf, _ in kept:
@@ -227,8 +278,14 @@ class Backward:
             placed.verify(step.mesh.gradients)
         if whole:
             return gradients, WholeBatch(step)
-        batch = step.batch if step.part or step.current.chosen else step.passes.batch_under(found.nodes) or step.batch
-        narrow = step.precision is Precision.FP16 or any(torch.float16 in m.dtypes for m in self.parameters.placed)
+        batch = (
+            step.batch
+            if step.part or step.current.chosen
+            else step.passes.batch_under(found.nodes) or step.batch
+        )
+        narrow = step.precision is Precision.FP16 or any(
+            torch.float16 in m.dtypes for m in self.parameters.placed
+        )
         return gradients, OwnRows(step, batch, request.weight, narrow)
 
     def _include_free(self, gradients: Gradients, found: leaves.Survey) -> None:
@@ -239,7 +296,9 @@ class Backward:
         free = [(leaf, axes) for alive, axes in list(leaves.free.values()) if (leaf := alive()) is not None]
         gradients.include_free([(leaf, axes) for leaf, axes in free if leaf.is_leaf and not is_shard(leaf)])
 
-    def _autograd(self, request: _Request, found: leaves.Survey, shards: Sequence[Any], axes: list[Axis], factor: Weight) -> None:
+    def _autograd(
+        self, request: _Request, found: leaves.Survey, shards: Sequence[Any], axes: list[Axis], factor: Weight
+    ) -> None:
         step = self._step
         inputs = self.parameters.stand_ins(list(partial.plain_of(request.inputs)))
         for each in shards:
@@ -250,7 +309,15 @@ class Backward:
                 seeds = partial.seeds(request.roots, request.seeds)
                 if isinstance(factor, Tensor) or factor != 1:
                     seeds = tuple(None if seed is None else (seed * factor).to(seed.dtype) for seed in seeds)
-                request.engine(partial.plain_of(request.roots), seeds, request.retain, False, tuple(inputs), True, accumulate_grad=True)
+                request.engine(
+                    partial.plain_of(request.roots),
+                    seeds,
+                    request.retain,
+                    False,
+                    tuple(inputs),
+                    True,
+                    accumulate_grad=True,
+                )
         finally:
             step.passes.running = False
         for each in shards:
@@ -279,7 +346,9 @@ class Backward:
         if part.written or now_and_then(self._step.passes.done + 1):
             for name, buffer in (pair for model in self.parameters.live() for pair in model.named_buffers()):
                 tally = getattr(buffer._layout, "tally", None) if type(buffer) is Sharded else None
-                if buffer.is_floating_point() and (id(buffer) in part.written or (tally and tally.part is part)):
+                if buffer.is_floating_point() and (
+                    id(buffer) in part.written or (tally and tally.part is part)
+                ):
                     raise changed(f"the buffer {name} is updated from the rows of each one")
 
     def _arrived(self, parameter: Tensor) -> None:
@@ -296,9 +365,13 @@ class Backward:
         batch = weighing.batch if isinstance(weighing, OwnRows) and not step.exact else step.batch
         name = batch.name if batch else 0
         marks = [name % _MARKS, stream.position() % _MARKS if step.exact and batch else 0]
-        *figures, batches, draws = gradients.reduce(self._reduction, [*weighing.figures, *marks], alike, self._counts)
+        *figures, batches, draws = gradients.reduce(
+            self._reduction, [*weighing.figures, *marks], alike, self._counts
+        )
         if isinstance(batches, Tensor):
-            check = functools.partial(_require_in_step, step, name, [mark * ranks for mark in marks], user_line())
+            check = functools.partial(
+                _require_in_step, step, name, [mark * ranks for mark in marks], user_line()
+            )
             step.deferred.check(torch.stack([batches, draws]), check)
         else:
             _require_in_step(step, name, [mark * ranks for mark in marks], None, [batches, draws])
@@ -320,7 +393,9 @@ class Backward:
                 step.mesh.gradients.sum(spoiled, "backward")
             overflow = bool(spoiled)
         elif zeros:
-            spoiled = ~gradients.finite() & (mean.isfinite() if isinstance(mean, Tensor) else math.isfinite(mean))
+            spoiled = ~gradients.finite() & (
+                mean.isfinite() if isinstance(mean, Tensor) else math.isfinite(mean)
+            )
             for line, was_zero in zeros.items():
                 step.deferred.check(spoiled & was_zero, functools.partial(_refuse_nan, where=line))
         gradients.merge()
@@ -345,7 +420,9 @@ def _no_gradient() -> Error:
     )
 
 
-def _require_in_step(step: Step, name: int, expected: list[int], where: str | None, found: list[float]) -> None:
+def _require_in_step(
+    step: Step, name: int, expected: list[int], where: str | None, found: list[float]
+) -> None:
     if found[0] != expected[0]:
         raise different_batches(step, step.mesh.gradients, "backward", name, where)
     if found[1] != expected[1]:

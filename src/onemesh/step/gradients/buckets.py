@@ -46,7 +46,9 @@ class Reduction:
         """The ids of the parameters whose gradients are on their way."""
         return {id(member) for _, members, _, _ in self._started.values() for member in members}
 
-    def finish(self, tail: torch.Tensor, used: Callable[[list[bool]], list[bool]]) -> tuple[list[torch.Tensor], torch.Tensor]:
+    def finish(
+        self, tail: torch.Tensor, used: Callable[[list[bool]], list[bool]]
+    ) -> tuple[list[torch.Tensor], torch.Tensor]:
         """Wait for all sums. Returns the flat buffers, which `.grad`s are views of, and the summed tail.
 
         `used` says which buckets some rank has filled, from those that this one has.

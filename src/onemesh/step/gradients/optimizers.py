@@ -22,7 +22,7 @@ def attach(step: Step, backward: Backward, undo: contextlib.ExitStack) -> None:
         step.events.optimizer_steps(optimizer)
         if (backward.unfinished or backward.dropped) and not step.passes.running:
             raise InvalidArgumentError(
-                "an optimizer stepped before the last microbatch, on a part of one rank's gradient",
+                "an optimizer stepped before the last microbatch, on a part of the gradient",
                 hint="let the loop over `run.microbatches` run to its end, and step after it",
             )
         backward.scaler.before_step(p for group in optimizer.param_groups for p in group["params"])
@@ -48,7 +48,7 @@ def _check(step: Step, backward: Backward, optimizer: Optimizer) -> None:
             "this optimizer holds parameters that run.model has since replaced, so it would train nothing",
             hint="make the optimizer after `run.model`",
         )
-    if step.passes.done and any(p.grad is not None and not is_shard(p) for p in strangers):
+    if not step.exact and step.passes.done and any(p.grad is not None and not is_shard(p) for p in strangers):
         step.notices.warn(
             "stranger",
             "this optimizer updates a tensor that belongs to no placed model, so each rank has only its own "

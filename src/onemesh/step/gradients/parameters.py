@@ -39,7 +39,9 @@ def gradient_hooks(shard: torch.Tensor) -> OrderedDict[int, Callable[[torch.Tens
 
 def is_ours(hook: Any) -> bool:
     """Whether a leaf's hook may be called with the partial gradient that autograd has."""
-    return hasattr(hook, "sees_true") or type(getattr(hook, "__self__", None)).__module__.startswith("onemesh.")
+    return hasattr(hook, "sees_true") or type(getattr(hook, "__self__", None)).__module__.startswith(
+        "onemesh."
+    )
 
 
 class Placed:

@@ -85,12 +85,18 @@ class OwnRows(Weighing):
     @property
     def rows(self) -> float:
         part = self._step.part
-        return float((part.rows if self.batch else part.share) if part else self.batch.rows if self.batch else 1)
+        return float(
+            (part.rows if self.batch else part.share) if part else self.batch.rows if self.batch else 1
+        )
 
     def weigh(self, loss: Tensor | None, given: Weight | None, tally: Tally | None) -> Weight:
         rows, copies = self.rows, self._step.mesh.gradients.size // self._step.mesh.rows.size
         weight, value = given if given is not None and rows else rows, 0.0 if loss is None else _number(loss)
-        self._add(weight / copies, _times(value, weight / self.nominal / copies), _times(value, rows / self._whole / copies))
+        self._add(
+            weight / copies,
+            _times(value, weight / self.nominal / copies),
+            _times(value, rows / self._whole / copies),
+        )
         return weight
 
     def conclude(self, summed: Sequence[Any]) -> tuple[Weight, Any]:
@@ -112,12 +118,19 @@ class WholeBatch(Weighing):
     def weigh(self, loss: Tensor | None, given: Weight | None, tally: Tally | None) -> Weight:
         part, value = self._step.part, 0.0 if loss is None else _number(loss)
         self._rough = loss is not None and (loss.element_size() < 4 or self._step.precision.value != "fp32")
-        divisors = [Divisor(0.0 if isinstance(given, float) and not given else 1.0)] if part is None else self._divisors(part, given, tally)
+        divisors = (
+            [Divisor(0.0 if isinstance(given, float) and not given else 1.0)]
+            if part is None
+            else self._divisors(part, given, tally)
+        )
         weight = 1.0 if divisors is None else _as_weight(divisors[0].of(divisors[0].count))
         if part is not None and not self._terms and divisors is not None:
             self.nominal = _ratio(weight * part.count, (weight > 0) * 1.0, 1.0)
         self._terms.append(divisors)
-        self._sum, self._by_rows = self._sum + _times(value, weight), self._by_rows + value * (part.share if part else 1)
+        self._sum, self._by_rows = (
+            self._sum + _times(value, weight),
+            self._by_rows + value * (part.share if part else 1),
+        )
         self.figures[0] = self._sum / self.nominal / self._step.mesh.gradients.size
         return weight
 
@@ -145,7 +158,9 @@ class WholeBatch(Weighing):
 
     def check(self) -> None:
         means = [divisors for divisors in self._terms if divisors is not None]
-        counted = [divisors for divisors in means if isinstance(divisors[0].count, Tensor) or divisors[0].count]
+        counted = [
+            divisors for divisors in means if isinstance(divisors[0].count, Tensor) or divisors[0].count
+        ]
         if counted and len(means) < len(self._terms):
             raise changed("the loss is a sum in some parts, and a mean in others", more=_SAY)
         if self._step.part and self._step.part.tensors and self._step.part.tensors.strict:
@@ -160,7 +175,11 @@ class WholeBatch(Weighing):
             if firsts[1:] and all(one.doubt for one in firsts) and len({one.count for one in firsts}) == 1:
                 if len({one.doubt for one in firsts}) == 1:
                     where = firsts[0].doubt and firsts[0].doubt[0]
-                    raise changed(f"the divisor {firsts[0].count} may be a count of each part, or a constant", where, _SAY)
+                    raise changed(
+                        f"the divisor {firsts[0].count} may be a count of each part, or a constant",
+                        where,
+                        _SAY,
+                    )
                 self._total = float(firsts[0].count)  # it has not followed the rows
 
     def conclude(self, summed: Sequence[Any]) -> tuple[Weight, Any]:
@@ -180,7 +199,11 @@ def _as_weight(count: Any) -> Weight:
 def _require_compatible(divisors: Sequence[Divisor], rows: int) -> None:
     """So that two means fail on any number of ranks, also where a batch is one part."""
     counts = [float(one.count) for one in divisors] if divisors[1:] else []
-    if any(counts) and any(count % rows for count in counts) and any(max(counts) % (count or math.inf) for count in counts):
+    if (
+        any(counts)
+        and any(count % rows for count in counts)
+        and any(max(counts) % (count or math.inf) for count in counts)
+    ):
         raise changed("this loss adds means that are over different counts")
 
 

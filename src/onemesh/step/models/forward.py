@@ -14,14 +14,14 @@ from onemesh._torch import autograd, compiler
 from onemesh._util import nest
 from onemesh.job.devices import HALF_DTYPES, Precision
 from onemesh.step.current import step as steps
-from onemesh.step.current.current_batch import Holder
+from onemesh.tensor.random import stream
 
 _HALF = tuple(HALF_DTYPES.values())
 
 
 class _Open(threading.local):
     def __init__(self) -> None:
-        self.calls: list[tuple[nn.Module, Holder | None, Any]] = []
+        self.calls: list[tuple[nn.Module, contextlib.ExitStack]] = []
 
 
 _open = _Open()
@@ -87,27 +87,25 @@ def _set_autocast(step: steps.Step, enabled: bool, dtype: torch.dtype) -> tuple[
 
 
 def _enter(step: steps.Step, module: nn.Module, inputs: Any) -> None:
-    holder, recording = None, torch.is_grad_enabled()
-    if not autograd.in_backward() and (recording or threading.get_ident() == step.current.thread):
-        batch, holder = step.current.enter_model(inputs, step.passes.surveys or step.alone)
-        if batch is not None and recording and module.training:
-            batch.note("forward")
-    autocast = None if step.precision is Precision.FP32 else step.device.precision_context(step.precision)
-    if autocast is not None:
-        autocast.__enter__()
-    _open.calls.append((module, holder, autocast))
+    blocks = contextlib.ExitStack()
+    _open.calls.append((module, blocks))
+    if step.precision is not Precision.FP32:
+        blocks.enter_context(step.device.precision_context(step.precision))
+    if autograd.in_backward() or threading.get_ident() != step.current.thread:
+        return
+    if step.exact and step.batch is None and step.current.names and not stream.is_keyed():
+        blocks.enter_context(step.keys.without_batch())
+    elif not step.exact and (batch := step.current.batch_of(inputs)) is not step.batch:
+        blocks.enter_context(step.current.using(batch))
 
 
 def _leave(step: steps.Step, module: nn.Module, output: Any) -> Any:
     if not _open.calls or _open.calls[-1][0] is not module:
         return None
-    _, holder, autocast = _open.calls.pop()
-    if holder is not None:
-        step.current.release(holder)
-    if autocast is None:
-        return None
-    autocast.__exit__(None, None, None)
-    return _widen(output)
+    with _open.calls.pop()[1]:
+        if not step.exact and step.batch is not None:
+            step.passes.note_forward(output, step.batch)
+    return None if step.precision is Precision.FP32 else _widen(output)
 
 
 def _widen(output: Any) -> Any:

@@ -23,11 +23,11 @@ from onemesh.errors import InvalidArgumentError, UnimplementedError
 from onemesh.job.comm.agreement import require_same_lists
 from onemesh.step.current import step as steps
 from onemesh.step.current.step import Step
-from onemesh.step.gradients.graph import Survey
 from onemesh.step.gradients.parameters import Parameters
-from onemesh.step.models import shard_checks, split_rules, split_tensor
+from onemesh.step.models import shard_checks
 from onemesh.step.models.shard_writes import Writes
-from onemesh.step.rows.following import Following
+from onemesh.tensor import redistribute
+from onemesh.tensor.leaves import Survey
 
 ROOT = ""
 _REMEMBERED_NODES = 1 << 16
@@ -44,13 +44,10 @@ class Shards:
         door: That through which the script entered the model, while it runs.
     """
 
-    def __init__(
-        self, step: Step, name: str, parameters: Parameters, following: Following, splits: bool
-    ) -> None:
+    def __init__(self, step: Step, name: str, parameters: Parameters, splits: bool) -> None:
         self._step, self._kind, self._parameters = step, f"a sharded {name}", parameters
         self._units: weakref.WeakValueDictionary[str, fsdp.Unit] = weakref.WeakValueDictionary()
         self._stages: dict[str, dict[str, int]] = {}  # the size of each block
-        self._unfollowed = following.paused
         self._ranks, self._splits, self._entries = step.mesh.job.size, splits, 0
         self.door: Door | None = None
         self._stage: str | None = None
@@ -61,7 +58,7 @@ class Shards:
         self._reached: list[str] = []
         self._clock, self._awaits_backward, self._any_whole = 0, False, False
         self._gathering = contextlib.ExitStack()
-        self._writes = Writes(step, following.paused)
+        self._writes = Writes(step)
         self._compares = self._shards_written = False
 
     def add(self, module: nn.Module, path: str) -> fsdp.Unit:
@@ -127,8 +124,7 @@ class Shards:
             if unit.is_whole:
                 self._writes.watch(unit, True)
         if self._splits and steps.active is self._step and now_and_then(self._entries):
-            with self._unfollowed():
-                shard_checks.require_same_inputs(self._step, self._kind, inputs)
+            shard_checks.require_same_inputs(self._step, self._kind, inputs)
         self._stage = None
         self._hold(self._held | ({ROOT} if door.holds_root and ROOT in self._units else set()))
         self._show(True)
@@ -139,7 +135,7 @@ class Shards:
         try:
             self._settle_all()
             meets = not failed and bool(self.door.is_model or self._trail or self._writes.kept)
-            output = _own_outputs(output, clones_views=False)
+            output = output if self._step.exact else _replaced(output, redistribute.whole)
             if ROOT in self._held:
                 self._mark(ROOT, _HELD, output)
             awaits = torch.is_grad_enabled()
@@ -262,7 +258,7 @@ class Shards:
             self._remember(autograd.clock() - 1, path, ("reduce", self._calls[path]))
 
     def _ends(self, path: str, unit: fsdp.Unit, module: nn.Module, args: Any, output: Any) -> Any:
-        return _own_outputs(output, clones_views=True)
+        return _replaced(output, _no_view)
 
     def _after(self, path: str, unit: fsdp.Unit, module: nn.Module, args: Any, output: Any) -> None:
         self._mark(path, _HELD if unit.held else ("gather", self._calls[path]), output)
@@ -294,8 +290,8 @@ class Shards:
     def _require_our_backward(self) -> None:
         if steps.active is self._step and not self._step.passes.running:
             raise UnimplementedError(
-                "only run.backward can differentiate a sharded model",
-                hint="call `run.backward(loss)`; a gradient penalty (`autograd.grad`) needs shard=False",
+                "only `backward` can differentiate a sharded model",
+                hint="call `loss.backward()`; a gradient penalty (`autograd.grad`) needs shard=False",
             )
 
 
@@ -336,15 +332,12 @@ def stage_of(path: str) -> str:
     return path[: number.start()] if number else path
 
 
-def _own_outputs(output: Any, clones_views: bool) -> Any:
-    """Whole tensors, and no views: changing one would drop the hook by which FSDP2 gathers again."""
-    split_rules.shared_input.forget()
+def _no_view(tensor: torch.Tensor) -> torch.Tensor:
+    """Changing a view would drop the hook by which FSDP2 gathers again."""
+    return tensor.clone() if tensor.requires_grad and autograd.is_view(tensor) else tensor
 
-    def own(tensor: torch.Tensor) -> torch.Tensor:
-        tensor = split_tensor.whole(tensor)
-        return (
-            tensor.clone() if clones_views and tensor.requires_grad and autograd.is_view(tensor) else tensor
-        )
 
-    owned = {id(tensor): mine for tensor in nest.tensors(output) if (mine := own(tensor)) is not tensor}
-    return nest.map_tensors(lambda tensor: owned.get(id(tensor), tensor), output) if owned else output
+def _replaced(output: Any, replace: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """`output` itself, unless some of its tensors are replaced."""
+    new = {id(tensor): mine for tensor in nest.tensors(output) if (mine := replace(tensor)) is not tensor}
+    return nest.map_tensors(lambda tensor: new.get(id(tensor), tensor), output) if new else output

@@ -34,6 +34,12 @@ class _Widened(torch.Tensor):
     rounded: torch.Tensor
     exact: Callable[[], torch.Tensor]
 
+    def data_ptr(self) -> int:
+        """A kernel gets float32 values, which live as long as this."""
+        if "_values" not in vars(self):
+            self._values = torch.empty_like(self.rounded, dtype=self.dtype).copy_(self.exact())
+        return self._values.data_ptr()
+
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["rounded"], None
 

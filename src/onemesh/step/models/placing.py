@@ -10,13 +10,12 @@ from torch import nn
 from onemesh._torch import compiler
 from onemesh._torch.patches import Patches
 from onemesh._util.shards import is_shard
-from onemesh.errors import InvalidArgumentError
+from onemesh.errors import InvalidArgumentError, SpeedWarning
 from onemesh.job.comm.agreement import require_same_lists
 from onemesh.step.current.step import Step
 from onemesh.step.gradients.parameters import Parameters
 from onemesh.step.models import forward, materialize, recompute, replicas, shard_units, tensor_plan
 from onemesh.step.models.meta_recording import Recording
-from onemesh.step.rows.following import Following
 
 if TYPE_CHECKING:
     from onemesh.step.models.sharding import Sharder
@@ -25,8 +24,7 @@ if TYPE_CHECKING:
 class Models:
     """`run.model`."""
 
-    def __init__(self, step: Step, parameters: Parameters, following: Following, undo: Patches) -> None:
-        self._following = following
+    def __init__(self, step: Step, parameters: Parameters, undo: Patches) -> None:
         self._step, self._parameters, self._undo = step, parameters, undo
         self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         step.events.loss_reduced.listen(lambda _: replicas.keep_equal(step, parameters.live))
@@ -74,7 +72,7 @@ class Models:
             elif lays_out and (step.mesh.job.size > 1 or (offload and _can_offload(step))):
                 from onemesh.step.models.sharding import Sharder  # FSDP takes a second to import
 
-                self._sharder = self._sharder or Sharder(step, parameters, self._following, self._undo)
+                self._sharder = self._sharder or Sharder(step, parameters, self._undo)
                 shards = self._sharder.shard(tape, module, blocks, plan, offload)
             else:
                 materialize.to_device(step, tape, module)
@@ -82,7 +80,6 @@ class Models:
             self._hooked.add(module)
             for handle in forward.attach(module):
                 self._undo.callback(handle.remove)
-        _warn_of_cudnn_dropout(step, module)
         if not step.alone:
             parameters.register(module, shards)
             step.events.model_placed(module)
@@ -104,7 +101,7 @@ class Models:
                 "tensor axis",
                 f"the mesh has tensor={ranks}, but no model is split along it, so {ranks} ranks do the same "
                 "work. Pass `shard=True` or `tensor_plan=` to run.model, or leave the axis out.",
-                category=UserWarning,
+                category=SpeedWarning,
             )
 
 
@@ -123,7 +120,7 @@ def _refuse_unfit(module: nn.Module) -> None:
         )
     if any(isinstance(member, nn.SyncBatchNorm) for member in module.modules()):
         raise InvalidArgumentError(
-            "run.model takes plain BatchNorm layers, which it makes span all ranks, not SyncBatchNorm",
+            "run.model takes plain BatchNorm layers, which span all ranks by themselves, not SyncBatchNorm",
             hint="drop `convert_sync_batchnorm`",
         )
     for name, tensor in _stored(module):
@@ -132,20 +129,3 @@ def _refuse_unfit(module: nn.Module) -> None:
                 f"run.model needs every shape, but {name} belongs to a lazy module that has not run",
                 hint="call the model once on an example before run.model",
             )
-
-
-def _warn_of_cudnn_dropout(step: Step, module: nn.Module) -> None:
-    if (
-        step.exact
-        and step.device.device.type == "cuda"
-        and step.mesh.rows.size > 1
-        and torch.backends.cudnn.enabled
-    ):
-        for name, member in module.named_modules():
-            if isinstance(member, nn.RNNBase) and member.dropout and member.num_layers > 1:
-                step.notices.warn(
-                    "cudnn",
-                    f"cuDNN draws the dropout inside {name or type(member).__name__} itself, so it "
-                    "depends on the number of ranks. Stack single layers with nn.Dropout between them, or "
-                    "set `torch.backends.cudnn.enabled = False`.",
-                )

@@ -13,6 +13,7 @@ from onemesh._util.wording import by_rank, name_models
 from onemesh.errors import RankError
 from onemesh.job.comm.group import Job
 from onemesh.step.current.step import Step
+from onemesh.tensor.sharded import Sharded
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
@@ -21,7 +22,7 @@ def keep_equal(step: Step, models: Callable[[], list[nn.Module]]) -> None:
     """After a backward: share the running statistics that each rank made alone, and now and then compare."""
     if step.mesh.job.size == 1:
         return
-    if not step.exact or step.part is not None:
+    if not step.exact:
         norms = [m for model in models() for m in model.modules() if hasattr(m, "running_var")]
         buffers = [buffer for norm in norms if norm.training for buffer in norm.buffers(recurse=False)]
         copy_from_main(step.mesh.job, buffers, "backward")
@@ -62,7 +63,7 @@ def _compare(step: Step, models: list[nn.Module]) -> None:
     named = {
         name: t
         for name, t in named.items()
-        if not is_shard(t) and t.layout == torch.strided and t.numel() > 0
+        if not is_shard(t) and type(t) is not Sharded and t.layout == torch.strided and t.numel() > 0
     }
     sums = (
         torch.stack([_checksum(t).to(step.device.device) for t in named.values()]).tolist() if named else []
@@ -81,12 +82,12 @@ def _name_difference(step: Step, everyone: list[dict[tuple[str, str], int]]) -> 
         if kind == "weight":
             raise RankError(
                 f"all ranks must hold the same weights, but {name} has drifted apart: {versions}",
-                hint="something that differs by rank changed it: a local loss fed to a scheduler, a step on "
-                "some ranks only, or noise that needs `with run.rows(None)`. `onemesh check` finds the step",
+                hint="something that differs by rank changed it: a step on some ranks only, a clock, or "
+                "a generator that the ranks seed differently. `onemesh check` finds the step",
             )
         step.notices.warn(
             f"buffer {name}",
-            f"the buffer {name} differs among the ranks ({versions}), so it is updated from each rank's own "
-            "rows. Update it from `run.mean`, `run.sum` or `run.gather` of those values.",
+            f"the buffer {name} differs among the ranks ({versions}), so something that is each rank's own "
+            "updates it. Update it from `run.mean`, `run.sum` or `run.gather` of those values.",
         )
         return

@@ -7,6 +7,7 @@ import torch
 from onemesh._util import nest
 from onemesh.errors import RankError
 from onemesh.step.current.step import Step
+from onemesh.tensor.sharded import peel
 
 _CLOSE = 1e-3  # a GPU's kernels may give two ranks inputs that differ in their last bits
 
@@ -14,7 +15,7 @@ _CLOSE = 1e-3  # a GPU's kernels may give two ranks inputs that differ in their 
 def require_same_inputs(step: Step, model: str, inputs: Any) -> None:
     """Ranks along `tensor` add up their parts of a layer, which must be parts of the same rows."""
     mine = []
-    for tensor in nest.tensors(inputs):
+    for tensor in (peel(x)[0] for x in nest.tensors(inputs)):
         if type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_complex():
             values = tensor.detach().float().nan_to_num(0, 0, 0).double()
             mine.append((tuple(tensor.shape), values.sum().item(), values.abs().sum().item()))

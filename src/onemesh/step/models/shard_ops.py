@@ -21,7 +21,7 @@ from onemesh.errors import InvalidArgumentError
 from onemesh.step.gradients.parameters import gradient_hooks
 from onemesh.step.models import operators
 from onemesh.step.models.shard_values import ShardValues
-from onemesh.step.rows import stated
+from onemesh.tensor.sharded import Sharded
 
 _DESCRIBE = operators.names("""
     size dim numel stride storage_offset element_size data get_device requires_grad_ retain_grad detach_
@@ -57,6 +57,8 @@ class ShardOps:
         values = self._values
 
         def torch_function(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if Sharded in types:  # it comes back with its shard
+                return NotImplemented
             with wrappers.functions_off():
                 name = getattr(func, "__name__", "__get__")
                 if name == "__get__" or torch.compiler.is_compiling():
@@ -94,7 +96,7 @@ class ShardOps:
         if operators.is_pointwise(name):
             result = self._pointwise(func, args, kwargs, given, lead, target)
         elif name.startswith("new_") or name in _DRAWN_LIKE:
-            with stated.rows(None):
+            with self._values.alike():
                 made = func(
                     local(lead).new_empty(lead.shape if name in _DRAWN_LIKE else 0), *args[1:], **kwargs
                 )
@@ -140,7 +142,7 @@ class ShardOps:
             id(x): values.whole(x).to(device) for x in {id(x): x for x in given}.values() if values.owns(x)
         }
         args, kwargs = wrappers.map_only(DTensor, lambda x: wholes.get(id(x), x), (args, kwargs))
-        with contextlib.nullcontext() if plain else stated.rows(None):
+        with contextlib.nullcontext() if plain else values.alike():
             result = func(*args, **kwargs)
         whole = wholes[id(lead)]
         if writes:

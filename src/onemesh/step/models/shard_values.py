@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from onemesh._torch.local_parts import local
 from onemesh._torch.patches import Original
 from onemesh.errors import UnimplementedError
 from onemesh.step.current.step import Step
-from onemesh.step.models import pieces
+from onemesh.step.gradients.accumulation import is_split
+from onemesh.step.models.tensor_plan import Cut
+from onemesh.tensor.collectives import AllGather
 
 _KIND = "reading all of a sharded tensor"
 
@@ -21,10 +24,13 @@ _KIND = "reading all of a sharded tensor"
 class ShardValues:
     """The DTensors on one Run's mesh of weights."""
 
-    def __init__(self, step: Step, team: pieces.Team) -> None:
-        self._team = team
+    def __init__(self, step: Step) -> None:
         self._step, self._mesh, self._layout = step, step.mesh, step.mesh.weights
         self._axes = self._layout.mesh_dim_names or ()
+
+    def alike(self) -> AbstractContextManager[None]:
+        """A block whose draws are the same on all ranks."""
+        return self._step.keys.shared()
 
     def owns(self, x: Any) -> bool:
         return type(x) is DTensor and x.device_mesh == self._layout
@@ -57,7 +63,7 @@ class ShardValues:
         """A sum or a norm of all of `x`, as the same `function` of the ranks' own."""
         self._meet()
         mine = self.mine(x)
-        return function(_Stack.apply(function(mine) if mine.numel() else mine.sum(), self._first(x), self))
+        return function(_Stack.apply(function(mine) if mine.numel() else mine.sum(), x.detach(), self))
 
     def total_norm(
         self,
@@ -98,7 +104,10 @@ class ShardValues:
             values = torch.cat(mesh.shards.stack(padded, _KIND).unbind(), dim).narrow(dim, 0, length)
         if across is None:
             return values.clone(memory_format=torch.contiguous_format)
-        return self._team.join(values, pieces.Cut(across, getattr(cuts["tensor"], "split_factor", 1)))
+        placement = Cut(across, getattr(cuts["tensor"], "split_factor", 1)).placement(
+            x.shape[across], mesh.tensor.size
+        )
+        return AllGather(self._step.tensor_axis, placement, checked=False)(values)
 
     def _first(self, x: Any) -> int:
         """The lowest of the ranks that hold the same values of `x` as this one."""
@@ -126,11 +135,13 @@ class ShardValues:
         self._require_all()
         self._mesh.job.barrier(_KIND)
 
-    def _sum_over_rows(self, gradient: torch.Tensor) -> torch.Tensor:
+    def _summed(self, gradient: torch.Tensor, x: Any) -> torch.Tensor:
+        """A partial gradient, summed as FSDP2 would have: over the rows, and along `tensor` if that splits `x`."""
         if not self._step.passes.running:  # `autograd.grad` asks for that of this rank's own value
             return gradient
         gradient = gradient.clone(memory_format=torch.contiguous_format)
-        return self._mesh.rows.sum(gradient, f"backward of {_KIND}")
+        splits = "tensor" in self._axes and is_split(x)
+        return (self._mesh.job if splits else self._mesh.rows).sum(gradient, f"backward of {_KIND}")
 
 
 class _Whole(torch.autograd.Function):
@@ -143,7 +154,7 @@ class _Whole(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         with wrappers.functions_off():
-            return ctx.values.like(ctx.values._sum_over_rows(gradient), ctx.lead), None
+            return ctx.values.like(ctx.values._summed(gradient, ctx.lead), ctx.lead), None
 
 
 class _Mine(torch.autograd.Function):
@@ -168,13 +179,13 @@ class _Around(torch.autograd.Function):
 
 
 class _Stack(torch.autograd.Function):
-    """A number from each rank; 0 from those that are not the `first` to hold it."""
+    """A number from each rank; 0 from those that are not the first to hold their part of `x`."""
 
     @staticmethod
-    def forward(ctx: Any, number: torch.Tensor, first: int, values: ShardValues) -> torch.Tensor:
-        ctx.first, ctx.values, job = first, values, values._mesh.job
-        return job.stack(number if job.rank == first else torch.zeros_like(number), _KIND)
+    def forward(ctx: Any, number: torch.Tensor, x: DTensor, values: ShardValues) -> torch.Tensor:
+        ctx.x, ctx.values, job = x, values, values._mesh.job
+        return job.stack(number if job.rank == values._first(x) else torch.zeros_like(number), _KIND)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return ctx.values._sum_over_rows(gradient)[ctx.first], None, None
+        return ctx.values._summed(gradient, ctx.x)[ctx.values._first(ctx.x)], None, None

@@ -5,7 +5,6 @@ digest is compared too, for a write that passes both, as one through a pointer d
 so is compared in every forward from then on.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -71,15 +70,12 @@ class DataWatcher:
 class Writes:
     """The writes to one model's gathered weights.
 
-    Args:
-        quiet: Gives a block in which our own operators are no part of the step.
-
     Attributes:
         kept: A digest of each weight that was changed since the ranks last compared them.
     """
 
-    def __init__(self, step: Step, quiet: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
-        self._step, self._quiet = step, quiet
+    def __init__(self, step: Step) -> None:
+        self._step = step
         self.kept: dict[str, int] = {}
         self._refusal: UnimplementedError | None = None
 
@@ -108,9 +104,9 @@ class Writes:
                 cure = "write into it, as with `weight.data.copy_(new)`"
                 self._refuse(path, member, "puts another tensor in the place of", cure)
             elif any(copies) or (written and member.is_cast):
-                self._refuse(path, member, "changes a half-precision or split copy of", _AFTERWARDS)
+                self._refuse(path, member, "changes a half-precision copy of", _AFTERWARDS)
             elif written and digest is not None:
-                with self._quiet(), torch.no_grad():
+                with torch.no_grad():
                     mine, name = self._own(member), _name(path, member)
                     member.padded.data[: len(mine)].copy_(mine)
                     self.kept[name] = key(self.kept.get(name), digest.tolist())
@@ -151,15 +147,14 @@ class Writes:
         return (now != member.padded[: len(now)].to(now.device, now.dtype)) & (now == now)
 
     def _any(self, flags: Callable[[], torch.Tensor]) -> bool:
-        with self._quiet(), torch.no_grad():
+        with torch.no_grad():
             return bool(flags().any())
 
     def _digest(self, whole: torch.Tensor) -> torch.Tensor:
         """The wrapping sums of its rows' bits and of its columns'. A wider sum would copy the weight."""
-        with self._quiet():
-            words = whole.detach().flatten().view(_WORDS.get(whole.element_size(), torch.int32))
-            words = words.view(len(whole), len(words) // max(len(whole), 1))
-            return torch.cat([words.sum(dim, dtype=words.dtype) for dim in (0, 1)])
+        words = whole.detach().flatten().view(_WORDS.get(whole.element_size(), torch.int32))
+        words = words.view(len(whole), len(words) // max(len(whole), 1))
+        return torch.cat([words.sum(dim, dtype=words.dtype) for dim in (0, 1)])
 
 
 def _name(path: str, member: fsdp.Member) -> str:

@@ -17,14 +17,18 @@ from onemesh._torch.patches import Patches
 from onemesh.job.devices import HALF_DTYPES
 from onemesh.step.current.step import Step
 from onemesh.step.gradients.parameters import Parameters, gradient_hooks
-from onemesh.step.models import half_weights, materialize, pieces, shard_units, split_tensor, tensor_plan
+from onemesh.step.models import half_weights, materialize, shard_units, tensor_plan
 from onemesh.step.models.gathering import ROOT, Shards, stage_of
 from onemesh.step.models.meta_tape import Tape
-from onemesh.step.models.pieces import Cut
 from onemesh.step.models.shard_ops import ShardOps
 from onemesh.step.models.shard_values import ShardValues
 from onemesh.step.models.shard_writes import DataWatcher
-from onemesh.step.rows.following import Following
+from onemesh.step.models.tensor_plan import Cut
+from onemesh.tensor.collectives import take
+from onemesh.tensor.sharded import from_local
+
+
+_placement = functools.cache(Cut.placement)
 
 
 class Sharder:
@@ -34,13 +38,12 @@ class Sharder:
         splits: Whether some model uses the `tensor` axis.
     """
 
-    def __init__(self, step: Step, parameters: Parameters, following: Following, undo: Patches) -> None:
+    def __init__(self, step: Step, parameters: Parameters, undo: Patches) -> None:
         self._step, self._mesh, self._parameters, self.splits = step, step.mesh, parameters, False
         if not dist.is_initialized():  # one rank that offloads. FSDP2 wants a group, but will not use it
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
             undo.callback(dist.destroy_process_group)
-        self._following, self._team = following, pieces.Team(step.mesh.tensor, following)
-        self.values = ShardValues(step, self._team)
+        self.values = ShardValues(step)
         self._data = DataWatcher(undo)
         ShardOps(self.values, self._put_away).install(undo)
 
@@ -53,7 +56,7 @@ class Sharder:
         if ranks > 1 and self._mesh.job.rank == 0:
             print(f"onemesh: in {type(root).__name__}, tensor={ranks} {plan}", file=sys.stderr, flush=True)
         self.splits |= bool(plan.cuts)
-        shards = Shards(step, type(root).__name__, self._parameters, self._following, bool(plan.cuts))
+        shards = Shards(step, type(root).__name__, self._parameters, bool(plan.cuts))
         paths = {block: path for path, block in blocks.items()} | {root: ROOT}
 
         # Backward begins with these, so it would gather them again at once.
@@ -139,14 +142,15 @@ class Sharder:
 
     def _cut(self, unit: nn.Module, plan: tensor_plan.Plan) -> dict[tuple[nn.Module, str], torch.Size]:
         """Replace the planned parameters by this rank's pieces. Returns their whole shapes."""
-        shapes = {}
+        shapes, axis = {}, self._step.tensor_axis
         for module in unit.modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
                 if parameter.dim() and not self.values.owns(parameter):
                     parameter.data = parameter.data.contiguous()
                     parameter.replaced_by_run = True  # type: ignore[attr-defined]
                     if cut := plan.cuts.get((module, name)):
-                        piece = pieces.own(parameter.detach(), cut, self._team).contiguous()
+                        owners = cut.placement(parameter.shape[cut.dim], axis.size).owners
+                        piece = take(parameter.detach(), cut.dim, axis.held(owners)).contiguous()
                         setattr(module, name, nn.Parameter(piece, parameter.requires_grad))
                         shapes[module, name] = parameter.shape
         return shapes
@@ -157,7 +161,10 @@ class Sharder:
         if member.is_cast:
             exact = functools.partial(self._in_float32, member, gathered)
             weight = self._data.stand_in(gathered, half_weights.widened(gathered, exact))
-        return self._data.stand_in(gathered, split_tensor.split(weight, cut, self._team)) if cut else weight
+        if cut is None:
+            return weight
+        axis = self._step.tensor_axis
+        return from_local(weight, axis, _placement(cut, member.shard.shape[cut.dim], axis.size))
 
     def _in_float32(self, member: fsdp.Member, like: torch.Tensor) -> torch.Tensor:
         mine = member.padded.to(like.device)

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -13,13 +13,24 @@ from onemesh._util.wording import some
 from onemesh.errors import InvalidArgumentError
 from onemesh.step.models import linear_layers
 from onemesh.step.models.linear_layers import Linear
-from onemesh.step.models.pieces import Cut
+from onemesh.tensor.owners import Owners, Placement
 
 COLUMNS, ROWS = "columns", "rows"
 _EXAMPLE = 'as in `tensor_plan={"*.up": "columns", "*.down": "rows"}`'
 _OPENS = re.compile(r"(^|_|^w)(q|k|v|kv|qkv|query|key|value|gate|up)($|_)", re.IGNORECASE)
 _HEADS = re.compile(r"(n|num)?_?(attention_|kv_|key_value_|local_)?heads?")
 _HEAD_SIZE = re.compile(r"(attention_)?head_(dim|size)|(d|dim)_head|key_value_proj_dim")
+
+
+class Cut(NamedTuple):
+    """`dim` consists of `runs` equal runs, such as q, k and v, and each rank holds its share of each."""
+
+    dim: int
+    runs: int = 1
+
+    def placement(self, size: int, ranks: int) -> Placement:
+        """For a dim of that `size`."""
+        return Placement(self.dim, Owners.even(size // self.runs, ranks).merged(self.runs, 1))
 
 
 @dataclass

@@ -45,9 +45,13 @@ def attend(
     """Stands in for `F.scaled_dot_product_attention` on a GPU. Sharded tensors come back here as shards."""
     run = functools.partial(original, query, key, value, attn_mask, dropout_p, is_causal, **options)
     given = query, key, value, attn_mask
-    if not (dropout_p and query.is_cuda and kernels.is_ours()) or any(type(each) is Sharded for each in given):
+    if not (dropout_p and query.is_cuda and kernels.is_ours()) or any(
+        type(each) is Sharded for each in given
+    ):
         return run()
-    backend = choose(list(map(_as_autocast_would, given)), dropout_p, is_causal, options.get("enable_gqa", False))
+    backend = choose(
+        list(map(_as_autocast_would, given)), dropout_p, is_causal, options.get("enable_gqa", False)
+    )
     by_rows = all(list(dims) == [0] for _, _, dims in stream.running.shards) and query.ndim == 4
     if backend and by_rows and proves_itself(backend, query.device, original):
         each = counters_per_row(backend, *query.shape[1:3], key.shape[-2])
@@ -58,7 +62,9 @@ def attend(
                 return run()
         torch.default_generator.set_state(state)
     if cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled():
-        context.warn("attention", "this attention's dropout takes the math kernel, so that it is the same on any ranks")
+        context.warn(
+            "attention", "this attention's dropout takes the math kernel, so that it is the same on any ranks"
+        )
     with sdpa_kernel(SDPBackend.MATH):
         return run()
 

@@ -51,7 +51,9 @@ def sample(operator: str, kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
         return kernel(*args, **kwargs)
     shape = (*x.shape[:-1], args[1]) if operator == "multinomial" and args[2:] and args[2] else x.shape
     piece = stream.piece(shape)
-    fuses = x.is_cuda and operator in samplers.FILLS and not x.is_complex() and fused.fits(piece, shape, x.device)
+    fuses = (
+        x.is_cuda and operator in samplers.FILLS and not x.is_complex() and fused.fits(piece, shape, x.device)
+    )
     with _inside():
         result = samplers.SAMPLERS[operator](fused.Fused(piece) if fuses else piece, kernel, *args)
         if result is NotImplemented:

@@ -65,7 +65,9 @@ class Piece:
     @classmethod
     def of(cls, key: int, offsets: Sequence[int | Numbers]) -> "Piece":
         """With indices that follow each other given as their first."""
-        return cls(key, [at if isinstance(at, int) or (np.diff(at) != 1).any() else int(at[0]) for at in offsets])
+        return cls(
+            key, [at if isinstance(at, int) or (np.diff(at) != 1).any() else int(at[0]) for at in offsets]
+        )
 
     def bits(self, shape: Sequence[int], device: Device, salt: int = 0) -> torch.Tensor:
         sizes = list(shape) or [1]
@@ -87,7 +89,9 @@ class Piece:
     def _words(self, shape: list[int], salt: int) -> NDArray[np.int32]:
         """Two rows: the words that all elements have, and then those of every index of every dim."""
         starts = [*self.offsets, *[0] * len(shape)]
-        indices = [np.arange(at, at + n) if isinstance(at, int) else at for at, n in zip(starts, shape, strict=False)]
+        indices = [
+            np.arange(at, at + n) if isinstance(at, int) else at for at, n in zip(starts, shape, strict=False)
+        ]
         streams = [stream + salt * SALT for stream in (BASE, *reversed(range(len(shape))))]
         words = np.concatenate(_hashes(self.key, streams, [np.ones(1, np.int64), *indices]))
         words[0, 1] |= 1  # the others are even, so every element's sum is odd, and multiplying loses nothing

@@ -127,7 +127,9 @@ def piece(shape: Sequence[int]) -> Piece:
                 offsets[dim] = inner + held.start
             else:
                 indices = part.positions(owners, held.indices, name) if in_part else held.indices
-                offsets[dim] = indices[inner : inner + shape[dim]] if isinstance(inner, int) else indices[inner]
+                offsets[dim] = (
+                    indices[inner : inner + shape[dim]] if isinstance(inner, int) else indices[inner]
+                )
     return Piece.of(name, offsets)
 
 

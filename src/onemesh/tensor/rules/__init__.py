@@ -32,7 +32,13 @@ def find(func: Function) -> Callable[..., Answer] | None:
     if name is None or name in RULES:
         return RULES.get(name or "")
     bare = name.removeprefix("aten::")
-    return pointwise.convert if bare in ("_to_copy", "detach", "alias") else pointwise.each if is_pointwise(bare) else None
+    return (
+        pointwise.convert
+        if bare in ("_to_copy", "detach", "alias")
+        else pointwise.each
+        if is_pointwise(bare)
+        else None
+    )
 
 
 def trusts_operator(name: str) -> bool:

@@ -29,7 +29,9 @@ def _train(func: Function, input: Any, /, *args: Any) -> Tensor:
     weight, bias, running_mean, running_var, _, momentum, eps, _ = args
     layout, axis = input._layout, input._layout.axis.base
     if layout.axis is not axis and context.part.checks:
-        raise changed("BatchNorm takes its statistics from each one alone", more="use GroupNorm or LayerNorm; or ")
+        raise changed(
+            "BatchNorm takes its statistics from each one alone", more="use GroupNorm or LayerNorm; or "
+        )
     x, count = redistribute.whole(input._local), int(input.numel()) // input.shape[1]
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
         values = wide(x)
@@ -41,7 +43,9 @@ def _train(func: Function, input: Any, /, *args: Any) -> Tensor:
         gather = AllGather(axis, Placement(0, axis.even(axis.size)), checked=not x.is_cuda)
         means, variances = gather(torch.stack([mean, variance])[None]).unbind(1)
         shares = [[rows / layout.owners.size] for rows in layout.held.counts]
-        mean, variance = merge(means, variances, torch.tensor(shares, dtype=mean.dtype).to(x.device, non_blocking=True))
+        mean, variance = merge(
+            means, variances, torch.tensor(shares, dtype=mean.dtype).to(x.device, non_blocking=True)
+        )
         update_running(running_mean, running_var, mean, variance, count, momentum)
     context.collectives += 1
     result = _Normalize.apply(x, weight, bias, mean, variance, count, eps, AllReduce(axis))
@@ -53,13 +57,17 @@ class _Normalize(torch.autograd.Function):
     """The gradients of weight and bias are partial sums, as any other parameter's are."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, *rest: Any) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, *rest: Any
+    ) -> Tensor:
         ctx.save_for_backward(x, weight, mean, variance)
         ctx.count, ctx.eps, ctx.total = rest
         if not x.numel():
             return x.clone()
         weight, bias = (None if t is None else t.to(mean.dtype) for t in (weight, bias))
-        return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, ctx.eps, torch.backends.cudnn.enabled)
+        return torch.batch_norm(
+            x, weight, bias, mean, variance, False, 0.0, ctx.eps, torch.backends.cudnn.enabled
+        )
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:

@@ -4,7 +4,6 @@ Sharded indices mostly point into their own rank's shard, as a graph's edges do,
 they do is checked, never assumed.
 """
 
-import functools
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from onemesh.tensor import collectives, fills, redistribute
 from onemesh.tensor.axis import Axis
 from onemesh.tensor.context import context
 from onemesh.tensor.owners import Held, Kind, Owners, Placement
-from onemesh.tensor.plans import Operand, Plan, match, same
+from onemesh.tensor.plans import Operand, match, same
 from onemesh.tensor.rules.table import Answer, Function, composite, rule, writes
 from onemesh.tensor.rules.views import as_item, sliced
 from onemesh.tensor.sharded import from_local, is_sharded
@@ -79,7 +78,9 @@ def _parsed(x: Tensor, index: Any) -> tuple[Tensor, list[Tensor | None]] | None:
                 return None
             entry = torch.tensor(np.asarray(entry), device="cpu")
         if isinstance(entry, Tensor):
-            if entry.dtype not in (torch.bool, torch.int32, torch.int64) or (not entry.ndim and entry.dtype == torch.bool):
+            if entry.dtype not in (torch.bool, torch.int32, torch.int64) or (
+                not entry.ndim and entry.dtype == torch.bool
+            ):
                 return None
             entry = entry if entry.ndim else operator.index(entry)
         elif not _is_basic(entry):
@@ -89,7 +90,11 @@ def _parsed(x: Tensor, index: Any) -> tuple[Tensor, list[Tensor | None]] | None:
         entries = _spelled_out(entries, x.ndim)
     except IndexError:
         return None
-    basic = [one for entry in entries for one in ([ALL] * _dims_of(entry) if isinstance(entry, Tensor) else [entry])]
+    basic = [
+        one
+        for entry in entries
+        for one in ([ALL] * _dims_of(entry) if isinstance(entry, Tensor) else [entry])
+    ]
     view = x if all(isinstance(entry, slice) and entry == ALL for entry in basic) else x[tuple(basic)]
     return view, [entry if isinstance(entry, Tensor) else None for entry in entries if not _is_integer(entry)]
 
@@ -113,7 +118,10 @@ def _as_index(indices: Indices) -> tuple[Any, ...]:
 
 def _compact(indices: Tensor, keep: int) -> Tensor:
     """Without the copies that `expand` has made along other dims than `keep`."""
-    expanded = [dim != keep and not stride and size > 1 for dim, (size, stride) in enumerate(zip(indices.shape, indices.stride(), strict=True))]
+    expanded = [
+        dim != keep and not stride and size > 1
+        for dim, (size, stride) in enumerate(zip(indices.shape, indices.stride(), strict=True))
+    ]
     return indices[tuple(slice(1) if flag else ALL for flag in expanded)] if any(expanded) else indices
 
 
@@ -129,7 +137,9 @@ def _strays(indices: Any, target: Owners) -> bool:
         stray = (mine < held.start) | (mine >= held.start + held.count)
     else:
         ends, holders = np.append(0, target.ends), np.concatenate([[-1], target.holders, [-1]])
-        theirs = collectives.index(holders, mine)[torch.searchsorted(collectives.index(ends, mine), mine.long().contiguous(), right=True)]
+        theirs = collectives.index(holders, mine)[
+            torch.searchsorted(collectives.index(ends, mine), mine.long().contiguous(), right=True)
+        ]
         own = collectives.index(layout.owners.at(layout.held.indices), mine)
         stray = theirs != own.view(-1, *[1] * (mine.ndim - layout.dim - 1))
     if not (found := redistribute.anywhere(stray.any(), layout.axis)):
@@ -166,7 +176,9 @@ def _in_shard(indices: Tensor, held: Held, keep: int) -> Tensor:
     few = few.where(few >= 0, few + held.owners.size)
     if held.start is not None:
         return (few - held.start).expand(indices.shape)
-    return torch.searchsorted(collectives.index(held.indices, few), few.long().contiguous()).expand(indices.shape)
+    return torch.searchsorted(collectives.index(held.indices, few), few.long().contiguous()).expand(
+        indices.shape
+    )
 
 
 def _beside(x: Any, axis: Axis, placement: Placement, ndim: int) -> Any:
@@ -176,7 +188,9 @@ def _beside(x: Any, axis: Axis, placement: Placement, ndim: int) -> Any:
     dim = placement.dim - ndim
     spans = x.ndim >= -dim and (x.shape[dim] != 1 or placement.owners.size == 1)
     if spans and x.shape[dim] != placement.owners.size:
-        raise RuntimeError(f"shape mismatch: {list(map(int, x.shape))} has not {placement.owners.size} entries on dim {dim}")
+        raise RuntimeError(
+            f"shape mismatch: {list(map(int, x.shape))} has not {placement.owners.size} entries on dim {dim}"
+        )
     return redistribute.local_as(x, axis, Placement(dim % x.ndim, placement.owners) if spans else None)
 
 
@@ -225,13 +239,24 @@ def _access(x: Any, indices: Indices, values: Any = None) -> _Access | None:
         return None
     if lead is not None and owners.size == 1 and shape[dim] > 1:
         owners = owners.merged(1, shape[dim])
-        given = {at: entry.expand(*entry.shape[: dim - len(shape)], shape[dim], *shape[dim + 1 :]) if entry is lead else entry for at, entry in given.items()}
+        given = {
+            at: entry.expand(*entry.shape[: dim - len(shape)], shape[dim], *shape[dim + 1 :])
+            if entry is lead
+            else entry
+            for at, entry in given.items()
+        }
     if not 0 <= dim < len(shape) or shape[dim] != owners.size:
         return None
     mine = {at: _beside(entry, axis, Placement(dim, owners), len(shape)) for at, entry in given.items()}
     if layout is not None:
         mine[layout.dim] = _in_shard(mine[layout.dim], layout.held, lead._layout.dim)
-    return _Access(axis, x._local if layout else x, list(map(mine.get, range(len(indices)))), Placement(first + dim, owners), ndim)
+    return _Access(
+        axis,
+        x._local if layout else x,
+        list(map(mine.get, range(len(indices)))),
+        Placement(first + dim, owners),
+        ndim,
+    )
 
 
 def _get(func: Function, x: Tensor, index: Any, /) -> Any:
@@ -272,7 +297,14 @@ def setitem(func: Function, x: Any, index: Any, values: Any, /) -> Any:
 def put(func: Function, x: Any, /, indices: Indices, values: Any, accumulate: bool = False) -> Any:
     given = [(dim, entry) for dim, entry in enumerate(indices) if entry is not None]
     (dim, mask), single = given[0], not isinstance(values, Tensor) or not values.ndim
-    if mask.dtype == torch.bool and len(given) == 1 and single and not accumulate and is_sharded(x) and writes(func):
+    if (
+        mask.dtype == torch.bool
+        and len(given) == 1
+        and single
+        and not accumulate
+        and is_sharded(x)
+        and writes(func)
+    ):
         if mask.shape == x.shape[dim : dim + mask.ndim]:
             return x.masked_fill_(mask.to(x.device)[(..., *[None] * (x.ndim - dim - mask.ndim))], values)
     numbered = _numbered(x, indices) if is_sharded(x) or accumulate else None
@@ -303,14 +335,20 @@ def _written(func: Function, x: Any, axis: Axis, write: Function, adds: bool) ->
 
 @composite("index_select")
 def index_select(func: Function, /, input: Any, dim: int, index: Tensor) -> Any:
-    if index.ndim != 1 or not -input.ndim <= dim < input.ndim or index.dtype not in (torch.int32, torch.int64):
+    if (
+        index.ndim != 1
+        or not -input.ndim <= dim < input.ndim
+        or index.dtype not in (torch.int32, torch.int64)
+    ):
         return NotImplemented
     access = _access(input, [*[None] * (dim % input.ndim), index])
     return access.result(func(access.shard, dim, access.indices[-1])) if access else NotImplemented
 
 
 @composite("index_add index_add_ index_copy index_copy_ index_fill index_fill_ index_reduce index_reduce_")
-def at_indices(func: Function, x: Any, /, dim: int, index: Tensor, source: Any, *args: Any, **kwargs: Any) -> Any:
+def at_indices(
+    func: Function, x: Any, /, dim: int, index: Tensor, source: Any, *args: Any, **kwargs: Any
+) -> Any:
     name, fills_in = func.__name__.removesuffix("_"), "fill" in func.__name__
     if index.ndim != 1 or not -x.ndim <= dim < x.ndim or not (is_sharded(x) or name == "index_add"):
         return NotImplemented
@@ -321,7 +359,9 @@ def at_indices(func: Function, x: Any, /, dim: int, index: Tensor, source: Any, 
         return NotImplemented
 
     def write(shard: Tensor, in_place: bool) -> Any:
-        return getattr(shard, name + "_" * in_place)(dim, access.indices[-1], access.values(source), *args, **kwargs)
+        return getattr(shard, name + "_" * in_place)(
+            dim, access.indices[-1], access.values(source), *args, **kwargs
+        )
 
     return _written(func, x, access.axis, write, name == "index_add")
 
@@ -331,11 +371,15 @@ def _labels(x: Operand, dim: int, *others: Any) -> list[Any]:
     tensors = [one for one in (x, *others) if isinstance(one, Operand)]
     if {one.ndim for one in tensors} != {x.ndim}:
         raise ValueError
-    return [at if at != dim and len({one.shape[at] for one in tensors}) == 1 else f"!{at}" for at in range(x.ndim)]
+    return [
+        at if at != dim and len({one.shape[at] for one in tensors}) == 1 else f"!{at}" for at in range(x.ndim)
+    ]
 
 
 @rule("gather")
-def gather(func: Function, /, input: Operand, dim: int, index: Operand, *, sparse_grad: bool = False) -> Answer:
+def gather(
+    func: Function, /, input: Operand, dim: int, index: Operand, *, sparse_grad: bool = False
+) -> Answer:
     at = input.wrap(dim)
     labels = _labels(input, at, index)
     if input.placement and input.dim == at and not (index.placement and index.dim != at):
@@ -347,7 +391,11 @@ def gather(func: Function, /, input: Operand, dim: int, index: Operand, *, spars
 def _gather_along(func: Function, /, input: Any, dim: int, index: Any, **options: Any) -> Any:
     layout, dim = input._layout, dim % input.ndim
     axis, held = layout.axis, layout.held
-    if is_sharded(index, axis) and dispatch.has_values(fills.plain_of(index)) and not _strays(index, layout.owners):
+    if (
+        is_sharded(index, axis)
+        and dispatch.has_values(fills.plain_of(index))
+        and not _strays(index, layout.owners)
+    ):
         local = func(input._local, dim, _in_shard(index._local, held, dim), **options)
         redistribute.note_idle(index._layout.held, local)
         return from_local(local, axis, index._layout.placement)
@@ -372,29 +420,45 @@ def take_along_dim(func: Function, /, input: Tensor, indices: Tensor, dim: int |
 
 
 @rule("scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_")
-def scatter(func: Function, /, input: Operand, dim: int, index: Operand, src: Any = None, *args: Any, **kwargs: Any) -> Answer:
+def scatter(
+    func: Function, /, input: Operand, dim: int, index: Operand, src: Any = None, *args: Any, **kwargs: Any
+) -> Answer:
     at = input.wrap(dim)
     labels = _labels(input, at, index, src)
-    along = [one for one in (input, index, src) if isinstance(one, Operand) and one.placement and one.dim == at]
+    along = [
+        one for one in (input, index, src) if isinstance(one, Operand) and one.placement and one.dim == at
+    ]
     if along and (input.placement is None or input in along):
         fits = src is not None and (not isinstance(src, Operand) or src.shape == index.shape)
         return _scatter_along if fits else None
     return match(dict.fromkeys((input, index, src), labels), labels, writes=input if writes(func) else None)
 
 
-def _scatter_along(func: Function, /, input: Any, dim: int, index: Any, src: Any, *args: Any, **kwargs: Any) -> Any:
+def _scatter_along(
+    func: Function, /, input: Any, dim: int, index: Any, src: Any, *args: Any, **kwargs: Any
+) -> Any:
     name, dim = func.__name__.removesuffix("_"), dim % input.ndim
-    axis = min((one._layout.axis for one in (input, index, src) if is_sharded(one)), key=lambda axis: axis.depth)
+    axis = min(
+        (one._layout.axis for one in (input, index, src) if is_sharded(one)), key=lambda axis: axis.depth
+    )
     if is_sharded(input, axis):
         index = _beside_targets(index, axis, input._layout.owners)
         if index is None or index._layout.dim != dim:
             return NotImplemented
         placement, places = index._layout.placement, _in_shard(index._local, input._layout.held, dim)
     elif name == "scatter_add":
-        placement = next(one._layout.placement for one in (index, src) if is_sharded(one, axis) and one._layout.dim == dim)
+        placement = next(
+            one._layout.placement for one in (index, src) if is_sharded(one, axis) and one._layout.dim == dim
+        )
         places = redistribute.local_as(index, axis, placement)
     else:
         return NotImplemented
     mine = redistribute.local_as(src, axis, placement) if isinstance(src, Tensor) else src
     redistribute.note_idle(axis.held(placement.owners), mine)
-    return _written(func, input, axis, lambda shard, in_place: getattr(shard, name + "_" * in_place)(dim, places, mine, *args, **kwargs), True)
+    return _written(
+        func,
+        input,
+        axis,
+        lambda shard, in_place: getattr(shard, name + "_" * in_place)(dim, places, mine, *args, **kwargs),
+        True,
+    )

@@ -61,11 +61,15 @@ def stack(func: Function, /, tensors: Sequence[Operand], dim: int = 0) -> Answer
 
 
 def _stack_items(func: Function, /, tensors: Sequence[Any], dim: int = 0) -> Any:
-    return _by_owner(tensors, tensors[0].shape, dim % (tensors[0].ndim + 1), lambda mine: torch.stack(mine, dim))
+    return _by_owner(
+        tensors, tensors[0].shape, dim % (tensors[0].ndim + 1), lambda mine: torch.stack(mine, dim)
+    )
 
 
 @composite("pad_sequence")
-def pad_sequence(func: Function, /, sequences: Any, batch_first: bool = False, *args: Any, **kwargs: Any) -> Any:
+def pad_sequence(
+    func: Function, /, sequences: Any, batch_first: bool = False, *args: Any, **kwargs: Any
+) -> Any:
     items = all(x._layout.owners.kind is Kind.ITEM for x in sequences if is_sharded(x))
     if not items or len({x.shape[1:] for x in sequences}) > 1 or not all(x.ndim for x in sequences):
         return NotImplemented
@@ -88,7 +92,9 @@ def _by_owner(items: Sequence[Any], shape: Sequence[int], dim: int, join: Functi
         return NotImplemented
     plain = [x._local if is_sharded(x, axis) else x for x in items]
     mine = [x for x, holder in zip(plain, holders, strict=True) if axis.rank_of(holder) == axis.rank]
-    like = torch.empty(0, dtype=items[0].dtype, device="meta", requires_grad=any(x.requires_grad for x in items))
+    like = torch.empty(
+        0, dtype=items[0].dtype, device="meta", requires_grad=any(x.requires_grad for x in items)
+    )
     nothing = redistribute.zeros_after(plain, [like], [[*shape[:dim], 0, *shape[dim:]]])
     context.irregular |= nothing[0].requires_grad
     local = torch.cat([join(mine), *nothing], dim) if mine else nothing[0]
@@ -98,8 +104,14 @@ def _by_owner(items: Sequence[Any], shape: Sequence[int], dim: int, join: Functi
 @composite("hstack vstack")
 def side_by_side(func: Function, /, tensors: Sequence[Tensor]) -> Any:
     if func.__name__ == "vstack":
-        return torch.cat([x[None] if x.ndim == 1 else x for x in tensors]) if all(x.ndim for x in tensors) else NotImplemented
-    return torch.cat(list(tensors), int(tensors[0].ndim > 1)) if all(x.ndim for x in tensors) else NotImplemented
+        return (
+            torch.cat([x[None] if x.ndim == 1 else x for x in tensors])
+            if all(x.ndim for x in tensors)
+            else NotImplemented
+        )
+    return (
+        torch.cat(list(tensors), int(tensors[0].ndim > 1)) if all(x.ndim for x in tensors) else NotImplemented
+    )
 
 
 @composite("atleast_1d")
@@ -108,7 +120,9 @@ def atleast_1d(func: Function, /, input: Any) -> Any:
 
 
 @composite("diff")
-def diff(func: Function, /, input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Any:
+def diff(
+    func: Function, /, input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None
+) -> Any:
     if n < 1 or input.dtype == torch.bool or not input.ndim or input.shape[dim] <= n:
         return NotImplemented
     pieces = [piece for piece in (prepend, input, append) if piece is not None]

@@ -55,18 +55,30 @@ def group_norm(func: Function, /, input: Operand, *args: Any, **kwargs: Any) -> 
 
 
 @rule("instance_norm")
-def instance_norm(func: Function, /, input: Operand, weight: Any, bias: Any, mean: Any, var: Any, own: bool, *rest: Any) -> Plan | None:
+def instance_norm(
+    func: Function, /, input: Operand, weight: Any, bias: Any, mean: Any, var: Any, own: bool, *rest: Any
+) -> Plan | None:
     return None if own and (mean or var) else _by_sample(input, needs_rows=True)
 
 
 @rule("layer_norm rms_norm")
 @python_rule(F.layer_norm)
-def layer_norm(func: Function, /, input: Operand, normalized_shape: Sequence[int], *args: Any, **kwargs: Any) -> Plan | None:
+def layer_norm(
+    func: Function, /, input: Operand, normalized_shape: Sequence[int], *args: Any, **kwargs: Any
+) -> Plan | None:
     return along(input, range(-len(normalized_shape), 0))
 
 
 @rule("embedding")
-def embedding(func: Function, weight: Operand, indices: Operand, /, padding: int = -1, by_frequency: bool = False, *rest: Any) -> Plan | None:
+def embedding(
+    func: Function,
+    weight: Operand,
+    indices: Operand,
+    /,
+    padding: int = -1,
+    by_frequency: bool = False,
+    *rest: Any,
+) -> Plan | None:
     rows = list(range(indices.ndim))
     return None if by_frequency else match({weight: ["!word", "width"], indices: rows}, [*rows, "width"])
 
@@ -129,7 +141,9 @@ def recurrent(func: Function, input: Operand, state: Any, weights: Any, /, *rest
     if plan is None or not (training and dropout and layers > 1):
         return plan
     plan.draws = [1]
-    return plan if not (torch.cuda.is_initialized() and torch.backends.cudnn.enabled) else None  # it draws inside
+    return (
+        plan if not (torch.cuda.is_initialized() and torch.backends.cudnn.enabled) else None
+    )  # it draws inside
 
 
 def _dense(state: Any) -> Any:
@@ -138,4 +152,8 @@ def _dense(state: Any) -> Any:
 
 @rule("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 def cell(func: Function, input: Operand, state: Any, /, *weights: Any) -> Plan | None:
-    return _by_sample(input, *(state if isinstance(state, list | tuple) else [state])) if input.ndim == 2 else None
+    return (
+        _by_sample(input, *(state if isinstance(state, list | tuple) else [state]))
+        if input.ndim == 2
+        else None
+    )

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 
 from onemesh._torch import functions
-from onemesh.tensor.plans import Operand, Plan, elementwise, match
+from onemesh.tensor.plans import Operand, elementwise, match
 from onemesh.tensor.rules.pointwise import operands_in
 from onemesh.tensor.rules.table import Answer, Function, rule
-from onemesh.tensor.sharded import is_sharded
 
 Tensor = torch.Tensor
 
@@ -39,14 +38,25 @@ def of_elements(func: Function, /, *args: Any, **kwargs: Any) -> Answer:
 @rule("cosine_embedding_loss triplet_margin_loss multi_margin_loss multilabel_margin_loss")
 def of_rows(func: Function, /, *args: Any) -> Answer:
     rows = [x for x in args[:3] if isinstance(x, Operand)]
-    if rows[0].ndim != 2 or not all(x.ndim for x in rows) or (func.__name__[:7] == "triplet" and {x.ndim for x in rows} != {2}):
+    if (
+        rows[0].ndim != 2
+        or not all(x.ndim for x in rows)
+        or (func.__name__[:7] == "triplet" and {x.ndim for x in rows} != {2})
+    ):
         return None
     return _reduced_later(func, args) or match({x: ["row", "!class"][: x.ndim] for x in rows}, ["row"])
 
 
 @rule("cross_entropy_loss nll_loss_nd")
 def of_classes(
-    func: Function, input: Operand, target: Operand, weight: Any, reduction: int, ignored: int, /, *smoothing: float
+    func: Function,
+    input: Operand,
+    target: Operand,
+    weight: Any,
+    reduction: int,
+    ignored: int,
+    /,
+    *smoothing: float,
 ) -> Answer:
     places, has_chances = list(range(input.ndim - 2)), input.shape == target.shape
     if input.ndim < 2 or not (has_chances or target.shape == (input.shape[0], *input.shape[2:])):
@@ -79,13 +89,21 @@ def _sum_and_count(func: Function) -> Function:
     return both
 
 
-def _mean_of_classes(func: Function, input: Tensor, target: Tensor, weight: Any, _: int, /, *rest: Any) -> Tensor:
+def _mean_of_classes(
+    func: Function, input: Tensor, target: Tensor, weight: Any, _: int, /, *rest: Any
+) -> Tensor:
     total, count = func(input, target, weight, _BOTH, *rest).unbind()
     mean: Tensor = total / count.detach()
-    return mean if mean.dtype == input.dtype or torch.is_autocast_enabled(input.device.type) else mean.to(input.dtype)
+    return (
+        mean
+        if mean.dtype == input.dtype or torch.is_autocast_enabled(input.device.type)
+        else mean.to(input.dtype)
+    )
 
 
-def _by_class(func: Function, input: Tensor, target: Tensor, _: None, reduction: int, ignored: int, /, *rest: Any) -> Any:
+def _by_class(
+    func: Function, input: Tensor, target: Tensor, _: None, reduction: int, ignored: int, /, *rest: Any
+) -> Any:
     """Logits whose classes are sharded, as a split head gives them: two small sums, and no gather."""
     counted, widens = target != ignored, torch.is_autocast_enabled(input.device.type)
     x = input.float() if input.dtype in (torch.float16, torch.bfloat16) else input
@@ -102,11 +120,18 @@ def ctc(func: Function, scores: Operand, targets: Operand, /, *args: Any) -> Ans
         return None
     if reduction != NONE or targets.ndim == 1:
         return _ctc
-    rows: Any = {scores: ["!time", "row", "!class"], targets: ["row", "!place"], frames: ["row"], lengths: ["row"]}
+    rows: Any = {
+        scores: ["!time", "row", "!class"],
+        targets: ["row", "!place"],
+        frames: ["row"],
+        lengths: ["row"],
+    }
     return match(rows, ["row"], needs_rows=True)
 
 
-def _ctc(func: Function, scores: Tensor, targets: Tensor, frames: Tensor, lengths: Tensor, /, *args: Any) -> Tensor:
+def _ctc(
+    func: Function, scores: Tensor, targets: Tensor, frames: Tensor, lengths: Tensor, /, *args: Any
+) -> Tensor:
     if targets.ndim == 1:  # the rows' targets, end to end
         taken = torch.arange(int(lengths.max()), device=targets.device) < lengths.to(targets.device)[:, None]
         targets = torch.zeros_like(taken, dtype=targets.dtype).masked_scatter(taken, targets)

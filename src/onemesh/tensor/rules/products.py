@@ -74,7 +74,9 @@ def addmm(func: Function, input: Operand, a: Operand, b: Operand, /, beta: Any =
     return _then_add if plan and plan.sums else balanced(plan, a)
 
 
-def _then_add(func: Function, input: Tensor, a: Tensor, b: Tensor, /, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def _then_add(
+    func: Function, input: Tensor, a: Tensor, b: Tensor, /, beta: Any = 1, alpha: Any = 1
+) -> Tensor:
     product = a @ b if alpha == 1 else (a @ b) * alpha
     return product.add(input.to(product.dtype), alpha=beta) if beta else product
 
@@ -96,7 +98,9 @@ def einsum(func: Function, equation: str, /, *given: Any, path: Any = None) -> P
         return [*front, *(range(hidden - dims, hidden) if dots else ()), *back]
 
     if not arrow:
-        result = "..." + "".join(sorted(letter for letter in set(terms) - set(",.") if terms.count(letter) == 1))
+        result = "..." + "".join(
+            sorted(letter for letter in set(terms) - set(",.") if terms.count(letter) == 1)
+        )
     labels: dict[Any, Labels] = {x: spelled(term, x.ndim - len(term) + 3) for x, term in pairs}
     return _summed(labels, spelled(result, hidden))
 

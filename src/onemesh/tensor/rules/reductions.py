@@ -39,12 +39,20 @@ def _count(x: Tensor, dims: Sequence[int]) -> int:
 
 
 @rule("sum nansum count_nonzero")
-def add_up(func: Function, /, input: Operand, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Plan:
-    return Plan({input: input.sharded}, [None], sums=True) if _reduces(input, dim) else _shrunk(input, dim, keepdim)
+def add_up(
+    func: Function, /, input: Operand, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Plan:
+    return (
+        Plan({input: input.sharded}, [None], sums=True)
+        if _reduces(input, dim)
+        else _shrunk(input, dim, keepdim)
+    )
 
 
 @rule("mean")
-def mean(func: Function, /, input: Operand, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Answer:
+def mean(
+    func: Function, /, input: Operand, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Answer:
     dims = input.wrap_all(dim)
 
     def of_all(func: Function, /, input: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -61,11 +69,22 @@ def mean(func: Function, /, input: Operand, dim: Any = None, keepdim: bool = Fal
 def nanmean(func: Function, /, input: Operand, dim: Any = None, keepdim: bool = False) -> Answer:
     if not _reduces(input, dim):
         return _shrunk(input, dim, keepdim)
-    return lambda _, /, input, *args, **kwargs: input.nansum(dim, keepdim) / (~input.isnan()).sum(dim, keepdim)
+    return lambda _, /, input, *args, **kwargs: (
+        input.nansum(dim, keepdim) / (~input.isnan()).sum(dim, keepdim)
+    )
 
 
 @rule("var std var_mean std_mean")
-def variance(func: Function, /, input: Operand, dim: Any = None, unbiased: Any = True, keepdim: bool = False, *, correction: Any = None) -> Answer:
+def variance(
+    func: Function,
+    /,
+    input: Operand,
+    dim: Any = None,
+    unbiased: Any = True,
+    keepdim: bool = False,
+    *,
+    correction: Any = None,
+) -> Answer:
     dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
     dims, lost = input.wrap_all(dim), int(unbiased) if correction is None else correction
 
@@ -93,7 +112,9 @@ def _in_two_steps(x: Any, dims: Sequence[int], keepdim: bool, reduce: Function) 
     if layout.held.count:
         mine = reduce(shard, dims)
     else:
-        shape = [0 if dim == layout.dim else 1 if dim in dims else size for dim, size in enumerate(shard.shape)]
+        shape = [
+            0 if dim == layout.dim else 1 if dim in dims else size for dim, size in enumerate(shard.shape)
+        ]
         like = reduce(shard.new_ones([1] * x.ndim).requires_grad_(shard.requires_grad), dims)
         (mine,) = redistribute.zeros_after([shard], [like], [shape])
     redistribute.note_idle(layout.held, mine)
@@ -102,7 +123,12 @@ def _in_two_steps(x: Any, dims: Sequence[int], keepdim: bool, reduce: Function) 
     result = result if keepdim else result.squeeze(list(dims))
     if axis is layout.axis:
         return result
-    return wrap(result, Whole(result.shape, tally=context.part.mixed("a largest, a product or a norm is taken over the rows")))
+    return wrap(
+        result,
+        Whole(
+            result.shape, tally=context.part.mixed("a largest, a product or a norm is taken over the rows")
+        ),
+    )
 
 
 def _extreme(name: str, x: Tensor, dims: Sequence[int], keepdim: bool) -> Any:
@@ -137,7 +163,9 @@ def extreme(func: Function, /, input: Operand, dim: Any = None, keepdim: bool = 
 
 
 @rule("max min")
-def max_or_min(func: Function, /, input: Operand, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Answer:
+def max_or_min(
+    func: Function, /, input: Operand, dim: Any = None, keepdim: bool = False, *, other: Any = None
+) -> Answer:
     if isinstance(dim, Operand) or other is not None:
         return each(func, input, dim or other)
     return extreme(func, input) if dim is None else picked(func, input, dim, keepdim)
@@ -155,7 +183,9 @@ def kthvalue(func: Function, /, input: Operand, k: Any, dim: int = -1, keepdim: 
 
 
 @rule("any all prod")
-def combined(func: Function, /, input: Operand, dim: Any = None, keepdim: bool = False, **options: Any) -> Answer:
+def combined(
+    func: Function, /, input: Operand, dim: Any = None, keepdim: bool = False, **options: Any
+) -> Answer:
     if dim in ((), []):
         return None
     if not _reduces(input, dim):
@@ -168,7 +198,9 @@ def combined(func: Function, /, input: Operand, dim: Any = None, keepdim: bool =
 
 
 @rule("linalg_vector_norm")
-def vector_norm(func: Function, /, x: Operand, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Answer:
+def vector_norm(
+    func: Function, /, x: Operand, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Answer:
     dims = x.wrap_all(dim)
     if x.dim not in dims:
         return _shrunk(x, dims, keepdim)
@@ -181,13 +213,17 @@ def vector_norm(func: Function, /, x: Operand, ord: Any = 2, dim: Any = None, ke
 
 
 @rule("linalg_norm")
-def norm(func: Function, /, x: Operand, ord: Any = None, dim: Any = None, keepdim: bool = False, **options: Any) -> Answer:
+def norm(
+    func: Function, /, x: Operand, ord: Any = None, dim: Any = None, keepdim: bool = False, **options: Any
+) -> Answer:
     dims = x.wrap_all(dim)
     if x.dim not in dims:
         return _shrunk(x, dims, keepdim)
     if ord is not None and len(dims) > 1:
         return None
-    return lambda _, x, *args, **kwargs: torch.linalg.vector_norm(x, 2 if ord is None else ord, dims, keepdim, **options)
+    return lambda _, x, *args, **kwargs: torch.linalg.vector_norm(
+        x, 2 if ord is None else ord, dims, keepdim, **options
+    )
 
 
 def _shifted(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -253,18 +289,28 @@ def topk(func: Function, /, input: Operand, k: Any, dim: int = -1, *args: Any, *
 
 @rule("fft_fft fft_ifft fft_rfft fft_irfft")
 def fft(func: Function, /, input: Operand, n: Any = None, dim: int = -1, norm: Any = None) -> Plan | None:
-    return None if input.wrap(dim) == input.dim else Plan({input: input.sharded}, [input.sharded], needs_rows=True)
+    return (
+        None
+        if input.wrap(dim) == input.dim
+        else Plan({input: input.sharded}, [input.sharded], needs_rows=True)
+    )
 
 
 @rule("fft_fft2 fft_ifft2 fft_rfft2 fft_irfft2 fft_fftn fft_ifftn fft_rfftn fft_irfftn")
-def fft_of_several(func: Function, /, input: Operand, s: Any = None, dim: Any = ..., norm: Any = None) -> Plan | None:
+def fft_of_several(
+    func: Function, /, input: Operand, s: Any = None, dim: Any = ..., norm: Any = None
+) -> Plan | None:
     dims = ((-2, -1) if func.__name__.endswith("2") else None) if dim is ... else dim
     return None if _reduces(input, dims) else Plan({input: input.sharded}, [input.sharded], needs_rows=True)
 
 
 @rule("stft")
 def stft(func: Function, input: Operand, /, *args: Any, **kwargs: Any) -> Plan | None:
-    return Plan({input: input.sharded}, [input.sharded], needs_rows=True) if (input.ndim, input.dim) == (2, 0) else None
+    return (
+        Plan({input: input.sharded}, [input.sharded], needs_rows=True)
+        if (input.ndim, input.dim) == (2, 0)
+        else None
+    )
 
 
 def _paired(a: Operand, b: Operand, dim: int, keepdim: bool) -> Plan | None:
@@ -274,12 +320,16 @@ def _paired(a: Operand, b: Operand, dim: int, keepdim: bool) -> Plan | None:
 
 
 @rule("cosine_similarity")
-def cosine_similarity(func: Function, /, x1: Operand, x2: Operand, dim: int = 1, eps: float = 1e-8) -> Plan | None:
+def cosine_similarity(
+    func: Function, /, x1: Operand, x2: Operand, dim: int = 1, eps: float = 1e-8
+) -> Plan | None:
     return _paired(x1, x2, dim, False)
 
 
 @rule("pairwise_distance")
-def distance(func: Function, /, x1: Operand, x2: Operand, p: float = 2, eps: float = 0, keepdim: bool = False) -> Plan | None:
+def distance(
+    func: Function, /, x1: Operand, x2: Operand, p: float = 2, eps: float = 0, keepdim: bool = False
+) -> Plan | None:
     return _paired(x1, x2, -1, keepdim)
 
 
@@ -302,7 +352,11 @@ def bincount(func: Function, /, input: Operand, weights: Operand | None = None, 
         layout, length = input._layout, max(int(input.max()) + 1, minlength)
         mine = None if weights is None else redistribute.local_as(weights, layout.axis, layout.placement)
         counts = func(input._local, mine, length)
-        wide = counts if mine is None else counts.to(mine.dtype if mine.dtype == torch.float32 else torch.float64)
+        wide = (
+            counts
+            if mine is None
+            else counts.to(mine.dtype if mine.dtype == torch.float32 else torch.float64)
+        )
         return redistribute.total(wide, layout.axis)
 
     return counted if input.placement and input.numel and (weights or input).shape == input.shape else None

@@ -11,7 +11,6 @@ import torch
 
 from onemesh._torch import compiler
 from onemesh.tensor import collectives, fills, redistribute
-from onemesh.tensor.context import context
 from onemesh.tensor.owners import Kind, Numbers, Owners, Placement
 from onemesh.tensor.plans import Operand, along, same
 from onemesh.tensor.rules.pointwise import each
@@ -23,14 +22,18 @@ Tensor = torch.Tensor
 _MOST_KEYS = 1 << 12
 
 
-def _tallied(layout: Any, groups: Tensor, count: int, places: Tensor, weights: Tensor | None = None) -> Numbers:
+def _tallied(
+    layout: Any, groups: Tensor, count: int, places: Tensor, weights: Tensor | None = None
+) -> Numbers:
     """For each of `count` groups and each of this rank's runs: how many of `places` in the shard lie in both."""
     runs, total = len(layout.held.runs), len(places) if weights is None else int(weights.sum())
     if count * runs <= 1:
         return np.full((count, runs), total)
     run = collectives.index(np.repeat(np.arange(runs), layout.held.lengths), places)[places]
     ones = torch.ones_like(run) if weights is None else weights.long()
-    ends = np.minimum(run.new_zeros(count * runs).scatter_add_(0, groups * runs + run, ones).cumsum(0).tolist(), total)
+    ends = np.minimum(
+        run.new_zeros(count * runs).scatter_add_(0, groups * runs + run, ones).cumsum(0).tolist(), total
+    )
     return np.diff(ends[:-1], prepend=0, append=total).reshape(count, runs)  # type: ignore[no-any-return]
 
 
@@ -43,10 +46,7 @@ def _owners(layout: Any, tables: list[Numbers], starts: list[int] | None = None)
         runs = np.flatnonzero(layout.held.ranks == rank)
         counts[start : start + len(table), runs] = np.resize(table, (len(table), len(runs)))
     kind = Kind.JOINED if layout.owners.kind is Kind.JOINED else Kind.PICKED
-    owners = Owners.of(counts.ravel(), np.tile(layout.owners.holders, groups), kind)
-    if context.sizes and not layout.axis.depth:
-        context.sizes.setdefault(owners.size, (layout.axis, owners))
-    return owners
+    return Owners.of(counts.ravel(), np.tile(layout.owners.holders, groups), kind)
 
 
 def _global(layout: Any, places: Tensor) -> Tensor:
@@ -108,7 +108,9 @@ def masked_scatter(func: Function, x: Any, /, mask: Tensor, source: Tensor) -> A
 
 
 @rule("repeat_interleave")
-def repeat_interleave(func: Function, /, input: Operand, repeats: Any = None, dim: int | None = None, **size: Any) -> Answer:
+def repeat_interleave(
+    func: Function, /, input: Operand, repeats: Any = None, dim: int | None = None, **size: Any
+) -> Answer:
     if repeats is None:
         return None
     if dim is None:
@@ -120,7 +122,11 @@ def repeat_interleave(func: Function, /, input: Operand, repeats: Any = None, di
     if isinstance(repeats, Operand):
         return _repeated if repeats.shape == (input.shape[dim],) else None
     placement = Placement(input.dim, input.owners.merged(1, repeats))
-    return same(input, lambda shard, *_, **__: shard.repeat_interleave(repeats, dim), placement) if repeats > 0 else None
+    return (
+        same(input, lambda shard, *_, **__: shard.repeat_interleave(repeats, dim), placement)
+        if repeats > 0
+        else None
+    )
 
 
 def _repeated(func: Function, /, input: Any, repeats: Any, dim: int, **size: Any) -> Tensor:
@@ -131,13 +137,17 @@ def _repeated(func: Function, /, input: Any, repeats: Any, dim: int, **size: Any
     places = torch.arange(len(times), device=times.device)
     table = _tallied(layout, torch.zeros_like(places), 1, places, times)
     owners = _owners(layout, collectives.exchange(layout.axis, table))
-    result = mine.index_select(dim, places.repeat_interleave(times, output_size=int(table.sum())).to(mine.device))
+    result = mine.index_select(
+        dim, places.repeat_interleave(times, output_size=int(table.sum())).to(mine.device)
+    )
     redistribute.note_idle(layout.axis.held(owners), result)
     return from_local(result, layout.axis, Placement(dim, owners))
 
 
 @rule("sort argsort")
-def sort(func: Function, /, input: Operand, dim: int = -1, descending: bool = False, *, stable: Any = None) -> Answer:
+def sort(
+    func: Function, /, input: Operand, dim: int = -1, descending: bool = False, *, stable: Any = None
+) -> Answer:
     keys = input.ndim == 1 and input.wrap(dim) == 0 and not descending and input.owners.kind is not Kind.ITEM
     return _by_key if keys and input.numel else along(input, [dim])
 
@@ -152,12 +162,18 @@ def _by_key(func: Function, /, input: Any, *args: Any, **kwargs: Any) -> Any:
     least, most = values[[0, -1]].tolist() if len(keys) else (None, None)
     table: Numbers | None = np.zeros((0, 0), np.int64)
     if len(keys):
-        table = _tallied(layout, values.long() - least, most - least + 1, order) if most - least < _MOST_KEYS else None
+        table = (
+            _tallied(layout, values.long() - least, most - least + 1, order)
+            if most - least < _MOST_KEYS
+            else None
+        )
     starts, tables = zip(*collectives.exchange(layout.axis, (least, table)), strict=True)
     known = [start for start in starts if start is not None]
     if any(table is None for table in tables) or max(known) - min(known) > _MOST_KEYS:
         return NotImplemented
-    placement = Placement(0, _owners(layout, list(tables), [0 if at is None else at - min(known) for at in starts]))
+    placement = Placement(
+        0, _owners(layout, list(tables), [0 if at is None else at - min(known) for at in starts])
+    )
     indices = from_local(_global(layout, order), layout.axis, placement)
     fills.mark_indices(indices, layout.owners)
     if func.__name__ == "argsort":

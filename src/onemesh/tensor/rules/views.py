@@ -48,9 +48,20 @@ def _reshaped(x: Operand, shape: Sequence[int], dim: int | None = None) -> Plan 
     before, after = math.prod(x.shape[: x.dim]), math.prod(x.shape[x.dim + 1 :])
     starts = [1, *itertools.accumulate(shape, operator.mul)]
     exact = [at for at, size in enumerate(shape) if (starts[at], size) == (before, x.owners.size)]
-    overlap = [at for at in range(len(shape)) if starts[at] < before * x.owners.size and starts[at + 1] > before]
-    others = sorted(range(len(shape)), key=lambda at: starts[at + 1] <= before) if len(x.owners.holders) == 1 else []
-    for at in [*([] if dim is None else [dim]), *sorted(exact, key=lambda at: at != x.dim), *overlap, *others]:
+    overlap = [
+        at for at in range(len(shape)) if starts[at] < before * x.owners.size and starts[at + 1] > before
+    ]
+    others = (
+        sorted(range(len(shape)), key=lambda at: starts[at + 1] <= before)
+        if len(x.owners.holders) == 1
+        else []
+    )
+    for at in [
+        *([] if dim is None else [dim]),
+        *sorted(exact, key=lambda at: at != x.dim),
+        *overlap,
+        *others,
+    ]:
         outer, inner = starts[at], x.numel // starts[at + 1]
         both, each = math.gcd(before, outer), math.gcd(after, inner)
         if owners := x.owners.merged(before // both, after // each).factor(outer // both, inner // each):
@@ -152,7 +163,9 @@ def narrow(func: Function, /, input: Operand, dim: int, start: Any, length: Any)
     on_meta(func, input, dim, start, length)
     start += input.owners.size * (start < 0)
     mine, placement = sliced(input, range(start, start + length))  # type: ignore[misc]
-    return same(input, lambda shard, *_, **__: shard.narrow(dim, mine.start, mine.stop - mine.start), placement)
+    return same(
+        input, lambda shard, *_, **__: shard.narrow(dim, mine.start, mine.stop - mine.start), placement
+    )
 
 
 @rule("select")
@@ -252,7 +265,10 @@ def pad(func: Function, /, input: Operand, pad: Sequence[int], *args: Any, **kwa
     if mode != "constant" or min(before, after) < 0 or not input.owners.size:
         return None
     ranks, local = input.axis.held(input.owners).ranks, list(pad)
-    local[at : at + 2] = before * (int(ranks[0]) == input.axis.rank), after * (int(ranks[-1]) == input.axis.rank)
+    local[at : at + 2] = (
+        before * (int(ranks[0]) == input.axis.rank),
+        after * (int(ranks[-1]) == input.axis.rank),
+    )
     placement = Placement(input.dim, input.owners.padded(before, after))
     return same(input, lambda shard, _, *more, **named: func(shard, local, *more, **named), placement)
 
