@@ -452,25 +452,17 @@ class Run:
         Args:
             path: A folder of checkpoints, or one checkpoint.
             state: All or some of the members that were saved.
-            run_state: Whether to restore the run's seed, random state and loss scale too. By default they
-                are, with a warning if that replaces another seed. Pass False to begin a new run.
+            run_state: True also restores the run's seed, random state and loss scale, as `resume` does.
         """
-        from onemesh.state.checkpoint.faults import warn
-
         with self._storing("run.load", state) as job:
             own = self._checkpoints.load(job, path, state)
-        seed = self._step.seeding.seed
-        if run_state is None and own["seed"] != seed:
-            warn(
-                job,
-                f"run.load replaces this Run's seed {seed} by the checkpoint's {own['seed']}; "
-                "pass `run_state=False` to keep the seed, or `run_state=True` if this is meant",
-            )
-        if run_state is None or run_state:
+        if run_state:
             self.load_state_dict(own)
 
     def resume(self, path: str | os.PathLike[str], state: MutableMapping[str, Any]) -> bool:
-        """As `load`, but passes over damaged checkpoints with a warning, and raises if all are.
+        """Go on from the newest checkpoint that is whole and has finite weights, with its random state.
+
+        Newer ones are passed over with a warning, and no later save deletes them. Raises if none is fit.
 
         Returns:
             False where there is no checkpoint yet, else True.

@@ -224,7 +224,7 @@ def test_keep_deletes_the_oldest_and_only_files_that_we_wrote(tmp_path):
     assert load(tmp_path / "elsewhere", {"step": 0}) == {"step": 1}
 
 
-def test_a_checkpoint_that_resume_found_damaged_does_not_count_as_kept(tmp_path):
+def test_a_checkpoint_that_resume_found_damaged_stays_and_does_not_count_as_kept(tmp_path):
     checkpoints, state = Checkpoints(), {"w": torch.ones(1)}
     whole = save(tmp_path, state)
     flip(save(tmp_path, state) / DATA, -1)
@@ -232,3 +232,5 @@ def test_a_checkpoint_that_resume_found_damaged_does_not_count_as_kept(tmp_path)
         checkpoints.resume(world(), tmp_path, state)
     checkpoints.save(world(), tmp_path, state, {}, keep=2)
     assert whole.exists()
+    save(tmp_path, state, keep=1)
+    assert _names(tmp_path) == ["checkpoint-000002", "checkpoint-000004"]

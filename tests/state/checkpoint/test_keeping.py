@@ -13,7 +13,7 @@ import warnings
 import pytest
 import torch
 from state.checkpoint.support import Net, die_at, killed, load, same, save, shard, weights, world
-from state.checkpoint.test_versions import HERE
+from state.checkpoint.test_versions import HERE, make_state
 from torch import nn
 
 import onemesh as om
@@ -45,8 +45,8 @@ def test_keep_spares_the_last_finite_weights_and_all_calls_say_so(tmp_path, wait
     assert [bool(re.search("'model/weight'.*000002", str(each.message))) for each in caught] == [True] * 4
     assert _numbers(tmp_path) == [2, 5, 6]
     with om.Run(device="cpu") as run:
-        with pytest.warns(om.CheckpointWarning, match="go back to .*checkpoint-000002"):
-            run.resume(tmp_path, {"model": _spoiled(0)})
+        with pytest.warns(om.CheckpointWarning, match="000006 has weights that are not finite"):
+            run.load(tmp_path, {"model": _spoiled(0)})
         with pytest.warns(om.CheckpointWarning, match="not finite: 'weight'"):
             run.save_weights(_spoiled(), tmp_path / "w.safetensors")
         with pytest.warns(om.CheckpointWarning, match="not finite"):
@@ -55,6 +55,61 @@ def test_keep_spares_the_last_finite_weights_and_all_calls_say_so(tmp_path, wait
         assert _numbers(tmp_path) == [2, 5, 6, 7]
         run.save(tmp_path, {"model": _spoiled(0)}, keep=2)
     assert _numbers(tmp_path) == [7, 8]
+
+
+def _filled(value, dtype=torch.float32):
+    model = nn.Linear(2, 2, dtype=dtype)
+    nn.init.constant_(model.weight, value)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore::onemesh.CheckpointWarning")
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("wait", [True, False])
+def test_resume_takes_the_newest_finite_weights_and_no_later_job_deletes_the_rest(tmp_path, bad, wait):
+    def job(*values):
+        with om.Run(device="cpu") as run, warnings.catch_warnings(record=True) as said:
+            state = {"model": _filled(bad), "saved": None}
+            run.resume(tmp_path, state)
+            assert state["saved"] is None or state["model"].weight.eq(state["saved"]).all()
+            for value in values:
+                run.save(tmp_path, {"model": _filled(value), "saved": value}, keep=1, wait=wait)
+        return state["saved"], _numbers(tmp_path), [str(each.message) for each in said]
+
+    assert job(1, 2, bad)[:2] == (None, [2, 3])
+    resumed, left, (said,) = job(bad, bad)
+    assert (resumed, left) == (2, [2, 3, 5])
+    assert re.search(r"(?s)older .*000002.*stay until you delete.*000003 has weights that are not", said)
+    assert job(6)[:2] == (2, [3, 5, 6])
+    assert job(7, 8) == (6, [3, 5, 8], [])
+    shutil.rmtree(tmp_path / "checkpoint-000008")
+    with pytest.raises(om.CheckpointError, match="is whole and finite"):
+        Checkpoints().resume(world(), tmp_path, {"model": _filled(bad)})
+
+
+@pytest.mark.filterwarnings("ignore::onemesh.CheckpointWarning")
+def test_a_parameter_with_infinities_by_design_resumes_until_another_is_spoiled(tmp_path):
+    def state(value):
+        mask = nn.Parameter(torch.tensor([0, -torch.inf]))
+        return {"model": _filled(value), "mask": mask, "bare": torch.full((1,), value, requires_grad=True)}
+
+    for value in (1.0, 2.0, torch.nan, torch.nan):
+        save(tmp_path, state(value), keep=1)
+    assert _numbers(tmp_path) == [2, 4]
+    with pytest.warns(om.CheckpointWarning, match="not finite: 'model/weight', 'bare'$"):
+        Checkpoints().resume(world(), tmp_path, live := state(0.0))
+    assert (live["model"].weight[0, 0], live["bare"]) == (2, 2)
+
+
+@pytest.mark.filterwarnings("ignore::onemesh.CheckpointWarning")
+def test_weights_of_version_1_are_read_to_see_whether_they_are_finite(tmp_path):
+    for number in (1, 2):
+        newest = shutil.copytree(HERE / "version_1", tmp_path / f"checkpoint-00000{number}")
+    piece = json.loads((newest / "manifest.json").read_text())["tensors"]["model/1.weight"]["pieces"][-1]
+    with open(newest / piece["file"], "r+b") as file:
+        os.pwrite(file.fileno(), b"\xff" * 8, piece["offset"])
+    with om.Run(device="cpu") as run, pytest.warns(om.CheckpointWarning, match="finite: 'model/1.weight'"):
+        assert run.resume(tmp_path, {"model": make_state(run, False)["model"]})
 
 
 def test_masks_best_losses_and_sums_that_overflow_are_no_broken_weights(tmp_path):
@@ -74,8 +129,10 @@ def test_one_ranks_shard_makes_a_checkpoint_not_finite(tmp_path):
         if world().rank == 1:
             model.embed.weight.data.to_local()[0, 0] = torch.nan
         save(tmp_path, {"model": model}, keep=1)
+        Checkpoints().resume(world(), tmp_path, {"model": model})
+        return weights(model)
 
-    om.launch(main, 2)
+    same(om.launch(main, 2), [weights(Net())] * 2)
     assert _numbers(tmp_path) == [1, 2]
 
 

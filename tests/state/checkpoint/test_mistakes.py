@@ -1,8 +1,10 @@
 """Saves and loads that would go wrong without a word."""
 
 import copy
+import random
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from state.checkpoint.support import Net, load, rewrite, same, save, shard, weights
@@ -39,6 +41,20 @@ def test_one_changed_element_of_a_frozen_weight_is_noticed_in_any_dtype(tmp_path
     model["matrix"][2, 1] += 1
     with pytest.warns(om.CheckpointWarning, match="leaves out 'model/matrix', whose"):
         load(tmp_path, {"model": model})
+
+
+def test_a_resume_on_another_base_is_refused_and_a_load_can_go_on(tmp_path):
+    with om.Run(device="cpu") as run:
+        run.save(tmp_path, {"model": _with_frozen_body(1)}, trainable_only=True)
+        state = {"model": _with_frozen_body(2)}
+        with pytest.raises(om.CheckpointError, match=r"(?s)leaves out 'model/body.*run_state=True"):
+            run.resume(tmp_path, state)
+        same(weights(state["model"]), weights(Net(2)))
+        with pytest.warns(om.CheckpointWarning, match="leaves out"):
+            run.load(tmp_path, state, run_state=True)
+        run.save(tmp_path, state, trainable_only=True)
+        assert run.resume(tmp_path, state)
+        same(weights(state["model"].gate), weights(Net(1).gate))
 
 
 def test_the_same_base_is_known_in_any_layout(tmp_path):
@@ -84,18 +100,18 @@ def test_a_model_that_holds_its_averages_can_only_be_exported(tmp_path):
         same(weights(model), weights(Net(1)))
 
 
-def test_a_load_keeps_the_runs_seed_on_request_and_else_says_that_it_does_not(tmp_path):
+def test_a_load_leaves_the_seed_and_the_random_state_alone_unless_asked(tmp_path):
     def draw(seed, **options):
         with om.Run(seed=seed, device="cpu") as run:
-            run.load(tmp_path, {"step": 0}, **options)
-            return torch.rand(1).item()
+            if options.pop("loads", True):
+                run.load(tmp_path, {"step": 0}, **options)
+            (noise,) = [torch.rand_like(x).item() for x in run.loader(torch.zeros(1), 1)]
+            return noise, torch.rand(1).item(), random.random(), np.random.rand()
 
     with om.Run(seed=0, device="cpu") as run:
         run.save(tmp_path, {"step": 1})
-    assert len({draw(seed, run_state=False) for seed in (0, 1, 2)}) == 3
-    assert draw(1, run_state=True) == draw(0)
-    with pytest.warns(om.CheckpointWarning, match="seed 1 by the checkpoint's 0"):
-        assert draw(1) == draw(0)
+    assert draw(1) == draw(1, loads=False) != draw(2)
+    assert draw(1, run_state=True) == draw(0, loads=False)
 
 
 def test_a_folder_that_holds_something_else_than_numbered_checkpoints_says_what(tmp_path):

@@ -73,7 +73,7 @@ def test_ranks_whose_generators_differ_each_get_their_own_back_and_new_ranks_get
         return torch.rand(2)
 
     def again(run):
-        run.load(tmp_path, {})
+        run.load(tmp_path, {}, run_state=True)
         return torch.rand(2)
 
     draws = on_ranks(2, first, exact=False)

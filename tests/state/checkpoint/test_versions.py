@@ -56,7 +56,7 @@ def test_every_byte_matches_its_checksum(version):
 def test_it_loads_with_all_of_its_values(n, version):
     def script(run):
         state = make_state(run, shard=n == 2)
-        run.load(HERE / f"version_{version}", state)
+        run.load(HERE / f"version_{version}", state, run_state=True)
         drawn = np.random.randint(1000)
         model, opt, ema = state["model"], state["opt"], state["ema"].state_dict()
         counting = torch.arange(8.0).double()

@@ -19,6 +19,10 @@ from onemesh.state.checkpoint.manifest import Entry
 _COMPARED = 1 << 20
 
 
+def is_weight(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+
+
 class Table:
     """The tensors to store, each once, by name.
 
@@ -43,7 +47,8 @@ class Table:
                 name = f"{name}#{len(self.tensors)}"
             self._names[identity], self.tensors[name] = name, tensor
         # A state dict that the script took itself has plain tensors.
-        if isinstance(tensor, nn.Parameter) or (tensor.ndim > 1 and key.endswith(("/weight", ".weight"))):
+        named = tensor.ndim > 1 and key.endswith(("/weight", ".weight"))
+        if named or is_weight(tensor):
             self.weights[self._names[identity]] = None
         return self._names[identity]
 

@@ -34,7 +34,7 @@ class Checkpoints:
     def __init__(self) -> None:
         self._pending: Background | None = None
         self._spare: torch.Tensor | None = None
-        self._damaged: set[Place] = set()
+        self._passed_over: set[Place] = set()
         self._keepers: dict[Place, keeping.Keeper] = {}
 
     @uncollected()
@@ -86,43 +86,45 @@ class Checkpoints:
         with Reader(newest) as reader:
             try:
                 load = Load(job, kind, reader, state)
+                load.check(any_base=True)
             except DamageError as error:
-                self._damaged.add(newest)
+                self._passed_over.add(newest)
                 older = next(found, None)
                 hint = f"`run.resume` falls back on an older one, or name it: {older}" if older else None
                 raise CheckpointError(error.message, hint=error.hint or hint) from None
-            _warn_of_not_finite(job, kind, root, newest, load.not_finite)
+            if names := load.spoiled():
+                warn(job, f"{_not_finite(newest, names)}; `run.resume` passes over such a one", always=True)
             return load.apply()
 
     @uncollected()
     def resume(self, job: Job, path: PathLike, state: Mapping[str, Any]) -> Any:
-        """As `load`, from the newest checkpoint that is whole. Returns None if there is none at all."""
+        """As `load`, from the newest checkpoint that is whole and finite. None if there is none at all."""
         kind = "run.resume"
         root = self._start(job, kind, path)
-        faults = []
-        for candidate in _candidates(job, kind, root):
-            with Reader(candidate) as reader:
-                try:
-                    load = Load(job, kind, reader, state)
-                except DamageError as error:
-                    faults.append(error.message)
-                    self._damaged.add(candidate)
-                    continue
-                if faults:
-                    warn(job, listing(f"resuming from the older {candidate}, because", faults), always=True)
-                if load.unused:
-                    warn(
-                        job,
-                        f"{candidate} also holds {some(load.unused)}, which the state does not ask for; put "
-                        "that in the state before run.resume, or call run.load to restore only a part",
-                    )
-                _warn_of_not_finite(job, kind, root, candidate, load.not_finite)
-                return load.apply()
+        faults: dict[Place, str] = {}
+        # If none is finite, the model may have infinities by design, as in a mask that is a parameter.
+        for allows_masks in (False, True):
+            faults.clear()
+            for candidate in _candidates(job, kind, root):
+                with Reader(candidate) as reader:
+                    try:
+                        load = Load(job, kind, reader, state)
+                        if names := load.spoiled() if allows_masks else load.not_finite:
+                            raise DamageError(_not_finite(candidate, names))
+                        load.check(any_base=False)
+                    except DamageError as error:
+                        faults[candidate] = error.message
+                        continue
+                    self._passed_over.update(faults)
+                    _warn_of_resume(job, candidate, list(faults.values()), load.unused)
+                    return load.apply()
+            if not faults:
+                break
         if faults:
             raise CheckpointError(
-                listing(f"no checkpoint in {root} is whole", faults),
+                listing(f"no checkpoint in {root} is whole and finite", list(faults.values())),
                 hint="if it is being copied, wait for the end; else restore one from a copy, or move the "
-                "folder away to start from scratch",
+                "folder away to start from scratch. `run.load` takes weights that are not finite",
             )
         if near := on_main(job, kind, lambda: folder.elsewhere(root)):
             warn(job, f"nothing was resumed: {root} has no numbered checkpoint, but {near}", always=True)
@@ -144,8 +146,8 @@ class Checkpoints:
     def _keeper(self, job: Job, root: Place) -> keeping.Keeper:
         """It claims the folder on the rank where it begins a checkpoint."""
         if job.size == 1 and who().rank:  # under `run.alone()`, in a folder that rank 0 may have or want
-            return keeping.Keeper(root, self._damaged, claims=root not in self._keepers)
-        keeper = self._keepers.pop(root, None) or keeping.Keeper(root, self._damaged)
+            return keeping.Keeper(root, self._passed_over, claims=root not in self._keepers)
+        keeper = self._keepers.pop(root, None) or keeping.Keeper(root, self._passed_over)
         self._keepers = {**dict(list(self._keepers.items())[1 - _CLAIMS :]), root: keeper}
         return keeper
 
@@ -163,8 +165,17 @@ def _candidates(job: Job, kind: str, root: Place) -> Iterator[Place]:
         yield candidate
 
 
-def _warn_of_not_finite(job: Job, kind: str, root: Place, loaded: Place, names: list[str]) -> None:
-    if names:
-        finite = on_main(job, kind, lambda: keeping.last_finite(root))
-        cure = f"; to go back to {finite}, pass that to `run.load` in place of this call" if finite else ""
-        warn(job, f"{loaded} has weights that are not finite: {some(names)}{cure}", always=True)
+def _not_finite(path: Place, names: list[str]) -> str:
+    return f"{path} has weights that are not finite: {some(names)}"
+
+
+def _warn_of_resume(job: Job, taken: Place, faults: list[str], unused: list[str]) -> None:
+    if faults:
+        title = f"resuming from the older {taken}. The newer ones stay until you delete them, whatever `keep`"
+        warn(job, listing(f"{title} is", faults), always=True)
+    if unused:
+        warn(
+            job,
+            f"{taken} also holds {some(unused)}, which the state does not ask for; put that in the state "
+            "before run.resume, or call run.load to restore only a part",
+        )

@@ -1,5 +1,7 @@
 """A folder that this job saves to: the claim on it, and which of its checkpoints stay."""
 
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from onemesh.errors import CheckpointError
@@ -17,11 +19,16 @@ class _Facts(NamedTuple):
 
 
 class Keeper:
-    """Rank 0's hold on a folder."""
+    """Rank 0's hold on a folder.
 
-    def __init__(self, root: Place, damaged: set[Place], *, claims: bool = True) -> None:
-        """`damaged` has the checkpoints that a load has found so."""
-        self._root, self._damaged, self._claims = root, damaged, claims
+    Attributes:
+        spared: The checkpoints that a resume has passed over. Each manifest hands the names on to later jobs.
+    """
+
+    def __init__(self, root: Place, passed_over: set[Place], *, claims: bool = True) -> None:
+        """`passed_over` has those that this job has found unfit, in any folder."""
+        self._root, self._passed_over, self._claims = root, passed_over, claims
+        self.spared: set[str] = set()
         self._claim: Claim | None = None
         self._renames: bool | None = None
         self._facts: dict[Place, _Facts] = {}
@@ -31,9 +38,13 @@ class Keeper:
         folder.prepare(self._root)
         self._claim = claim(self._root) if self._claims else None
         if self._renames is None:
+            self.spared = next((set(each.passed_over) for _, each in _manifests(self._root)), set())
             self._renames = folder.renames(self._root)
+        self.spared |= {path.name for path in self._passed_over if path.parent == self._root}
+        if self.spared:  # the number of one that was deleted by hand may be used again
+            self.spared &= self._root.listing().keys()
         draft = folder.begin(self._root, self._renames)
-        self._damaged.discard(draft.final)  # of one that was deleted by hand
+        self._passed_over.discard(draft.final)
         self._facts.pop(draft.final, None)
         return draft
 
@@ -50,18 +61,19 @@ class Keeper:
 
     def prune(self, keep: int) -> None:
         """Delete all that is older than the `keep` newest whole checkpoints, but the last finite one."""
-        found, has_finite = list(folder.checkpoints(self._root)), False
+        found = [path for path in folder.checkpoints(self._root) if path.name not in self.spared]
+        fewest = math.inf  # weights that are not finite. A mask may be among them from the start
         for path in found if len(found) > keep else ():
             facts = self._facts_of(path)
             if facts is None:
                 continue  # nothing shows that these files are ours
-            may_be_the_last = not has_finite and not facts.not_finite
-            if keep > 0 or may_be_the_last:
-                whole = path not in self._damaged and not verify.check_sizes(path, facts.sizes)
-                has_finite |= whole and facts.not_finite == []
+            flaws = len(facts.not_finite or ())
+            if keep > 0 or flaws < fewest:
+                whole = not verify.check_sizes(path, facts.sizes)
+                if whole and facts.not_finite is not None:
+                    fewest = min(fewest, flaws)
                 if keep > 0 or whole:
-                    # One that a finite checkpoint has followed is a dead end.
-                    keep -= whole and not (has_finite and facts.not_finite)
+                    keep -= whole and flaws <= fewest  # one that a better one has followed is a dead end
                     continue
             if (item := path.look()) and not item.is_link:
                 draft = Draft.of(path, bool(self._renames))
@@ -82,10 +94,12 @@ class Keeper:
 
 def last_finite(root: Place) -> Place | None:
     """The newest checkpoint that is not known to have weights that are not finite."""
+    return next((path for path, each in _manifests(root) if not each.not_finite), None)
+
+
+def _manifests(root: Place) -> Iterator[tuple[Place, manifest.Manifest]]:
     for path in folder.checkpoints(root):
         try:
-            if not manifest.read(path).not_finite:
-                return path
+            yield path, manifest.read(path)
         except (DamageError, manifest.NewerFormatError):
             continue
-    return None

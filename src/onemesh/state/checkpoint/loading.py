@@ -1,16 +1,18 @@
 """One load: check all that can be checked, and only then change the live state."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
+from onemesh._torch.local_parts import local
 from onemesh._util import nest
 from onemesh._util.wording import listing, some
 from onemesh.errors import CheckpointError, Error, InvalidArgumentError
 from onemesh.job.comm.group import Job
 from onemesh.state.checkpoint import fitting, frozen, manifest, members, optimizers, values, verify
+from onemesh.state.checkpoint.capture import is_weight
 from onemesh.state.checkpoint.faults import agree, attempt, on_main, reason, warn
 from onemesh.state.checkpoint.source import Source
 from onemesh.state.checkpoint.tensor_io import Reader
@@ -21,11 +23,11 @@ _UNDOABLE = 16 << 20
 
 
 class Load:
-    """A checkpoint that is whole and fits the live state. Making it changes nothing.
+    """A checkpoint that fits the live state. Nothing changes before `apply`, which follows `check`.
 
     Attributes:
         unused: The checkpoint's members that the state does not ask for.
-        not_finite: The weights among the rest that hold NaN or an infinity.
+        not_finite: Its weights that hold NaN or an infinity.
     """
 
     def __init__(self, job: Job, kind: str, reader: Reader, state: Mapping[str, Any]) -> None:
@@ -35,19 +37,39 @@ class Load:
         self._refuse_damage([on_main(job, kind, lambda: verify.check_sizes(self._path, catalog.sizes))])
         wanted = {name for names in agree(job, kind, lambda: self._try(state)) for name in names}
         self.unused = [name for name in entries if name not in wanted]
-        names = dict.fromkeys(
+        self._names_asked = dict.fromkeys(
             values.tensor_names([each.state for name, each in entries.items() if name in wanted])
         )
-        self._tensors = [catalog.tensors[name] for name in names]
-        self.not_finite = [name for name in self._manifest.not_finite or () if name in names]
+        self._tensors = [catalog.tensors[name] for name in self._names_asked]
+        self._leaves_out = any(entries[name].left_out for name in wanted)
+        noted = self._manifest.not_finite
+        self.not_finite = self._find_not_finite() if noted is None else noted
+
+    def spoiled(self) -> list[str]:
+        """The weights that would be loaded and are not finite, but for those with infinities by design."""
+        names = [name for name in self.not_finite if name in self._names_asked]
+
+        def holding(test: Callable[[torch.Tensor], torch.Tensor]) -> set[str]:
+            def mine() -> list[str]:
+                live = {name: local(each) for name, each in self._source.targets.items() if name in names}
+                return [name for name, each in live.items() if _has_values(each) and test(each).any()]
+
+            return {name for each in agree(self._job, self._kind, mine) for name in each}
+
+        masks = (holding(torch.isinf) & holding(torch.isfinite)) - holding(torch.isnan) if names else set()
+        return [name for name in names if name not in masks]
+
+    def check(self, *, any_base: bool) -> None:
+        """Raise unless all bytes that will be read are sound, and the weights that were left out fit."""
+        job, kind, catalog, names = self._job, self._kind, self._manifest.catalog, self._names_asked
         self._refuse_damage(
-            agree(job, kind, lambda: verify.check_bytes(reader, catalog, names, job.rank, job.size))
+            agree(job, kind, lambda: verify.check_bytes(self._reader, catalog, names, job.rank, job.size))
         )
         self._run = attempt(
             job, kind, lambda: catalog.run_state(job.rank if catalog.ranks == job.size else 0)
         )
-        if any(entries[name].left_out for name in wanted):
-            self._check_left_out()
+        if self._leaves_out:
+            self._check_left_out(any_base)
 
     def apply(self) -> Any:
         """Overwrite the live state, and return the run state for this rank."""
@@ -78,7 +100,17 @@ class Load:
             raise
         return attempt(job, kind, restore_rest)
 
-    def _check_left_out(self) -> None:
+    def _find_not_finite(self) -> list[str]:
+        """Version 1 does not say, so the ranks share out the weights and read them."""
+        job, tensors = self._job, self._manifest.catalog.tensors
+        names = sorted(name for name, live in self._source.targets.items() if is_weight(live))
+
+        def mine() -> list[str]:
+            return [name for name in names[job.rank :: job.size] if not self._reader.is_finite(tensors[name])]
+
+        return [name for each in agree(job, self._kind, mine) for name in each]
+
+    def _check_left_out(self, any_base: bool) -> None:
         """Weights that the checkpoint lacks keep their live values, so those must be the saved ones."""
         job, left_out = self._job, self._left_out
         differing, unknown = frozen.changed(job, self._kind, left_out)
@@ -86,6 +118,12 @@ class Load:
             raise CheckpointError(
                 f"{frozen.other_base(self._path, training)}, and which are trainable here",
                 hint="nothing was loaded; load those weights first, or freeze them to keep them as they are",
+            )
+        if differing and not any_base:
+            raise CheckpointError(
+                frozen.other_base(self._path, differing),
+                hint="nothing was loaded; load the same base before `run.resume`. To go on with another, "
+                "call `run.load(path, state, run_state=True)` in its place, once",
             )
         frozen.warn_of_other_base(job, self._path, differing)
         if training := [key for key in unknown if left_out[key][0].requires_grad]:
@@ -191,6 +229,10 @@ class Load:
         unexpected = [key for key in nodes if key not in used]
         source.differences += fitting.key_differences(repr(owner), live.missing(matched), unexpected)
         source.differences += live.left_on_meta(tensors)
+
+
+def _has_values(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
 
 
 def _copy(leaf: Any) -> Any:

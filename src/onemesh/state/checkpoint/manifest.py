@@ -2,6 +2,7 @@
 
 import datetime
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -41,12 +42,14 @@ class Manifest:
 
     Attributes:
         not_finite: The weights that hold NaN or an infinity; None in version 1, which does not say.
+        passed_over: The checkpoints beside it that a resume has passed over, and that `keep` spares.
     """
 
     version: int
     about: dict[str, str]
     entries: dict[str, Entry]
     not_finite: list[str] | None
+    passed_over: list[str]
     catalog: Catalog
 
 
@@ -56,7 +59,9 @@ def seal(document: dict[str, Any]) -> bytes:
     return OPENING + xxhash.xxh3_64_hexdigest(rest).encode() + b'",' + rest
 
 
-def dumps(entries: dict[str, Entry], not_finite: list[str], catalog: dict[str, Any]) -> bytes:
+def dumps(
+    entries: dict[str, Entry], not_finite: list[str], catalog: dict[str, Any], passed_over: Iterable[str] = ()
+) -> bytes:
     """The manifest's file. Refuses to write what `read` would refuse to read."""
     about = {
         "created": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
@@ -69,6 +74,7 @@ def dumps(entries: dict[str, Entry], not_finite: list[str], catalog: dict[str, A
             "version": VERSION,
             "about": about,
             "not_finite": not_finite,
+            "passed_over": sorted(passed_over),
             "entries": {name: entry._asdict() for name, entry in entries.items()},
             **catalog,
         }
@@ -130,7 +136,8 @@ def _build(folder: Place, document: dict[str, Any]) -> Manifest:
             raise ValueError(f"entry {name!r} is no well-formed {entry.kind!r}")
     about = {key: text(value) for key, value in document["about"].items()}
     not_finite = None if version == 1 else list(map(text, document["not_finite"]))
-    return Manifest(version, about, entries, not_finite, catalog)
+    passed_over = list(map(text, document.get("passed_over", ())))
+    return Manifest(version, about, entries, not_finite, passed_over, catalog)
 
 
 def _is_well_formed(kind: str, state: Any) -> bool:

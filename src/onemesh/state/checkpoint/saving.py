@@ -74,7 +74,7 @@ class Save:
         def commit() -> None:
             catalog = version_2.join(self._file.described, receipts)
             names = list(map(version_2.data_name, range(job.size)))
-            keeper.commit(draft, names, manifest.dumps(self._entries, not_finite, catalog))
+            keeper.commit(draft, names, manifest.dumps(self._entries, not_finite, catalog, keeper.spared))
 
         try:
             receipts = job.collect(attempt(job, KIND, write_file), KIND)
@@ -92,7 +92,7 @@ class Save:
             message = f"{draft.final} has weights that are not finite: {some(not_finite)}"
             with contextlib.suppress(OSError, Error):
                 if finite := last_finite(draft.final.parent):
-                    message += f"; the last with finite weights is {finite}, which `keep` spares"
+                    message += f"; the last with finite weights is {finite}, which `resume` takes"
             warn(job, message)
 
 

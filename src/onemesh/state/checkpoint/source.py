@@ -17,18 +17,21 @@ class Source:
 
     Attributes:
         differences: How the checkpoint does not fit the live state.
+        targets: By stored name, the live tensor that is to be filled.
     """
 
     def __init__(self, tensors: dict[str, Stored], device: torch.device) -> None:
         self.tensors, self.device = tensors, device
         self.reader: Reader | None = None
         self.differences: list[str] = []
+        self.targets: dict[str, torch.Tensor] = {}
         self._claims: dict[Hashable, str] = {}
         self._kept: list[torch.Tensor] = []
 
     def claim(self, name: str, live: torch.Tensor) -> str | None:
         """Reserve a live tensor for a stored one. Returns the name of a different one that has it."""
         self._kept.append(live)  # its address is its identity, and must not be used again
+        self.targets[name] = live
         first = self._claims.setdefault(members.identity(live), name)
         return (
             None if first == name or _content(self.tensors[first]) == _content(self.tensors[name]) else first

@@ -136,6 +136,15 @@ class Reader:
             digests[index].update(chunk)
         return [digest.hexdigest() for digest in digests]
 
+    def is_finite(self, stored: Stored) -> bool:
+        """Whether a stored tensor has no NaN or infinity."""
+        for start, shape in slabs(stored.shape, stored.dtype) if stored.pieces else ():
+            slab = torch.empty(shape, dtype=stored.dtype, device="cpu")
+            self.fill_block(slab, start, stored)
+            if not is_finite(slab):
+                return False
+        return True
+
     def expect(self, tensors: Iterable[Stored]) -> None:
         """Say which will be read. The small ones, such as an optimizer's counters, are then one request."""
         small = (each for each in tensors if len(each.pieces) == 1 and each.nbytes() <= SMALL)

@@ -8,7 +8,7 @@ CONVERT_HINT = (
 
 
 class DamageError(CheckpointError):
-    """Files are not as they were written. Only this makes `resume` try an older checkpoint."""
+    """Files are damaged, or unfit to go on from. Only this makes `resume` try an older checkpoint."""
 
 
 def is_plain_name(name: object) -> bool:
