@@ -331,14 +331,16 @@ class Run:
         """A logger of metrics. All ranks call it as `log(step, loss=loss)`; put it in a checkpoint's state.
 
         Args:
-            folder: Where rank 0 writes `metrics.jsonl`.
+            folder: Where rank 0 writes `metrics.jsonl`. It is refused if another job is logging there.
             to: Trackers: `"tensorboard"`, `"wandb"`, `"mlflow"`, and functions of `(step, values)`.
-            config: The run's settings, as a mapping, a dataclass or an `argparse.Namespace`.
+            config: The run's settings, as a mapping, a dataclass or an `argparse.Namespace`. Tokens,
+                passwords and other secrets in it are hidden.
         """
         from onemesh.state.logs import Logger
+        from onemesh.state.storage.claims import claim_log
 
         step = self._step
-        logger = Logger(step.mesh.job, step.pace.start(), next(_loggers), folder, to, config)
+        logger = Logger(step.mesh.job, step.pace.start(), next(_loggers), claim_log, folder, to, config)
         self._loggers.append(logger)
         self._undo.callback(logger.close)
         return logger
@@ -436,8 +438,10 @@ class Run:
                 `load`, `resume` or `close`, or at exit.
             trainable_only: Leave out frozen weights.
         """
+        from onemesh.state.logs.logger import marks
+
         with self._storing("run.save", state) as job:
-            own = self.state_dict()
+            own = self.state_dict() | {"logs": marks(self._loggers)}
             return self._checkpoints.save(
                 job, path, state, own, keep=keep, wait=wait, trainable_only=trainable_only
             )
@@ -467,11 +471,12 @@ class Run:
         Returns:
             False where there is no checkpoint yet, else True.
         """
+        from onemesh.state.logs.logger import note_resume
+
         with self._storing("run.resume", state) as job:
             own = self._checkpoints.resume(job, path, state)
-        for logger in self._loggers:
-            if any(member is logger for _, member in nest.leaves(dict(state))):
-                logger.note_resume(own is not None)
+        held = {id(member) for _, member in nest.leaves(dict(state))} if self._loggers else ()
+        note_resume([each for each in self._loggers if id(each) in held], own and own.get("logs", {}))
         if own is not None:
             self._restore(own, resumes=True)
         return own is not None

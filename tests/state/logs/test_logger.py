@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import errno
+import itertools
 import json
 import os
 import sys
@@ -14,11 +16,27 @@ from ranks import error_of, float64, warnings_of
 from torch import nn
 
 import onemesh as om
-from onemesh.state.logs import progress, vitals
+from onemesh.state.logs import journal, progress, vitals
+from onemesh.state.storage import claims
+
+SECRET = "made-up-secret"
 
 
 def lines(folder, name="metrics.jsonl"):
     return [json.loads(line) for line in (folder / name).read_text().splitlines()]
+
+
+def _holding(text, folder):
+    return [path for path in folder.rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
+
+
+def scalars(folder):
+    """As TensorBoard's own server in Python reads them."""
+    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+    read = EventAccumulator(str(folder), tensor_size_guidance={"scalars": 0}).Reload()
+    names = read.PluginTagToContent("scalars")
+    return {name: [(e.step, e.tensor_proto.float_val[0]) for e in read.Tensors(name)] for name in names}
 
 
 def train(folder, steps, to=()):
@@ -26,7 +44,7 @@ def train(folder, steps, to=()):
     with float64(), om.Run(device="cpu") as run:
         model = run.model(nn.Sequential(nn.Linear(3, 4), nn.Dropout(), nn.Linear(4, 1)), shard=True)
         opt, data = torch.optim.SGD(model.parameters(), 0.1), run.loader(torch.randn(17, 3), 5, shuffle=True)
-        log = run.logger(folder, to=to, config=argparse.Namespace(rate=0.1, data=Path("rows")))
+        log = run.logger(folder, to=to, config=argparse.Namespace(rate=0.1, data=Path("rows"), token=SECRET))
         state = {"model": model, "opt": opt, "data": data, "log": log}
         run.resume(folder / "checkpoints", state)
         for step, x in data.steps(steps):
@@ -55,7 +73,8 @@ def test_a_job_that_resumes_on_another_count_logs_each_step_once_with_one_ranks_
     read = EventAccumulator(str(many)).Reload().Scalars("loss")
     assert [event.step for event in read] == list(range(7))
     assert [event.value for event in read] == pytest.approx([line["loss"] for line in lines(one)], 1e-6)
-    assert json.loads((many / "config.json").read_text()) == {"rate": 0.1, "data": "rows"}
+    assert json.loads((many / "config.json").read_text()) == {"rate": 0.1, "data": "rows", "token": "***"}
+    assert _holding(SECRET, many) == []
 
 
 def test_a_resume_that_finds_nothing_sets_all_aside_and_load_sets_nothing_aside(tmp_path):
@@ -79,6 +98,7 @@ def through_real_clients(folder):
         "MLFLOW_ALLOW_FILE_STORE": "true",
     }
     os.environ["MLFLOW_TRACKING_URI"] = (folder / "mlflow").as_uri()
+    sys.argv = ["train.py", "--token", SECRET, f"--other={SECRET}"]
     import mlflow
 
     said = warnings_of(lambda: [train(folder, steps, ["wandb", "mlflow"]) for steps in (3, 5)], UserWarning)
@@ -90,7 +110,8 @@ def through_real_clients(folder):
 def test_wandb_and_mlflow_go_on_with_one_run(tmp_path):
     ((said, settings, history),) = om.launch(through_real_clients, 1, tmp_path)
     assert [text for text in said if "tracker" in text] == []
-    assert settings == {"rate": "0.1", "data": "rows"}
+    assert settings == {"rate": "0.1", "data": "rows", "token": "***"}
+    assert _holding(SECRET, tmp_path) == []
     assert history == [(line["step"], line["loss"]) for line in lines(tmp_path)]
     files = list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
     assert len({path.name for path in files}) == 1
@@ -167,7 +188,8 @@ def test_bad_input_gets_one_clear_error(tmp_path):
         assert "not 'tensorbord'" in error_of(lambda: run.logger(tmp_path, to=["tensorbord"]))
         assert "not a list" in error_of(lambda: run.logger(tmp_path, config=[1]))
         assert "cannot write to" in error_of(lambda: run.logger(tmp_path / "file"))
-        assert "not the URL" in error_of(lambda: run.logger("memory://runs"))
+        assert "not the URL ftp://me:***@host" in error_of(lambda: run.logger("ftp://me:made-up@host"))
+    assert "logger is closed" in error_of(lambda: log(0, loss=1))
     assert lines(tmp_path) == []
 
 
@@ -189,3 +211,118 @@ def test_what_is_logged_after_a_save_reaches_tensorboard_once(tmp_path):
         name: [(e.step, e.value) for e in read.Scalars(name)] for name in ("loss", "valid/loss", "accuracy")
     }
     assert found == {"loss": [(0, 3), (1, 2), (2, 1)], "valid/loss": [(1, 4)], "accuracy": [(1, 5)]}
+
+
+class Stop(Exception):
+    pass
+
+
+def by_epoch_and_by_step(folder, stop=None, to=()):
+    """Stops at the `stop`-th call of a logger. Some lines follow a save, and are not logged again."""
+    calls = itertools.count()
+    with om.Run(device="cpu") as run, contextlib.suppress(Stop):
+        train, valid = run.logger(folder, to=to), run.logger(folder, to=to)
+        state = {"log": train, "epoch": 0}
+        run.resume(folder / "checkpoints", state)
+
+        def log(logger, step, **values):
+            logger(step, **values)
+            if next(calls) == stop:
+                raise Stop
+
+        for epoch in range(state["epoch"], 3):
+            log(train, epoch, rate=epoch)
+            for step in range(3 * epoch, 3 * epoch + 3):
+                log(train, step, loss=step)
+            log(valid, epoch, loss=-1)
+            log(train, epoch, accuracy=epoch)
+            state["epoch"] += 1
+            run.save(folder / "checkpoints", state)
+            log(train, step, saved=1)
+
+
+def logged(folder):
+    return [(line["step"], *item) for line in lines(folder) for item in line.items() if item[0] != "step"]
+
+
+@pytest.mark.parametrize("stop", range(21))
+def test_a_job_that_stops_anywhere_leaves_the_values_of_an_unbroken_one(tmp_path, stop):
+    by_epoch_and_by_step(tmp_path / "unbroken")
+    for each in (stop, 2, None):
+        by_epoch_and_by_step(tmp_path / "stopped", each)
+    assert logged(tmp_path / "stopped") == logged(tmp_path / "unbroken")
+    assert len(logged(tmp_path / "unbroken")) == 21
+
+
+def test_tensorboard_hides_no_saved_value_of_two_loggers_that_count_differently(tmp_path):
+    for stop in (16, None):
+        by_epoch_and_by_step(tmp_path, stop, "tensorboard")
+    found = scalars(tmp_path)
+    assert [step for step, value in found["loss"] if value >= 0] == list(range(9))
+    assert found["accuracy"] == [(0, 0), (1, 1), (2, 2)]
+    assert len(list(tmp_path.glob("events.*"))) == 2
+
+
+@pytest.mark.parametrize("change", ["line ends", "no mark", "long lines"])
+def test_without_its_place_in_the_file_a_resume_still_moves_no_saved_line(tmp_path, change, monkeypatch):
+    by_epoch_and_by_step(tmp_path / "unbroken")
+    with monkeypatch.context() as patch:
+        if change == "no mark":
+            patch.setattr(journal.Journal, "mark", lambda journal: None)
+        by_epoch_and_by_step(tmp_path, 13)
+    saved, path = logged(tmp_path), tmp_path / "metrics.jsonl"
+    data = path.read_bytes()
+    odd = b"".join(b'{"step": 6, "loss": %s}\n' % each for each in (b"[" * 10**5, b'"%s"' % (b"a" * 2**21)))
+    path.write_bytes({"line ends": data.replace(b"\n", b"\r\n"), "long lines": data + odd}.get(change, data))
+    by_epoch_and_by_step(tmp_path)
+    assert not (tmp_path / "metrics.dropped.jsonl").exists()
+    path.write_bytes(path.read_bytes().replace(odd, b""))
+    assert (len(saved), logged(tmp_path)) == (14, logged(tmp_path / "unbroken"))
+
+
+def test_a_resume_in_the_running_job_sets_aside_what_is_logged_again(tmp_path):
+    with om.Run(device="cpu") as run:
+        state = {"log": (log := run.logger(tmp_path))}
+        log(0, loss=1)
+        run.save(tmp_path, state)
+        log(1, loss=float("nan"))
+        run.resume(tmp_path, state)
+        log(0, note="went back")
+        log(1, loss=2)
+    assert logged(tmp_path) == [(0, "loss", 1), (0, "note", "went back"), (1, "loss", 2)]
+    assert lines(tmp_path, "metrics.dropped.jsonl") == [{"step": 1, "loss": "NaN"}]
+
+
+def test_lines_outlast_a_full_disk_and_a_file_that_was_replaced(tmp_path, monkeypatch):
+    def write_some(fd, data, at, real=os.pwrite, room=[7]):  # noqa: B006
+        if not room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real(fd, data[: room.pop()], at)
+
+    with om.Run(device="cpu") as run:
+        log = run.logger(tmp_path)
+        log(0, loss=0)
+        with monkeypatch.context() as patch, pytest.warns(UserWarning, match="kept for the next call"):
+            patch.setattr(os, "pwrite", write_some)
+            for step in (1, 2):
+                log(step, loss=step)
+        log(3, loss=3)
+        (tmp_path / "edited").write_bytes((tmp_path / "metrics.jsonl").read_bytes())
+        (tmp_path / "edited").replace(tmp_path / "metrics.jsonl")
+        log(4, loss=4)
+    assert lines(tmp_path) == [{"step": step, "loss": step} for step in range(5)]
+
+
+def test_all_ranks_hear_that_another_job_logs_there(tmp_path):
+    def main():
+        with om.Run(device="cpu") as run:
+            if run.rank:
+                with run.alone():
+                    run.logger(tmp_path)
+            run.barrier()
+            claims._DYING = 0
+            said = error_of(lambda: run.logger(tmp_path))
+            run.barrier()
+            return said
+
+    assert ["another job is logging" in said for said in om.launch(main, 2)] == [True, True]

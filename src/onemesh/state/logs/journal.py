@@ -1,77 +1,233 @@
-"""`metrics.jsonl`: one JSON object for each step."""
+"""`metrics.jsonl`: one JSON object for each step. All loggers of a process on one folder share a journal.
 
+Steps need not grow, since a script may log some values by epoch. So a checkpoint notes a place in the file.
+"""
+
+import contextlib
 import json
 import math
 import os
+import re
+from collections.abc import Callable, Collection, Hashable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
+
+import xxhash
 
 Values = dict[str, Any]
+Mark = tuple[int, bool, int]
+"""Where the line began that was open at a save, whether one was, and a checksum of the bytes before that."""
+
+_NAME, _DROPPED = "metrics.jsonl", "metrics.dropped.jsonl"
+_LONGEST = 1 << 20  # of a line that is read back. A longer one is left as it is
+_CHECKED = 4096
+_STEP = re.compile(rb'"step"\s*:\s*(-?[0-9]{1,18})\s*[,}]')
+
+_shared: dict[Hashable, "Journal"] = {}
+
+
+class Cut(NamedTuple):
+    """No line that is left has a step from `step` on. Some of `kept`, the one before, are coming again."""
+
+    step: int
+    kept: Values
 
 
 class Journal:
-    """Appends to the file, and has each line on its way to the disk before it returns."""
+    """Has each line on its way to the disk before it returns, or keeps it until the disk takes it.
 
-    def __init__(self, folder: Path) -> None:
+    Attributes:
+        config: What its loggers have written to config.json.
+        cut: Set when lines were set aside, for who has to follow suit.
+    """
+
+    @classmethod
+    def of(cls, folder: Path, claim: Callable[[Path], Hashable]) -> "Journal":
+        """`claim` gives this process's one right to write a file, or raises."""
         folder.mkdir(parents=True, exist_ok=True)
-        self._path = folder / "metrics.jsonl"
-        self._path.touch()
+        right = claim(folder / _NAME)
+        journal = _shared[right] = _shared.get(right) or cls(folder / _NAME, right)
+        journal._users += 1
+        return journal
+
+    def __init__(self, path: Path, right: Hashable) -> None:
+        self._path, self._right, self._users = path, right, 0
+        self.config: Values = {}
+        self.cut: Cut | None = None
+        self._owed = bytearray()  # whole lines that the disk has not taken, and that go before `_last`
         self._last: Values = {}
-        self._open()
+        self._file = _open(path)
+        self._start = self._end = self._found = _end_of(self._file)  # `_owed` goes to `_start`
+        self._is_written, self._highest = True, -1
+        # After a resume, the lines that it may log again: by step where they begin, and where they all end.
+        self._beyond: dict[int, list[int]] = {}
+        self._beyond_end = 0
+        self._saved: int | None = None  # where the checkpoint's last line begins
+        self._saved_leads = False  # no line before it has so high a step
+        self._all_beyond = False
 
-    def _open(self) -> None:
-        self._file = open(self._path, "r+b", buffering=0)  # noqa: SIM115
-        self._start = self._end = self._file.seek(0, os.SEEK_END)
-        if (
-            self._end and os.pread(self._file.fileno(), 1, self._end - 1) != b"\n"
-        ):  # a job was killed in mid-line
-            self._start = self._end = self._end + self._file.write(b"\n")
+    def write(self, step: int, values: Values, added: Values) -> None:
+        """Add to the last line if it is that of `step`, and no value of it is lost; else add a line."""
+        last, values = self._last, {name: _as_text(value) for name, value in values.items()}
+        if last.get("step") != step or any(last.get(name, value) != value for name, value in values.items()):
+            self._end_line()
+            self._last = {"step": step}
+        self._last |= values | added
+        self._is_written, self._highest = False, max(self._highest, step)
+        self._flush()
 
-    def write(self, step: int, values: Values) -> None:
-        """Add a line, or add to the last one if it is that of `step`."""
-        if self._last.get("step") != step:
-            self._last, self._start = {"step": step}, self._end
-        self._last |= values
-        try:
-            text = json.dumps(self._last, allow_nan=False)
-        except ValueError:  # JSON has no such numbers, so they are written as text
-            text = json.dumps({name: _as_text(value) for name, value in self._last.items()})
-        end = self._start + os.pwrite(self._file.fileno(), text.encode() + b"\n", self._start)
-        if end < self._end:
-            self._file.truncate(end)
-        self._end = end
+    def mark(self) -> Mark:
+        """The place for a checkpoint. All before it outlasts a power cut, as the checkpoint does."""
+        self._flush()
+        os.fsync(self._file.fileno())
+        return self._start, bool(self._last), self._checksum(self._start)
 
-    def values_of(self, step: int) -> Values:
-        """What the last line holds, if it is that of `step`."""
-        values = dict(self._last)
-        return values if values.pop("step", None) == step else {}
+    def resume(self, mark: Mark | None, step: int | None) -> None:
+        """Take note of a checkpoint that was saved at `mark`, after `step` was logged."""
+        self._flush()
+        self._end_line()
+        self._beyond, self._beyond_end, self._all_beyond, self._highest = {}, self._end, False, -1
+        if mark is not None and mark[0] <= self._end and self._checksum(mark[0]) == mark[2]:
+            begin, self._saved = mark[0], mark[0] if mark[1] else None
+        else:  # the file was edited or is another, or the checkpoint is of a release that noted no place
+            begin, self._saved = 0, None
+            for at, logged in self._steps():
+                if step is not None and logged <= step:
+                    begin = self._saved = at
+        for at, logged in self._steps():
+            if at >= begin and at != self._saved:
+                self._beyond.setdefault(logged, []).append(at)
+            else:
+                self._saved_leads, self._highest = logged > self._highest, max(self._highest, logged)
 
-    def drop(self, first: float) -> None:
-        """Move the lines of step `first` and later ones, and torn lines, to `metrics.dropped.jsonl`."""
-        kept, dropped = list[bytes](), list[bytes]()
-        for line in self._path.read_bytes().splitlines(keepends=True):
-            (kept if _read(line).get("step", math.inf) < first else dropped).append(line)
-        if dropped:
-            with open(self._path.with_suffix(".dropped.jsonl"), "ab") as file:
-                file.writelines(dropped)
-            draft = self._path.with_suffix(".draft")
-            draft.write_bytes(b"".join(kept))
-            draft.replace(self._path)
-            self._file.close()
-            self._open()
-        self._last, self._start = (_read(kept[-1]), self._end - len(kept[-1])) if kept else ({}, self._end)
+    def restart(self) -> None:
+        """Take note that there is no checkpoint: what was there is of a job that begins again."""
+        if self._end == self._found and self._is_written:
+            self._all_beyond, self._beyond_end = self._end > 0, self._end
+
+    def supersede(self, step: int, names: Collection[str]) -> None:
+        """If a line beyond the checkpoint has this step and one of these names, set it and the rest aside.
+
+        Those before it stay. The earlier job logged them after its save, and this one goes on past them.
+        """
+        saved, self._saved = self._saved, None
+        if self._all_beyond:
+            self._set_aside(0)
+        elif saved is not None and _repeats(last := self._read(saved), step, names):
+            end = saved + len(self._line(saved))
+            self._set_aside(end)
+            if self._end == end:  # the code after the save logs to the saved step, so its line goes on
+                self._start, self._last = saved, last
+                self.cut = Cut(self._highest + 1, last if self._saved_leads else {})
+        elif step in self._beyond:
+            for at in self._beyond[step]:
+                if _repeats(self._read(at), step, names):
+                    return self._set_aside(at)
 
     def close(self) -> None:
-        self._file.close()
+        try:
+            self._flush()
+        finally:
+            self._users -= 1
+            if not self._users:
+                del _shared[self._right]
+                self._right = None
+                self._file.close()
 
+    def _set_aside(self, begin: int) -> None:
+        self._flush()
+        self._end_line()
+        if begin < self._beyond_end:
+            with open(self._path, "rb") as file, open(self._path.with_name(_DROPPED), "ab") as dropped:
+                file.seek(begin)
+                for at in range(begin, self._beyond_end, _LONGEST):
+                    dropped.write(file.read(min(_LONGEST, self._beyond_end - at)))
+                dropped.flush()
+                os.fsync(dropped.fileno())
+                own = file.read()
+            self._file.truncate(begin)
+            self._start = self._end = begin
+            self._owed, self._is_written = bytearray(own), False
+            kept = [step for step, lines in self._beyond.items() if lines[0] < begin]
+            self._highest = max([self._highest, *kept])
+            self.cut = Cut(self._highest + 1, {})
+        self._beyond, self._all_beyond = {}, False
+        self._flush()
 
-def _read(line: bytes) -> Values:
-    try:
-        found = json.loads(line)
-    except ValueError:
+    def _end_line(self) -> None:
+        if self._is_written:
+            self._start = self._end
+        else:
+            self._owed += _encode(self._last)
+        self._last = {}
+
+    def _flush(self) -> None:
+        if self._is_written:
+            return
+        found = os.fstat(self._file.fileno())
+        if not found.st_nlink or found.st_size != self._end:  # something else has replaced or changed it
+            self._file, old = _open(self._path), self._file
+            old.close()
+            self._start = self._end = _end_of(self._file)
+            self._beyond, self._saved, self._all_beyond = {}, None, False
+        line, at = _encode(self._last), self._start
+        rest = memoryview(self._owed + line)
+        while rest:
+            count = os.pwrite(self._file.fileno(), rest, at)
+            rest, at = rest[count:], at + count
+            self._end = max(self._end, at)
+        if at < self._end:
+            self._file.truncate(at)
+        self._start, self._end, self._owed, self._is_written = at - len(line), at, bytearray(), True
+
+    def _checksum(self, end: int) -> int:
+        return xxhash.xxh3_64_intdigest(
+            os.pread(self._file.fileno(), min(end, _CHECKED), max(0, end - _CHECKED))
+        )
+
+    def _steps(self) -> Iterator[tuple[int, int]]:
+        """Where each line that has a step begins, and that step."""
+        at, begins = 0, True
+        with open(self._path, "rb") as file:
+            while piece := file.readline(_LONGEST):
+                if begins and (found := _STEP.search(piece)):
+                    yield at, int(found[1])
+                at, begins = at + len(piece), piece.endswith(b"\n")
+
+    def _line(self, at: int) -> bytes:
+        with open(self._path, "rb") as file:
+            file.seek(at)
+            return file.readline(_LONGEST)
+
+    def _read(self, at: int) -> Values:
+        """A line's values, if it is as this class writes them: whole, flat, and within the limit."""
+        line = self._line(at)
+        with contextlib.suppress(ValueError, RecursionError):
+            found = json.loads(line)
+            if line.endswith(b"\n") and isinstance(found, dict):
+                return found if all(isinstance(each, int | float | str) for each in found.values()) else {}
         return {}
-    return found if isinstance(found, dict) and isinstance(found.get("step"), int) else {}
+
+
+def _open(path: Path) -> BinaryIO:
+    return open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
+
+
+def _end_of(file: BinaryIO) -> int:
+    end = file.seek(0, os.SEEK_END)
+    if end and os.pread(file.fileno(), 1, end - 1) != b"\n":  # a job was killed in mid-line
+        end += file.write(b"\n")
+    return end
+
+
+def _repeats(line: Values, step: int, names: Collection[str]) -> bool:
+    return line.get("step") == step and (not names or not line.keys().isdisjoint(names))
+
+
+def _encode(values: Values) -> bytes:
+    return json.dumps(values).encode() + b"\n" if values else b""
 
 
 def _as_text(value: Any) -> Any:
+    """JSON has no NaN and no infinity."""
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value

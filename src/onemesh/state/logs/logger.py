@@ -1,29 +1,29 @@
 """`om.Logger`."""
 
-import argparse
-import dataclasses
 import functools
-import json
-import math
 import numbers
 import operator
 import os
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from onemesh._util.callsite import warn_here
-from onemesh.errors import InvalidArgumentError, UnavailableError
+from onemesh.errors import Error, InvalidArgumentError, UnavailableError
 from onemesh.job.comm.group import Job
 from onemesh.job.deferred import Deferred
 from onemesh.state.logs import trackers
-from onemesh.state.logs.journal import Journal, Values
+from onemesh.state.logs.config import Config, write_config
+from onemesh.state.logs.journal import Journal, Mark, Values
 from onemesh.state.logs.progress import Progress
+from onemesh.state.logs.secrecy import hide
 from onemesh.state.logs.vitals import Pace, Vitals
+
+T = TypeVar("T")
 
 
 class Logger:
@@ -36,34 +36,54 @@ class Logger:
         ```
     """
 
-    def __init__(self, job: Job, pace: Pace, number: int, folder: Any, to: Any, config: Any) -> None:
+    def __init__(
+        self,
+        job: Job,
+        pace: Pace,
+        number: int,
+        claim: Callable[[Path], Hashable],
+        folder: Any,
+        to: Any,
+        config: Any,
+    ) -> None:
         if "://" in os.fspath(folder):
             raise InvalidArgumentError(
-                f"run.logger takes a folder on a disk, not the URL {folder}",
+                f"run.logger takes a folder on a disk, not the URL {hide(os.fspath(folder))}",
                 hint="log to a local folder, and add a tracker with `to=`",
             )
         self._job, self._pace, self._folder = job, pace, Path(folder).expanduser().absolute()
-        self._trackers, self._config = trackers.choose(to), _settings(config)
+        self._trackers, self._config = trackers.choose(to), Config(config)
         self._vitals, self._progress, self._deferred = Vitals(job, pace, number), Progress(), Deferred()
-        self._run = job.fold(secrets.randbits(63), lambda names: names[0], "run.logger")
         self._step: int | None = None  # the last that was logged
-        self._loaded: int | None = None
-        self._resumed = self._started = False
+        self._started = self._closed = False
         self._journal: Journal | None = None
+        mine = secrets.randbits(63), None if job.rank else self._open(claim)
+        self._run, failure = job.fold(mine, lambda each: each[0], "run.logger")
+        if failure is not None:
+            raise failure
+
+    def _open(self, claim: Callable[[Path], Hashable]) -> Error | None:
         try:
-            if job.rank == 0:
-                self._journal = Journal(self._folder)
-                if self._config:
-                    (self._folder / "config.json").write_text(json.dumps(self._config, indent=2) + "\n")
+            self._journal = journal = Journal.of(self._folder, claim)
+            if self._config.values:
+                journal.config = write_config(self._folder, self._config.values, journal.config)
+        except Error as error:
+            return UnavailableError(error.message, hint=error.hint)
         except OSError as error:
+            self.close()
             message = f"run.logger cannot write to {self._folder} ({error.strerror})"
-            raise UnavailableError(message, hint="name a folder that rank 0 can make and write to") from None
+            return UnavailableError(message, hint="name a folder that rank 0 can make and write to")
+        return None
 
     def __call__(self, step: int, /, *named: Mapping[str, Any], **values: Any) -> None:
         """Log numbers, texts and tensors of one element, sharded ones too. The host waits for no GPU.
 
         All ranks call this. Calls for one step merge. A dict serves for names such as `train/loss`.
         """
+        if self._closed:
+            raise InvalidArgumentError(
+                "this logger is closed", hint="log before `close()`, and before its Run ends"
+            )
         try:
             self._step = step = operator.index(step)
         except TypeError:
@@ -79,43 +99,47 @@ class Logger:
         if "step" in values:
             raise InvalidArgumentError("a value cannot be named step", hint="call `log(step, loss=loss)`")
         plain = {name: _one_value(name, value) for name, value in values.items() if value is not None}
-        plain |= {name: value for name, value in self._vitals.since_last().items() if name not in plain}
+        added = {name: value for name, value in self._vitals.since_last().items() if name not in plain}
         if self._journal is None:
             return
         late = [name for name, value in plain.items() if isinstance(value, torch.Tensor)]
-        write = functools.partial(self._write, step, plain, late, self._pace.fraction())
+        write = functools.partial(self._write, step, plain, added, late, self._pace.fraction())
         if late:
             self._deferred.check(torch.stack([plain[name].to(self._job.device) for name in late]), write)
         else:
             self._deferred.then(functools.partial(write, []))
 
-    def _write(self, step: int, values: Values, late: list[str], fraction: float | None, found: Any) -> None:
+    def _write(
+        self, step: int, values: Values, added: Values, late: list[str], fraction: float | None, found: Any
+    ) -> None:
         values.update(zip(late, found, strict=True))
-        if self._resumed or not self._started:
-            self._start(step)
-        self._keep(lambda journal: journal.write(step, values))
-        self._progress.show(step, values, fraction)
+        self._keep(lambda journal: journal.supersede(step, values))
+        self._keep(lambda journal: journal.write(step, values, added))
+        self._progress.show(step, both := values | added, fraction)
+        if not self._started:
+            self._tell(lambda tracker: tracker.start(self._folder, self._config, f"{self._run:016x}"))
+            self._started = True
         if self._trackers:
-            self._tell(lambda tracker: tracker.write(step, values))
+            journal = self._journal
+            if (
+                journal
+                and (cut := journal.cut)
+                and any(each.name == "tensorboard" for each in self._trackers)
+            ):
+                journal.cut = None
+                self._tell(lambda tracker: tracker.forget(cut))
+            self._tell(lambda tracker: tracker.write(step, both))
 
-    def _start(self, step: int) -> None:
-        again = self._resumed and step == self._loaded  # the code after the save logs to the saved step
-        if self._resumed:
-            step = 0 if self._loaded is None else max(step, self._loaded + 1)
-            self._keep(lambda journal: journal.drop(-math.inf if self._loaded is None else step))
-        if self._started:
-            self._tell(lambda tracker: tracker.close())
-        kept = self._journal.values_of(step - 1) if again and self._journal else {}
-        self._tell(lambda tracker: tracker.start(self._folder, self._config, f"{self._run:016x}", step, kept))
-        self._resumed, self._started = False, True
-
-    def _keep(self, action: Callable[[Journal], object]) -> None:
-        """A full disk costs lines of the log, and not the job."""
+    def _keep(self, action: Callable[[Journal], T]) -> T | None:
+        """A full disk does not end the job. The journal holds its lines until there is room."""
         try:
-            if self._journal is not None:
-                action(self._journal)
+            return None if self._journal is None else action(self._journal)
         except OSError as error:
-            warn_here(f"metrics could not be written to {self._folder} ({error.strerror})", UserWarning)
+            later = "they are lost" if self._closed else "they are kept for the next call"
+            warn_here(
+                f"metrics could not be written to {self._folder} ({error.strerror}); {later}", UserWarning
+            )
+            return None
 
     def _tell(self, action: Callable[[trackers.Tracker], object]) -> None:
         for tracker in list(self._trackers):
@@ -123,9 +147,10 @@ class Logger:
                 action(tracker)
             except Exception as error:
                 self._trackers.remove(tracker)
+                name, why = map(self._config.hide, (tracker.name, f"{type(error).__name__}: {error}"))
                 warn_here(
-                    f"the tracker {tracker.name} failed, and gets no more values ({type(error).__name__}: "
-                    f"{error}). They still go to {self._folder / 'metrics.jsonl'}",
+                    f"the tracker {name} failed, and gets no more values ({why}). "
+                    f"They still go to {self._folder / 'metrics.jsonl'}",
                     UserWarning,
                 )
 
@@ -140,6 +165,7 @@ class Logger:
         self._deferred.settle()
         if self._started:
             self._tell(lambda tracker: tracker.close())
+        self._closed = True
         self._keep(lambda journal: journal.close())
         self._progress.close()
         self._journal, self._started = None, False
@@ -151,16 +177,30 @@ class Logger:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._deferred.settle()
-        self._step = self._loaded = state["step"]
-        self._run = int(state["run"])
-
-    def note_resume(self, found: bool) -> None:
-        """Have the next call set aside what an earlier job logged beyond the checkpoint."""
-        self._resumed = found or not self._started
+        if self._started and self._run != state["run"]:  # they begin again, with the saved run
+            self._tell(lambda tracker: tracker.close())
+            self._started = False
+        self._step, self._run = state["step"], int(state["run"])
 
     def clear_line(self) -> None:
         """Take the progress line off the terminal, until the next call."""
         self._progress.clear()
+
+
+def marks(loggers: Sequence[Logger]) -> dict[int, Mark | None]:
+    """For a checkpoint, how far each file has got. Only rank 0 knows, so it is no part of the state."""
+    for each in loggers:
+        each._deferred.settle()
+    return {each._run: each._keep(Journal.mark) for each in loggers}
+
+
+def note_resume(loggers: Sequence[Logger], saved: Mapping[int, Mark | None] | None) -> None:
+    """Have loggers set aside what was logged beyond the checkpoint. None stands for no checkpoint."""
+    for each in loggers:
+        if saved is None:
+            each._keep(Journal.restart)
+        else:
+            each._keep(functools.partial(Journal.resume, mark=saved.get(each._run), step=each._step))
 
 
 def _one_value(name: str, value: Any) -> Any:
@@ -181,23 +221,3 @@ def _one_value(name: str, value: Any) -> Any:
         f"but {name} is a {type(value).__name__}{shape}",
         hint="reduce it, as with `.mean()`; spread a dict with `**`; make a text with `str`",
     )
-
-
-def _settings(config: Any) -> Values:
-    """A mapping, a dataclass or a Namespace as JSON has it. Other objects inside become their text."""
-
-    def plain(value: Any) -> Any:
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        if isinstance(value, argparse.Namespace):
-            return vars(value)
-        if isinstance(value, Mapping):
-            return dict(value)
-        return list(value) if isinstance(value, Sequence) else str(value)
-
-    found = json.loads(json.dumps({} if config is None else config, default=plain))
-    if not isinstance(found, dict):
-        raise InvalidArgumentError(
-            f"config must be a mapping, a dataclass or an argparse.Namespace, not a {type(config).__name__}"
-        )
-    return found

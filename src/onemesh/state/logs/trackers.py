@@ -2,12 +2,18 @@
 
 import importlib.util
 import json
+import sys
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from onemesh.errors import InvalidArgumentError, UnavailableError
-from onemesh.state.logs.journal import Values
+from onemesh.state.logs.config import Config
+from onemesh.state.logs.journal import Cut, Values
+
+# One for each folder: TensorBoard reads no more of a file once there is a newer one.
+_writers: "weakref.WeakValueDictionary[Path, Any]" = weakref.WeakValueDictionary()
 
 
 class Tracker:
@@ -15,11 +21,11 @@ class Tracker:
 
     name = ""
 
-    def start(self, folder: Path, config: Values, run: str, step: int, kept: Values) -> None:
-        """Begin the run of that name, or go on with it. What it has from `step` on is out of date.
+    def start(self, folder: Path, config: Config, run: str) -> None:
+        """Begin the run of that name, or go on with it."""
 
-        Some of `kept`, the values of the step before, may be about to come again.
-        """
+    def forget(self, cut: Cut) -> None:
+        """Hide what the log has set aside, if that can be done."""
 
     def write(self, step: int, values: Values) -> None:
         raise NotImplementedError
@@ -42,14 +48,37 @@ class Function(Tracker):
 class TensorBoard(Tracker):
     name = "tensorboard"
 
-    def start(self, folder: Path, config: Values, run: str, step: int, kept: Values) -> None:
-        from torch.utils.tensorboard import SummaryWriter
+    def start(self, folder: Path, config: Config, run: str) -> None:
+        self._folder, self._config = folder.resolve(), config.values
+        self._first, self._owed = 0, dict[str, Any]()
+        self._open()
+        self._describe()
+
+    def forget(self, cut: Cut) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore[import-untyped]
 
         # It forgets only whole steps, so those of the kept values that do not come again are written anew.
-        self._first, self._owed = step - bool(kept), dict(kept)
-        self._writer = SummaryWriter(str(folder), purge_step=self._first)
-        if config:
-            self._writer.add_text("config", f"    {json.dumps(config)}", self._first)
+        self._first = cut.step - bool(cut.kept)
+        self._owed = {name: value for name, value in cut.kept.items() if name != "step"}
+        self._open().file_writer.add_event(
+            Event(session_log=SessionLog(status=SessionLog.START)), self._first
+        )
+        if self._first <= 0:
+            self._describe()
+
+    def _open(self) -> Any:
+        from torch.utils.tensorboard import SummaryWriter
+
+        writer = _writers.get(self._folder)
+        if writer is None or writer.file_writer is None:  # another logger has closed it
+            # TensorBoard ignores the first purge that it reads, so that is one of nothing.
+            writer = _writers[self._folder] = SummaryWriter(str(self._folder), purge_step=sys.maxsize)
+        self._writer = writer
+        return writer
+
+    def _describe(self) -> None:
+        if self._config:
+            self._writer.add_text("config", f"    {json.dumps(self._config)}", 0)
 
     def write(self, step: int, values: Values) -> None:
         if step != self._first:
@@ -75,12 +104,16 @@ class TensorBoard(Tracker):
 class WeightsAndBiases(Tracker):
     name = "wandb"
 
-    def start(self, folder: Path, config: Values, run: str, step: int, kept: Values) -> None:
+    def start(self, folder: Path, config: Config, run: str) -> None:
         import wandb
 
         self._ours = wandb.run is None
-        self._client = wandb.run or wandb.init(dir=folder, name=folder.name, id=run, resume="allow")
-        self._client.config.update(config, allow_val_change=True)
+        typed, sys.argv = sys.argv, config.hide_arguments(sys.argv)  # it records the command line
+        try:
+            self._client = wandb.run or wandb.init(dir=folder, name=folder.name, id=run, resume="allow")
+            self._client.config.update(config.values, allow_val_change=True)
+        finally:
+            sys.argv = typed
         # Its own steps may only grow, so it would refuse those that a resumed job repeats.
         self._client.define_metric("*", step_metric="step")
 
@@ -95,7 +128,7 @@ class WeightsAndBiases(Tracker):
 class MLflow(Tracker):
     name = "mlflow"
 
-    def start(self, folder: Path, config: Values, run: str, step: int, kept: Values) -> None:
+    def start(self, folder: Path, config: Config, run: str) -> None:
         import mlflow
 
         self._library, active, earlier = mlflow, mlflow.active_run(), []
@@ -106,7 +139,7 @@ class MLflow(Tracker):
             active = mlflow.start_run(known, run_name=folder.name, tags={"onemesh": run})
         self._run = active.info.run_id
         if not earlier:  # a run's parameters cannot change
-            mlflow.log_params(config)
+            mlflow.log_params(config.values)
 
     def write(self, step: int, values: Values) -> None:
         numbers = {name: float(value) for name, value in values.items() if not isinstance(value, str)}

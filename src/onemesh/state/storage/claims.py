@@ -1,4 +1,4 @@
-"""One job at a time saves to a folder. Its claim ends with its process, however that ends."""
+"""One job at a time saves or logs to a folder. Its claim ends with its process, however that ends."""
 
 import contextlib
 import fcntl
@@ -6,6 +6,7 @@ import os
 import time
 import weakref
 from collections.abc import Hashable
+from pathlib import Path
 
 import psutil
 
@@ -21,17 +22,19 @@ _claims: "weakref.WeakValueDictionary[Hashable, Claim]" = weakref.WeakValueDicti
 
 
 class Claim:
-    """The right to save to a folder, for as long as this object lives."""
+    """The right to save to a folder, or to write the `log` in it, for as long as this object lives."""
 
-    def __init__(self, folder: Place) -> None:
+    def __init__(self, folder: Place, log: Path | None = None) -> None:
         self._locks: list[int] = []
         self._lease: Lease | None = None
         weakref.finalize(self, _unlock, self._locks).atexit = False
         try:
-            if isinstance(folder, Disk):
-                self._lock(folder)
-            if not isinstance(folder, Disk) or is_shared(folder):
-                self._lease = Lease(folder)
+            verb, shared = "logging" if log else "saving", not isinstance(folder, Disk) or is_shared(folder)
+            # On SMB a lock on a file would keep its own writer out.
+            if isinstance(folder, Disk) and not (log and shared):
+                self._lock(os.open(log, os.O_RDWR) if log else os.open(folder, os.O_RDONLY), folder, verb)
+            if shared:
+                self._lease = Lease(folder, verb)
                 weakref.finalize(self, self._lease.end).atexit = False
         except BaseException:
             _unlock(self._locks)
@@ -41,32 +44,38 @@ class Claim:
         """False once another job has taken this one for dead."""
         return self._lease is None or self._lease.holds()
 
-    def _lock(self, folder: Disk) -> None:
-        self._locks.append(os.open(folder, os.O_RDONLY))
+    def _lock(self, fd: int, folder: Disk, verb: str) -> None:
+        self._locks.append(fd)
         deadline = time.monotonic() + _DYING
         while True:
             try:
                 return fcntl.flock(self._locks[0], fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 if time.monotonic() > deadline:
-                    raise taken(folder, _holder(self._locks[0])) from None
+                    raise taken(folder, verb, _holder(self._locks[0])) from None
                 time.sleep(0.05)
             except OSError:  # this mount has no locks
                 return None
 
 
-def claim(folder: Place) -> Claim:
+def claim(folder: Place, log: Path | None = None) -> Claim:
     """This process's claim on a folder that exists. Raises if a job that is alive has one."""
     key: Hashable = folder
     if isinstance(folder, Disk):
-        found = os.stat(folder)
+        found = os.stat(log or folder)
         key = found.st_dev, found.st_ino
     known = _claims.get(key)
     if known is not None and not known.holds():
         _unlock(known._locks)
         known = None
-    _claims[key] = known = known or Claim(folder)
+    _claims[key] = known = known or Claim(folder, log)
     return known
+
+
+def claim_log(path: Path) -> Claim:
+    """The same for a file, which is made if there is none."""
+    os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
+    return claim(Disk(path.parent), path)
 
 
 def is_shared(folder: Disk) -> bool:

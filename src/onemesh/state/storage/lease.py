@@ -23,12 +23,14 @@ from onemesh.state.storage.place import Place
 
 # In seconds. A lease that was not renewed for `LAPSE` is a dead job's. Clocks may differ by `_SKEW`.
 RENEWAL, LAPSE, _SKEW = 10.0, 30.0, 120.0
-_NAME = re.compile(r"\.job-[0-9a-f]{8}-[0-9]+\.json")
+_MOST_BYTES = 4096
+_FIELDS = {"host": str, "pid": int, "machine": str, "time": float, "started": float}
+_STEMS = {"saving": "job", "logging": "log"}
 
 
-def taken(folder: Place, holder: str) -> CheckpointError:
+def taken(folder: Place, verb: str, holder: str) -> CheckpointError:
     return CheckpointError(
-        f"another job is saving to {folder}: {holder}",
+        f"another job is {verb} to {folder}: {holder}",
         hint="give each job a folder of its own, or end that one first; this job has changed nothing there",
     )
 
@@ -36,14 +38,15 @@ def taken(folder: Place, holder: str) -> CheckpointError:
 class Lease:
     """Takes the folder over from jobs that are dead, and raises if one is alive."""
 
-    def __init__(self, folder: Place) -> None:
+    def __init__(self, folder: Place, verb: str) -> None:
+        self._verb, self._stem = verb, _STEMS[verb]
         self._folder, self._token, self._beat = folder, secrets.token_hex(4), 0
         self._pid, self._lock, self._over = os.getpid(), threading.Lock(), threading.Event()
         folder.delete(self._outlive())
         self._write()
         if rivals := self._others():  # it began in the same moment
             folder.delete([self._name])
-            raise taken(folder, _who(self._read(rivals[0])))
+            raise taken(folder, verb, _who(self._read(rivals[0])))
         self._thread = threading.Thread(target=self._renew, name="onemesh-lease", daemon=True)
         with contextlib.suppress(RuntimeError):  # from Python 3.12 on, an exit handler can start none
             self._thread.start()
@@ -63,10 +66,11 @@ class Lease:
 
     @property
     def _name(self) -> str:
-        return f".job-{self._token}-{self._beat}.json"
+        return f".{self._stem}-{self._token}-{self._beat}.json"
 
     def _others(self) -> list[str]:
-        return [name for name in self._folder.listing() if _NAME.fullmatch(name) and self._token not in name]
+        leases = re.compile(rf"\.{self._stem}-[0-9a-f]{{8}}-[0-9]+\.json")
+        return [name for name in self._folder.listing() if leases.fullmatch(name) and self._token not in name]
 
     def _outlive(self) -> list[str]:
         """The leases in the folder, once each is known to be a dead job's."""
@@ -74,7 +78,7 @@ class Lease:
         for holder in map(self._read, names):
             alive = _is_alive(holder)
             if alive:
-                raise taken(self._folder, _who(holder))
+                raise taken(self._folder, self._verb, _who(holder))
             if alive is None:
                 wait = max(wait, min(LAPSE, holder.get("time", time.time()) + LAPSE + _SKEW - time.time()))
         deadline = time.monotonic() + wait
@@ -82,20 +86,23 @@ class Lease:
             time.sleep(RENEWAL / 10)
             now = self._others()
             if renewed := [name for name in now if name not in names]:
-                raise taken(self._folder, _who(self._read(renewed[0])))
+                raise taken(self._folder, self._verb, _who(self._read(renewed[0])))
             names = now
         return names
 
     def _read(self, name: str) -> dict[str, Any]:
-        try:
-            return dict(json.loads((self._folder / name).read_small(4096)))
-        except (DamageError, TypeError, ValueError):  # it is being written, or was just replaced
-            return {}
+        """Who holds a lease; nothing if it is being written, was just replaced, or is none of ours."""
+        with contextlib.suppress(DamageError, RecursionError, ValueError):
+            holder = json.loads((self._folder / name).read_small(_MOST_BYTES))
+            is_ours = isinstance(holder, dict) and {key: type(holder.get(key)) for key in _FIELDS} == _FIELDS
+            if is_ours and 0 < holder["pid"] < 2**31:
+                return dict(holder)
+        return {}
 
     def _write(self, beat: int = 0) -> None:
         holder = {"host": socket.gethostname(), "pid": self._pid, "machine": _machine(), "time": time.time()}
         holder["started"] = psutil.Process().create_time()
-        (self._folder / f".job-{self._token}-{beat}.json").write_small(json.dumps(holder).encode())
+        (self._folder / f".{self._stem}-{self._token}-{beat}.json").write_small(json.dumps(holder).encode())
         self._beat = beat
 
     def _renew(self) -> None:
