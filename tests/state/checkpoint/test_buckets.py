@@ -23,6 +23,7 @@ from torch import nn
 import onemesh as om
 from onemesh.cli.inspect import command as inspect
 from onemesh.state.checkpoint import Checkpoints, load_weights, save_weights, tensor_io
+from onemesh.state.storage import remote
 
 pytestmark = pytest.mark.skipif(not shutil.which("minio"), reason="needs minio")
 
@@ -112,6 +113,25 @@ def test_a_rank_fetches_its_own_bytes_once_and_in_few_requests(server):
     for requests, *sizes in om.launch(main, 2):
         assert requests < 15
         assert all(20 << 20 < size < 21 << 20 for size in sizes)
+
+
+def test_all_parts_of_an_upload_but_the_last_are_equally_large_as_r2_demands(server):
+    def main():
+        server.use()
+        remote._PART, sizes, real = 5 << 20, [], s3fs.core.S3File._call_s3
+
+        def noted(file, method, *args, **kwargs):
+            sizes.extend([len(kwargs["Body"])] if method == "upload_part" else [])
+            return real(file, method, *args, **kwargs)
+
+        s3fs.core.S3File._call_s3 = noted
+        state = {"w": [torch.rand(100_003 * n) for n in range(1, 10)]}
+        save("s3://bucket/parts", state)
+        same(load("s3://bucket/parts", {"w": None}), state)
+        return sizes
+
+    *whole, last = om.launch(main, 1)[0]
+    assert (whole, last <= 5 << 20) == ([5 << 20] * 3, True)
 
 
 def test_30_kills_during_saves_lose_nothing(server):

@@ -1,19 +1,22 @@
 """Paths and URLs, and the reading of byte ranges."""
 
+import os
 import pathlib
 import sys
+import warnings
 
 import fsspec
 import pytest
 import torch
+from fsspec.implementations.local import LocalFileSystem
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from state.checkpoint.support import Net, load, same, save, weights, world
 
 import onemesh as om
-from onemesh.state.checkpoint import load_weights, save_weights
+from onemesh.state.checkpoint import Checkpoints, load_weights, save_weights
 from onemesh.state.checkpoint.summary import show
-from onemesh.state.storage import locations, ranges
+from onemesh.state.storage import locations, ranges, remote
 from onemesh.state.storage.place import Wanted
 
 
@@ -27,6 +30,74 @@ def test_a_store_with_real_folders_keeps_checkpoints_and_weights(tmp_path):
     models = [load(place, {"model": Net()})["model"] for place in (f"{url}/run", newest)] + [Net()]
     load_weights(world(), models[2], f"{url}/hub")
     same([weights(each) for each in models], [weights(Net(2))] * 3)
+
+
+@pytest.fixture
+def bucket(tmp_path, monkeypatch):
+    """The class of a back end for `mock://`, which counts as a bucket store and has real folders."""
+
+    class Hierarchical(LocalFileSystem):
+        cachable = False
+
+        def __init__(self):
+            super().__init__(auto_mkdir=True)
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return path.replace("mock://", f"{tmp_path}/")
+
+    (tmp_path / "bucket").mkdir()
+    monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "mock", Hierarchical)
+    monkeypatch.setattr(remote, "_BUCKET_STORES", {"mock"})
+    monkeypatch.setattr(remote, "_answered", set())
+    return Hierarchical
+
+
+@pytest.mark.parametrize("removed_by", ["rmdir", "rm_file", None])
+def test_in_a_bucket_with_real_folders_an_empty_one_is_no_checkpoint(tmp_path, bucket, removed_by):
+    if removed_by != "rmdir":
+        bucket.rmdir = lambda fs, path: None
+    if removed_by == "rm_file":
+        bucket.rm_file = lambda fs, path: (os.rmdir if os.path.isdir(path) else os.remove)(path)
+    url, folder, state = "mock://bucket/run", tmp_path / "bucket" / "run", {"step": 0}
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        (folder / "checkpoint-000001").mkdir(parents=True)  # of a first save that failed
+        assert Checkpoints().resume(world(), url, state) is None
+        with pytest.raises(om.NotFoundError, match="does not exist"):
+            Checkpoints().resume(world(), f"{url}/checkpoint-000001", state)
+        for step in (2, 3):
+            save(url, {"step": step}, keep=1)
+        (folder / "checkpoint-000004").mkdir()
+        Checkpoints().resume(world(), url, state)
+    assert (state, (folder / "checkpoint-000002").exists()) == ({"step": 3}, removed_by is None)
+
+
+def _error(cause=None, **attributes):
+    error = RuntimeError("no")
+    error.__cause__ = cause
+    vars(error).update(attributes)
+    return error
+
+
+@pytest.mark.parametrize(
+    "error",
+    [OSError("Forbidden: b/bucket/o"), _error(code=401), _error(status_code=403), _error(_error(status=403))],
+    ids=["gcsfs", "gcsfs without credentials", "azure", "wrapped"],
+)
+def test_a_denial_from_a_store_that_has_answered_is_not_tried_again(bucket, error, monkeypatch):
+    monkeypatch.setenv("ONEMESH_STORAGE_PATIENCE", "1")
+    save("mock://bucket/run", {})
+    tries = []
+
+    def refuse(*args, **kwargs):
+        tries.append(args)
+        raise error
+
+    bucket.open = refuse
+    with pytest.raises(om.CheckpointError, match=r"(?s)access is denied.*their rights"):
+        locations.resolve("run.save", "mock://bucket/file").write_small(b"")
+    assert len(tries) == 1
 
 
 def test_a_file_url_and_a_tilde_are_paths_for_save_and_for_inspect(tmp_path, monkeypatch):
@@ -55,6 +126,7 @@ def test_what_leads_nowhere_gets_one_clear_error(path, words, monkeypatch):
 
 def test_a_password_in_a_url_is_not_shown():
     assert str(locations.resolve("run.save", "ftp://me:secret@host/run") / "a") == "ftp://me:***@host/run/a"
+    assert str(locations.resolve("run.load", "ftp://host/w?sv=1&sig=a%2Bb")) == "ftp://host/w?sv=1&sig=***"
 
 
 def test_a_tool_can_send_a_url_to_a_folder_of_its_own(tmp_path):

@@ -50,6 +50,8 @@ def _is_checkpoint(path: Place, item: Item) -> bool:
     if item.kind != "folder":
         return item.is_link
     names = path.listing()
+    if not names and path.appears_whole:  # a bucket with real folders may keep that of a deleted one
+        return False
     ours = any(manifest.NAME in name or _DATA.search(name) for name in names)
     return ours or all(name.startswith(".") for name in names)
 
@@ -84,6 +86,8 @@ def checkpoints(path: Place) -> Iterator[Place]:
             raise NotFoundError(f"the checkpoint {path} does not exist")
         return
     listing, found = path.listing(), False
+    if not listing and path.appears_whole and _NUMBERED.fullmatch(path.name):
+        raise NotFoundError(f"the checkpoint {path} does not exist")
     marked = set(_marks(listing).values())
     for name in _numbered(listing).values():
         if _has_manifest(path / name) if name in marked else _is_checkpoint(path / name, listing[name]):

@@ -1,7 +1,10 @@
 """Files that are read with suspicion."""
 
+import re
+
 from onemesh.errors import CheckpointError
 
+_NOT_PLAIN = re.compile(r"[/\\\0\ud800-\udfff]")
 CONVERT_HINT = (
     "onemesh runs no pickle; if you trust the file, `torch.load` it and `run.save_weights` the model"
 )
@@ -13,7 +16,7 @@ class DamageError(CheckpointError):
 
 def is_plain_name(name: object) -> bool:
     """Whether `name` can only mean a file directly in a folder."""
-    return isinstance(name, str) and name not in ("", ".", "..") and not any(c in name for c in "/\\\0")
+    return isinstance(name, str) and name not in ("", ".", "..") and not _NOT_PLAIN.search(name)
 
 
 def impostor(path: object, opening: bytes) -> DamageError | None:

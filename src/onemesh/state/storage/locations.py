@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from onemesh.errors import InvalidArgumentError
+from onemesh.state.logs.secrecy import hide
 from onemesh.state.storage.disk import Disk
 from onemesh.state.storage.place import Place
 
@@ -32,8 +33,8 @@ def resolve(kind: str, path: str | os.PathLike[str]) -> Place:
         return remote if (sent := _redirect(kind, stand_in)) == stand_in else Disk(sent)
     if re.match(r"[a-z][a-z0-9]+:/", text) and not os.path.isdir(text.partition("/")[0]):
         raise InvalidArgumentError(
-            f"{kind} got {text}, which is a URL that has lost a slash, as it does in a `pathlib.Path`",
-            hint=f"pass it as a string: {text.replace(':/', '://', 1)!r}",
+            f"{kind} got {hide(text)}, which is a URL that has lost a slash, as it does in a `pathlib.Path`",
+            hint=f"pass it as a string: {hide(text.replace(':/', '://', 1))!r}",
         )
     try:
         local = Path(text).expanduser().absolute()

@@ -68,7 +68,10 @@ class Place(ABC):
 
     @property
     def appears_whole(self) -> bool:
-        """Whether a file that is written shows only once it is complete, and then replaces the old one."""
+        """Whether a file that is written shows only once it is complete, and then replaces the old one.
+
+        That is so in a bucket, where an empty folder means nothing either.
+        """
         return False
 
     @abstractmethod

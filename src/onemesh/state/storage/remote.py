@@ -17,6 +17,7 @@ from fsspec.registry import known_implementations
 
 from onemesh.errors import CheckpointError, Error, InvalidArgumentError, UnavailableError
 from onemesh.job.monitor import progress
+from onemesh.state.logs.secrecy import hide
 from onemesh.state.storage.files import DamageError
 from onemesh.state.storage.place import Chunks, Item, Place, Reading
 from onemesh.state.storage.ranges import Ranges, Request
@@ -27,7 +28,7 @@ _PATIENCE = "ONEMESH_STORAGE_PATIENCE"
 _PART, _MOST_PARTS = 32 << 20, 9000  # S3 takes 10,000 parts to a file
 # Here an upload is atomic, folders are only prefixes, and to make one might make a bucket.
 _BUCKET_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "oss", "oci", "tos"}
-_LASTING = (PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError, ValueError, TypeError)
+_LASTING = (IsADirectoryError, NotADirectoryError, FileExistsError, ValueError, TypeError)
 _LASTING_CODES = (errno.EINVAL, errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
 _LINK = re.compile(r"(?s)(.*?)([A-Za-z][\w+.-]+)://(.*?)(::[A-Za-z][\w+.-]+(?::.*)?)?")
 
@@ -48,7 +49,7 @@ class Remote(Place):
         """The place that a URL names, if a back end for it is installed."""
         found = _LINK.fullmatch(url)
         if found is None or not found[3].strip("/"):
-            raise InvalidArgumentError(f"a URL must be like s3://bucket/folder, but is {url!r}")
+            raise InvalidArgumentError(f"a URL must be like s3://bucket/folder, but is {hide(url)!r}")
         place = cls(found[2], re.sub("//+", "/", found[3]).rstrip("/"), found[1], found[4] or "")
         try:
             fsspec.get_filesystem_class(place.protocol)
@@ -66,7 +67,7 @@ class Remote(Place):
         return place
 
     def __str__(self) -> str:
-        return re.sub(r"(://[^/:@]*:)[^/]*@", r"\1***@", self.address)
+        return hide(self.address)
 
     @property
     def name(self) -> str:
@@ -100,8 +101,11 @@ class Remote(Place):
             bucket = replace(self, path=self._store[1])
 
             def look(fs: Any, path: str) -> Any:
-                with contextlib.suppress(PermissionError):  # credentials may be good for one prefix only
+                try:
                     fs.info(path)
+                except Exception as error:
+                    if not _is_denial(error):  # credentials may be good for one prefix only
+                        raise
 
             try:
                 bucket._call("read", look)
@@ -141,10 +145,15 @@ class Remote(Place):
                 raise CheckpointError(f"cannot write {self}: {_why(error)}") from error
 
         def upload(fs: Any, path: str) -> None:
-            file = fs.open(path, "wb", block_size=max(_PART, (size // _MOST_PARTS >> 20) + 1 << 20))
+            part = max(_PART, (size // _MOST_PARTS >> 20) + 1 << 20)
+            file, done = fs.open(path, "wb", block_size=part), 0
             try:
+                # A back end sends all it has once that fills a part, and R2 takes only parts of one size.
                 for chunk in own_chunks():
-                    file.write(chunk)
+                    rest = memoryview(chunk)
+                    while piece := rest[: part - done % part]:
+                        file.write(piece)
+                        rest, done = rest[len(piece) :], done + len(piece)
             except BaseException:
                 with contextlib.suppress(Exception):
                     file.closed = True  # to close it would publish the half that was written
@@ -174,9 +183,19 @@ class Remote(Place):
             self._call("make", lambda fs, path: fs.makedirs(path, exist_ok=True))
 
     def remove_folder(self) -> None:
+        def remove(fs: Any, path: str) -> None:
+            # A bucket may have real folders. gcsfs removes one with `rmdir`, and adlfs only as a file.
+            for method in (fs.rmdir, fs.rm_file):
+                with contextlib.suppress(Exception):  # if it stays, it counts for nothing
+                    fs.invalidate_cache()
+                    if fs.isdir(path):
+                        method(path)
+
         if self.protocol not in _BUCKET_STORES:
             with contextlib.suppress(FileNotFoundError):
                 self._call("delete", lambda fs, path: fs.rmdir(path))
+        elif "/" in self.path:  # never the bucket itself
+            self._call("delete", remove)
 
     def _fetch(self, requests: Sequence[Request]) -> list[bytes]:
         def fetch(fs: Any, path: str) -> list[bytes]:
@@ -211,7 +230,7 @@ class Remote(Place):
             except Exception as error:
                 since = since or time.monotonic()
                 lasts = isinstance(error, (*_LASTING, NotImplementedError, ImportError))
-                if lasts or getattr(error, "errno", None) in _LASTING_CODES:
+                if lasts or _is_denial(error) or getattr(error, "errno", None) in _LASTING_CODES:
                     raise self._failure(verb, error) from None
                 if store not in _answered or time.monotonic() - since > _patience():
                     _answered.discard(store)  # so the cleaning up does not wait as long again
@@ -232,7 +251,7 @@ class Remote(Place):
             if self.protocol in ("s3", "s3a")
             else f"where fsspec's back end for {self.protocol}:// looks"
         )
-        denied = isinstance(error, PermissionError)
+        denied = _is_denial(error)
         return CheckpointError(
             f"cannot {verb} {self}: {'access is denied: ' if denied else ''}{_why(error)}",
             hint=f"check the credentials and {'their rights' if denied else 'the endpoint'} on every "
@@ -249,6 +268,17 @@ def _patience() -> float:
     raise InvalidArgumentError(f"{_PATIENCE} must be a number of seconds, but is {text!r}")
 
 
+def _is_denial(error: BaseException) -> bool:
+    """s3fs raises PermissionError, gcsfs a bare OSError, and the clouds' libraries errors with a status."""
+    statuses = [getattr(error, name, None) for name in ("code", "status", "status_code")]
+    return (
+        isinstance(error, PermissionError)
+        or (isinstance(error, OSError) and str(error).startswith("Forbidden"))
+        or any(status in (401, 403) for status in statuses)
+        or (error.__cause__ is not None and _is_denial(error.__cause__))
+    )
+
+
 def _item(details: dict[str, Any]) -> Item:
     if details["type"] == "directory":
         return Item("folder")
@@ -256,4 +286,4 @@ def _item(details: dict[str, Any]) -> Item:
 
 
 def _why(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".removeprefix("PermissionError: ")
+    return hide(f"{type(error).__name__}: {error}").removeprefix("PermissionError: ")
