@@ -18,7 +18,7 @@ def _inspect(*args):
 
 def test_the_table_shows_each_checkpoint_and_what_the_newest_holds(tmp_path):
     for step in (1, 2):
-        save(tmp_path, {"model": Net(), "step": step, "[bold]\x1b[2J": "[/red]"})
+        save(tmp_path, {"model": Net(), "step": step, "[bold]\x1b[2J": "[/red]", "hf_token": "made-up"})
     code, lines = _inspect(tmp_path, "--tensors")
     assert code == 0
     assert [line.split()[0] for line in lines if line.endswith("complete")] == [
@@ -27,6 +27,7 @@ def test_the_table_shows_each_checkpoint_and_what_the_newest_holds(tmp_path):
     ]
     assert "model Net 8 1.4 kB float64" in lines
     assert "step int 2" in lines
+    assert "hf_token str '***'" in lines
     assert r"[bold]\x1b[2J str '[/red]'" in lines
     assert "model/body.0.weight float64 (11, 5) 440 bytes 1" in lines
 

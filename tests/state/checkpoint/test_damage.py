@@ -173,8 +173,11 @@ def test_the_limits_on_a_manifest_are_refused_quickly(tmp_path):
     path = save(tmp_path, {"text": '"[\\' * 500}) / "manifest.json"
     assert load(tmp_path, {"text": ""}) == {"text": '"[\\' * 500}
     start = time.process_time()
-    path.write_bytes(b"[" * 10_000_000)
+    path.write_bytes(b"[" * 1_000_000)
     with pytest.raises(om.CheckpointError, match="deeper than the limit of 160"):
+        load(tmp_path, {})
+    path.write_bytes(b"[" + b"[]," * 1_000_000 + b"0]")
+    with pytest.raises(om.CheckpointError, match="does not match its checksum"):
         load(tmp_path, {})
     os.truncate(path, 1 << 36)
     with pytest.raises(om.CheckpointError, match=f"over the limit of {256 << 20}"):

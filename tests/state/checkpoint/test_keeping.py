@@ -223,6 +223,47 @@ def test_a_job_that_was_taken_for_dead_is_then_the_second(tmp_path, monkeypatch)
     checkpoints.close()
 
 
+@pytest.mark.parametrize(
+    "text", ["[" * 4000, " " * 5000, "[]", '{"pid": "a", "time": "b"}', '{"time": 1e999}'], ids=range(5)
+)
+def test_a_lease_that_is_none_of_ours_lapses(tmp_path, monkeypatch, text):
+    monkeypatch.setattr(claims, "is_shared", lambda folder: True)
+    monkeypatch.setattr(lease, "RENEWAL", 0.1)
+    monkeypatch.setattr(lease, "LAPSE", 0.02)
+    (tmp_path / ".job-00000000-0.json").write_text(text)
+    save(tmp_path, {})
+    assert os.listdir(tmp_path) == ["checkpoint-000001"]
+
+
+def test_a_second_job_gets_no_logger_on_a_live_folder_and_changes_nothing(tmp_path, claimed_by):
+    (ours, theirs), (waits, goes) = os.pipe(), os.pipe()
+
+    def first():
+        with om.Run(device="cpu") as run:
+            log = run.logger(tmp_path, config={"job": 1})
+            log(0, job=1)
+            os.write(theirs, b".")
+            os.read(waits, 1)
+            log(1, job=1)
+
+    def second(pid):
+        os.read(ours, 1)
+        try:
+            with om.Run(device="cpu") as run:
+                with pytest.raises(om.UnavailableError, match=f"another job is logging to {tmp_path}"):
+                    run.logger(tmp_path, config={"job": 2})
+                run.save(tmp_path, {})  # that is another claim
+        finally:
+            os.write(goes, b".")
+
+    assert not killed(first, second)
+    with om.Run(device="cpu") as run:
+        run.logger(tmp_path)(2, job=2)
+    assert [json.loads(line)["job"] for line in (tmp_path / "metrics.jsonl").open()] == [1, 1, 2]
+    assert json.loads((tmp_path / "config.json").read_text()) == {"job": 1}
+    assert not list(tmp_path.glob(".*"))
+
+
 def test_ranks_of_one_job_may_each_save_alone_to_its_folder(tmp_path):
     def main():
         run = om.Run(device="cpu")

@@ -100,6 +100,25 @@ def test_a_model_that_holds_its_averages_can_only_be_exported(tmp_path):
         same(weights(model), weights(Net(1)))
 
 
+def test_an_ema_that_has_not_begun_starts_from_the_weights_that_are_loaded(tmp_path):
+    def averages(ema):
+        return dict(ema.state_dict()["averages"])
+
+    with om.Run(device="cpu") as run:
+        run.save_weights(Net(1), tmp_path / "w")
+        run.save(tmp_path / "ckpt", {"model": Net(2), "ema": om.EMA(Net(3))})
+        model, other = Net(4), om.EMA(Net(5))
+        new, restored, begun = (om.EMA(model) for _ in range(3))
+        begun.update()
+        run.load_weights(model, tmp_path / "w")
+        same(averages(new), weights(Net(1)))
+        run.load(tmp_path / "ckpt", {"model": model, "ema": restored})
+        same(
+            [averages(each) for each in (new, restored, begun, other)],
+            [weights(Net(n)) for n in (2, 3, 4, 5)],
+        )
+
+
 def test_a_load_leaves_the_seed_and_the_random_state_alone_unless_asked(tmp_path):
     def draw(seed, **options):
         with om.Run(seed=seed, device="cpu") as run:

@@ -11,7 +11,7 @@ from state.checkpoint.support import Net, same, save, shard, train, weights, wor
 from torch import nn
 
 import onemesh as om
-from onemesh.state.checkpoint import load_weights, save_weights
+from onemesh.state.checkpoint import load_weights, save_weights, strict_json
 
 INDEX = "model.safetensors.index.json"
 
@@ -164,6 +164,67 @@ def test_what_is_no_set_of_weights_gets_one_clear_error(tmp_path, words):
         _loaded(Net(), tmp_path)
 
 
+def _header(path, text, size=None):
+    with open(path / "model.safetensors", "wb") as file:
+        file.write((size or len(text)).to_bytes(8, "little") + text)
+        file.truncate(8 + (size or len(text)))
+
+
+def _note(path, text):
+    _header(path, json.dumps({"__metadata__": {"onemesh": text}}).encode())
+
+
+def _sparse(path, size):
+    path.touch()
+    os.truncate(path, size)
+
+
+PAST_A_LIMIT = {
+    "index.json has 134217729 bytes, over the limit": lambda p: _sparse(p / INDEX, (128 << 20) + 1),
+    "index.json has more values than the limit": lambda p: (p / INDEX).write_text("[" + "[]," * 10**6),
+    "index.json is nested deeper than the limit of 16": lambda p: (p / INDEX).write_text("[" * 17),
+    "where a file's name belongs": lambda p: (p / INDEX).write_text('{"weight_map": {"a": ["b"]}}'),
+    "header has 100000001 bytes, over the limit": lambda p: _header(p, b"{", 10**8 + 1),
+    "header has more values than the limit": lambda p: _header(p, b"[" + b"0," * 2 * 10**6),
+    "header is nested deeper than the limit of 16": lambda p: _header(p, b"[" * 10**5),
+    "safetensors is nested deeper": lambda p: _note(p, "[" * 10**5),
+    "not a valid file of weights": lambda p: _note(p, '{"tied": {"a": []}, "left_out": []}'),
+}
+
+
+@pytest.mark.parametrize("words", PAST_A_LIMIT)
+def test_a_file_past_a_limit_is_refused_by_name(tmp_path, words):
+    PAST_A_LIMIT[words](tmp_path)
+    with pytest.raises(om.CheckpointError, match=words):
+        _loaded(Net(), tmp_path)
+
+
+def test_marks_in_texts_count_towards_no_limit():
+    document = ['\\",[{' * 100_000, {"a": [1, 2]}]
+    data = json.dumps(document).encode()
+    assert strict_json.parse("it", data, strict_json.Limits(0, 3, 5)) == document
+    for limits in ((0, 2, 5), (0, 3, 4)):
+        with pytest.raises(om.CheckpointError, match="than the limit"):
+            strict_json.parse("it", data, strict_json.Limits(*limits))
+
+
+def test_weights_with_nan_in_one_ranks_shard_replace_no_others(tmp_path):
+    def main():
+        model = shard(Net(1))
+        for name in ("one.safetensors", "hub"):
+            save_weights(world(), model, tmp_path / name)
+        if world().rank:
+            model.embed.weight.data.to_local()[0, 0] = torch.nan
+        for name in ("one.safetensors", "hub"):
+            with pytest.raises(om.CheckpointError, match=r"would replace .* hold NaN: 'embed\.weight'"):
+                save_weights(world(), model, tmp_path / name)
+            same(weights(_loaded(Net(2), tmp_path / name)), weights(Net(1)))
+        save_weights(world(), model, tmp_path / "other")
+
+    om.launch(main, 2)
+    assert _loaded(Net(), tmp_path / "other").embed.weight.isnan().sum() == 1
+
+
 def test_weights_that_we_did_not_write_are_neither_deleted_nor_left_to_hide_ours(tmp_path):
     safetensors.torch.save_model(Net(1), tmp_path / "model.safetensors")
     with pytest.raises(om.CheckpointError, match="would hide the new weights"):
@@ -228,3 +289,33 @@ def test_a_loras_adapters_are_saved_alone_and_no_config_misdescribes_it(tmp_path
     first, second, loaded = om.launch(main, 1)[0]
     same(loaded, {key: (first if "lora" in key else second)[key] for key in first})
     assert not (tmp_path / "full" / "config.json").exists()
+
+
+def test_an_adapter_of_another_scale_is_refused_and_a_loggers_config_outlives_a_models(tmp_path):
+    from peft import LoraConfig, get_peft_model
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+    def lora(**options):
+        return get_peft_model(
+            LlamaForCausalLM(LlamaConfig(vocab_size=9, **sizes)), LoraConfig(r=2, **options)
+        )
+
+    with om.Run(device="cpu") as run:
+        run.save_adapter(model := lora(lora_alpha=32), tmp_path)
+        with pytest.raises(om.CheckpointError, match=r"lora_alpha is 32 in adapter_config\.json, but 8 here"):
+            run.load_weights(lora(), tmp_path)
+        run.load_weights(lora(lora_alpha=32), tmp_path)
+        run.load_weights(lora(), tmp_path / "adapter_model.safetensors")
+        next(each for each in model.parameters() if each.requires_grad).data.fill_(torch.nan)
+        with pytest.raises(om.CheckpointError, match="hold NaN"):
+            run.save_adapter(model, tmp_path)
+        (tmp_path / "adapter_config.json").write_text("[" * 17)
+        with pytest.raises(om.CheckpointError, match=r"adapter_config\.json is nested deeper"):
+            run.load_weights(lora(), tmp_path)
+        run.logger(out := tmp_path / "out", config={"rate": 1})
+        for _ in range(2):
+            run.save_weights(lora().unload(), out)
+    assert [json.loads(path.read_text()) for path in out.glob("config.*.json")] == [{"rate": 1}]
+    assert json.loads((out / "config.json").read_text())["model_type"] == "llama"

@@ -14,10 +14,14 @@ from onemesh._torch import compiler
 from onemesh._util.shards import is_shard
 from onemesh.errors import InvalidArgumentError
 from onemesh.job.comm.group import Job
+from onemesh.state.checkpoint import strict_json
 from onemesh.state.checkpoint.faults import attempt, on_main, shared_place
+from onemesh.state.checkpoint.weights_save import spare_older
 from onemesh.state.storage.place import Place
 
 _KIND = "run.save_adapter"
+_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_SCALES = ("lora_alpha", "alpha_pattern", "use_rslora")
 _WRAPPING = re.compile(
     r"^(_orig_mod\.)?base_model\.(model\.)?|(?<=\.)(base_layer|original_module|modules_to_save\.[^.]+)\."
 )
@@ -36,6 +40,21 @@ def halves(model: nn.Module, keys: Collection[str]) -> list[tuple[nn.Module, dic
     return [(peft.get_base_model(), base), (peft, adapter)]
 
 
+def other_scales(model: nn.Module, folder: Place) -> list[str]:
+    """How an adapter's folder scales its weights otherwise than the model does. No shape shows that."""
+    peft: Any = compiler.unwrap(model)
+    if not (hasattr(type(peft), "get_base_model") and (folder / _CONFIG).is_a("file")):
+        return []
+    saved, live = strict_json.read(folder / _CONFIG, strict_json.SETTINGS), peft.active_peft_config
+    with strict_json.fields_of(folder / _CONFIG, "config of an adapter"):
+        pairs = {name: (saved.get(name), getattr(live, name)) for name in _SCALES if hasattr(live, name)}
+    return [
+        f"{name} is {theirs!r:.60} in {_CONFIG}, but {ours!r:.60} here"
+        for name, (theirs, ours) in pairs.items()
+        if (theirs or None) != (ours or None)
+    ]
+
+
 def save_adapter(job: Job, model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Have PEFT write its files, and give each its name once it is complete."""
     peft: Any = compiler.unwrap(model)
@@ -45,6 +64,7 @@ def save_adapter(job: Job, model: nn.Module, folder: str | os.PathLike[str]) -> 
             hint="pass what `get_peft_model` returned; `run.save_weights` writes any other model",
         )
     target = shared_place(job, _KIND, folder)
+    spare_older(job, _KIND, peft, [target / _WEIGHTS])
     state = {
         key: value.full_tensor()
         if is_shard(value) and not peft.peft_config.keys().isdisjoint(key.split("."))

@@ -16,6 +16,7 @@ from onemesh.state.checkpoint.capture import is_weight
 from onemesh.state.checkpoint.faults import agree, attempt, on_main, reason, warn
 from onemesh.state.checkpoint.source import Source
 from onemesh.state.checkpoint.tensor_io import Reader
+from onemesh.state.ema.average import follow_load
 from onemesh.state.storage.files import DamageError
 
 # An object may refuse its state. Those up to this size go first, and are put back if one does.
@@ -89,6 +90,7 @@ class Load:
             for member in self._members:
                 if member.kind != "object":
                     self._restore(member)
+            follow_load([member.value for member in self._members if member.kind == "module"])
             return values.decode(self._run, None, self._source.new)
 
         self._source.reader = self._reader

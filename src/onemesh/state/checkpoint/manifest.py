@@ -24,6 +24,7 @@ KINDS = ("module", "optimizer", "object", "value")
 
 OPENING = b'{"checksum":"'
 _SEAL = re.compile(re.escape(OPENING) + rb'([0-9a-f]{16})",')
+_EXAMINED = 1 << 20  # up to this size a damaged manifest is parsed, to say more of what is wrong
 
 
 class Entry(NamedTuple):
@@ -91,11 +92,13 @@ def read(folder: Place) -> Manifest:
     """The manifest of the checkpoint in `folder`, checked in every field."""
     path = folder / NAME
     data = path.read_small(strict_json.MAX_BYTES)
+    found = _SEAL.match(data)
+    intact = found is not None and found[1].decode() == xxhash.xxh3_64_hexdigest(data[found.end() :])
+    if not intact and len(data) > _EXAMINED:
+        raise DamageError(f"{path} does not match its checksum")
     document = strict_json.parse(path, data)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise DamageError(f"{path} is not the manifest of a onemesh checkpoint")
-    found = _SEAL.match(data)
-    intact = found is not None and found[1].decode() == xxhash.xxh3_64_hexdigest(data[found.end() :])
     version = document.get("version")
     if type(version) is int and version > VERSION:
         message = f"{path} has format version {version}, but this onemesh reads up to version {VERSION}"

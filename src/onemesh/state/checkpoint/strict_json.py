@@ -2,41 +2,66 @@
 
 import contextlib
 import json
+import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from onemesh._util.gc_pause import uncollected
 from onemesh.errors import Error
 from onemesh.state.storage.files import DamageError, impostor
+from onemesh.state.storage.place import Place
 
 MAX_BYTES = 256 << 20
-MAX_NESTING = 160
+
+
+class Limits(NamedTuple):
+    """What a kind of file may have. docs/checkpoint-format.md has the table."""
+
+    size: int
+    nesting: int
+    values: float
+
+
+OURS = Limits(MAX_BYTES, 160, math.inf)  # these have a checksum, which shows that a save wrote them
+INDEX = Limits(128 << 20, 16, 1_000_000)
+HEADER = Limits(100_000_000, 16, 2_000_000)  # the size is the safetensors library's own limit
+SETTINGS = Limits(16 << 20, 16, 1_000_000)
 
 
 def dumps(document: Any) -> bytes:
     return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
 
 
-def parse(path: object, data: bytes) -> Any:
-    """The JSON in `data`. Its nesting is measured first, because the parser recurses."""
-    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_MARKS).replace(b'""', b"")
-    depth, in_string = 0, 0
-    for begin in range(0, len(marks), 1 << 20):
-        block = np.frombuffer(marks[begin : begin + (1 << 20)], np.uint8)
-        quoted = (np.cumsum(block == ord('"')) + in_string) & 1
-        depths = depth + np.cumsum(_STEPS[block] * (1 - quoted))
-        if depths.max() > MAX_NESTING:
-            raise DamageError(f"{path} is nested deeper than the limit of {MAX_NESTING} levels")
-        depth, in_string = depths[-1], quoted[-1]
+def read(path: Place, limits: Limits) -> Any:
+    """The JSON in a file."""
+    return parse(path, path.read_small(limits.size), limits)
+
+
+@uncollected()
+def parse(path: object, data: bytes, limits: Limits = OURS) -> Any:
+    """The JSON in `data`. It is measured first: the parser recurses, and a value takes some 100 bytes."""
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_MARKS)
+    depth = in_string = values = 0
+    for begin in range(0, len(marks), 1 << 18):
+        block = np.frombuffer(marks[begin : begin + (1 << 18)], np.uint8)
+        outside = 1 - ((np.cumsum(block == ord('"')) + in_string) & 1)
+        depths = depth + np.cumsum(_STEPS[block] * outside)
+        depth, in_string, values = depths[-1], 1 - outside[-1], values + _OPENS[block] @ outside
+        if depths.max() > limits.nesting:
+            raise DamageError(f"{path} is nested deeper than the limit of {limits.nesting} levels")
+        if values > limits.values:
+            raise DamageError(f"{path} has more values than the limit of {limits.values:,}")
     try:
         return json.loads(data.decode("utf-8-sig"))
     except ValueError as error:
         raise impostor(path, data[:64]) or DamageError(f"{path} is not valid JSON: {error}") from None
 
 
-_NOT_MARKS = bytes(byte for byte in range(256) if byte not in b'"[]{}')
+_NOT_MARKS = bytes(byte for byte in range(256) if byte not in b'"[]{},')
 _STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)])
+_OPENS = np.array([int(byte in b"[{,") for byte in range(256)])  # a value follows
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from onemesh.state.checkpoint import folder, manifest, values, verify, weight_fi
 from onemesh.state.checkpoint.manifest import Manifest
 from onemesh.state.checkpoint.pieces import Stored
 from onemesh.state.checkpoint.tensor_io import Reader
+from onemesh.state.logs.secrecy import hide
 from onemesh.state.storage import locations
 from onemesh.state.storage.files import DamageError
 from onemesh.state.storage.place import Place
@@ -81,7 +82,8 @@ def _show_contents(console: Console, path: Place, contents: Manifest, list_tenso
         if entry.left_out:
             note += f" ({len(entry.left_out)} frozen left out)"
         if not held and entry.kind != "optimizer":
-            note = repr(values.decode(entry.state, None, lambda name, live: live))
+            note = repr(values.decode(entry.state, None, lambda name, live: live))[:1000]
+            note = hide(f"{name}={note}").removeprefix(f"{name}=")  # its name may say that it is a secret
             note = note if len(note) <= 60 else f"{note[:57]}..."
         size = decimal(sum(stored.nbytes() for stored in held)) if held else ""
         rows.append([name, entry.type, str(len(held) or ""), size, note])

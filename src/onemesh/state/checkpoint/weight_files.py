@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from onemesh._util.wording import listing, some
+from onemesh._util.wording import some
 from onemesh.errors import CheckpointError, InvalidArgumentError, NotFoundError
 from onemesh.state.checkpoint import folder, strict_json, tensor_io
 from onemesh.state.checkpoint.pieces import Piece, Stored, tiles
+from onemesh.state.checkpoint.strict_json import text
 from onemesh.state.checkpoint.values import torch_dtype
 from onemesh.state.storage import files
 from onemesh.state.storage.files import DamageError
@@ -46,8 +47,10 @@ def read(path: Place) -> Weights:
         for name in dict.fromkeys(places.values()):
             found = _read_file(path.parent / name, weights)
             weights.tensors |= {key: stored for key, stored in found.items() if places.get(key) == name}
-        if absent := [f"{key!r} in {name}" for key, name in places.items() if key not in weights.tensors]:
-            raise CheckpointError(listing(f"{path} lists weights that are not there", absent))
+        if absent := [key for key in places if key not in weights.tensors]:
+            raise CheckpointError(
+                f"{path} lists weights that are not there: {some(absent)}, the first in {places[absent[0]]}"
+            )
     else:
         weights.tensors = _read_file(path, weights)
     weights.tied = {key: kept for key, kept in weights.tied.items() if kept in weights.tensors}
@@ -81,13 +84,17 @@ def _choose(path: Place) -> Place:
 
 def read_index(path: Place) -> dict[str, str]:
     """The name of the file that holds each key."""
-    document = strict_json.parse(path, path.read_small(strict_json.MAX_BYTES))
+    document = strict_json.read(path, strict_json.INDEX)
     places = document.get("weight_map") if isinstance(document, dict) else None
     if not isinstance(places, dict):
         raise CheckpointError(f"{path} is no index of weights: it has no 'weight_map'")
-    for name in places.values():
+    for key, name in places.items():
         if not files.is_plain_name(name):
-            raise CheckpointError(f"{path} points outside its folder, at {name!r}")
+            raise CheckpointError(
+                f"{path} points outside its folder, at {name!r:.200}"
+                if name and isinstance(name, str)
+                else f"{path} has {name!r:.60} for {key!r:.200}, where a file's name belongs"
+            )
     return places
 
 
@@ -97,9 +104,11 @@ def read_header(path: Place) -> tuple[dict[str, Any], int]:
     opening = path.read(0, min(size, 64))
     begin = 8 + int.from_bytes(opening[:8], "little")
     try:
-        if begin > min(size, strict_json.MAX_BYTES):
+        if begin > size:
             raise DamageError(f"it has {size} bytes, and begins with no header that fits")
-        table = strict_json.parse("its header", path.read(8, begin - 8))
+        if begin - 8 > (limits := strict_json.HEADER).size:
+            raise DamageError(f"its header has {begin - 8} bytes, over the limit of {limits.size}")
+        table = strict_json.parse("its header", path.read(8, begin - 8), limits)
         with strict_json.fields_of("its header", "table of tensors"):
             _check_table(table, size - begin)
     except DamageError as error:
@@ -112,7 +121,7 @@ def _check_table(table: dict[str, Any], size: int) -> None:
     extents = []
     for key, item in table.items():
         if key == "__metadata__":
-            list(map(strict_json.text, (item or {}).values()))
+            list(map(text, (item or {}).values()))
             continue
         (first, end), shape = strict_json.counts(item["data_offsets"]), strict_json.counts(item["shape"])
         known = _DTYPES.get(item["dtype"])
@@ -129,10 +138,11 @@ def _read_file(path: Place, weights: Weights) -> dict[str, Stored]:
     # `safetensors.torch.save_model` notes tied weights as dropped key: kept key.
     weights.tied |= {key: kept for key, kept in metadata.items() if kept in table and key not in table}
     if NOTE in metadata:
-        note = strict_json.parse(path, metadata[NOTE].encode())
-        weights.tied |= note["tied"]
-        weights.left_out += note["left_out"]
-        weights.fingerprints |= note.get("fingerprints", {})
+        with strict_json.fields_of(path, "file of weights"):
+            note = strict_json.parse(path, metadata[NOTE].encode(), strict_json.HEADER)
+            weights.tied |= {key: text(kept) for key, kept in note["tied"].items()}
+            weights.left_out += map(text, note["left_out"])
+            weights.fingerprints |= {key: text(each) for key, each in note.get("fingerprints", {}).items()}
     found = {}
     for key, item in table.items():
         if item["dtype"] not in _DTYPES:

@@ -17,6 +17,7 @@ from onemesh.state.checkpoint import adapter_files, fitting, frozen, members, tr
 from onemesh.state.checkpoint.faults import agree, shared_place
 from onemesh.state.checkpoint.pieces import Stored
 from onemesh.state.checkpoint.tensor_io import Reader
+from onemesh.state.ema.average import follow_load
 from onemesh.state.ema.layouts import assign
 from onemesh.state.storage.place import Place
 
@@ -116,6 +117,11 @@ class _Fit:
             lines += fitting.difference(key, stored, live.state[key], cast=cast)
         if not cast and any(stored.dtype != live.state[key].dtype for key, stored in self.tensors.items()):
             hints.append("`cast=True` converts between floating-point dtypes")
+        if scales := adapter_files.other_scales(model, path):
+            lines += scales
+            hints.append(
+                "give the LoraConfig these values, or name the .safetensors file to keep the model's"
+            )
         lines += [*self._broken_ties(), *live.left_on_meta(self.tensors)]
         if lines:
             hint = "; ".join(["nothing was loaded", *hints])
@@ -124,6 +130,7 @@ class _Fit:
     def load(self, device: torch.device) -> None:
         with Reader(self.weights.folder) as reader:
             self.live.load(self.tensors, {}, functools.partial(_fill, reader), device)
+        follow_load([self.live.module])
 
     def _broken_ties(self) -> Iterator[str]:
         firsts: dict[Hashable, str] = {}

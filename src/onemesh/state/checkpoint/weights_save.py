@@ -1,6 +1,7 @@
 """Write a model as ordinary safetensors. Each file has one writer."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -12,11 +13,12 @@ import torch
 import xxhash
 from torch import nn
 
+from onemesh._torch.local_parts import local
 from onemesh._torch.module_state import plain_names
 from onemesh._util.wording import some
 from onemesh.errors import CheckpointError, Error, InvalidArgumentError
 from onemesh.job.comm.group import Job
-from onemesh.state.checkpoint import frozen, members, ownership, tensor_io, weight_files
+from onemesh.state.checkpoint import frozen, members, ownership, strict_json, tensor_io, weight_files
 from onemesh.state.checkpoint.faults import agree, on_main, shared_place, warn
 from onemesh.state.checkpoint.shards import Shards
 from onemesh.state.checkpoint.values import dtype_name
@@ -48,6 +50,7 @@ def save_weights(
     if len(set(agree(job, _KIND, plan))) > 1:
         raise ownership.disagreement(job, _KIND, ownership.outline(plans[0].tensors))
     planned = plans[0]
+    spare_older(job, _KIND, model, [target / SINGLE, target / INDEX] if planned.is_folder else [target])
     if trainable_only:
         planned.note["fingerprints"] = frozen.fingerprints(job, _KIND, planned.left_out)
     agree(job, _KIND, planned.lay_out)
@@ -62,6 +65,22 @@ def save_weights(
         raise
     if not_finite := [key for keys in written for key in keys]:
         warn(job, f"{target} has weights that are not finite: {some(not_finite)}")
+
+
+def spare_older(job: Job, kind: str, model: nn.Module, files: list[Place]) -> None:
+    """Raise if weights with NaN would replace any of these files. An infinity may be by design."""
+
+    def mine() -> list[str]:
+        return [
+            name for name, each in model.named_parameters() if not each.is_meta and local(each).isnan().any()
+        ]
+
+    older = on_main(job, kind, lambda: next((file for file in files if file.is_a("file")), None))
+    if older and (names := list(dict.fromkeys(name for each in agree(job, kind, mine) for name in each))):
+        raise CheckpointError(
+            f"{kind} would replace {older} by weights that hold NaN: {some(names)}",
+            hint="nothing was written; to keep these too, save them under another name",
+        )
 
 
 class _Plan:
@@ -144,6 +163,8 @@ class _Plan:
             places = {key: name for name, (_, keys, _) in layouts for key in keys}
             total = sum(size - len(header) for header, _, size in self.layouts)
             index = {"metadata": {"total_size": total}, "weight_map": places}
+            if self.config is not None:
+                self._spare_config()
             for name, text in (
                 ("config.json", self.config),
                 (INDEX, json.dumps(index, indent=2, sort_keys=True)),
@@ -156,6 +177,15 @@ class _Plan:
             self.folder.delete([name for name in old if name not in names and _is_ours(self.folder / name)])
             self.folder.sync_folder()
         self.sweep()
+
+    def _spare_config(self) -> None:
+        """A config.json that is no model's, such as a logger's, stays under the first free number."""
+        there = self.folder.listing()
+        if "config.json" in there:
+            data = (self.folder / "config.json").read_small(strict_json.MAX_BYTES)
+            if b'"architectures"' not in data:
+                names = (f"config.{number}.json" for number in itertools.count(1))
+                (self.folder / next(name for name in names if name not in there)).write_small(data)
 
     def sweep(self) -> None:
         """Delete the hidden files of saves to the same place, also of one that failed or was killed."""

@@ -1,6 +1,7 @@
 """The averages, and how they follow a model that is moved or sharded."""
 
 import contextlib
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -19,13 +20,15 @@ from onemesh.state.ema.flat import is_small, steps
 from onemesh.state.ema.layouts import assign, layout
 
 _applied_now: list["EMA"] = []
+_unused: "weakref.WeakSet[EMA]" = weakref.WeakSet()  # neither updated nor loaded
 
 
 class EMA:
     """An exponential moving average of a model's weights, starting from those that it has now.
 
     Averages are float32 or wider, and follow the model when it is moved or sharded. Each rank averages the
-    shards that it holds. Floating-point buffers are averaged too; other buffers are copied.
+    shards that it holds. Floating-point buffers are averaged too; other buffers are copied. If the Run loads
+    other weights into the model before the first `update`, the averages start from those.
 
     Args:
         model: The model that is being trained.
@@ -70,11 +73,13 @@ class EMA:
         self._layouts: list[Any] = []
         self._watch: Watch | None = None
         self._bind()
+        _unused.add(self)
 
     @torch.no_grad()
     def update(self) -> None:
         """Move the averages towards the weights. Call it after each optimizer step."""
         self._refuse_while_applied("update")
+        _unused.discard(self)
         self._calls += 1
         if self._calls % self.every:
             return
@@ -147,6 +152,7 @@ class EMA:
         for name, average in self._averages.items():
             assign(average, sources[name])
         self._calls, self._updates = state["calls"], state["updates"]
+        _unused.discard(self)
 
     def __getstate__(self) -> dict[str, Any]:
         # Views of dicts cannot be copied, and copied views of a buffer may come apart: a copy binds anew.
@@ -226,6 +232,16 @@ def refuse_averaged(call: str, state: Any) -> None:
             "and gets its own weights back when the block ends",
             hint="move the call out of the block; inside it, `run.save_weights` exports the averages",
         )
+
+
+def follow_load(models: Iterable[nn.Module]) -> None:
+    """Let the EMAs that have not begun start from the weights that were just loaded into these."""
+    loaded = {mark for model in models for mark in _marks(model)} if _unused else set()
+    for ema in list(_unused):
+        if not loaded.isdisjoint(_marks(ema.model)):
+            ema._follow()
+            for name, average in ema._averages.items():
+                assign(average, ema._weights[name])
 
 
 def _marks(value: Any) -> Iterator[tuple[str, int]]:
