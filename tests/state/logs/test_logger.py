@@ -80,7 +80,7 @@ def test_a_job_that_resumes_on_another_count_logs_each_step_once_with_one_ranks_
 def test_a_resume_that_finds_nothing_sets_all_aside_and_load_sets_nothing_aside(tmp_path):
     (tmp_path / "metrics.jsonl").write_text('{"step": 0}\n{"step": 9, "lo')
     train(tmp_path, 4)
-    assert (tmp_path / "metrics.dropped.jsonl").read_text() == '{"step": 0}\n{"step": 9, "lo\n'
+    assert (tmp_path / "metrics.dropped.jsonl").read_text() == '{"step": 9, "lo\n{"step": 0}\n'
     with om.Run(device="cpu") as run:
         log = run.logger(tmp_path)
         run.load(tmp_path / "checkpoints", {"log": log})

@@ -21,7 +21,7 @@ Mark = tuple[int, bool, int]
 _NAME, _DROPPED = "metrics.jsonl", "metrics.dropped.jsonl"
 _LONGEST = 1 << 20  # of a line that is read back. A longer one is left as it is
 _CHECKED = 4096
-_STEP = re.compile(rb'"step"\s*:\s*(-?[0-9]{1,18})\s*[,}]')
+_STEP = re.compile(rb'"step"\s*:\s*(-?[0-9]{1,18})(?:\.0)?\s*[,}]')
 
 _shared: dict[Hashable, "Journal"] = {}
 
@@ -57,7 +57,7 @@ class Journal:
         self._owed = bytearray()  # whole lines that the disk has not taken, and that go before `_last`
         self._last: Values = {}
         self._file = _open(path)
-        self._start = self._end = self._found = _end_of(self._file)  # `_owed` goes to `_start`
+        self._start = self._end = self._found = self._tidy()  # `_owed` goes to `_start`
         self._is_written, self._highest = True, -1
         # After a resume, the lines that it may log again: by step where they begin, and where they all end.
         self._beyond: dict[int, list[int]] = {}
@@ -168,7 +168,7 @@ class Journal:
         if not found.st_nlink or found.st_size != self._end:  # something else has replaced or changed it
             self._file, old = _open(self._path), self._file
             old.close()
-            self._start = self._end = _end_of(self._file)
+            self._start = self._end = self._tidy()
             self._beyond, self._saved, self._all_beyond = {}, None, False
         line, at = _encode(self._last), self._start
         rest = memoryview(self._owed + line)
@@ -179,6 +179,16 @@ class Journal:
         if at < self._end:
             self._file.truncate(at)
         self._start, self._end, self._owed, self._is_written = at - len(line), at, bytearray(), True
+
+    def _tidy(self) -> int:
+        """The end of the file, once that is a line's. Half a line, of a job that was killed, is set aside."""
+        end = self._file.seek(0, os.SEEK_END)
+        rest = os.pread(self._file.fileno(), _LONGEST, max(0, end - _LONGEST)).rpartition(b"\n")[2]
+        if rest.startswith(b"{") and not rest.rstrip().endswith(b"}"):
+            with open(self._path.with_name(_DROPPED), "ab") as dropped:
+                dropped.write(rest + b"\n")
+            return self._file.truncate(end - len(rest))
+        return end + (self._file.write(b"\n") if rest else 0)
 
     def _checksum(self, end: int) -> int:
         return xxhash.xxh3_64_intdigest(
@@ -211,13 +221,6 @@ class Journal:
 
 def _open(path: Path) -> BinaryIO:
     return open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
-
-
-def _end_of(file: BinaryIO) -> int:
-    end = file.seek(0, os.SEEK_END)
-    if end and os.pread(file.fileno(), 1, end - 1) != b"\n":  # a job was killed in mid-line
-        end += file.write(b"\n")
-    return end
 
 
 def _repeats(line: Values, step: int, names: Collection[str]) -> bool:
