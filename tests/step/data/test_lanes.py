@@ -203,6 +203,16 @@ def test_lanes_replay_without_collating_or_go_on_at_once(tmp_path):
     assert (len(reads["replay"]), reads["state"], set(collated)) == (len(ALL) - 1, [106, 107], {106, 107})
 
 
+def test_an_epoch_that_an_earlier_release_began_keeps_the_lanes_own_generators():
+    plain, own = random.Random(0), random.Random(0)
+    rows = [plain.random() for _ in range(3)]
+    with om.Run(device="cpu") as run:
+        loader = run.loader(om.Lanes(lambda *_: (own.random() for _ in rows), 1), 1)
+        cursor = {"batch": 1, "checksum": None, "states": None}
+        loader.load_state_dict(loader.state_dict() | {"batch": 1, "step": 1, "cursor": cursor})
+        assert [x.item() for x in loader] == rows[1:]
+
+
 def test_a_hugging_face_stream_of_files(tmp_path):
     import datasets
 

@@ -127,13 +127,14 @@ class OwnSeeder(generators.Seeder):
         for generator, name in self.seeded:
             generators.seed_own(generator, key(seed, name))
 
-    def read(self, work: Callable[[], T], again: Callable[[], T] | None = None) -> T:
+    def read(self, work: Callable[[], T], again: Callable[[], T] | None = None, anew: bool = False) -> T:
         """Do `work`, which calls this seeder, and put all generators back.
 
         If it has drawn from a generator that was not seeded, such as one that it made, it is done `again`.
+        A large root is searched only now and then, or when told to be `anew`.
         """
         own, self._reads = self._own, self._reads + 1
-        searches = own is None or own.searched <= _QUICK_TO_SEARCH or now_and_then(self._reads)
+        searches = anew or own is None or own.searched <= _QUICK_TO_SEARCH or now_and_then(self._reads)
         for _ in range(_MOST_TRIES):
             own = self._own = OwnGenerators(self._root, self._name) if searches or not own else own
             own.note()

@@ -52,7 +52,7 @@ class _Reader:
             dims = {f"[{number}]": 0 for number in range(len(dataset.tensors))}
             return Share(parts, total, mark, {**dims}, cursor=order.cursor)
         cut = replace(cut, collate=self.collate, memory=self._memory, habits=self._habits)
-        if self._seeder is None or order.starts:
+        if self._seeder is None:
             holders = None if type(dataset) in _IN_MEMORY else dataset, self.collate
             self._seeder = OwnSeeder(holders, "")
         seeder = self._seeder
@@ -61,7 +61,7 @@ class _Reader:
             groups = {rows: self._samples(order, rows, seeder) for rows in cut.groups(cut.needed(total))}
             return cut.finish(groups, total, seeder, order.seed, mark)
 
-        share = seeder.read(read)
+        share = seeder.read(read, anew=order.starts)
         self._habits, share.cursor = cut.habits, order.cursor
         return share
 

@@ -188,6 +188,8 @@ class Loader:
         batch: Batch | None = None
         try:
             for number in itertools.count(first):
+                if number == first + 1:
+                    self._resuming.long_pass(True)
                 step.events.rows_end()
                 share = step.current.read(shares)
                 self._check_step(share, epoch, number, first)
@@ -211,6 +213,7 @@ class Loader:
         finally:
             step.events.rows_end()
             step.current.release(holder)
+            self._resuming.long_pass(False)
             step.fillers.batch_ends(batch, line)
 
     def _read(self, position: Position, side_pass: int, seed: int) -> Iterator[Share]:

@@ -63,6 +63,7 @@ class Loops:
         self._around = set(around)  # frames that stay there hold the whole Run, as a test runner's do
         self._of = functools.cache(self._find)
         self.unwatch: Callable[[], None] = lambda: None
+        self._tracer: Any = None
         for code, _ in around[-3:]:  # the files may be edited while the job runs
             linecache.checkcache(code.co_filename)
             linecache.getlines(code.co_filename)
@@ -118,16 +119,21 @@ class Loops:
             return frame.f_trace
 
         def unwatch() -> None:
-            self.unwatch = lambda: None
+            self.unwatch, self._tracer = lambda: None, None
             for frame, tracer in theirs.items():
                 frame.f_trace = tracer
             theirs.clear()
-            if sys.gettrace() is on_call:
+            if sys.gettrace() in (on_call, None):
                 sys.settrace(earlier)
 
         frame: FrameType | None = sys._getframe()
         while frame is not None:
             theirs[frame], frame.f_trace = frame.f_trace, on_call(frame, "call", None)
             frame = frame.f_back
-        self.unwatch = unwatch
+        self.unwatch, self._tracer = unwatch, on_call
         sys.settrace(on_call)
+
+    def pause(self, paused: bool) -> None:
+        """Let code run at full speed, unwatched, or watch it again."""
+        if self._tracer and sys.gettrace() in (self._tracer, None):
+            sys.settrace(None if paused else self._tracer)

@@ -48,9 +48,8 @@ class Resuming:
         self._gone_on: Stack = []  # where a loader last did
         self._base: list[Stage] = []  # the path of the load
         self._entered: set[tuple[int, int]] = set()  # by goal and stage
-        self._last: tuple[FrameType, range, bool] | None = (
-            None  # the last loop's frame, and lines to wait out
-        )
+        # The frame of the last loop, its lines that are yet to pass, and whether they are repeated.
+        self._last: tuple[FrameType, range, bool] | None = None
         step.events.batch_given.listen(self._batch_given)
         step.events.loss_reduced.listen(functools.partial(self._trains, "backward"))
         step.events.optimizer_stepped.listen(functools.partial(self._trains, "optimizer"))
@@ -96,16 +95,10 @@ class Resuming:
 
     def _take(self) -> State:
         step = self._step
-        state = {"loaders": self._register.state_dict(), "generators": generators.state_dict(step.device)}
+        state = step.seeding.state_dict() | {"loaders": self._register.state_dict()}
         if last := next((one for one in step.current.batches if one in self._splits), None):
-            draws = [last.draws.seed, dict(last.draws.counts)]
-            state["split"] = {
-                "rows": last.global_rows,
-                "name": last.name,
-                "draws": draws,
-                "done": last.had("backward"),
-            }
-        return step.seeding.state_dict() | state
+            state["split"] = [last.global_rows, last.name, last.had("backward"), vars(last.draws.copy())]
+        return state | {"generators": generators.state_dict(step.device)}
 
     def state_dict(self) -> State:
         if self._saved and self._trains_by:  # it has not trained since the load, so this save is repeated
@@ -129,10 +122,8 @@ class Resuming:
     def load_state_dict(self, state: State, resumes: bool, members: Any) -> None:
         """Unless it `resumes`, or a loader was restored with it, the load begins a new run."""
         self._finish()
-        loaders, marks = self._register.state_dict(), self._register.marks
-        loaders |= (saved := state.get("loaders", {})) | {
-            "counts": loaders["counts"] | saved.get("counts", {})
-        }
+        now, saved, marks = self._register.state_dict(), state.get("loaders", {}), self._register.marks
+        loaders = now | saved | {"counts": now["counts"] | saved.get("counts", {})}
         state = {"resume": {"goals": [], "trains_by": "", "left_out": {}}, **state, "loaders": loaders}
         for mark in marks:
             mark.restored = mark.restored if mark.position.loaded else None
@@ -169,9 +160,10 @@ class Resuming:
         if current.moment.chosen or not all(one in self._splits for one in current.batches):
             return
         if saved:
-            self._splits.add(batch := new_batch(self._step, saved["rows"], saved["name"], None))
-            batch.rekey(Draws(*saved["draws"]).copy())
-            if saved["done"]:
+            rows, name, trained, draws = saved
+            self._splits.add(batch := new_batch(self._step, rows, name, None))
+            batch.rekey(Draws(**draws).copy())
+            if trained:
                 batch.note("backward")
         if batch or current.batch:
             current.give(Holder("split"), batch)
@@ -184,25 +176,23 @@ class Resuming:
                     self._arrive(self._saved)
                 self._finish()
         elif heads_a_loop:
-            path = self._loops.path(stack())
-            new = [stage.name for stage in path[shared(path, self._base) :]]
-            for number, goal in enumerate(self._saved["resume"]["goals"]):
-                names = goal["path"]
-                end = next(
-                    (at for at in range(len(new), len(names) + 1) if names[:at][-len(new) :] == new), 0
-                )
-                if new and end and (number, end) not in self._entered and not (number and end < len(names)):
-                    self._entered.add((number, end))
-                    self._register.adopt(self._saved["resume"]["left_out"])
-                    self._arrive(goal.get("snapshot", self._saved))
-                    if end == len(names) and not goal.get("more"):
-                        head, lines = path[-1].head, goal.get("lines", 0)
-                        self._last = (
-                            frame,
-                            range(head.start, max(head.stop, head.start + lines + 1)),
-                            lines > 0,
-                        )
-                    return
+            self._enter(frame, self._saved)
+
+    def _enter(self, frame: FrameType, saved: State) -> None:
+        """The script is at the head of a loop, which may be on the way to a goal."""
+        path = self._loops.path(stack())
+        new = [stage.name for stage in path[shared(path, self._base) :]]
+        for number, goal in enumerate(saved["resume"]["goals"] if new else ()):
+            names = goal["path"]
+            end = next((at for at in range(len(names) + 1) if names[:at][-len(new) :] == new), 0)
+            if end and (number, end) not in self._entered and (end == len(names) or "snapshot" not in goal):
+                self._entered.add((number, end))
+                self._register.adopt(saved["resume"]["left_out"])
+                self._arrive(goal.get("snapshot", saved))
+                if end == len(names) and not goal.get("more"):
+                    head, lines = path[-1].head, goal.get("lines", 0)
+                    self._last = frame, range(head.start, max(head.stop, head.start + lines + 1)), lines > 0
+                return
 
     def loader_goes_on(self, has_work: bool, surely: bool) -> None:
         """A loop over a loader begins, which `has_work` left from before the load, or not.
@@ -217,6 +207,10 @@ class Resuming:
             self._gone_on = stack()
             if surely and not self._entered:
                 self._finish()
+
+    def long_pass(self, going: bool) -> None:
+        """A pass over a loader has come to its second batch, or has ended. It is not slowed meanwhile."""
+        self._loops.pause(going)
 
     @property
     def blind(self) -> bool:
