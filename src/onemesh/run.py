@@ -464,7 +464,7 @@ class Run:
         with self._storing("run.load", state) as job:
             own = self._checkpoints.load(job, path, state)
         if run_state:
-            self.load_state_dict(own)
+            self._restore(own, resumes=False, members=state)
 
     def resume(self, path: str | os.PathLike[str], state: MutableMapping[str, Any]) -> bool:
         """Go on from the newest checkpoint that is whole and has finite weights, with its random state.
@@ -481,7 +481,7 @@ class Run:
         held = {id(member) for _, member in nest.leaves(dict(state))} if self._loggers else ()
         note_resume([each for each in self._loggers if id(each) in held], own and own.get("logs", {}))
         if own is not None:
-            self._restore(own, resumes=True)
+            self._restore(own, resumes=True, members=state)
         return own is not None
 
     def save_weights(
