@@ -335,14 +335,16 @@ class Run:
         """A logger of metrics. All ranks call it as `log(step, loss=loss)`; put it in a checkpoint's state.
 
         Args:
-            folder: Where rank 0 writes `metrics.jsonl`.
+            folder: Where rank 0 writes `metrics.jsonl`. It is refused if another job is logging there.
             to: Trackers: `"tensorboard"`, `"wandb"`, `"mlflow"`, and functions of `(step, values)`.
-            config: The run's settings, as a mapping, a dataclass or an `argparse.Namespace`.
+            config: The run's settings, as a mapping, a dataclass or an `argparse.Namespace`. Tokens,
+                passwords and other secrets in it are hidden.
         """
         from onemesh.state.logs import Logger
+        from onemesh.state.storage.claims import claim_log
 
         step = self._step
-        logger = Logger(step.mesh.job, step.pace.start(), next(_loggers), folder, to, config)
+        logger = Logger(step.mesh.job, step.pace.start(), next(_loggers), claim_log, folder, to, config)
         self._loggers.append(logger)
         self._undo.callback(logger.close)
         return logger
@@ -442,8 +444,10 @@ class Run:
                 `load`, `resume` or `close`, or at exit.
             trainable_only: Leave out frozen weights.
         """
+        from onemesh.state.logs.logger import marks
+
         with self._storing("run.save", state) as job:
-            own = self.state_dict()
+            own = self.state_dict() | {"logs": marks(self._loggers)}
             return self._checkpoints.save(
                 job, path, state, own, keep=keep, wait=wait, trainable_only=trainable_only
             )
@@ -458,36 +462,29 @@ class Run:
         Args:
             path: A folder of checkpoints, or one checkpoint.
             state: All or some of the members that were saved.
-            run_state: Whether to restore the run's seed, random state and loss scale too. By default they
-                are, with a warning if that replaces another seed. Pass False to begin a new run.
+            run_state: True also restores the run's seed, random state and loss scale, as `resume` does.
         """
-        from onemesh.state.checkpoint.faults import warn
-
         with self._storing("run.load", state) as job:
             own = self._checkpoints.load(job, path, state)
-        seed = self._step.seeding.seed
-        if run_state is None and own["seed"] != seed:
-            warn(
-                job,
-                f"run.load replaces this Run's seed {seed} by the checkpoint's {own['seed']}; "
-                "pass `run_state=False` to keep the seed, or `run_state=True` if this is meant",
-            )
-        if run_state is None or run_state:
-            self.load_state_dict(own)
+        if run_state:
+            self._restore(own, resumes=False, members=state)
 
     def resume(self, path: str | os.PathLike[str], state: MutableMapping[str, Any]) -> bool:
-        """As `load`, but passes over damaged checkpoints with a warning, and raises if all are.
+        """Go on from the newest checkpoint that is whole and has finite weights, with its random state.
+
+        Newer ones are passed over with a warning, and no later save deletes them. Raises if none is fit.
 
         Returns:
             False where there is no checkpoint yet, else True.
         """
+        from onemesh.state.logs.logger import note_resume
+
         with self._storing("run.resume", state) as job:
             own = self._checkpoints.resume(job, path, state)
-        for logger in self._loggers:
-            if any(member is logger for _, member in nest.leaves(dict(state))):
-                logger.note_resume(own is not None)
+        held = {id(member) for _, member in nest.leaves(dict(state))} if self._loggers else ()
+        note_resume([each for each in self._loggers if id(each) in held], own and own.get("logs", {}))
         if own is not None:
-            self._restore(own, resumes=True)
+            self._restore(own, resumes=True, members=state)
         return own is not None
 
     def save_weights(

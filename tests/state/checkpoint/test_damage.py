@@ -173,8 +173,11 @@ def test_the_limits_on_a_manifest_are_refused_quickly(tmp_path):
     path = save(tmp_path, {"text": '"[\\' * 500}) / "manifest.json"
     assert load(tmp_path, {"text": ""}) == {"text": '"[\\' * 500}
     start = time.process_time()
-    path.write_bytes(b"[" * 10_000_000)
+    path.write_bytes(b"[" * 1_000_000)
     with pytest.raises(om.CheckpointError, match="deeper than the limit of 160"):
+        load(tmp_path, {})
+    path.write_bytes(b"[" + b"[]," * 1_000_000 + b"0]")
+    with pytest.raises(om.CheckpointError, match="does not match its checksum"):
         load(tmp_path, {})
     os.truncate(path, 1 << 36)
     with pytest.raises(om.CheckpointError, match=f"over the limit of {256 << 20}"):
@@ -224,7 +227,7 @@ def test_keep_deletes_the_oldest_and_only_files_that_we_wrote(tmp_path):
     assert load(tmp_path / "elsewhere", {"step": 0}) == {"step": 1}
 
 
-def test_a_checkpoint_that_resume_found_damaged_does_not_count_as_kept(tmp_path):
+def test_a_checkpoint_that_resume_found_damaged_stays_and_does_not_count_as_kept(tmp_path):
     checkpoints, state = Checkpoints(), {"w": torch.ones(1)}
     whole = save(tmp_path, state)
     flip(save(tmp_path, state) / DATA, -1)
@@ -232,3 +235,5 @@ def test_a_checkpoint_that_resume_found_damaged_does_not_count_as_kept(tmp_path)
         checkpoints.resume(world(), tmp_path, state)
     checkpoints.save(world(), tmp_path, state, {}, keep=2)
     assert whole.exists()
+    save(tmp_path, state, keep=1)
+    assert _names(tmp_path) == ["checkpoint-000002", "checkpoint-000004"]

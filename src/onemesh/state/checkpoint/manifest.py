@@ -2,6 +2,7 @@
 
 import datetime
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ KINDS = ("module", "optimizer", "object", "value")
 
 OPENING = b'{"checksum":"'
 _SEAL = re.compile(re.escape(OPENING) + rb'([0-9a-f]{16})",')
+_EXAMINED = 1 << 20  # up to this size a damaged manifest is parsed, to say more of what is wrong
 
 
 class Entry(NamedTuple):
@@ -41,12 +43,14 @@ class Manifest:
 
     Attributes:
         not_finite: The weights that hold NaN or an infinity; None in version 1, which does not say.
+        passed_over: The checkpoints beside it that a resume has passed over, and that `keep` spares.
     """
 
     version: int
     about: dict[str, str]
     entries: dict[str, Entry]
     not_finite: list[str] | None
+    passed_over: list[str]
     catalog: Catalog
 
 
@@ -56,7 +60,9 @@ def seal(document: dict[str, Any]) -> bytes:
     return OPENING + xxhash.xxh3_64_hexdigest(rest).encode() + b'",' + rest
 
 
-def dumps(entries: dict[str, Entry], not_finite: list[str], catalog: dict[str, Any]) -> bytes:
+def dumps(
+    entries: dict[str, Entry], not_finite: list[str], catalog: dict[str, Any], passed_over: Iterable[str] = ()
+) -> bytes:
     """The manifest's file. Refuses to write what `read` would refuse to read."""
     about = {
         "created": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
@@ -69,6 +75,7 @@ def dumps(entries: dict[str, Entry], not_finite: list[str], catalog: dict[str, A
             "version": VERSION,
             "about": about,
             "not_finite": not_finite,
+            "passed_over": sorted(passed_over),
             "entries": {name: entry._asdict() for name, entry in entries.items()},
             **catalog,
         }
@@ -85,11 +92,13 @@ def read(folder: Place) -> Manifest:
     """The manifest of the checkpoint in `folder`, checked in every field."""
     path = folder / NAME
     data = path.read_small(strict_json.MAX_BYTES)
+    found = _SEAL.match(data)
+    intact = found is not None and found[1].decode() == xxhash.xxh3_64_hexdigest(data[found.end() :])
+    if not intact and len(data) > _EXAMINED:
+        raise DamageError(f"{path} does not match its checksum")
     document = strict_json.parse(path, data)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise DamageError(f"{path} is not the manifest of a onemesh checkpoint")
-    found = _SEAL.match(data)
-    intact = found is not None and found[1].decode() == xxhash.xxh3_64_hexdigest(data[found.end() :])
     version = document.get("version")
     if type(version) is int and version > VERSION:
         message = f"{path} has format version {version}, but this onemesh reads up to version {VERSION}"
@@ -130,7 +139,8 @@ def _build(folder: Place, document: dict[str, Any]) -> Manifest:
             raise ValueError(f"entry {name!r} is no well-formed {entry.kind!r}")
     about = {key: text(value) for key, value in document["about"].items()}
     not_finite = None if version == 1 else list(map(text, document["not_finite"]))
-    return Manifest(version, about, entries, not_finite, catalog)
+    passed_over = list(map(text, document.get("passed_over", ())))
+    return Manifest(version, about, entries, not_finite, passed_over, catalog)
 
 
 def _is_well_formed(kind: str, state: Any) -> bool:

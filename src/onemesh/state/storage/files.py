@@ -1,19 +1,22 @@
 """Files that are read with suspicion."""
 
+import re
+
 from onemesh.errors import CheckpointError
 
+_NOT_PLAIN = re.compile(r"[/\\\0\ud800-\udfff]")
 CONVERT_HINT = (
     "onemesh runs no pickle; if you trust the file, `torch.load` it and `run.save_weights` the model"
 )
 
 
 class DamageError(CheckpointError):
-    """Files are not as they were written. Only this makes `resume` try an older checkpoint."""
+    """Files are damaged, or unfit to go on from. Only this makes `resume` try an older checkpoint."""
 
 
 def is_plain_name(name: object) -> bool:
     """Whether `name` can only mean a file directly in a folder."""
-    return isinstance(name, str) and name not in ("", ".", "..") and not any(c in name for c in "/\\\0")
+    return isinstance(name, str) and name not in ("", ".", "..") and not _NOT_PLAIN.search(name)
 
 
 def impostor(path: object, opening: bytes) -> DamageError | None:

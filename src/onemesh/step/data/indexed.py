@@ -57,7 +57,7 @@ class _Reader:
             )
             share.cursor = order.cursor
             return share
-        if self._seeder is None or order.starts:
+        if self._seeder is None:
             holders = None if type(dataset) in _IN_MEMORY else dataset, self.collate
             self._seeder = OwnSeeder(holders, "")
         seeder = self._seeder
@@ -65,7 +65,7 @@ class _Reader:
         def read() -> Share:
             return cut.finish(self._samples(order, rows, seeder), total, seeder, order.seed, mark, rows[0])
 
-        share = seeder.read(read)
+        share = seeder.read(read, anew=order.starts)
         share.cursor = order.cursor
         return share
 

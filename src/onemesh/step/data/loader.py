@@ -185,6 +185,8 @@ class Loader:
         plan, shares, holder = self._plan, self._read(position, side_pass, seed), Holder("loop")
         try:
             for number in itertools.count(first):
+                if number == first + 1:
+                    self._resuming.long_pass(True)
                 share = step.current.read(shares)
                 if share is None:
                     return
@@ -205,6 +207,7 @@ class Loader:
                 yield data
         finally:
             step.current.release(holder)
+            self._resuming.long_pass(False)
 
     def _read(self, position: Position, side_pass: int, seed: int) -> Iterator[Share]:
         plan, ranks, epoch, first = self._plan, self._step.mesh.rows, position.epoch, position.batch
