@@ -1,5 +1,6 @@
-"""The store of a process group that a script makes itself."""
+"""The process groups that a script makes itself, and their store."""
 
+import functools
 import inspect
 import itertools
 import sys
@@ -12,6 +13,25 @@ def default_store() -> dist.Store:
     """The store of the default process group."""
     store: dist.Store = dist.distributed_c10d._get_default_store()
     return store
+
+
+def keep_groups() -> None:
+    """Hold each process group until it is destroyed and another has been made.
+
+    Else DDP's reducer may drop the last reference. gloo's destructor then joins its threads while it holds
+    the GIL, and a thread that is freeing the last collective's tensors waits for the GIL for ever.
+    """
+    c10d: Any = dist.distributed_c10d
+    usual, kept = c10d._new_process_group_helper, list[dist.ProcessGroup]()
+
+    @functools.wraps(usual)
+    def make(*args: Any, **kwargs: Any) -> Any:
+        made = usual(*args, **kwargs)
+        if isinstance(made[0], dist.ProcessGroup):  # else this rank is no member, and has not waited
+            kept[:] = [*(group for group in kept if group in c10d._world.pg_map), made[0]]
+        return made
+
+    c10d._new_process_group_helper = make
 
 
 def meet_at(host: str, port: int, size: int) -> None:

@@ -8,6 +8,8 @@ import jobs
 import pytest
 from jobs import Job, line_of, run
 
+from onemesh.job.monitor import diagnosis
+
 
 @pytest.mark.parametrize(
     "stuck",
@@ -173,3 +175,35 @@ def test_the_watch_outlasts_a_lack_of_descriptors(tmp_path):
     """
     job = run(tmp_path, script)
     assert job.err.startswith("onemesh: the ranks are in different calls")
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_ddp_that_outlives_its_group_does_not_keep_a_rank_from_ending(tmp_path, start):
+    script = """
+        from torch.distributed import destroy_process_group, init_process_group
+        for _ in range(2):
+            init_process_group("gloo")
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+            model(torch.ones(2)).sum().backward()
+            time.sleep(0.3 * RANK)  # so gloo's thread on rank 0 is the last to hold this tensor
+            dist.all_reduce(torch.ones(1), async_op=True)
+            destroy_process_group()
+            del model
+            __import__("gc").collect()
+            time.sleep(0.6)
+    """
+    job = run(tmp_path, script, "--timeout", 20, env={"ONEMESH_START": start})
+    assert (job.code, job.err) == (0, "")
+
+
+def test_a_rank_that_is_frozen_after_the_others_end_is_reported_with_its_stack(tmp_path, monkeypatch):
+    monkeypatch.setattr(diagnosis, "_LINGER", 3)
+    script = """
+        def clean_up():
+            __import__("ctypes").PyDLL(None).sleep(600)
+        if RANK: clean_up()
+    """
+    job = run(tmp_path, script)
+    assert job.code == 1
+    assert job.err.startswith("onemesh: rank 1 did nothing for 3 s, though the others have ended\n")
+    assert job.err.count("in clean_up") == job.err.count("HangError: a rank does not end") == 1

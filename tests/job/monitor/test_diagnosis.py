@@ -6,7 +6,7 @@ import pytest
 
 from onemesh.job.monitor.diagnosis import Diagnosis
 from onemesh.job.monitor.failure import from_exception
-from onemesh.job.monitor.status import CALL, COLLECTIVE, TORCH, Failure, Mark, Status, encode
+from onemesh.job.monitor.status import ASLEEP, CALL, COLLECTIVE, TORCH, Failure, Mark, Status, encode
 
 
 def rank(number, *kinds, inside=CALL, members="", **fields):
@@ -128,3 +128,34 @@ def test_a_rank_that_began_to_wait_a_little_later_is_listed_with_its_group():
         if verdict := diagnosis.review(statuses, tenth / 10):
             break
     assert "ranks 0, 2: backward at train.py:1" in verdict.report
+
+
+@pytest.mark.parametrize("fields", [{}, {"ended": True}], ids=["in its script", "after it"])
+def test_a_frozen_rank_ends_the_job_soon_after_the_others_unless_it_works(fields):
+    statuses = [rank(0, inside="", ended=True, exited=True), rank(1, inside="", beat=1, frozen=99, **fields)]
+    verdict, at = decide(statuses, 60)
+    assert (verdict.rank, verdict.hang, at) == (1, True, pytest.approx(15, abs=0.2))
+    assert decide(statuses, 60, working=[1]) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "told"),
+    [
+        ({"ended": True, "exited": True}, {}, 1),
+        ({"ended": True, "exited": True}, {"state": ASLEEP}, 0),
+        ({"frozen": 99}, {"frozen": 99}, 1),
+        ({}, {}, 0),
+    ],
+)
+def test_other_ranks_that_linger_are_named_once_and_get_the_timeout(first, second, told):
+    statuses = [rank(number, inside="", beat=1, **fields) for number, fields in enumerate((first, second))]
+    diagnosis, notices = Diagnosis(), []
+    for clock in range(60):
+        assert diagnosis.review(statuses, clock) is None
+        notices, diagnosis.notice = [*notices, diagnosis.notice], ""
+    assert "".join(notices).count("did nothing for 15 s") == told
+
+
+def test_ranks_that_froze_right_after_a_sleep_end_at_the_timeout():
+    statuses = [rank(number, inside="", beat=1, state=ASLEEP, frozen=1, timeout=5) for number in (0, 1)]
+    assert decide(statuses, 60)[1] == pytest.approx(5, abs=0.2)

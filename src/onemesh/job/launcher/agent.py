@@ -155,6 +155,9 @@ class Agent(ElasticLoop):
             verdict = Verdict(1, "onemesh: another machine has come", machines=True)
         if verdict is None or (self.leaving and self._is_saving(local)):
             return None
+        if self._diagnosis.lingers and self._ranks and not (exchange and exchange.has_proposal):
+            heading, _, rest = verdict.report.partition("\nHangError")
+            verdict.report = "\n".join([heading, *self._ranks.frozen_stacks(local), f"HangError{rest}"])
         if exchange is None:
             return self._with_restart(verdict, statuses)
         if not exchange.has_proposal:

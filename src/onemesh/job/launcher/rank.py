@@ -21,6 +21,7 @@ import cloudpickle
 
 from onemesh.errors import InvalidArgumentError, set_rank
 from onemesh.job.environment import identity
+from onemesh.job.launcher import torch_setup
 from onemesh.job.monitor.failure import from_exception
 from onemesh.job.monitor.heartbeat import Heartbeat
 from onemesh.job.monitor.status import encode
@@ -76,10 +77,7 @@ def _enter_rank(work: Work, files: Files) -> int:
     )
     set_rank(me.rank)
     heartbeat.store_at = host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    if "torch" in sys.modules:
-        from onemesh._torch.store import meet_at
-
-        meet_at(host, port, me.size)
+    torch_setup.prepare(host, port, me.size)
     where, failure, raised = "", None, None
     try:
         try:

@@ -122,11 +122,20 @@ class Ranks:
             if rank.code is not None:
                 status.failure = status.failure or rank.death
                 status.ended = status.failure is None
-            elif rank.outside and status.running and time.monotonic() - rank.heard > _MUTE:
+            elif rank.outside and not status.failure and time.monotonic() - rank.heard > _MUTE:
                 self._look_at(index, status, rank.outside)
             status.work += rank.outside.work if rank.outside else 0
             statuses.append(status)
         return statuses
+
+    def frozen_stacks(self, statuses: list[Status]) -> list[str]:
+        """The stacks of the frozen ranks. A signal may wake them, so the job must be over."""
+        mute = {index: self._ranks[index] for index, status in enumerate(statuses) if status.frozen}
+        for index in mute:
+            self._fork_server.send("signal", index, DUMP_SIGNAL)
+        self._wait(lambda: all(read_dump(rank.dump()) for rank in mute.values()), 1)
+        stacks = {tuple(show(read_dump(rank.dump()), 9)): rank.told.rank for rank in reversed(mute.values())}
+        return [line for stack, rank in stacks.items() if stack for line in (f"  rank {rank} is in:", *stack)]
 
     def stop(self) -> list[bytes]:
         """End the ranks and all that they started, and return what each handed back."""
@@ -170,7 +179,7 @@ class Ranks:
         if outside.stopped:
             return
         # It holds the GIL in C code, so what it told last is out of date.
-        status.inside, status.waiting = "", None
+        status.inside, status.waiting, status.frozen = "", None, outside.frozen
         # A signal can cut a system call short, so it is sent only when the stack is about to be needed.
         idle = time.monotonic() - max(rank.heard, outside.worked_at)
         if (
@@ -179,6 +188,7 @@ class Ranks:
             and idle > 0.7 * (self._timeout or status.timeout)
         ):
             rank.dumped = time.monotonic()
+            outside.expect_dump()
             self._fork_server.send("signal", index, DUMP_SIGNAL)
         if rank.dumped > rank.heard + _MUTE and (frames := read_dump(rank.dump())):
             status.stack, status.where = show(frames, 9), user_place(frames)

@@ -83,7 +83,7 @@ class Helpers:
         try:
             own, (cpu, moved) = self._own_bytes(), self._children()
             last, self._last, self._at = self._last, (cpu, moved, self._own_bytes()), time.monotonic()
-        except OSError:  # the process is out of descriptors
+        except (OSError, psutil.Error):  # the process is out of descriptors, or gone
             self._last, self._at = None, time.monotonic()
             return False
         if last is None:
@@ -109,21 +109,38 @@ class Outside:
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._at = self._cpu = self.worked_at = 0.0
+        self._helpers = Helpers(pid)
         self.work = 0
         self.stopped = False
+        self._wakes, self._woke_at = -1, time.monotonic()
 
     def look(self) -> None:
+        wakes = self._wakes
         try:
             process = psutil.Process(self._pid)
             state, cpu = process.status(), sum(process.cpu_times()[:2])
+            with contextlib.suppress(NotImplementedError):  # some sandboxes do not count them
+                wakes = sum(process.num_ctx_switches())
         except (psutil.Error, OSError):
             state, cpu = psutil.STATUS_DEAD, self._cpu
         self.stopped = state == psutil.STATUS_STOPPED
         now = time.monotonic()
+        if wakes != self._wakes or state in (psutil.STATUS_DISK_SLEEP, psutil.STATUS_TRACING_STOP):
+            self._wakes, self._woke_at = wakes, now
         if now - self._at >= 0.5:
-            if self._cpu and cpu - self._cpu > 0.05 * (now - self._at):
+            computes = self._cpu and cpu - self._cpu > 0.05 * (now - self._at)
+            if self._helpers.worked(2, own_files=True) or computes:
                 self.work, self.worked_at = self.work + 1, now
             self._at, self._cpu = now, cpu
+
+    @property
+    def frozen(self) -> float:
+        """Seconds for which its main thread has slept, and not for a disk. A slow transfer wakes it."""
+        return time.monotonic() - self._woke_at
+
+    def expect_dump(self) -> None:
+        """The stacks that it is about to write are no work."""
+        self._helpers = Helpers(self._pid)
 
     def resume(self) -> None:
         """Let the process run again, if it is stopped."""

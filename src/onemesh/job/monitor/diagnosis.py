@@ -25,6 +25,7 @@ _SURE = 1.0  # without work, before calls that cannot pair end the job
 _LIKELY = 2.5  # the same, where the evidence is only a stack, or a process that is stopped
 _SETTLE, _SETTLE_AT_MOST = 2.0, 10.0  # for other ranks to run into the same error
 _SILENT = 2.0  # before a machine is blamed for the connections that others have lost
+_LINGER = 15.0  # without work, for the ranks that are left when others have ended
 _PATIENCE = 10  # times the timeout, for a rank under `main_first` that shows no sign of work
 
 
@@ -32,12 +33,14 @@ class Diagnosis:
     """Watches one attempt at a job.
 
     Attributes:
-        notice: Set once for each wait that outlasts the timeout while another rank works.
+        notice: Set once for each wait that outlasts the timeout while another rank works, and once for
+            ranks that linger.
+        lingers: The verdict is that ranks linger.
     """
 
     def __init__(self, timeout: float | None = None, lost_after: float = float("inf")) -> None:
         """`timeout` overrides the ranks' own. A machine that is silent for `lost_after` seconds is lost."""
-        self.notice = ""
+        self.notice, self.lingers = "", False
         self._timeout, self._lost_after = timeout, lost_after
         self._now, self._read_at = 0.0, float("inf")
         self._work: dict[int, tuple[int, float]] = {}
@@ -64,12 +67,15 @@ class Diagnosis:
         if self._failed:
             return self._after_failure(statuses)
         if all(status.ended for status in statuses):
-            return _success(statuses) if all(status.exited for status in statuses) else None
+            return (
+                _success(statuses) if all(status.exited for status in statuses) else self._lingering(statuses)
+            )
         running = [status for status in statuses if status.running]
         lost = [status for status in running if status.silent > self._lost_after]
         if lost:
             return _lost(statuses, lost)
-        return self._out_of_step(statuses, running) or self._stalled(statuses, running)
+        verdict = self._out_of_step(statuses, running) or self._stalled(statuses, running)
+        return verdict or self._lingering(statuses)
 
     def is_stuck(self, status: Status, seconds: float = _SURE) -> bool:
         """Whether a rank has been waiting inside torch or onemesh for that long."""
@@ -139,11 +145,32 @@ class Diagnosis:
             return _hang(lines, "the other ranks cannot go on", hint, stopped[0].rank)
         return None
 
+    def _lingering(self, statuses: Sequence[Status]) -> Verdict | None:
+        """Ranks that rest after the others' end are named. If they are frozen, the job is over."""
+        left = [status for status in statuses if not status.exited]
+        any_ended = any(status.ended for status in statuses)
+        if not any_ended and not (len(left) > 1 and all(status.frozen for status in left)):
+            return None
+        if any(self._idle(s) < _LINGER or s.state == DEBUGGED or not s.beat for s in left):
+            return None
+        report = Report(statuses)
+        after = ", though the others have ended" if len(left) < len(statuses) else ""
+        heading = f"onemesh: {report.who(left)} did nothing for {_LINGER:g} s{after}"
+        if any_ended and all(s.frozen > _LINGER / 2 or (s.ended and s.silent > _LINGER) for s in left):
+            self.lingers = True
+            hint = "it is blocked in native code, such as a destructor that holds the GIL and joins a thread."
+            return _hang([heading, *report.positions(False, left)], "a rank does not end", hint, left[0].rank)
+        if ("lingers",) not in self._noticed and not all(map(_is_asleep, left)):
+            self._noticed.add(("lingers",))
+            lines = [f"{heading}; the job ends at its timeout", *report.positions(True, left)]
+            self.notice = "\n".join(lines)
+        return None
+
     def _stalled(self, statuses: Sequence[Status], running: Sequence[Status]) -> Verdict | None:
         timeout = self._timeout or min(status.timeout for status in running)
         stuck = [status for status in running if self.is_stuck(status, timeout)]
         # Where no rank waits for another, a sleep is no stall, since it ends by itself. Nor is a slow start.
-        if not stuck and any(status.state == ASLEEP or not status.beat for status in running):
+        if not stuck and any(_is_asleep(status) or not status.beat for status in running):
             return None
         if (len(statuses) == 1 and not self._timeout) or any(status.state == DEBUGGED for status in running):
             return None
@@ -168,6 +195,11 @@ class Diagnosis:
             )
             self.notice = "\n".join([heading, *report.positions(stacks=False)])
         return None
+
+
+def _is_asleep(status: Status) -> bool:
+    """A rank that froze right after a sleep has not been able to say that it woke."""
+    return status.state == ASLEEP and not status.frozen
 
 
 def _with_handled(verdict: Verdict, statuses: Sequence[Status]) -> Verdict:

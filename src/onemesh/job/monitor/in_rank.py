@@ -114,6 +114,7 @@ class InRankMonitor:
             if status.running and status.silent > 1 and status.host == self.heartbeat.status.host:
                 outside = self._outside.setdefault(status.rank, Outside(status.pid))
                 outside.look()
+                status.frozen = outside.frozen
                 status.stopped, status.work = outside.stopped, status.work + outside.work
         return statuses
 

@@ -91,6 +91,8 @@ class Status:
         ended: Its script has ended well.
         exited: Its process is gone.
         stopped: A signal has stopped its process.
+        frozen: For how many seconds its main thread has not woken, if it sends no status, as when it holds
+            the GIL in C code.
         leaving: The signal that asked its launcher to end, or 0.
         silent: For how many seconds nothing has come from it, or from its machine's launcher.
     """
@@ -115,6 +117,7 @@ class Status:
     ended: bool = False
     exited: bool = False
     stopped: bool = False
+    frozen: float = 0.0
     leaving: int = 0
     silent: float = 0.0
 
