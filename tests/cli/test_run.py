@@ -134,16 +134,36 @@ def test_a_syntax_error_is_reported_once(tmp_path):
         ("--nodes 3:2 --rendezvous 127.0.0.1:1 train.py", "1 <= MIN <= MAX"),
         ("--nodes two train.py", "--nodes takes K or MIN:MAX"),
         ("--nodes 2 --rendezvous 127.0.0.1 train.py", "--rendezvous must be HOST:PORT"),
+        ("-n 1025 train.py", "the number of ranks must be at most 1024"),
+        ("--timeout 1e300 train.py", "at most 1000000000"),
+        ("--nodes 999999 --rendezvous 127.0.0.1:1 train.py", "MAX <= 131072"),
+        (f"--nodes {'9' * 5000} train.py", "--nodes takes K or MIN:MAX"),
+        (f"--nodes 2 --rendezvous {'a' * 300}:1 train.py", "at most 253 characters"),
+        (f"--devices {'0,' * 2000} train.py", "--devices may name 1024 GPUs"),
+        (f"--devices {'9' * 5000} train.py", "a GPU in --devices must be at most"),
+        (f"--mesh shard={'9' * 5000} train.py", "a mesh may have 256 characters"),
+        ("--mesh shard=9999999 train.py", "must be at most 1048576"),
+        ("large.py", "a script may have 64 MiB"),
+        ("pipe.py", "is a pipe or a device"),
+        ("a" * 5000, "may have 4096 characters"),
+        ("ONEMESH_SECRET=hunter2 train.py", "must have 16 to 4096 characters, but has 7"),
+        ("ONEMESH_SHARED_BACKEND=glue train.py", "must be gloo or nccl"),
+        ("OMP_NUM_THREADS=99999999999 train.py", "OMP_NUM_THREADS must be at most"),
     ],
+    ids=lambda text: text[:40],
 )
 def test_bad_input_gets_one_error_before_any_work(tmp_path, monkeypatch, arguments, said):
     monkeypatch.setattr(resources, "count_gpus", lambda: 2)
     jobs.write(tmp_path, "print('ran')")
-    with Job(tmp_path, "run", *arguments.split()) as job:
+    os.mkfifo(tmp_path / "pipe.py")
+    os.truncate(jobs.write(tmp_path, "", "large.py"), 65 << 20)
+    words = arguments.split()
+    env = dict([words.pop(0).split("=")]) if "=" in words[0] else {}
+    with Job(tmp_path, "run", *words, env=env) as job:
         assert (job.wait().code, job.out) == (2, "")
         assert job.err.startswith("onemesh: ")
         assert said in job.err
-        assert len(job.err.splitlines()) <= 2
+        assert len(job.err.splitlines()) <= 2 and len(job.err) < 400
 
 
 def test_devices_are_chosen_among_those_that_a_scheduler_shows(monkeypatch):

@@ -105,11 +105,22 @@ def test_a_task_that_sees_one_gpu_uses_it_but_ranks_of_torchrun_never_share_one(
         (TORCHRUN | {"MASTER_PORT": "70000"}, "at most 65535"),
         (TORCHRUN | {"MASTER_ADDR": ""}, "MASTER_ADDR and MASTER_PORT are not both set"),
         (SRUN | {"SLURM_STEP_NODELIST": "gpu[01-"}, "expected a SLURM node list"),
+        (SRUN | {"SLURM_STEP_NODELIST": "gpu[5-3]"}, "expected a SLURM node list"),
+        (SRUN | {"SLURM_STEP_NODELIST": ","}, "expected a SLURM node list"),
+        (SRUN | {"SLURM_STEP_NODELIST": "a" + "[1]" * 40_000}, "expected a SLURM node list"),
+        (SRUN | {"SLURM_STEP_NODELIST": f"a[1-{'9' * 5000}]"}, "expected a SLURM node list"),
+        (SRUN | {"SLURM_STEP_NODELIST": "a[1-99999999999]"}, "may name 131072 nodes"),
+        (SRUN | {"SLURM_STEP_NODELIST": "a[0-999]b[0-999]c[0-999]"}, "may name 131072 nodes"),
+        (SRUN | {"SLURM_STEP_TASKS_PER_NODE": "2(x99999999999)"}, "must be at most 131072"),
+        (TORCHRUN | {"WORLD_SIZE": "9" * 5000}, "WORLD_SIZE must be at most 1048576"),
+        (TORCHRUN | {"MASTER_ADDR": "a" * 5000}, "at most 253 characters"),
+        (TORCHRUN | {"MASTER_ADDR": "a..b"}, "MASTER_ADDR must be an address"),
     ],
 )
 def test_variables_that_cannot_be_right(env, said):
-    with pytest.raises(om.InvalidArgumentError, match=said):
+    with pytest.raises(om.InvalidArgumentError, match=said) as caught:
         where(env)
+    assert len(caught.value.message) < 200
 
 
 def size_of_job(**terminal):

@@ -1,8 +1,11 @@
 """torch elastic's agent loop and rendezvous, behind hooks of our own."""
 
 import abc
+import dataclasses
 import datetime
+import json
 import os
+import pickle
 import signal
 from collections.abc import Callable
 from typing import Any
@@ -16,11 +19,13 @@ from torch.distributed.elastic.agent.server.api import (
     WorkerState,
 )
 from torch.distributed.elastic.events import Event, EventSource
-from torch.distributed.elastic.rendezvous import RendezvousHandler
+from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousStateError
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
     DynamicRendezvousHandler,
     RendezvousTimeout,
+    _NodeDesc,
+    _RendezvousState,
 )
 
 
@@ -67,6 +72,51 @@ class ElasticLoop(SimpleElasticAgent):
         return Event(state, source)
 
 
+class _JsonBackend(C10dRendezvousBackend):
+    """Keeps the state as JSON. Elastic unpickles what it is given, and anyone may write to a store."""
+
+    def get_state(self) -> tuple[bytes, Any] | None:
+        found = super().get_state()
+        return found and (_pickled(found[0]), found[1])
+
+    def set_state(self, state: bytes, token: Any = None) -> tuple[bytes, Any, bool] | None:
+        fields = vars(pickle.loads(state))  # this process has just pickled it
+        found = super().set_state(json.dumps({name: _plain(x) for name, x in fields.items()}).encode(), token)
+        return found and (_pickled(found[0]), found[1], found[2])
+
+
+def _plain(x: Any) -> Any:
+    if isinstance(x, _NodeDesc):
+        return ["node", *dataclasses.astuple(x)]
+    if isinstance(x, datetime.datetime):
+        return ["time", x.isoformat()]
+    if isinstance(x, dict):
+        return ["dict", *(["pair", _plain(key), _plain(value)] for key, value in x.items())]
+    return ["set", *map(_plain, x)] if isinstance(x, set) else x
+
+
+_MAKERS: dict[str, Callable[..., Any]] = {
+    "node": _NodeDesc,
+    "time": datetime.datetime.fromisoformat,
+    "pair": lambda *pair: pair,
+    "dict": lambda *pairs: dict(pairs),
+    "set": lambda *members: set(members),
+}
+
+
+def _pickled(text: bytes) -> bytes:
+    def made(x: Any) -> Any:
+        return _MAKERS[x[0]](*map(made, x[1:])) if isinstance(x, list) else x
+
+    state = _RendezvousState()
+    try:
+        fields = json.loads(text)
+        vars(state).update({name: made(fields[name]) for name in vars(state)})
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise RendezvousStateError("its state was not written by this version of onemesh") from None
+    return pickle.dumps(state)
+
+
 def dynamic_rendezvous(
     store: dist.Store,
     name: str,
@@ -87,7 +137,7 @@ def dynamic_rendezvous(
 
     os.environ.pop("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", None)
     join, last_call = (datetime.timedelta(seconds=value) for value in seconds)
-    backend = C10dRendezvousBackend(store, name)
+    backend = _JsonBackend(store, name)
     handler: DynamicRendezvousHandler = Handler.from_backend(
         name, store, backend, *nodes, local_addr=order, timeout=RendezvousTimeout(join, last_call)
     )

@@ -10,6 +10,7 @@ import click
 from onemesh.cli._mesh import mesh_option, mesh_variables
 from onemesh.cli._target import SETTINGS, takes_script
 from onemesh.errors import InvalidArgumentError
+from onemesh.job.comm import secret
 from onemesh.job.environment import identity, split_address
 from onemesh.job.launcher import Script, run_job
 from onemesh.job.launcher.options import Options
@@ -43,9 +44,11 @@ def command(
 
     span = _parse_nodes(nodes)
     address = None if rendezvous is None else split_address(rendezvous, "--rendezvous")
-    Options(
-        1 if n is None else n, {}, timeout, restarts, grace, span, address
-    )  # checks them before torch loads
+    # What needs no torch is checked before it loads, which takes seconds.
+    Options(1 if n is None else n, {}, timeout, restarts, grace, span, address)
+    resources.check(devices)
+    mesh_variables(mesh, None)
+    secret.given()
     if address is None:
         _warn_of_twins()
     if n is not None:
@@ -74,7 +77,7 @@ def _warn_of_twins() -> None:
 
 
 def _parse_nodes(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"\s*(\d+)(?::(\d+))?\s*", text)
+    match = re.fullmatch(r"\s*(\d{1,20})(?::(\d{1,20}))?\s*", text)
     if not match:
-        raise InvalidArgumentError(f"--nodes takes K or MIN:MAX, such as 2 or 2:4; not {text!r}")
+        raise InvalidArgumentError(f"--nodes takes K or MIN:MAX, such as 2 or 2:4; not {text!r:.80}")
     return int(match[1]), int(match[2] or match[1])

@@ -1,5 +1,8 @@
 """This process's place in a job, as its launcher's variables tell it."""
 
+import contextlib
+import itertools
+import math
 import os
 import re
 import zlib
@@ -12,6 +15,9 @@ LOOPBACK = "127.0.0.1"
 SHARED_GPUS = "ONEMESH_SHARED_GPUS"
 # Larger ids name a batch script or the shell of `salloc`, which are no tasks of a step.
 _SLURM_LAST_STEP = 0xFFFFFFF0
+
+MOST_RANKS, MOST_LOCAL_RANKS, MOST_MACHINES = 1 << 20, 1024, 1 << 17
+_LONGEST_NAME = 253  # as in DNS
 
 Variables = Mapping[str, str]
 
@@ -33,6 +39,11 @@ class Identity:
     def gpu(self, visible: int) -> int:
         """The index of this rank's GPU among the `visible` ones. A cluster may show a task only its own."""
         if shared := shared_gpus():
+            if self.local_rank >= len(shared):
+                raise InvalidArgumentError(
+                    f"{SHARED_GPUS} names {len(shared)} GPUs, but this is local rank {self.local_rank}",
+                    hint="unset it; `onemesh run --devices 0,0` sets it for its ranks",
+                )
             return shared[self.local_rank]
         if self.launcher == "torchrun":  # whose variables also come, without the local ones, to a pod
             own = self.local_rank == self.rank and not os.environ.get("LOCAL_RANK")
@@ -43,7 +54,16 @@ class Identity:
 
 def shared_gpus() -> list[int]:
     """Each local rank's GPU, if the launcher was told that some share one."""
-    return [int(index) for index in os.environ.get(SHARED_GPUS, "").split(",") if index]
+    indices = os.environ.get(SHARED_GPUS, "").split(",")
+    return [whole_number(index, f"a GPU in {SHARED_GPUS}", MOST_LOCAL_RANKS) for index in indices if index]
+
+
+def shares_over_gloo() -> bool:
+    """Whether the user wants no NCCL among ranks that share a GPU."""
+    choice = os.environ.get("ONEMESH_SHARED_BACKEND") or "nccl"
+    if choice not in ("gloo", "nccl"):
+        raise InvalidArgumentError(f"ONEMESH_SHARED_BACKEND must be gloo or nccl, but is {choice!r:.80}")
+    return choice == "gloo"
 
 
 def identity(env: Variables | None = None) -> Identity:
@@ -63,7 +83,7 @@ def who() -> Identity:
     found = identity()
     if dist.is_initialized() and (dist.get_rank(), dist.get_world_size()) != (found.rank, found.size):
         rank, size = dist.get_rank(), dist.get_world_size()
-        return Identity(rank, size, int(os.environ.get("LOCAL_RANK", rank)), size)
+        return Identity(rank, size, _number(os.environ, "LOCAL_RANK", rank), size)
     return found
 
 
@@ -87,17 +107,18 @@ def identities(env: Variables) -> list[Identity]:
 def address(me: Identity, env: Variables | None = None) -> tuple[str, int] | None:
     """Where the job's store listens. None under `mpirun`, whose variables name no machine."""
     env = os.environ if env is None else env
-    host, port = env.get("MASTER_ADDR", ""), _number(env, "MASTER_PORT", 0)
-    if port > 65535:
-        raise InvalidArgumentError(f"MASTER_PORT must be at most 65535, but is {port}")
+    host, port = env.get("MASTER_ADDR", "").strip(), _number(env, "MASTER_PORT", 0, 65535)
+    if host:
+        _require_host(host, "MASTER_ADDR")
     if host and port:
         return host, port
     if me.launcher == "srun":
         nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST")
-        if host or nodes:
-            hosts = expand_hosts(nodes or host)
-            step = f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
-            return host or (hosts[0] if len(hosts) > 1 else LOOPBACK), port or _port_of(step)
+        if not host and nodes:
+            hosts = expand_hosts(nodes)
+            host = _require_host(hosts[0], "SLURM's first node") if len(hosts) > 1 else LOOPBACK
+        if host:
+            return host, port or _port_of(f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}")
     if me.launcher == "paddle":
         first = env.get("PADDLE_MASTER") or env.get("PADDLE_TRAINER_ENDPOINTS", "").split(",")[0]
         if first:
@@ -119,36 +140,69 @@ def split_address(text: str, what: str) -> tuple[str, int]:
     """`("node1", 29400)` from `node1:29400`. An IPv6 address stands in brackets."""
     match = re.fullmatch(r"(?:\[([^\]]+)\]|([^\s:/]+)):([0-9]{1,5})", text.strip())
     if not match or not 0 < int(match[3]) < 65536:
-        raise InvalidArgumentError(f"{what} must be HOST:PORT, such as node1:29400, but is {text!r}")
-    return match[1] or match[2], int(match[3])
+        raise InvalidArgumentError(f"{what} must be HOST:PORT, such as node1:29400, but is {text!r:.80}")
+    return _require_host(match[1] or match[2], f"the host of {what}"), int(match[3])
+
+
+def whole_number(text: str, what: str, most: int) -> int:
+    """The number in `text`, from 0 to `most`."""
+    digits = text.strip()
+    if not digits.isdecimal():
+        raise InvalidArgumentError(f"{what} must be a whole number, 0 or more, but is {text!r:.80}")
+    if len(digits) > 20 or int(digits) > most:
+        raise InvalidArgumentError(f"{what} must be at most {most}, but is {digits:.80}")
+    return int(digits)
 
 
 def expand_hosts(text: str) -> list[str]:
     """The names in a SLURM node list: `gpu[01-02,07],cpu1` is gpu01, gpu02, gpu07 and cpu1."""
-    if not re.fullmatch(r"(?:[^\[\]]|\[\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*\])+", text):
-        raise InvalidArgumentError(f"expected a SLURM node list, such as gpu[01-03,07], but got {text!r}")
-    hosts = []
+    wrong = InvalidArgumentError(f"expected a SLURM node list, such as gpu[01-03,07], but got {text!r:.80}")
+    span = r"\d{1,20}(?:-\d{1,20})?"
+    if not re.fullmatch(rf"(?:[^\[\]]|\[{span}(?:,{span})*\])+", text):
+        raise wrong
+    items, count = [], 0
     for item in re.findall(r"(?:[^,\[\s]|\[[^\]]*\])+", text):
-        names = [""]
-        for index, part in enumerate(re.split(r"[\[\]]", item)):
-            endings = _expand_numbers(part) if index % 2 else [part]
-            names = [name + ending for name in names for ending in endings]
-        hosts += names
-    return hosts
+        parts = re.split(r"[\[\]]", item)
+        brackets = [[each.partition("-")[::2] for each in part.split(",")] for part in parts[1::2]]
+        sizes = [[int(last or first) + 1 - int(first) for first, last in spans] for spans in brackets]
+        longest = sum(map(len, parts[::2])) + sum(
+            max(map(len, itertools.chain(*spans))) for spans in brackets
+        )
+        if longest > _LONGEST_NAME or any(min(each) < 1 for each in sizes):
+            raise wrong
+        if (count := count + math.prod(map(sum, sizes))) > MOST_MACHINES:
+            raise InvalidArgumentError(
+                f"a SLURM node list may name {MOST_MACHINES} nodes, but {text!r:.80} has more"
+            )
+        items.append((parts[::2], brackets))
+    if not items:
+        raise wrong
+    return [
+        "".join(itertools.chain(*zip(texts, [*numbers, ""], strict=True)))
+        for texts, brackets in items
+        for numbers in itertools.product(*map(_expand_numbers, brackets))
+    ]
 
 
-def _expand_numbers(text: str) -> list[str]:
-    numbers = []
-    for span in text.split(","):
-        first, _, last = span.partition("-")
-        numbers += [str(n).zfill(len(first)) for n in range(int(first), int(last or first) + 1)]
-    return numbers
+def _expand_numbers(spans: list[tuple[str, str]]) -> list[str]:
+    return [
+        str(n).zfill(len(first)) for first, last in spans for n in range(int(first), int(last or first) + 1)
+    ]
+
+
+def _require_host(host: str, what: str) -> str:
+    with contextlib.suppress(UnicodeError):  # a part between two dots is empty, or too long
+        if len(host) <= _LONGEST_NAME and host.encode("idna"):
+            return host
+    raise InvalidArgumentError(
+        f"{what} must be an address, or a name of at most {_LONGEST_NAME} characters, but is {host!r:.80}"
+    )
 
 
 def _is_slurm_task(env: Variables) -> bool:
     # A batch script has SLURM_PROCID and SLURM_NTASKS too, and `srun --pty bash` runs one task of its step.
     step = env.get("SLURM_STEP_ID") or env.get("SLURM_STEPID", "")
-    in_step = step.isdecimal() and int(step) <= _SLURM_LAST_STEP
+    in_step = step.isdecimal() and len(step) <= 10 and int(step) <= _SLURM_LAST_STEP
     return in_step and "SLURM_PROCID" in env and not _is_in_slurm_shell(env)
 
 
@@ -166,10 +220,14 @@ def _is_in_slurm_shell(env: Variables) -> bool:
 def _slurm_counts(env: Variables) -> dict[str, str]:
     counts = {"SLURM_STEP_NUM_TASKS": env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS", "1")}
     layout = env.get("SLURM_STEP_TASKS_PER_NODE") or env.get("SLURM_TASKS_PER_NODE", "")
-    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", layout)  # `2(x3),1`: three nodes with 2 tasks, one with 1
-    per_node = [tasks for tasks, nodes in groups for _ in range(int(nodes or 1))]
     node = _number(env, "SLURM_NODEID", 0)
-    return {**counts, "SLURM_TASKS_HERE": per_node[node]} if node < len(per_node) else counts
+    for tasks, nodes in re.findall(
+        r"(\d+)(?:\(x(\d+)\))?", layout
+    ):  # `2(x3),1`: 2 tasks on three nodes, then 1
+        node -= whole_number(nodes or "1", "a count of nodes in SLURM_STEP_TASKS_PER_NODE", MOST_MACHINES)
+        if node < 0:
+            return {**counts, "SLURM_TASKS_HERE": tasks}
+    return counts
 
 
 def _read(env: Variables, launcher: str, rank: str, size: str, local_rank: str, local_size: str) -> Identity:
@@ -187,11 +245,9 @@ def _read(env: Variables, launcher: str, rank: str, size: str, local_rank: str, 
     return found
 
 
-def _number(env: Variables, name: str, default: int) -> int:
+def _number(env: Variables, name: str, default: int, most: int = MOST_RANKS) -> int:
     text = env.get(name, "").strip()
-    if text and not text.isdecimal():
-        raise InvalidArgumentError(f"{name} must be a whole number, 0 or more, but is {text!r}")
-    return int(text) if text else default
+    return whole_number(text, name, most) if text else default
 
 
 def _port_of(job: str) -> int:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from onemesh._torch.store import default_store
 from onemesh.errors import set_rank
-from onemesh.job.comm import bootstrap, gloo_threads, nccl, versions
+from onemesh.job.comm import bootstrap, gloo_threads, nccl, versions, wire
 from onemesh.job.comm.group import Job
 from onemesh.job.comm.store import FOREVER
 from onemesh.job.environment import Identity, shared_gpus, who
@@ -80,7 +80,8 @@ def _join(me: Identity, device: torch.device, backend: str, timeout: float) -> J
     job.backend = backend
     if device.type == "cuda":
         atexit.register(_leave, job, adopted, os.getpid())
-    job.barrier("om.Run()")  # a rank that ends at once would break the connections that others still make
+    # Also a barrier: a rank that ends at once would break the connections that others still make.
+    wire.agree(lambda mark: job.exchange(mark, "om.Run()", frozen=True))
     gloo_threads.defer(gloo_threads.gloo_threads() - scripts_own)
     return job
 

@@ -57,8 +57,9 @@ class Pair:
             before()
 
         meeting = ("--nodes", nodes, "--rendezvous", f"{self.host}:{self.port}")
+        home = {"HOME": str(self.folder / f"home {index}")}  # so the machines share no secret
         job = self.stack.enter_context(
-            Job(self.folder, "run", "-n", 2, *meeting, *options, "train.py", before=enter)
+            Job(self.folder, "run", "-n", 2, *meeting, *options, "train.py", before=enter, env=home)
         )
         if index == 0 and not self.holders:  # on one machine, the launcher that is first holds the rendezvous
             jobs.wait_until(job.listens)

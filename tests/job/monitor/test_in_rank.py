@@ -24,7 +24,7 @@ class Step:
     def __init__(self, folder, body, n=3, ranks=None, real=False):
         jobs.write(folder, f"RANK = int(os.environ['SLURM_PROCID'])\n{body}")
         env = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "localhost"}
-        env |= {"SLURM_STEP_NUM_TASKS": str(n), "MASTER_PORT": str(jobs.free_port())}
+        env |= {"SLURM_STEP_NUM_TASKS": str(n), "MASTER_PORT": str(jobs.free_port()), "HOME": str(folder)}
         how = {"command": [sys.executable, "train.py"]} if real else {"before": self._interpret}
         with contextlib.ExitStack() as stack:
             tasks = [
@@ -118,7 +118,7 @@ def test_under_torchrun_an_error_is_reported_once_and_a_restart_finds_fresh_keys
     )
     options = ["--master-addr=127.0.0.1", f"--master-port={jobs.free_port()}", "--max-restarts=1"]
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *options, "train.py"]
-    with Job(tmp_path, command=command) as job:
+    with Job(tmp_path, command=command, env={"HOME": str(tmp_path)}) as job:
         assert job.wait().code == 0, job.err
     assert sorted(job.out.splitlines()) == ["0 0 2 3"] * 2 + ["1 1 2 3"] * 2
     assert job.err.count(f"onemesh: ranks 0-1 failed at {line_of(tmp_path, 'flaky')}") == 1
@@ -138,7 +138,8 @@ def test_a_script_with_a_group_of_its_own_is_watched_too(tmp_path):
 def test_a_real_mpirun_job_needs_no_flags(tmp_path):
     jobs.write(tmp_path, SUM + "run.barrier()\nif run.rank == 1: raise ValueError('bad row')\nrun.barrier()")
     options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--host", "localhost:2"]
-    with Job(tmp_path, command=["mpirun", *options, "-n", "2", sys.executable, "train.py"]) as job:
+    command = ["mpirun", *options, "-n", "2", sys.executable, "train.py"]
+    with Job(tmp_path, command=command, env={"HOME": str(tmp_path)}) as job:
         assert job.wait().code == 1
     assert sorted(job.out.splitlines()) == ["0 0 2 3", "1 1 2 3"]
     assert job.err.startswith(f"onemesh: rank 1 failed at {line_of(tmp_path, 'bad row')}")

@@ -17,24 +17,31 @@ from onemesh.job.comm import store as stores
 from onemesh.job.environment import LOOPBACK, Identity, address, mpi_job, split_address
 
 _HINT = "check that rank 0 has started, and that MASTER_ADDR and MASTER_PORT lead to its machine"
+_LONGEST_ADDRESS = 1024
 
 
 def open_store(me: Identity, timeout: float) -> dist.Store:
     """The job's store: the launcher's where it has one, else one that rank 0 starts."""
-    where, note = address(me), None
+    where, note, alone = address(me), None, _is_alone(me)
+    hosts = me.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     if where is None:
         note = _address_file(me)
-        where = (LOOPBACK if me.local_size == me.size else socket.gethostname(), 0)
-    if me.rank != 0 or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        host, port = _read_address(note, timeout) if note else where
-        store = stores.connect(host, port, timeout, _HINT)
-    else:
-        host, store = where[0], stores.serve(_listen(*where))
+        where = (LOOPBACK if alone else socket.gethostname(), 0) if hosts else _read_address(note, timeout)
+    (name, port), hint, deadline = where, _loopback_hint(me) or _HINT, time.monotonic() + timeout
+    if hosts:
+        listener = stores.persist(
+            lambda: _listen(stores.locate(name, alone), port), name, port, timeout, hint
+        )
+        host, store = listener.getsockname()[0], stores.serve(listener)
         if note:
-            note.with_suffix(".new").write_text(f"{host}:{store.port}")
+            note.with_suffix(".new").write_text(f"[{host}]:{store.port}")
             note.with_suffix(".new").replace(note)
-    alone = me.local_size == me.size and "LOCAL_WORLD_SIZE" in os.environ
-    if interface := "lo" if alone else stores.interface_to(host):
+    else:
+        host = stores.persist(
+            lambda: stores.knock(stores.locate(name, alone), port, timeout), name, port, timeout, hint
+        )
+        store = stores.connect(host, port, deadline - time.monotonic(), hint)
+    if interface := "lo" if alone and "LOCAL_WORLD_SIZE" in os.environ else stores.interface_to(host):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     return store
 
@@ -66,13 +73,29 @@ def meet(store: dist.Store, me: Identity, timeout: float) -> dist.Store:
                 raise HangError(
                     f"{name_ranks(missing) if missing else 'some'} of {me.size} did not reach om.Run() "
                     f"within {timeout:g} s",
-                    hint="see the output of those ranks; every rank must make a Run",
+                    hint=_loopback_hint(me) or "see the output of those ranks; every rank must make a Run",
                 )
             time.sleep(pause)
             pause = min(1.5 * pause, 0.05 + me.size / 1000)
     finally:
         if me.rank == 0 and me.launcher == "mpirun":
             _address_file(me).unlink(missing_ok=True)
+
+
+def _is_alone(me: Identity) -> bool:
+    """Whether the launcher says that all ranks are on this machine. A pod's variables may not tell."""
+    told = me.launcher in ("srun", "mpirun") or {"LOCAL_WORLD_SIZE", "PADDLE_LOCAL_SIZE"} & os.environ.keys()
+    return bool(told) and me.local_size == me.size
+
+
+def _loopback_hint(me: Identity) -> str | None:
+    host = os.environ.get("MASTER_ADDR", "").strip()
+    if _is_alone(me) or not stores.is_loopback(host):
+        return None
+    return (
+        f"MASTER_ADDR is {host}, which on each machine means that machine itself. On several, set it on all, "
+        "rank 0's too, to a name or address of rank 0's machine that the others reach"
+    )
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -82,7 +105,10 @@ def _listen(host: str, port: int) -> socket.socket:
         except OSError as error:
             if error.errno != errno.EADDRNOTAVAIL:
                 raise
-            return stores.listen("0.0.0.0", port)  # a router or a service maps the address to this machine
+            # A router or a service maps the address to this machine.
+            return stores.listen(stores.own_address(host), port)
+    except socket.gaierror:  # a new pod's name takes a moment
+        raise
     except OSError as error:
         raise UnavailableError(
             f"rank 0 cannot listen at {host}:{port} ({error.strerror})",
@@ -106,4 +132,5 @@ def _read_address(note: Path, timeout: float) -> tuple[str, int]:
                 hint="start mpirun in a folder that all share, or pass `-x MASTER_ADDR=<first host>`",
             )
         time.sleep(0.05)
-    return split_address(note.read_text(), str(note))
+    with note.open(errors="replace") as file:
+        return split_address(file.read(_LONGEST_ADDRESS), str(note))

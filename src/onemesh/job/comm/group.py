@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -10,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from onemesh.job.comm import gloo_threads, tree
+from onemesh.job.comm import gloo_threads, tree, wire
 from onemesh.job.comm.call_log import Call, CallLog, Members
 from onemesh.job.environment import Identity
 
@@ -82,7 +81,7 @@ class Group:
     ) -> T:
         """All ranks' values merged into one, at a cost that grows only with the result.
 
-        The values travel pickled, so keep GPU tensors out of them. `merge` gets neighbouring values, or
+        The values travel as bytes, so keep GPU tensors out of them. `merge` gets neighbouring values, or
         its own results, in rank order. It runs on some ranks only, and so must not raise.
         """
         if self.size == 1:
@@ -91,13 +90,13 @@ class Group:
         parent, children = tree.neighbours(self.rank, self.size)
         from_parent = None if parent is None else post.expect([parent])
         if children:
-            value = merge([value, *map(pickle.loads, post.expect(children)())])
-        data = pickle.dumps(value)
+            value = merge([value, *map(wire.loads, post.expect(children)())])
+        data = wire.dumps(value)
         if parent is not None and from_parent is not None:
             post.send([(parent, data)])
             data = bytes(from_parent()[0])
         post.send([(child, data) for child in reversed(children)])
-        result: T = pickle.loads(data)
+        result: T = wire.loads(data)
         return result
 
     def exchange(
@@ -107,9 +106,9 @@ class Group:
         if self.size == 1:
             return [value]
         values: list[T] = []
-        once = functools.cache(pickle.loads)
-        for data, count, shared in self.fold([(pickle.dumps(value), 1, frozen)], _join_runs, kind, cause):
-            values += [once(data)] * count if shared else map(pickle.loads, [data] * count)
+        once = functools.cache(wire.loads)
+        for data, count, shared in self.fold([(wire.dumps(value), 1, frozen)], _join_runs, kind, cause):
+            values += [once(data)] * count if shared else map(wire.loads, [data] * count)
         return values
 
     def distinct(self, value: T, kind: str) -> list[T]:
@@ -122,9 +121,9 @@ class Group:
             return [value]
         post = tree.Post(self.host, self.open(kind))
         if self.rank != root:
-            post.send([(root, pickle.dumps(value))])
+            post.send([(root, wire.dumps(value))])
             return []
-        others = [*map(pickle.loads, post.expect([rank for rank in range(self.size) if rank != root])())]
+        others = [*map(wire.loads, post.expect([rank for rank in range(self.size) if rank != root])())]
         return [*others[:root], value, *others[root:]]
 
     def barrier(self, kind: str) -> None:

@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from onemesh.errors import InvalidArgumentError, require_integer
+from onemesh.job.environment import MOST_RANKS
 
 VARIABLE = "ONEMESH_MESH"
+_LONGEST = 256
 _EXAMPLE = "as in `replicate=2,shard=4,tensor=2`"
 
 
@@ -27,6 +29,9 @@ def parse(mesh: str | Mapping[str, int] | None) -> dict[str, int]:
     if mesh is None or isinstance(mesh, Mapping):
         pairs: list[tuple[str, object]] = list((mesh or {}).items())
     elif isinstance(mesh, str):
+        if len(mesh) > _LONGEST:
+            message = f"a mesh may have {_LONGEST} characters, but {mesh!r:.40} has {len(mesh)}"
+            raise InvalidArgumentError(message, hint=_EXAMPLE)
         entries = [entry.partition("=") for entry in mesh.split(",") if entry.strip()]
         pairs = [(name.strip(), int(size) if size.strip().isdecimal() else size) for name, _, size in entries]
     else:
@@ -35,11 +40,13 @@ def parse(mesh: str | Mapping[str, int] | None) -> dict[str, int]:
     for name, size in pairs:
         if name not in Shape._fields:
             raise InvalidArgumentError(
-                f"a mesh has the axes replicate, shard and tensor, not {name!r}", hint=_EXAMPLE
+                f"a mesh has the axes replicate, shard and tensor, not {name!r:.80}", hint=_EXAMPLE
             )
         if name in named:
             raise InvalidArgumentError(f"the mesh {mesh!r} names the axis {name} twice", hint=_EXAMPLE)
         named[name] = require_integer(f"the size of the mesh's axis {name}", size, 1)
+        if named[name] > MOST_RANKS:
+            raise InvalidArgumentError(f"the size of the mesh's axis {name} must be at most {MOST_RANKS}")
     return named
 
 

@@ -9,9 +9,8 @@ import warnings
 import torch
 import torch.distributed as dist
 
-from onemesh.job.environment import Identity
+from onemesh.job.environment import Identity, shares_over_gloo
 
-BACKEND = "ONEMESH_SHARED_BACKEND"
 _TRIAL, _GOODBYE = datetime.timedelta(seconds=60), 5.0
 
 
@@ -20,7 +19,7 @@ def backend_for_shared_gpus(me: Identity, device: torch.device) -> str:
 
     NCCL refuses two ranks on one GPU of one host, so each rank poses as a host, and they talk over sockets.
     """
-    if os.environ.get(BACKEND) == "gloo":
+    if shares_over_gloo():
         return "gloo"
     os.environ["NCCL_HOSTID"] = f"onemesh-rank-{me.rank}"
     if me.local_size == me.size:

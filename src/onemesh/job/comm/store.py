@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import ipaddress
+import os
 import socket
 import threading
 import time
@@ -14,6 +15,7 @@ import psutil
 import torch.distributed as dist
 
 from onemesh.errors import UnavailableError
+from onemesh.job.environment import LOOPBACK
 
 T = TypeVar("T")
 
@@ -29,30 +31,53 @@ def is_loopback(host: str) -> bool:
         return False
 
 
+def locate(host: str, alone: bool = False) -> str:
+    """Where the store that a job calls `host` is. That is `host`, if other machines can reach it there.
+
+    Debian maps a machine's own name to loopback, and `0.0.0.0` would be every interface. Both then stand for
+    the address that gloo is to use, or for loopback if the job is `alone` on this machine.
+    """
+    address = ipaddress.ip_address(_resolve(host, 0)[1][0])
+    if is_loopback(host) or not (address.is_loopback or address.is_unspecified):
+        return host
+    if alone:
+        return str(address) if address.is_loopback else LOOPBACK
+    links = {
+        name: link.address
+        for name, each in psutil.net_if_addrs().items()
+        for link in reversed(each)
+        if link.family == socket.AF_INET
+    }
+    chosen = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0] or _default_interface()
+    found = [links[chosen]] if chosen in links else [each for each in links.values() if not is_loopback(each)]
+    if len(found) > 1:
+        raise UnavailableError(
+            f"{host} names no network address here, and this machine has several: {', '.join(found)}",
+            hint="name the one that the other machines reach, or set GLOO_SOCKET_IFNAME to its interface",
+        )
+    return found[0] if found else LOOPBACK
+
+
 def listen(host: str, port: int = 0) -> socket.socket:
     """A socket that listens at `host` alone, where torch would listen on every interface."""
     family, where = _resolve(host, port)
-    if is_loopback(str(where[0])) and not is_loopback(host):
-        where = ("", port)  # Debian maps a machine's own name to loopback, where no other could reach it
     return socket.create_server(where, family=family, backlog=4096)
 
 
 def serve(listener: socket.socket) -> dist.TCPStore:
     """A store that takes over `listener`, and lasts as long as the returned object."""
     host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return dist.TCPStore(
         host, port, None, True, FOREVER, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
 
-def connect(host: str, port: int, timeout: float, hint: str) -> dist.TCPStore:
-    """The store at `host:port`, which may not listen yet."""
+def persist(attempt: Callable[[], T], host: str, port: int, timeout: float, hint: str) -> T:
+    """Repeat an `attempt` on `host:port` while it raises OSError. A name may not resolve at first."""
     deadline, pause = time.monotonic() + timeout, 0.01
-    while True:  # torch's own attempts would each print a C++ stack
+    while True:
         try:
-            socket.create_connection((host, port), min(timeout, 5)).close()
-            break
+            return attempt()
         except OSError as error:
             if time.monotonic() + pause > deadline:
                 message = (
@@ -61,7 +86,17 @@ def connect(host: str, port: int, timeout: float, hint: str) -> dist.TCPStore:
                 raise UnavailableError(message, hint=hint) from None
         time.sleep(pause)
         pause = min(2 * pause, 0.5)
-    limit = max(deadline - time.monotonic(), 2)
+
+
+def knock(host: str, port: int, timeout: float) -> str:
+    """The address at which something listens, or OSError. torch's attempts would print C++ stacks."""
+    with socket.create_connection((host, port), min(timeout, 5)) as connection:
+        return str(connection.getpeername()[0])
+
+
+def connect(host: str, port: int, timeout: float, hint: str) -> dist.TCPStore:
+    """A client of the store that listens at `host:port`."""
+    limit = max(timeout, 2)
     try:
         store = within(
             limit, lambda: dist.TCPStore(host, port, timeout=datetime.timedelta(seconds=limit + 5))
@@ -93,17 +128,22 @@ def within(seconds: float, work: Callable[[], T]) -> T:
     return results[0]
 
 
+def own_address(host: str) -> str:
+    """This machine's address on the way to `host`."""
+    family, where = _resolve(host, 9)
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(where)  # asks the routing table; nothing is sent
+        return str(probe.getsockname()[0])
+
+
 def interface_to(host: str) -> str | None:
     """The network interface that leads to `host`. gloo would go by this machine's name, often to loopback."""
     try:
-        family, where = _resolve(host, 9)
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(where)  # asks the routing table; nothing is sent
-            mine = probe.getsockname()[0]
+        mine = own_address(host)
     except OSError:
         return None
     if is_loopback(mine):
-        return "lo" if is_loopback(host) else _default_interface()
+        return "lo"
     found = (name for name, links in psutil.net_if_addrs().items() if mine in {a.address for a in links})
     return next(found, None)
 

@@ -1,10 +1,12 @@
 """How a job is to be run."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from onemesh.errors import InvalidArgumentError
+from onemesh.job.environment import MOST_LOCAL_RANKS, MOST_MACHINES
+
+_MOST_RESTARTS = _MOST_SECONDS = 10**9
 
 
 @dataclass(frozen=True)
@@ -20,20 +22,28 @@ class Options:
     rendezvous: tuple[str, int] | None = None
 
     def __post_init__(self) -> None:
-        for name, value, least in (("the number of ranks", self.n, 1), ("restarts", self.restarts, 0)):
+        for name, value, least, most in (
+            ("the number of ranks", self.n, 1, MOST_LOCAL_RANKS),
+            ("restarts", self.restarts, 0, _MOST_RESTARTS),
+        ):
             if isinstance(value, bool) or not isinstance(value, int) or value < least:
                 raise InvalidArgumentError(
-                    f"{name} must be a whole number, {least} or more, but is {value!r}"
+                    f"{name} must be a whole number, {least} or more, but is {value!r:.80}"
                 )
-        if self.timeout is not None and not 0 < self.timeout < math.inf:
+            if value > most:
+                raise InvalidArgumentError(f"{name} must be at most {most}, but is {value!r:.80}")
+        if self.timeout is not None and not 0 < self.timeout <= _MOST_SECONDS:
             raise InvalidArgumentError(
-                f"timeout must be a positive number of seconds, but is {self.timeout!r}"
+                f"timeout must be a positive number of seconds, at most {_MOST_SECONDS}, "
+                f"but is {self.timeout!r}"
             )
         if not self.grace >= 0:
             raise InvalidArgumentError(f"grace must be 0 or more seconds, but is {self.grace!r}")
-        if not 1 <= self.nodes[0] <= self.nodes[1]:
+        if not 1 <= self.nodes[0] <= self.nodes[1] <= MOST_MACHINES:
             raise InvalidArgumentError(
-                "--nodes takes K or MIN:MAX with 1 <= MIN <= MAX, not {}:{}".format(*self.nodes)
+                "--nodes takes K or MIN:MAX with 1 <= MIN <= MAX <= {}, not {}:{}".format(
+                    MOST_MACHINES, *self.nodes
+                )
             )
         if self.nodes[1] > 1 and self.rendezvous is None:
             raise InvalidArgumentError(

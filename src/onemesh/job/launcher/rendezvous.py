@@ -16,6 +16,7 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousGracefulExitError,
     RendezvousHandler,
     RendezvousInfo,
+    RendezvousStateError,
     RendezvousStoreInfo,
     RendezvousTimeoutError,
 )
@@ -23,12 +24,17 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRende
 
 from onemesh._torch.elastic import dynamic_rendezvous, leave
 from onemesh.errors import HangError, InvalidArgumentError, UnavailableError
+from onemesh.job.comm import secret
 from onemesh.job.comm import store as stores
 from onemesh.job.environment import LOOPBACK
 from onemesh.job.launcher.options import Options
 from onemesh.job.monitor.status import DEFAULT_TIMEOUT
 
 _HINT = "every machine needs the same --rendezvous, which names one of them and a port that is open there"
+_LOOPBACK_HINT = (
+    "on each machine, this address means that machine itself. On several, give all a --rendezvous with a "
+    "name or address that the others reach"
+)
 _ROLL_CALL = datetime.timedelta(seconds=10)
 _LAST_CALL = 5.0  # seconds that the least number of machines wait for more
 
@@ -52,8 +58,8 @@ class OneMachine(RendezvousHandler):
         return RendezvousInfo(store, 0, 1, RendezvousStoreInfo(LOOPBACK, store.port))
 
     def variables(self) -> dict[str, str]:
-        """What keeps the ranks' own sockets on the right interface."""
-        return {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        """What keeps the ranks' own sockets on the right interface, and strangers out of their calls."""
+        return {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", secret.VARIABLE: secret.new()}
 
     def has_newcomer(self) -> bool:
         """Whether a machine waits to join the running job."""
@@ -88,7 +94,10 @@ class Machines(OneMachine):
     def __init__(self, options: Options, address: tuple[str, int]) -> None:
         super().__init__()
         self._host, self._port = address
-        self._nodes, self._timeout = options.nodes, options.timeout or DEFAULT_TIMEOUT
+        self._address = self._host  # in numbers, once it is known, so that the name is looked up no more
+        self._nodes = options.nodes
+        self._timeout = min(options.timeout or DEFAULT_TIMEOUT, stores.FOREVER.total_seconds())
+        self._hint = _LOOPBACK_HINT if stores.is_loopback(self._host) else _HINT
         self._store: dist.Store | None = None
         self._handler: DynamicRendezvousHandler | None = None
         self._is_host = False
@@ -107,6 +116,11 @@ class Machines(OneMachine):
                     ended, deadline = self.attempt, time.monotonic() + self._timeout
         except (RendezvousTimeoutError, TimeoutError):
             raise self._too_few(store) from None
+        except RendezvousStateError:
+            raise UnavailableError(
+                f"the rendezvous at {self._host}:{self._port} holds what this onemesh did not write",
+                hint="install the same onemesh on every machine, and keep other programs from that port",
+            ) from None
         except (RendezvousError, dist.DistError):
             raise UnavailableError(
                 f"the machine at {self._host}:{self._port} ended before this one could join the job",
@@ -114,7 +128,7 @@ class Machines(OneMachine):
             ) from None
 
     def variables(self) -> dict[str, str]:
-        interface = stores.interface_to(self._host)
+        interface = stores.interface_to(self._address)
         return {"GLOO_SOCKET_IFNAME": interface} if interface else {}
 
     def has_newcomer(self) -> bool:
@@ -128,11 +142,22 @@ class Machines(OneMachine):
         self._store = self._handler = None
         return super().shutdown()
 
-    def _open(self) -> dist.Store:
+    def _host_or_find(self) -> socket.socket | None:
+        """A listener at the rendezvous, or None if there is one already."""
+        host = stores.locate(self._host)
         try:
-            listener = stores.listen(self._host, self._port)
+            listener = stores.listen(host, self._port)
         except OSError:  # the address is another machine's, or another launcher here has taken it
-            store = stores.connect(self._host, self._port, self._timeout, _HINT)
+            self._address = stores.knock(host, self._port, self._timeout)
+            return None
+        self._address = listener.getsockname()[0]
+        return listener
+
+    def _open(self) -> dist.Store:
+        deadline = time.monotonic() + self._timeout
+        listener = stores.persist(self._host_or_find, self._host, self._port, self._timeout, self._hint)
+        if listener is None:
+            store = stores.connect(self._address, self._port, deadline - time.monotonic(), _HINT)
         else:
             store, self._is_host = stores.serve(listener), True
             store.set("onemesh/job", json.dumps([self.name, self._nodes]))
@@ -175,11 +200,13 @@ class Machines(OneMachine):
         except dist.DistStoreError:
             raise RendezvousClosedError from None
         assert met.bootstrap_store_info is not None
-        where = RendezvousStoreInfo(self._host, met.bootstrap_store_info.master_port)
+        # Scripts write `tcp://{MASTER_ADDR}:...`, which an IPv6 address in numbers would break.
+        host = self._host if ":" in self._address else self._address
+        where = RendezvousStoreInfo(host, met.bootstrap_store_info.master_port)
         return RendezvousInfo(met.store, met.rank, met.world_size, where)
 
     def _serve(self) -> dist.TCPStore:
-        self._server = store = stores.serve(stores.listen(self._host))
+        self._server = store = stores.serve(stores.listen(self._address))
         return store
 
     def _too_few(self, store: dist.Store) -> HangError:
@@ -187,7 +214,7 @@ class Machines(OneMachine):
         with contextlib.suppress(TimeoutError, RuntimeError):
             came = stores.within(1, lambda: store.get(f"onemesh/came/{self.attempt}")).decode().split()
         least, most = self._nodes
-        where = f"{self._host}:{self._port}"
+        where = f"{self._host}:{self._port}" + (f" ({self._address})" if self._address != self._host else "")
         if len(came) > most:
             return HangError(
                 f"the job at {where} already has its {most} machines", hint="two jobs need two ports"
@@ -196,7 +223,7 @@ class Machines(OneMachine):
         return HangError(
             f"the job needs {least} machines, but {len(came) or 'too few'}{names} came to {where} "
             f"within {self._timeout:g} s",
-            hint=_HINT,
+            hint=self._hint,
         )
 
 

@@ -8,10 +8,20 @@ import sys
 from pathlib import Path
 
 from onemesh.errors import InvalidArgumentError, UnavailableError
-from onemesh.job.environment import SHARED_GPUS
+from onemesh.job.environment import MOST_LOCAL_RANKS, SHARED_GPUS, shares_over_gloo, whole_number
 from onemesh.job.launcher import forking
 
+_MOST_THREADS = 1 << 16
 _COUNT = "import torch; print(torch.cuda.device_count())"
+
+
+def check(devices: str | None) -> None:
+    """Refuse a `--devices`, or a variable, that no machine could obey."""
+    if devices is not None and not _is_cpu(devices):
+        _indices(devices)
+    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        whole_number(threads, "OMP_NUM_THREADS", _MOST_THREADS)
+    shares_over_gloo()
 
 
 def cores() -> int:
@@ -54,7 +64,7 @@ def count_gpus() -> int:
 
 def choose_devices(n: int | None, devices: str | None, gpus: int) -> tuple[int, dict[str, str]]:
     """The number of ranks, and the variables that show them the chosen ones of `gpus` GPUs."""
-    if devices is not None and devices.strip().lower() == "cpu":
+    if devices is not None and _is_cpu(devices):
         return n or 1, {"CUDA_VISIBLE_DEVICES": ""}
     env = {}
     if devices is not None:
@@ -84,8 +94,14 @@ def _gpus(count: int) -> str:
     return "1 GPU" if count == 1 else f"{count or 'no'} GPUs"
 
 
+def _is_cpu(devices: str) -> bool:
+    return devices.strip().lower() == "cpu"
+
+
 def _indices(devices: str) -> list[int]:
     parts = [part.strip().removeprefix("cuda:") for part in devices.strip().removesuffix(",").split(",")]
     if not all(part.isdecimal() for part in parts):
-        raise InvalidArgumentError(f"--devices takes GPU numbers, such as 0,1, or cpu; not {devices!r}")
-    return [int(part) for part in parts]
+        raise InvalidArgumentError(f"--devices takes GPU numbers, such as 0,1, or cpu; not {devices!r:.80}")
+    if len(parts) > MOST_LOCAL_RANKS:
+        raise InvalidArgumentError(f"--devices may name {MOST_LOCAL_RANKS} GPUs, but names {len(parts)}")
+    return [whole_number(part, "a GPU in --devices", MOST_LOCAL_RANKS) for part in parts]

@@ -15,6 +15,9 @@ from pathlib import Path
 
 from onemesh.errors import InvalidArgumentError, NotFoundError
 
+_LARGEST = 64 << 20  # bytes
+_LONGEST_NAME = 4096  # as for a path on Linux
+
 
 @dataclass(frozen=True)
 class Script:
@@ -34,7 +37,20 @@ class Script:
     module: bool = False
 
     def __post_init__(self) -> None:
-        self._locate()
+        if len(self.name) > _LONGEST_NAME:
+            raise InvalidArgumentError(
+                f"a script's name may have {_LONGEST_NAME} characters, but this has {len(self.name)}"
+            )
+        if os.path.exists(path := self._locate()) and not os.path.isfile(path):
+            raise InvalidArgumentError(
+                f"expected a script, but {self.name} is a pipe or a device, which only one rank could read",
+                hint="save the script in a file",
+            )
+        if os.path.isfile(path) and os.path.getsize(path) > _LARGEST:
+            raise InvalidArgumentError(
+                f"a script may have {_LARGEST >> 20} MiB, but {self.name} has {os.path.getsize(path) >> 20}",
+                hint="the script comes first, and the files that it reads come after it",
+            )
 
     def source(self) -> str:
         """The script's text, where it can be read without running anything."""
