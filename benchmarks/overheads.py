@@ -10,6 +10,7 @@ import peers
 import torch
 import torch.distributed as dist
 import workloads
+from onemesh.step.rows.following import Following
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -19,7 +20,6 @@ import onemesh as om
 from onemesh.job.comm.group import Job
 from onemesh.job.environment import Identity
 from onemesh.step.gradients import backward
-from onemesh.step.rows.following import Following
 
 ROUNDS = 15
 

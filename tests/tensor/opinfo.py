@@ -49,7 +49,9 @@ def cuts(arguments, ranks, chance):
 
 def samples_of(op, most, chance):
     supported = op.supported_dtypes("cpu")
-    dtypes = [dtype for dtype in (torch.float64, torch.int64, torch.bool, torch.complex128) if dtype in supported]
+    dtypes = [
+        dtype for dtype in (torch.float64, torch.int64, torch.bool, torch.complex128) if dtype in supported
+    ]
     for dtype in dtypes[:1] + dtypes[1:2] * (most > 4):
         trains = op.supports_autograd and dtype == torch.float64
         samples = [
@@ -72,7 +74,11 @@ def sweep(run, most, names=(), report=lambda line: None):
     common_utils.set_rng_seed = utils.set_rng_seed = lambda seed: None
     faults, ruled = [], set()
     for op in op_db:
-        if op.name.startswith(UNDEFINED) or op.name.startswith("jiterator") or (names and op.name not in names):
+        if (
+            op.name.startswith(UNDEFINED)
+            or op.name.startswith("jiterator")
+            or (names and op.name not in names)
+        ):
             continue
         chance = random.Random(op.full_name)
         report(op.full_name)
@@ -108,7 +114,9 @@ def sweep(run, most, names=(), report=lambda line: None):
 def main(most, names):
     torch.set_default_dtype(torch.float64)
     with om.Run(device="cpu") as run:
-        return sweep(run, most, names, lambda line: print(line, flush=True) if "\n" in line or run.is_main else None)
+        return sweep(
+            run, most, names, lambda line: print(line, flush=True) if "\n" in line or run.is_main else None
+        )
 
 
 if __name__ == "__main__":

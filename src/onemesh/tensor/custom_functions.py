@@ -22,8 +22,19 @@ from onemesh.tensor.sharded import Sharded, Whole, axes_of, dress, is_sharded, m
 Tensor = torch.Tensor
 
 _HARMLESS = frozenset(
-    "torch math operator functools itertools builtins contextlib warnings numpy onemesh".split()
-)  # noqa: SIM905
+    [
+        "torch",
+        "math",
+        "operator",
+        "functools",
+        "itertools",
+        "builtins",
+        "contextlib",
+        "warnings",
+        "numpy",
+        "onemesh",
+    ]
+)
 _RUNS_SCRIPTS_CODE = ("CheckpointFunction", "ApplyTemplate")
 
 

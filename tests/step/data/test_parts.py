@@ -4,11 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from onemesh.step.current.given import fields
 from ranks import Cases, distance, error_of, plain, weights
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-
-from onemesh.step.current.given import fields
 
 cases = Cases()
 TEXTS = [torch.arange(n % 4 + 2) + n for n in range(12)]

@@ -6,13 +6,13 @@ import jobs
 import pytest
 import torch
 import torch.nn.functional as F
+from onemesh.step.rows.attention import Attention
 from ranks import Cases, distance, on_ranks, warnings_of, weights
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import onemesh as om
 from onemesh._torch.patches import Patches
-from onemesh.step.rows.attention import Attention
 
 cases = Cases()
 

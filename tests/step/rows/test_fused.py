@@ -10,13 +10,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from onemesh.step.rows import attention, fused
+from onemesh.step.rows.noise import Piece, Rows
 from ranks import distance, warnings_of
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import onemesh as om
-from onemesh.step.rows import attention, fused
-from onemesh.step.rows.noise import Piece, Rows
 
 # `make test` puts Triton here. Beside torch, it would slow the start of every test's ranks.
 TRITON = Path(__file__).parents[3] / "build/triton"

@@ -4,10 +4,10 @@ import runpy
 import warnings
 
 import torch
+from onemesh.step.rows import follower, rules
 from ranks import warnings_of
 
 import onemesh as om
-from onemesh.step.rows import follower, rules
 
 TIGHT = """
 import torch

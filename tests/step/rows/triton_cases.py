@@ -3,7 +3,6 @@
 import sys
 
 import torch
-
 from onemesh.step.rows import fused, noise
 from onemesh.step.rows.noise import Piece, Rows
 
@@ -44,9 +43,8 @@ def compare(device):
 
 def compile_for_gpus():
     import triton
-    from triton.backends.compiler import GPUTarget
-
     from onemesh.step.rows.triton_noise import fill
+    from triton.backends.compiler import GPUTarget
 
     kinds = {
         "dropout": {"out": "*bf16", "mask": "*u1", "source": "*bf16"},

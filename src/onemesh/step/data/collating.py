@@ -152,7 +152,7 @@ def _leaf(axis: Axis, rows: Owners, mine: Any, everyone: list[Any], alike: bool)
             hint="pad the samples in a `collate_fn`, without `om.local_map`, so that it sees all of them",
         )
     counts = [shape[0] * bool(count) for shape, count in zip(shapes, held.counts, strict=True)]
-    if not (alike or len(set(shapes)) == 1 and len(mine) == max(held.count, 1)) and counts != held.counts:
+    if not (alike or (len(set(shapes)) == 1 and len(mine) == max(held.count, 1))) and counts != held.counts:
         if not held.in_order:
             raise ShapeMismatchError(
                 f"microbatches need a row for each sample, but a field of {held.counts} samples has {counts}",

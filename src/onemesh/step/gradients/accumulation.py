@@ -97,7 +97,7 @@ class Gradients:
         """
         group, parameters = self._step.mesh.gradients, self.parameters
         flags = [gradient is not None for gradient in map(gradient_of, parameters)]
-        if (sent := reduction.sent()) or self._step.mesh.job.size > 1 and self._others:
+        if (sent := reduction.sent()) or (self._step.mesh.job.size > 1 and self._others):
             flags = [
                 id(p) in self.used if is_shard(p) else flag or id(p) in sent
                 for p, flag in zip(parameters, flags, strict=True)

@@ -85,8 +85,8 @@ class Backward:
             finally:
                 self._request = None
         elif (
-            self._step.exact and self._step.part is None and self._step.batch or self._step.mesh.job.size == 1
-        ):
+            self._step.exact and self._step.part is None and self._step.batch
+        ) or self._step.mesh.job.size == 1:
             raise _no_gradient()
         else:  # this rank's own rows have reached no parameter, but other ranks' may have
             self._run(request)

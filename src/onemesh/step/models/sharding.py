@@ -27,7 +27,6 @@ from onemesh.step.models.tensor_plan import Cut
 from onemesh.tensor.collectives import take
 from onemesh.tensor.sharded import from_local
 
-
 _placement = functools.cache(Cut.placement)
 
 
