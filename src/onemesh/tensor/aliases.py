@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from onemesh._torch import autograd
+from onemesh._torch import autograd, compiler
 from onemesh.tensor import redistribute
 from onemesh.tensor.context import context
 from onemesh.tensor.sharded import Sharded, peel
@@ -49,12 +49,15 @@ class Mirror:
             self.whole.copy_(redistribute.whole(self.source))
             self._note()
 
-    def flush(self) -> None:
-        """After one."""
+    def flush(self, trusted: bool = True) -> None:
+        """After one. A kernel that is not `trusted` may have written without telling autograd."""
+        plain, layouts = peel(self.source)
         if autograd.writes(self.whole) != self._seen[1]:
-            plain, layouts = peel(self.source)
             plain.copy_(redistribute.conform(self.whole, layouts))
             self._note()
+        elif not (trusted or 0 in plain.stride() or compiler.is_tracing()):
+            with torch.inference_mode(plain.is_inference()), torch.no_grad():
+                plain.data.copy_(redistribute.conform(self.whole, layouts))
 
 
 class Exposure:

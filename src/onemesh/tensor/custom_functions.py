@@ -107,23 +107,14 @@ def _calls_foreign_code(kind: Any) -> bool:
 
 
 def _on_wholes(kind: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A kernel may write into any argument without telling autograd, so all go back into their shards."""
-    sharded = {id(x): x for x in tensors_in((args, kwargs)) if is_sharded(redistribute.settle(x))}
-    wholes: dict[int, Tensor] = {}
+    sharded = [x for x in tensors_in((args, kwargs)) if is_sharded(redistribute.settle(x))]
 
     def call(*given: Any, **named: Any) -> Any:
-        for x, whole in zip(tensors_in((args, kwargs)), tensors_in((given, named)), strict=True):
-            wholes[id(x)] = whole
         return _Call(kind, False, given, named).run()
 
     call.__name__ = kind.__name__
     result = fallback.gathered(call, args, kwargs)
-    with torch.no_grad():
-        for name, x in sharded.items():
-            plain, layouts = peel(x)
-            if 0 not in plain.stride():
-                plain.data.copy_(redistribute.conform(wholes[name], layouts))
-    lead = max(sharded.values(), key=Tensor.numel, default=None)
+    lead = max(sharded, key=Tensor.numel, default=None)
 
     def divided(x: Tensor) -> Tensor:
         """What follows a kernel need not be done by all ranks too."""

@@ -77,7 +77,10 @@ def _without_rows(plan: Plan, args: Any, kwargs: dict[str, Any]) -> Any:
     assert func is not None
     if not plan.needs_rows and plan.draws is None:
         with contextlib.suppress(RuntimeError, IndexError, ValueError):
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            placed = [(x, _nth(plan.outputs, number)) for number, x in enumerate(tensors_in(result))]
+            if all(one is None or not x.shape[one.dim] for x, one in placed):
+                return result
     targets = iter(plan.targets)
     least = min(one.owners.size for one in plan.targets if one) or 1
     with autograd.unpacked():

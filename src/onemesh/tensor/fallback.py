@@ -67,12 +67,18 @@ def gathered(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     for mirror in mirrors.values():
         source: Any = mirror.source
         if mirror.whole.shape == source.shape and not _reshapes(func):
-            mirror.flush()
+            mirror.flush(_tells_of_writes(func))
         else:
             layout = source._layout
             fits = mirror.whole.shape[layout.dim : layout.dim + 1] == (layout.owners.size,)
             become(source, shard(mirror.whole, layout.axis, layout.placement) if fits else mirror.whole)
     return _watch(result, list(mirrors.values()), {id(m.whole): m.source for m in mirrors.values()}, tally)
+
+
+def _tells_of_writes(func: Function) -> bool:
+    """torch's own functions do, except for the running statistics of norms."""
+    name = functions.native_name(func)
+    return name is not None and not ("::" in name.removeprefix("aten::") or "_norm" in name)
 
 
 def _reshapes(func: Function) -> bool:

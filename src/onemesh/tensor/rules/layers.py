@@ -36,7 +36,7 @@ def spatial(func: Function, /, input: Operand, *args: Any, **kwargs: Any) -> Pla
 
 @rule("pixel_shuffle pixel_unshuffle im2col channel_shuffle")
 def of_images(func: Function, /, input: Operand, *args: Any, **kwargs: Any) -> Plan | None:
-    return _by_sample(input) if input.ndim > 3 else None
+    return _by_sample(input, needs_rows=True) if input.ndim > 3 else None
 
 
 @rule("col2im")
