@@ -30,7 +30,7 @@ class Plain:
     def __init__(self):
         torch.manual_seed(0)
 
-    def model(self, module, shard=False):
+    def model(self, module, **options):
         return module
 
     def loader(self, dataset, batch_size=1, whole_batch=False, **options):
@@ -75,6 +75,7 @@ def _each(cases, options):
     for case in cases:
         with float64(), om.Run(device="cpu", **options) as run, warnings.catch_warnings():
             warnings.simplefilter("error", om.ExactnessWarning)
+            warnings.simplefilter("error", om.SpeedWarning)
             try:
                 results.append(case(run))
             except (om.Error, AssertionError):  # if all ranks raised it, they can go on to the next case

@@ -100,8 +100,8 @@ def accumulation_hooks(leaf: torch.Tensor) -> dict[int, Any]:
 
 
 def is_view(tensor: torch.Tensor) -> bool:
-    """Whether autograd knows a tensor as a view of another."""
-    return tensor._is_view()
+    """Whether autograd knows a tensor, or the shard inside it, as a view of another."""
+    return is_view(tensor._local) if hasattr(tensor, "_local") else tensor._is_view()
 
 
 def writes(tensor: torch.Tensor) -> int:

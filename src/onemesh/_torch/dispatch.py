@@ -69,6 +69,32 @@ def _modes() -> list[Any]:
     return [torch._C._get_dispatch_stack_at(place) for place in range(torch._C._len_torch_dispatch_stack())]
 
 
+def uncounted() -> contextlib.AbstractContextManager[Any]:
+    """A block whose operators selective checkpointing does not count, since a recomputation may run others."""
+    return _without_checkpoints_modes() if torch._C._len_torch_dispatch_stack() else _NOTHING
+
+
+_NOTHING = contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _without_checkpoints_modes() -> Iterator[None]:
+    modes = [mode for mode in _modes() if not hasattr(mode, "_mode_key")]
+
+    def restack(old: list[Any], new: list[Any]) -> None:
+        for _ in old:
+            torch._C._pop_torch_dispatch_stack(None)
+        for mode in new:
+            torch._C._push_on_torch_dispatch_stack(mode)
+
+    kept = [mode for mode in modes if type(mode).__module__ != "torch.utils.checkpoint"]
+    restack(modes, kept)
+    try:
+        yield
+    finally:
+        restack(kept, modes)
+
+
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """A block whose operators this thread's `Observer` does not see."""
@@ -116,6 +142,11 @@ def describe(op: Any) -> Operator:
         op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
         and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU),
     )
+
+
+def arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that a call gives, by name."""
+    return dict(zip(describe(op).arguments, args, strict=False)) | kwargs
 
 
 def base_of(view: torch.Tensor) -> torch.Tensor | None:

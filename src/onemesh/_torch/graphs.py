@@ -1,7 +1,7 @@
-"""Change the graphs that `torch.compile` hands to its back end, and read what it noted of their nodes."""
+"""Change the graphs that `torch.compile` hands to its back end."""
 
 import functools
-import re
+import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,15 +9,17 @@ from typing import Any
 import torch
 import torch.utils._device
 from torch import fx
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from onemesh._torch import dispatch
 from onemesh._torch.patches import Patches
-from onemesh._util.callsite import Line, is_library
 
 Compiled = Callable[..., Any]
-# Takes a graph, and a function that compiles it as it then is.
-Editor = Callable[[fx.GraphModule, Callable[[], Compiled]], Compiled]
+Backend = Callable[[fx.GraphModule, Sequence[Any]], Compiled]
+# Takes a graph, its inputs, the back end, and a function that has dynamo compile the graph as it then is.
+Editor = Callable[[fx.GraphModule, Sequence[Any], Backend, Callable[[], Compiled]], Compiled]
+
+_ARITHMETIC = operator.add, operator.sub, operator.mul, operator.truediv
 
 
 def _before_compiling(patches: Patches, prepare: Callable[[], object]) -> None:
@@ -54,24 +56,38 @@ def stand_in_for(patches: Patches, functions: dict[str, Callable[..., Any]]) -> 
     _before_compiling(patches, lambda: torch.compiler.allow_in_graph(originals))
 
 
-def edit_graphs(patches: Patches, editor: Editor) -> None:
-    """Pass all graphs through `editor`."""
+def edit_graphs(patches: Patches, editor: Editor, wrapper: type[torch.Tensor]) -> None:
+    """Pass all graphs through `editor`. Dynamo takes each tensor of the class `wrapper` for a plain one."""
 
     def compile_graph(original: Any, output: Any, graph: fx.GraphModule, inputs: Any) -> Any:
         if output.export:
             return original(output, graph, inputs)
-        return editor(graph, lambda: original(output, graph, inputs))
+        return editor(graph, inputs, output.compiler_fn, lambda: original(output, graph, inputs))
 
     def hook() -> None:
         from torch._dynamo import output_graph, reset_code_caches
+        from torch._dynamo.variables import builder
 
         patches.wrap(output_graph.OutputGraph, "call_user_compiler", compile_graph)
-        # Dynamo lists torch's functions once, by name, and may then have found a Run's stand-in.
-        torch.compiler.allow_in_graph(torch._C._VariableFunctions.batch_norm)
+        patches.wrap(builder, "wrap_to_fake_tensor_and_record", functools.partial(_as_plain, wrapper))
         reset_code_caches()  # what was compiled under other rules
         patches.callback(reset_code_caches)
 
     _before_compiling(patches, hook)
+
+
+def _as_plain(wrapper: type, original: Any, x: Any, tx: Any, *, source: Any, **options: Any) -> Any:
+    from torch._dynamo import guards
+    from torch._dynamo.source import AttrSource
+
+    if type(x) is not wrapper:
+        return original(x, tx, source=source, **options)
+    guards.install_guard(AttrSource(source, "requires_grad").make_guard(guards.GuardBuilder.EQUALS_MATCH))
+    with FakeTensorMode(), torch.inference_mode(False), torch.enable_grad():
+        plain = torch.empty(tuple(map(int, x.shape)), dtype=x.dtype, device=x.device)
+        plain = plain.requires_grad_(x.requires_grad) if x.is_leaf else plain.requires_grad_().clone()
+    vars(plain).update({name: value for name, value in vars(x).items() if name.startswith("_dynamo")})
+    return original(plain, tx, source=source, **options)
 
 
 def calls(graph: fx.GraphModule) -> Iterator[tuple[fx.Node, str]]:
@@ -84,7 +100,7 @@ def calls(graph: fx.GraphModule) -> Iterator[tuple[fx.Node, str]]:
 
 
 def redirect(node: fx.Node, replacement: Callable[..., Any]) -> None:
-    """Make a node call `replacement(its_function, ...)`."""
+    """Make a node call `replacement(its_function, args, kwargs)`."""
     target: Any = node.target
 
     def method(owner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -93,54 +109,97 @@ def redirect(node: fx.Node, replacement: Callable[..., Any]) -> None:
     function = method if node.op == "call_method" else target
 
     def redirected(*args: Any, **kwargs: Any) -> Any:
-        return replacement(function, *args, **kwargs)
+        return replacement(function, args, kwargs)
 
     node.op, node.target = "call_function", redirected
 
 
-def begin_with(graph: fx.GraphModule, function: Callable[[], None]) -> None:
-    """Call `function` first, and finish editing. What it computes is kept for backward, never recomputed."""
-    from torch.utils.checkpoint import CheckpointPolicy
-
-    first = next(node for node in graph.graph.nodes if node.op != "placeholder")
-
-    def begin() -> None:
-        function()
-
-    with graph.graph.inserting_before(first):
-        node = graph.graph.call_function(fx.node.has_side_effect(begin))
-    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+def recompile(graph: fx.GraphModule) -> None:
+    """After `redirect`."""
     for module in graph.modules():
         if isinstance(module, fx.GraphModule):
             module.recompile()
 
 
-def origin(node: fx.Node) -> tuple[list[int], list[tuple[Line, str]]]:
-    """The ids of the modules that a node ran in, and its lines with their functions; innermost first."""
-    keys = [name.partition("@")[0] for name in node.meta.get("nn_module_stack", {})]
-    frames = re.findall(r'File "(.*)", line (\d+), in (.*)', node.meta.get("stack_trace") or "")
-    lines = [((name, int(line)), function) for name, line, function in frames]
-    return [int(name) for name in reversed(keys) if name.isdigit()], lines[::-1]
+def floats(graph: fx.GraphModule) -> list[int]:
+    """The places of the inputs that are Python floats, which dynamo passes as tensors, and that must be known.
+
+    One that only meets tensors in arithmetic, as a temperature does, stays a tensor, and so may change freely.
+    """
+    places = []
+    for at, node in enumerate(graph.graph.find_nodes(op="placeholder")):
+        items = [
+            user for user in node.users if node.meta["grapharg"].pass_arg_as_tensor and user.target == "item"
+        ]
+        users = [user for item in items for user in item.users]
+        values = [user.meta.get("example_value") for user in users]
+        if not all(
+            u.target in _ARITHMETIC and torch.is_tensor(x) for u, x in zip(users, values, strict=True)
+        ):
+            places.append(at)
+            continue
+        for user, x in dict(zip(users, values, strict=True)).items():
+            redirect(user, lambda function, args, _, dtype=x.dtype: function(*args).to(dtype))  # type: ignore[union-attr]
+        for item in items:
+            item.replace_all_uses_with(node)
+            graph.graph.erase_node(item)
+    return places
 
 
-def users_line(lines: Sequence[tuple[Line, str]]) -> tuple[Line | None, bool]:
-    """The innermost of the user's lines, and whether one of torch's modules was called below it."""
-    for depth, (line, _) in enumerate(lines):
-        if not is_library(line[0]):
-            return line, any(function == "forward" for _, function in lines[:depth])
-    return None, True
+def compile_function(backend: Backend, function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Any:
+    """`function`, of plain tensors like `inputs`, as the back end of `torch.compile` compiles it."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    mode = FakeTensorMode(
+        shape_env=ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+    )
+    examples, graph = [mode.from_tensor(x, static_shapes=True) for x in inputs], fx.Graph()
+
+    def on_shards(*tensors: torch.Tensor) -> Any:
+        return function(*tensors)
+
+    nodes = [graph.placeholder(f"x{number}") for number in range(len(inputs))]
+    for node, example in zip(nodes, examples, strict=True):
+        node.meta["example_value"] = example
+    # The back ends want a tuple of results, and their number is not known before the function has run.
+    graph.output(graph.call_function(on_shards, tuple(nodes)))
+    mode.allow_non_fake_inputs = True
+    with torch._guards.tracing(torch._guards.TracingContext(mode)), keeping_effects():
+        return backend(fx.GraphModule(torch.nn.Module(), graph), examples)
 
 
-def changed_inputs(graph: fx.GraphModule) -> set[int]:
-    """The places of the inputs that a graph may write to."""
-    values = (node.meta.get("example_value") for node in graph.graph.nodes if node.op == "placeholder")
-    return {at for at, value in enumerate(values) if isinstance(value, torch.Tensor) and value._version}
+def node_of(result: torch.Tensor) -> Any:
+    """The autograd node of the compiled graph that gave `result`, or None."""
+    node = (result if result._base is None else result._base).grad_fn
+    return node if type(node).__name__ == "CompiledFunctionBackward" else None
+
+
+def in_order(custom: Any) -> None:
+    """Make compiled graphs run each call of a custom operator, once, and in the order of the script."""
+    from torch._higher_order_ops import effects
+
+    effects._register_effectful_op(custom._opoverload, effects._EffectType.ORDERED)
+
+
+def keeping_effects() -> Any:
+    """A block whose graphs recompute no operator of `in_order` in backward, not even under `checkpoint`."""
+    from torch._functorch import config
+
+    earlier: Any = config.joint_custom_pass
+
+    def keep(joint: fx.GraphModule, inputs: Any) -> Any:
+        for node in joint.graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
+            for each in (node, *node.users) if "recompute" in node.meta else ():
+                del each.meta["recompute"]
+        return joint if earlier is None else earlier(joint, inputs)
+
+    return config.patch(joint_custom_pass=keep)
 
 
 class Tracing(TorchDispatchMode):
     """A block in which `handler(op, args, kwargs)` says what goes into the graph for each operator."""
 
-    def __init__(self, handler: dispatch.Handler) -> None:
+    def __init__(self, handler: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._handler = handler
 

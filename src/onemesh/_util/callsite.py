@@ -16,7 +16,10 @@ _STDLIB = sysconfig.get_path("stdlib") + os.sep
 @functools.cache
 def is_library(filename: str) -> bool:
     """Whether a file belongs to onemesh, torch or Python itself, and so is never the line to blame."""
-    if filename.startswith((_OURS, "<frozen")) or f"-packages{os.sep}torch{os.sep}" in filename:
+    if (
+        filename.startswith((_OURS, "<frozen", "<eval_with_key>"))
+        or f"-packages{os.sep}torch{os.sep}" in filename
+    ):
         return True
     return filename.startswith(_STDLIB) and "-packages" not in filename
 
@@ -24,9 +27,14 @@ def is_library(filename: str) -> bool:
 def user_frame() -> FrameType | None:
     """The innermost frame of the user's code."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and is_library(frame.f_code.co_filename):
+    while frame is not None and (is_library(frame.f_code.co_filename) or _is_generated(frame)):
         frame = frame.f_back
     return frame
+
+
+def _is_generated(frame: FrameType) -> bool:
+    """Whether `torch.compile` wrote the code, which differs among the ranks."""
+    return str(frame.f_globals.get("__name__")).startswith("torch._inductor")
 
 
 def place(filename: str, line: int) -> str:

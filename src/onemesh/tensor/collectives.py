@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from onemesh._torch import autograd, compiler
+from onemesh._torch import autograd, compiler, dispatch, graphs
 from onemesh._util.callsite import here, place
 from onemesh._util.seeds import key
 from onemesh._util.wording import by_rank
@@ -37,6 +37,8 @@ def meet(axis: Axis, value: T, merge: Callable[[list[T]], T], about: object = No
     """`Group.fold`, on the host. Ranks that come from different lines, or `about` other things, all raise."""
     if axis.size == 1:
         return merge([value])
+    if compiler.is_tracing():
+        raise NotImplementedError("the ranks must tell each other sizes that depend on values")
     context.require_company()
     line = None if autograd.in_backward() else here()
     mark = line and (line[0].rpartition("/")[2], line[1]), about, context.mark
@@ -62,7 +64,8 @@ def exchange(axis: Axis, value: T) -> list[T]:
 def _pin() -> None:
     """Make a recomputation come as far as this call on every rank: it ends at the last saved tensor."""
     if torch.is_grad_enabled() and autograd.packs_saved_tensors():
-        _ANCHOR.exp()
+        with dispatch.uncounted():
+            _ANCHOR.exp()
 
 
 def index(numbers: Numbers, like: Tensor) -> Tensor:
@@ -107,7 +110,7 @@ class Collective:
 
     def shape(self, shape: Sequence[int]) -> list[int]:
         """That of the result."""
-        raise NotImplementedError
+        return list(shape)
 
     def adjoint(self) -> "Collective":
         """The call that backward makes."""
@@ -125,9 +128,10 @@ class Collective:
         self.axis.base.alike = False
         if self.axis.size == 1:
             return x.clone()
-        if autograd.in_backward():
-            return self._run(x, _BACKWARD)
-        return self._run_checked(x, trains) if self.checked else self._run(x, READ)
+        with dispatch.uncounted():
+            if autograd.in_backward():
+                return self._run(x, _BACKWARD)
+            return self._run_checked(x, trains) if self.checked else self._run(x, READ)
 
     def _run_checked(self, x: Tensor, trains: bool) -> Tensor:
         """A rank that comes here alone must not pair with the next call of the others."""
@@ -154,9 +158,6 @@ class Collective:
 @dataclass(frozen=True)
 class AllReduce(Collective):
     """The sum over the ranks; of booleans, whether any is true."""
-
-    def shape(self, shape: Sequence[int]) -> list[int]:
-        return list(shape)
 
     def adjoint(self) -> Collective:
         return self
@@ -321,31 +322,64 @@ class _Node(torch.autograd.Function):
         # This starts a recomputation that is due, at one place on all ranks, whatever each has saved.
         _ = ctx.saved_tensors
         call: Collective = ctx.call
-        axis = call.axis.base
-        if not compiler.is_tracing():
-            if context.partial is None:
-                raise UnimplementedError(
-                    "a gradient must pass through all ranks' rows, but no `om.Run` has started this backward",
-                    hint="call `backward` or `torch.autograd.grad` before the Run is closed",
-                )
-            if axis.alike and (known := call.of_shares(gradient)) is not None:
-                axis.alike = False
-                return known, None
-        return call.adjoint()(gradient), None
+        if compiler.is_tracing():
+            return _run(_Backward(call.axis, call), gradient, False), None
+        return _backward(call, gradient), None
+
+
+def _backward(call: Collective, gradient: Tensor) -> Tensor:
+    axis = call.axis.base
+    if context.partial is None:
+        raise UnimplementedError(
+            "a gradient must pass through all ranks' rows, but no `om.Run` has started this backward",
+            hint="call `backward` or `torch.autograd.grad` before the Run is closed",
+        )
+    if axis.alike and (known := call.of_shares(gradient)) is not None:
+        axis.alike = False
+        return known
+    return call.adjoint()(gradient)
 
 
 def true_gradient(partial: Tensor, axes: Sequence[Axis]) -> Tensor:
     """The sum of a partial gradient along `axes`."""
     for axis in axes:
         call = AllReduce(axis)
-        partial = call.of_shares(partial) if axis.alike else call(partial)
+        if compiler.is_tracing():
+            partial = _run(_IfPartial(axis, true_gradient), partial, False)
+        else:
+            partial = call.of_shares(partial) if axis.alike else call(partial)
     return partial
 
 
 def share_of(gradient: Tensor, axes: Sequence[Axis]) -> Tensor:
     """The reverse of `true_gradient`."""
+    if compiler.is_tracing():
+        return functools.reduce(lambda x, axis: _run(_IfPartial(axis, share_of), x, False), axes, gradient)
     share = math.prod(axis.share for axis in axes)
     return gradient if share == 1 else gradient * share
+
+
+@dataclass(frozen=True)
+class _Backward(Collective):
+    """In a compiled backward, which cannot know beforehand whether it must call the other ranks."""
+
+    call: Collective
+
+    def shape(self, shape: Sequence[int]) -> list[int]:
+        return self.call.adjoint().shape(shape)
+
+    def run(self, x: Tensor, trains: bool = False) -> Tensor:
+        return _backward(self.call, x)
+
+
+@dataclass(frozen=True)
+class _IfPartial(Collective):
+    """Nor can it know along which axes the pass will run on partial sums."""
+
+    function: Callable[[Tensor, Sequence[Axis]], Tensor]
+
+    def run(self, x: Tensor, trains: bool = False) -> Tensor:
+        return self.function(x, [self.axis] if self.axis in (context.partial or ()) else [])
 
 
 # A compiled graph names its calls by their places in this list.
@@ -362,10 +396,12 @@ def _run(call: Collective, x: Tensor, trains: bool) -> Tensor:
 
 @functools.cache
 def _operator() -> Any:
-    @torch.library.custom_op("onemesh::collective", mutates_args=())
+    @torch.library.custom_op("onemesh::collective", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
     def collective(x: Tensor, number: int) -> Tensor:
         call, trains = _traced[number]
-        return call.run(x, trains).contiguous()
+        result = call.run(x, trains).contiguous()
+        return result.clone() if result.untyped_storage() is x.untyped_storage() else result
 
     collective.register_fake(lambda x, number: x.new_empty(_traced[number][0].shape(x.shape)))
+    graphs.in_order(collective)
     return collective

@@ -15,7 +15,8 @@ from onemesh.tensor.context import context
 
 Function = Callable[..., Any]
 
-_FILLS, _DRAWS = ("zeros", "ones", "empty", "full"), ("rand", "randn", "randint")
+_DRAWS = "rand", "randn", "randint"
+NAMES = "zeros", "ones", "empty", "full", "arange", *_DRAWS
 
 
 def is_scripts(depth: int) -> bool:
@@ -61,9 +62,7 @@ def _stand_in(original: Function) -> Function:
 
 @functools.cache
 def _stand_ins() -> dict[str, Function]:
-    return {
-        name: _stand_in(getattr(torch._C._VariableFunctions, name)) for name in (*_FILLS, *_DRAWS, "arange")
-    }
+    return {name: _stand_in(getattr(torch._C._VariableFunctions, name)) for name in NAMES}
 
 
 def install(patches: Patches) -> None:

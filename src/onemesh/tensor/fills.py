@@ -4,6 +4,7 @@ Such a tensor gets no memory until its first use, which says whether to make a s
 the same values, so a wrong guess costs only a gather.
 """
 
+import functools
 import math
 import numbers
 from collections.abc import Callable, Sequence
@@ -14,11 +15,11 @@ import numpy as np
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from onemesh._torch import autograd, compiler, dispatch
+from onemesh._torch import autograd, dispatch
 from onemesh.tensor.axis import Axis
 from onemesh.tensor.context import context
 from onemesh.tensor.owners import Kind, Numbers, Owners, Placement
-from onemesh.tensor.random import stream
+from onemesh.tensor.random import in_graphs, stream
 from onemesh.tensor.sharded import Whole, is_sharded, layout_of, peel, wrap
 
 Tensor = torch.Tensor
@@ -47,7 +48,7 @@ class Fill:
     def make(self, x: Any, placement: Placement | None, axis: Axis | None = None) -> None:
         """Give `x` its memory."""
         layout = Whole(x.shape) if placement is None else layout_of(axis or self.axis, x.shape, placement)
-        with stream.reserved(self.key):
+        with stream.reserved(self.key), dispatch.uncounted():
             if isinstance(layout, Whole):
                 local = self.of_shape(x.shape)
             else:
@@ -159,13 +160,16 @@ def by_size(shape: Sequence[int], make: Make, options: dict[str, Any], draws: bo
     if found is None:
         return make(shape)
     sure = draws or context.rows_dim is not ...
-    return _undecided(shape, Fill(make, *found, stream.next_key() if draws else None, sure))
+    if not draws:
+        return _undecided(shape, Fill(make, *found, None, sure))
+    keyed = functools.partial(in_graphs.keyed, make)
+    return _undecided(shape, Fill(lambda shape: keyed((shape,), {}), *found, in_graphs.next_key(), sure))
 
 
 def beside(x: Any, shape: Sequence[int], make: Callable[..., Tensor], options: Any = None) -> Tensor:
     """What a method such as `x.new_zeros` gives. `make` takes a plain tensor like `x`, and a shape."""
     plain, layout = plain_of(x).detach().new_empty(0), x._layout
-    if not _is_ordinary(options or {}) or not math.prod(shape) or compiler.is_tracing():
+    if not _is_ordinary(options or {}) or not math.prod(shape):
         return make(plain, shape)
     if layout.owners.kind is Kind.ITEM:
         found = layout.axis, Placement(0, Owners.item(shape[0], int(layout.owners.holders[0])))

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from onemesh._torch import autograd
+from onemesh._torch import autograd, compiler
 from onemesh.errors import UnimplementedError
 from onemesh.tensor import collectives, leaves
 from onemesh.tensor.axis import Axis
@@ -28,8 +28,8 @@ _register_hook, _retain_grad = Tensor.register_hook, Tensor.retain_grad
 
 def partial_along(layouts: Sequence[Any], unmapped: frozenset[Axis] = frozenset()) -> list[Axis]:
     """The axes along which the running pass has a partial sum, for a tensor of these layouts."""
-    own = axes_of(layouts)
-    return [axis for axis in context.partial or () if axis not in own and axis not in unmapped]
+    own, axes = axes_of(layouts), context.axes if compiler.is_tracing() else context.partial or ()
+    return [axis for axis in axes if axis not in own and axis not in unmapped]
 
 
 class Slot:

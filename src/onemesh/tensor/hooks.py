@@ -4,17 +4,19 @@ from typing import Any
 
 import torch
 
-from onemesh._torch import autograd, compiler
+from onemesh._torch import autograd, compiler, graphs
 from onemesh._torch.patches import Patches
-from onemesh.tensor import custom_functions, dispatch, factories, gradients, leaves
+from onemesh.tensor import compiling, custom_functions, dispatch, factories, gradients, leaves
 from onemesh.tensor import methods as methods  # it gives the class its behaviour
 from onemesh.tensor.context import context
 from onemesh.tensor.random import attention, kernels
+from onemesh.tensor.sharded import Sharded
 
 
 def key_draws(patches: Patches, device: torch.device) -> None:
     """Until `patches` are closed."""
     kernels.install(patches, device)
+    graphs.edit_graphs(patches, compiling.edit, Sharded)
     if device.type == "cuda":
         attention.install(patches)
 

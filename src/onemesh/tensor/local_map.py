@@ -7,7 +7,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 
-from onemesh._torch import autograd
+from onemesh._torch import autograd, compiler
 from onemesh._util import nest
 from onemesh._util.wording import by_rank
 from onemesh.errors import InvalidArgumentError, ShapeMismatchError
@@ -56,12 +56,12 @@ class LocalMap(Generic[P, T]):
         return self.__qualname__ if decorated else (LocalMap, (self.function,))  # type: ignore[attr-defined, no-any-return]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
-        if not any(type(x) is Sharded for x in nest.tensors((args, kwargs))):
+        if not (context.axes or context.part):
             return self.function(*args, **kwargs)
-        run = torch.compiler.disable(_on_shards) if torch.compiler.is_compiling() else _on_shards
-        return run(self.function, args, kwargs)  # type: ignore[no-any-return]
+        return _on_shards(self.function, args, kwargs)  # type: ignore[no-any-return]
 
 
+@compiler.uncompiled
 def _on_shards(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     tensors = nest.tensors((args, kwargs))
     for x in tensors:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,7 +21,7 @@ Tensor = torch.Tensor
 _OF_THE_SHARD = """
     dtype device layout is_cuda is_cpu is_meta is_sparse is_quantized is_nested is_mkldnn itemsize is_leaf
     output_nr _version is_floating_point is_complex is_signed is_conj is_neg element_size get_device is_inference
-    is_pinned is_shared _is_view record_stream
+    is_pinned is_shared record_stream
 """.split()  # noqa: SIM905
 
 
@@ -38,11 +39,11 @@ class _Members:
     _layout: Any
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         return dispatch.call(func, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         return dispatch.from_cpp(op, args, kwargs or {})
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
@@ -107,6 +108,9 @@ class _Members:
 
     def is_contiguous(self, *args: Any, **kwargs: Any) -> bool:
         return bool(self._local.is_contiguous(*args, **kwargs))
+
+    def _is_view(self) -> bool:
+        return False
 
     @property
     def _base(self) -> None:
@@ -262,17 +266,11 @@ def _install() -> None:
     for name in _OF_THE_SHARD:
         setattr(Sharded, name, _of_the_shard(name))
     for name, member in vars(_Members).items():
-        if name not in (
-            "__module__",
-            "__doc__",
-            "__dict__",
-            "__weakref__",
-            "__annotations__",
-            "__firstlineno__",
-            "__static_attributes__",
-        ):
+        function = getattr(member, "fget", None) or getattr(member, "__func__", member)
+        if isinstance(function, types.FunctionType):
             setattr(Sharded, name, member)
-    compiler.only_inline(Sharded.add, _Members.__torch_function__, _Members.__torch_dispatch__)
+            compiler.only_inline(function)
+    compiler.only_inline(Sharded.add)
 
 
 _install()

@@ -13,7 +13,7 @@ import torch
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from onemesh._torch import compiler
+from onemesh._torch import compiler, dispatch
 from onemesh._torch.patches import Patches
 from onemesh.tensor.context import context
 from onemesh.tensor.random import kernels, stream
@@ -53,7 +53,9 @@ def attend(
         list(map(_as_autocast_would, given)), dropout_p, is_causal, options.get("enable_gqa", False)
     )
     by_rows = all(list(dims) == [0] for _, _, dims in stream.running.shards) and query.ndim == 4
-    if backend and by_rows and proves_itself(backend, query.device, original):
+    with dispatch.uncounted():
+        fuses = backend and by_rows and proves_itself(backend, query.device, original)
+    if backend and fuses:
         each = counters_per_row(backend, *query.shape[1:3], key.shape[-2])
         state = torch.default_generator.get_state()
         piece = stream.piece(query.shape)

@@ -125,25 +125,6 @@ def _multinomial(
     return torch.searchsorted(bounds, points * bounds[..., -1:], right=True).clamp_(max=weights.shape[-1] - 1)
 
 
-def _rrelu(
-    draw: Source,
-    kernel: Kernel,
-    x: torch.Tensor,
-    slopes: torch.Tensor,
-    low: float = 1 / 8,
-    high: float = 1 / 3,
-    training: bool = False,
-) -> Any:
-    if not training:
-        return NotImplemented
-    return x * slopes.copy_(torch.where(x > 0, 1, _unit(draw, x).mul_(high - low).add_(low)))
-
-
-def _rrelu_in_place(draw: Source, kernel: Kernel, x: torch.Tensor, *args: Any) -> Any:
-    result = _rrelu(draw, kernel, x, *args)
-    return result if result is NotImplemented else x.copy_(result)
-
-
 def _whole(draw: Piece, kernel: Kernel, *tensors: torch.Tensor) -> Any:
     """For operators that take as many numbers as they need. They have no rule, so their tensors are whole."""
     return NotImplemented
@@ -168,8 +149,6 @@ SAMPLERS: dict[str, Callable[..., Any]] = {
     **FILLS,
     "bernoulli_.Tensor": _bernoulli_each,
     "multinomial": _multinomial,
-    "rrelu_with_noise": _rrelu,
-    "rrelu_with_noise_": _rrelu_in_place,
     "poisson": _whole,
     "binomial": _whole,
     "_standard_gamma": _whole,
@@ -191,6 +170,19 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
     return (x * mask).mul_(1 / (1 - p)), mask
 
 
+def _rrelu(
+    x: torch.Tensor, slopes: torch.Tensor, low: float = 1 / 8, high: float = 1 / 3, training: bool = False
+) -> Any:
+    if not training:
+        return NotImplemented
+    return x * slopes.copy_(torch.empty_like(x).uniform_(low, high).masked_fill_(x > 0, 1))
+
+
+def _rrelu_in_place(x: torch.Tensor, *args: Any) -> Any:
+    result = _rrelu(x, *args)
+    return result if result is NotImplemented else x.copy_(result)
+
+
 def _into(out: torch.Tensor | None, values: torch.Tensor) -> torch.Tensor:
     return values if out is None else out.resize_(values.shape).copy_(values)
 
@@ -205,6 +197,8 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "bernoulli.out": lambda p, out: out.resize_(p.shape).bernoulli_(p),
     "multinomial.out": lambda *args, out: _into(out, torch.multinomial(*args)),
     "native_dropout": _dropout,
+    "rrelu_with_noise": _rrelu,
+    "rrelu_with_noise_": _rrelu_in_place,
 }
 
 # Operators that make a tensor and fill it. Their kernels call the ones above, but a tracer runs no kernels.

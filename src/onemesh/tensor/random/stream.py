@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 import xxhash
 
-from onemesh._torch import autograd
+from onemesh._torch import autograd, compiler
 from onemesh._util.seeds import key
 from onemesh.errors import UnimplementedError
 from onemesh.tensor.axis import Axis
@@ -29,7 +29,7 @@ class _Running(threading.local):
 
     Attributes:
         shards: For each axis that shards it, outermost first: the axis, the owners, and the dims that follow.
-        key: One that was reserved for it.
+        key: One that was reserved for it. While a graph is traced, that is a tensor.
         inside: Whether a sampler is at work, whose own draws are torch's.
     """
 
@@ -58,6 +58,8 @@ def position() -> int:
 def is_keyed() -> bool:
     if running.inside:
         return False
+    if compiler.is_tracing():
+        return True
     state = running.key is not None or in_step()
     return state is not None and (state or position() >> _BITS == _TAG)
 
@@ -83,14 +85,19 @@ def reserved(name: int | None) -> Iterator[None]:
         running.key = before
 
 
-@contextlib.contextmanager
-def at(axis: Axis, placement: Placement, dims: Sequence[int]) -> Iterator[None]:
+def at(axis: Axis, placement: Placement, dims: Sequence[int]) -> contextlib.AbstractContextManager[None]:
     """A block whose draws are shards: their `dims` hold this rank's indices of `placement`.
 
     With no `dims`, as inside `local_map`, the dim of the placement must show in each draw.
     """
+    return within([(axis, placement.owners, dims or _Unknown([placement.dim]))])
+
+
+@contextlib.contextmanager
+def within(shards: Sequence[tuple[Axis, Owners, Sequence[int]]]) -> Iterator[None]:
+    """A block in which `running.shards` has these too."""
     before = running.shards
-    running.shards = (*before, (axis, placement.owners, dims or _Unknown([placement.dim])))
+    running.shards = (*before, *shards)
     try:
         yield
     finally:
@@ -99,6 +106,11 @@ def at(axis: Axis, placement: Placement, dims: Sequence[int]) -> Iterator[None]:
 
 class _Unknown(list[int]):
     """The dim on which a foreign function's draws should have the rows."""
+
+
+def shards_of_rules() -> list[tuple[Axis, Owners, Sequence[int]]]:
+    """Without that of a `local_map` around the running code."""
+    return [shard for shard in running.shards if not isinstance(shard[2], _Unknown)]
 
 
 _foreign: dict[int, tuple[tuple[Axis, Owners, Sequence[int]], ...]] = {}  # by key, for a recomputation

@@ -130,21 +130,23 @@ def _strays(indices: Any, target: Owners) -> bool:
     layout = indices._layout
     if (known := fills.points_into(indices)) is not None and known.key == target.key:
         return False
-    mine = _compact(redistribute.whole(indices._local), layout.dim)
+    with dispatch.uncounted():
+        found = redistribute.anywhere(_stray(indices._local, layout, target).any(), layout.axis)
+    if not found:
+        fills.mark_indices(indices, target)
+    return found
+
+
+def _stray(local: Tensor, layout: Any, target: Owners) -> Tensor:
+    mine = _compact(redistribute.whole(local), layout.dim)
     mine = mine.where(mine >= 0, mine + target.size)
     held = layout.axis.held(target)
     if layout.axis.base is layout.axis and held.start is not None:
-        stray = (mine < held.start) | (mine >= held.start + held.count)
-    else:
-        ends, holders = np.append(0, target.ends), np.concatenate([[-1], target.holders, [-1]])
-        theirs = collectives.index(holders, mine)[
-            torch.searchsorted(collectives.index(ends, mine), mine.long().contiguous(), right=True)
-        ]
-        own = collectives.index(layout.owners.at(layout.held.indices), mine)
-        stray = theirs != own.view(-1, *[1] * (mine.ndim - layout.dim - 1))
-    if not (found := redistribute.anywhere(stray.any(), layout.axis)):
-        fills.mark_indices(indices, target)
-    return found
+        return (mine < held.start) | (mine >= held.start + held.count)
+    ends, holders = np.append(0, target.ends), np.concatenate([[-1], target.holders, [-1]])
+    runs = torch.searchsorted(collectives.index(ends, mine), mine.long().contiguous(), right=True)
+    own = collectives.index(layout.owners.at(layout.held.indices), mine)
+    return collectives.index(holders, mine)[runs] != own.view(-1, *[1] * (mine.ndim - layout.dim - 1))
 
 
 def _beside_targets(indices: Any, axis: Axis, target: Owners) -> Any:
