@@ -5,8 +5,9 @@ import linecache
 import warnings
 from typing import NamedTuple
 
+import numpy as np
 import torch
-from ranks import float64, weights
+from ranks import Plain, float64, weights
 from torch import nn
 
 import onemesh as om
@@ -20,33 +21,38 @@ class Outcome(NamedTuple):
 class Net(nn.Linear):
     def __init__(self):
         super().__init__(4, 4)
-        self.norm = nn.BatchNorm1d(4, affine=False)
         self.register_buffer("level", torch.zeros(4))
 
 
 def outcome(train, **options):
-    with float64(), warnings.catch_warnings(record=True) as caught:
+    with float64(), warnings.catch_warnings(record=True) as caught, om.Run(device="cpu", **options) as run:
         warnings.simplefilter("always")
-        with om.Run(device="cpu", **options) as run:
+        try:
             learnt = weights(train(run))
-    found = [one for one in caught if one.category is om.ExactnessWarning]
+        except om.Error as error:
+            return Outcome([], [str(error)])
+    found = [one for one in caught if one.category in (om.ExactnessWarning, om.SpeedWarning)]
     return Outcome(learnt, [(str(one.message), linecache.getline(one.filename, one.lineno)) for one in found])
 
 
 def train(program, batch_size, microbatch, run):
-    """`program(run, model, x)` gives a loss, or a loss and its weight. `x` is [rows, 4, 4].
-
-    Of the three steps, the last is not followed.
-    """
+    """`program(model, x)` gives a loss. `x` is [rows, 4, 4]."""
     model = run.model(Net())
     opt = torch.optim.SGD(model.parameters(), 0.1)
-    for batch in run.loader(torch.randn(3 * batch_size, 4, 4), batch_size):
+    np.random.seed(0)
+    for batch in run.loader(torch.randn(2 * batch_size, 4, 4), batch_size):
         opt.zero_grad()
-        for x in run.microbatches(batch, microbatch) if microbatch else [batch]:
-            loss = program(run, model, x)
-            run.backward(*loss) if isinstance(loss, tuple) else run.backward(loss)
+        for x in run.microbatches(batch, microbatch) if microbatch else ():
+            run.backward(program(model, x))
+        if not microbatch:
+            program(model, batch).backward()
         opt.step()
     return model
+
+
+def in_plain_pytorch(program, batch_size):
+    with float64():
+        return Outcome(weights(train(program, batch_size, None, Plain())), [])
 
 
 def _all(trainers):

@@ -5,10 +5,10 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from onemesh.step.rows import samplers
 
 from onemesh._torch import autograd, compiler, foreach, frames
 from onemesh._torch.patches import Patches
+from onemesh.tensor.random import samplers
 
 
 def test_the_clock_dates_autograd_nodes():

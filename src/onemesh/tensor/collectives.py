@@ -52,20 +52,20 @@ def meet(axis: Axis, value: T, merge: Callable[[list[T]], T], about: object = No
         lines = axis.group.exchange(place(*line) if line else "backward", READ)
         found = f"are at {by_rank(lines)}" if len(set(lines)) > 1 else "have other tensors or batches at hand"
         raise RankError(f"all ranks must read a sharded tensor together, but they {found}", hint=LONE_READ)
-    _pin()
     return result  # type: ignore[no-any-return]
 
 
 def exchange(axis: Axis, value: T) -> list[T]:
     """All ranks' values, in rank order."""
-    return meet(axis, [value], lambda lists: [one for each in lists for one in each])
+    return pinned(meet(axis, [value], lambda lists: [one for each in lists for one in each]))
 
 
-def _pin() -> None:
-    """Make a recomputation come as far as this call on every rank: it ends at the last saved tensor."""
-    if torch.is_grad_enabled() and autograd.packs_saved_tensors():
+def pinned(result: T) -> T:
+    """Make a recomputation come as far as this on every rank: it ends at the last saved tensor."""
+    if autograd.packs_saved_tensors() and torch.is_grad_enabled() and not compiler.is_tracing():
         with dispatch.uncounted():
             _ANCHOR.exp()
+    return result
 
 
 def index(numbers: Numbers, like: Tensor) -> Tensor:
@@ -141,7 +141,7 @@ class Collective:
     def __call__(self, x: Tensor) -> Tensor:
         """Make the call, and record it for autograd."""
         if not (x.requires_grad and torch.is_grad_enabled()):
-            return _run(self, x.detach(), False)
+            return pinned(_run(self, x.detach(), False))
         context.collectives += self.axis.depth == 0
         return _Node.apply(x, self)  # type: ignore[no-any-return]
 

@@ -30,15 +30,15 @@ def run(plan: Plan, args: Any, kwargs: dict[str, Any]) -> Any:
         fallback.warn_of_gather(func, [x for x in tensors_in((args, kwargs)) if is_sharded(x, axis)])
     targets = iter(plan.targets)
     given, named = map_tensors(lambda x: redistribute.local_as(x, axis, next(targets)), (args, kwargs))
-    lead = next((one for one in (*plan.targets, *plan.outputs) if one), None)
-    held = lead and axis.held(lead.owners)
-    drawing = stream.at(axis, lead, plan.draws) if plan.draws and lead else contextlib.nullcontext()
-    with drawing:
-        result = func(*given, **named) if not held or held.count else _without_rows(plan, given, named)
+    placements = [one for one in (*plan.targets, *plan.outputs) if one]
+    helds = [axis.held(one.owners) for one in placements]
+    idle = helds and not any(held.count for held in helds)
+    with stream.at(axis, placements[0], plan.draws) if plan.draws and helds else contextlib.nullcontext():
+        result = _without_rows(plan, given, named) if idle else func(*given, **named)
     if result is NotImplemented:
         return result
-    if held:
-        redistribute.note_idle(held, result)
+    if helds:
+        redistribute.note_idle(helds[0], result)
     return finish(plan, result, args, kwargs)
 
 

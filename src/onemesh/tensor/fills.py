@@ -7,6 +7,7 @@ the same values, so a wrong guess costs only a gather.
 import functools
 import math
 import numbers
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,7 @@ Make = Callable[[Sequence[int]], Tensor]
 _LARGE = 1 << 16  # elements
 _HEAVY = ("linear", "conv", "addmm", "matmul", "embedding", "lstm", "gru", "rnn")
 _aranges = WeakTensorKeyDictionary()
+_undrawn: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @dataclass
@@ -138,7 +140,19 @@ def _is_ordinary(options: dict[str, Any]) -> bool:
 def _undecided(shape: Sequence[int], fill: Fill) -> Tensor:
     with stream.reserved(fill.key):
         sample = fill.of_shape((0,))  # it checks the arguments, and has the dtype and the device
-    return sample.new_empty(shape) if sample.is_meta else wrap(sample, Whole(shape, fill=fill))
+    if sample.is_meta:
+        return sample.new_empty(shape)
+    x = wrap(sample, Whole(shape, fill=fill))
+    if isinstance(fill.key, int):
+        _undrawn[id(x)] = x
+    return x
+
+
+def draw_all() -> None:
+    """Give the random ones their numbers, while those are still keyed."""
+    for x in list(_undrawn.values()):
+        if x._layout.axis is None and x._layout.fill is not None:
+            x._layout.fill.make(x, None)
 
 
 def guess(shape: Sequence[int]) -> tuple[Axis, Placement] | None:

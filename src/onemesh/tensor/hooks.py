@@ -6,7 +6,7 @@ import torch
 
 from onemesh._torch import autograd, compiler, graphs
 from onemesh._torch.patches import Patches
-from onemesh.tensor import compiling, custom_functions, dispatch, factories, gradients, leaves
+from onemesh.tensor import compiling, custom_functions, dispatch, factories, fills, gradients, leaves
 from onemesh.tensor import methods as methods  # it gives the class its behaviour
 from onemesh.tensor.context import context
 from onemesh.tensor.random import attention, kernels
@@ -28,7 +28,7 @@ def install(patches: Patches) -> None:
     autograd.wrap_module_hooks(patches, gradients.hook_module)
     patches.wrap(torch.Tensor, "register_hook", compiler.except_while_tracing(_register_hook))
     patches.wrap(torch.Tensor, "retain_grad", lambda original, x: gradients.retain_grad(x))
-    for undo in dispatch.forget, leaves.forget_all:
+    for undo in dispatch.forget, leaves.forget_all, fills.draw_all:
         patches.callback(undo)
 
 

@@ -113,7 +113,7 @@ def total(term: Tensor, axis: Axis) -> Tensor:
 
 def anywhere(flag: Tensor, axis: Axis) -> bool:
     """Whether some rank's `flag` is true. The host waits for it."""
-    return collectives.meet(axis, bool(whole(flag)), any)
+    return any(collectives.exchange(axis, bool(whole(flag))))
 
 
 def note_idle(held: Held, result: Any) -> None:

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from onemesh._torch.patches import Patches
+from onemesh.tensor.context import context
+from onemesh.tensor.microbatch import changed
 from onemesh.tensor.random import fused, noise, samplers, stream
 from onemesh.tensor.random.samplers import Kernel
 
@@ -58,6 +60,8 @@ def sample(operator: str, kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
         result = samplers.SAMPLERS[operator](fused.Fused(piece) if fuses else piece, kernel, *args)
         if result is NotImplemented:
             result = kernel(*args, generator=samplers.generator(piece, x.device))
+            if operator == "binomial" and context.part is not None and context.part.checks:
+                raise changed("each would draw the same binomial numbers", more="add up Bernoulli draws; or ")
     _tell(operator, result)
     return result
 

@@ -125,8 +125,45 @@ def _multinomial(
     return torch.searchsorted(bounds, points * bounds[..., -1:], right=True).clamp_(max=weights.shape[-1] - 1)
 
 
-def _whole(draw: Piece, kernel: Kernel, *tensors: torch.Tensor) -> Any:
-    """For operators that take as many numbers as they need. They have no rule, so their tensors are whole."""
+def _gamma(draw: Piece, kernel: Kernel, shapes: torch.Tensor) -> Any:
+    if not shapes.is_floating_point():
+        return NotImplemented
+    return _log_gamma(draw, shapes).exp().to(shapes.dtype).clamp_(min=torch.finfo(shapes.dtype).tiny)
+
+
+def _dirichlet(draw: Piece, kernel: Kernel, shapes: torch.Tensor) -> Any:
+    if not shapes.is_floating_point():
+        return NotImplemented
+    limits = torch.finfo(shapes.dtype)
+    return _log_gamma(draw, shapes).softmax(-1).to(shapes.dtype).clamp_(limits.tiny, 1 - limits.eps / 2)
+
+
+def _log_gamma(draw: Piece, shapes: torch.Tensor) -> torch.Tensor:
+    """By Marsaglia and Tsang's method. A try fails 5% of the time at most, so all of them do once in 1e9."""
+    shapes, tries = shapes.detach().double(), 7
+    stacked = Piece(draw.key, (0, *draw.offsets))
+    units = noise.uniform(stacked, (2 * tries + 1, *shapes.shape), torch.float64, shapes.device)
+    d, normals = shapes + 2 / 3, torch.special.ndtri(units[:tries])
+    logs = 3 * torch.log1p(normals / (9 * d).sqrt())
+    accepted = units[tries:-1].log() < normals.square() / 2 + d * (logs - logs.expm1())
+    first = logs.nan_to_num().gather(0, accepted.int().argmax(0, keepdim=True))[0]
+    return d.log() + first + units[-1].log() / shapes
+
+
+def _poisson(draw: Piece, kernel: Kernel, rates: torch.Tensor) -> Any:
+    """The least count whose distribution function reaches a uniform number, by bisection."""
+    if not rates.is_floating_point() or not bool(((rates >= 0) & rates.isfinite()).all()):
+        return NotImplemented
+    means = rates.detach().double()
+    units, reach = noise.uniform(draw, means.shape, torch.float64, means.device), 9 * means.sqrt() + 20
+    low = (means - reach).floor_().clamp_(min=0)
+    for power in reversed(range(int(2 * reach.max()).bit_length())):
+        low += (torch.special.gammaincc(low + 2**power, means) < units) * 2**power
+    return low.to(rates.dtype)
+
+
+def _binomial(draw: Piece, kernel: Kernel, *tensors: torch.Tensor) -> Any:
+    """It has no rule, so its tensors are whole, and torch's kernel draws."""
     return NotImplemented
 
 
@@ -149,10 +186,10 @@ SAMPLERS: dict[str, Callable[..., Any]] = {
     **FILLS,
     "bernoulli_.Tensor": _bernoulli_each,
     "multinomial": _multinomial,
-    "poisson": _whole,
-    "binomial": _whole,
-    "_standard_gamma": _whole,
-    "_sample_dirichlet": _whole,
+    "poisson": _poisson,
+    "binomial": _binomial,
+    "_standard_gamma": _gamma,
+    "_sample_dirichlet": _dirichlet,
 }
 
 

@@ -19,7 +19,7 @@ def _drawing(plan: Plan | None, x: Operand, kwargs: dict[str, Any]) -> Plan | No
 
 @rule(
     """uniform_ normal_ bernoulli_ exponential_ cauchy_ log_normal_ geometric_ random_ bernoulli normal rand_like
-    randn_like randint_like"""
+    randn_like randint_like poisson _standard_gamma"""
 )
 def fill(func: Function, /, *args: Any, **kwargs: Any) -> Answer:
     if kwargs.get("requires_grad"):
@@ -49,6 +49,11 @@ def feature_dropout(func: Function, /, input: Operand, p: float, train: bool) ->
 @rule("rrelu rrelu_")
 def rrelu(func: Function, input: Operand, lower: float, upper: float, training: bool, /) -> Plan | None:
     return _drawing(same(input), input, {}) if training else same(input)
+
+
+@rule("_sample_dirichlet")
+def dirichlet(func: Function, /, input: Operand, **kwargs: Any) -> Plan | None:
+    return _drawing(same(input), input, kwargs) if input.dim < input.ndim - 1 else None
 
 
 @rule("multinomial")

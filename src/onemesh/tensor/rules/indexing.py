@@ -129,12 +129,12 @@ def _strays(indices: Any, target: Owners) -> bool:
     """Whether some of the sharded `indices` point at what another owner holds."""
     layout = indices._layout
     if (known := fills.points_into(indices)) is not None and known.key == target.key:
-        return False
-    with dispatch.uncounted():
-        found = redistribute.anywhere(_stray(indices._local, layout, target).any(), layout.axis)
+        return collectives.pinned(False)
+    with dispatch.uncounted(), torch.no_grad():
+        found = collectives.meet(layout.axis, bool(_stray(indices._local, layout, target).any()), any)
     if not found:
         fills.mark_indices(indices, target)
-    return found
+    return collectives.pinned(found)
 
 
 def _stray(local: Tensor, layout: Any, target: Owners) -> Tensor:

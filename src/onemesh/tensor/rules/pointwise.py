@@ -18,7 +18,7 @@ _UNTAGGED = frozenset(
     """absolute arccos arccosh arcsin arcsinh arctan arctan2 arctanh clip complex conj copy divide fill fix
     floor_divide greater greater_equal hardswish heaviside imag isclose isreal leaky_relu less less_equal
     log_sigmoid masked_fill multiply negative not_equal polar real resolve_conj resolve_neg subtract zero
-    zeta""".split()  # noqa: SIM905
+    zeta _dirichlet_grad""".split()  # noqa: SIM905
 )
 _NOT_SPECIAL = ("special_logsumexp", "special_softmax", "special_log_softmax")
 

@@ -20,8 +20,7 @@ def fit(run, model, data, loss_of, in_parts=False):
     for batch in data:
         opt.zero_grad()
         for part in batch if in_parts else [batch]:
-            loss, weight = loss_of(part)
-            run.backward(loss, weight=weight)
+            run.backward(loss_of(part))
         opt.step()
     return model
 
@@ -32,7 +31,7 @@ def atoms(run, stated=False):
     def loss_of(positions):
         with run.rows(0) if stated else torch.enable_grad():
             noise = torch.randn(positions.shape)
-        return F.mse_loss(model(positions + noise), noise), len(positions)
+        return F.mse_loss(model(positions + noise), noise)
 
     return fit(run, model, run.loader([torch.randn(n, 3) for n in SIZES], 6, collate_fn=torch.cat), loss_of)
 
@@ -42,7 +41,7 @@ def listed(run):
 
     def loss_of(molecules):
         positions = torch.cat([F.dropout(each, 0.2) for each in molecules])
-        return (model(positions + torch.randn(positions.shape)) - 1).square().mean(), len(positions)
+        return (model(positions + torch.randn(positions.shape)) - 1).square().mean()
 
     return fit(run, model, run.loader([torch.randn(n + 3, 3) for n in SIZES], 6, collate_fn=list), loss_of)
 
@@ -56,7 +55,7 @@ def preferences(run):
 
     def loss_of(batch):
         chosen, rejected = (batch[1] * model(batch[0])).sum(1).chunk(2)
-        return -F.logsigmoid(chosen - rejected).mean(), None
+        return -F.logsigmoid(chosen - rejected).mean()
 
     return fit(run, model, run.loader(list(torch.randn(20, 2, 3)), 7, collate_fn=collate), loss_of)
 
@@ -80,7 +79,7 @@ def graphs(run, microbatch):
     ]
     loader = run.loader(data, 9, collate_fn=Batch.from_data_list, microbatch=microbatch)
     return fit(
-        run, model, loader, lambda g: (F.cross_entropy(model(g.x, g.edge_index, g.batch), g.y), None), True
+        run, model, loader, lambda g: F.cross_entropy(model(g.x, g.edge_index, g.batch), g.y), True
     )
 
 
@@ -90,7 +89,7 @@ def packed_llama(run, microbatch):
     model = transformers.LlamaForCausalLM(config)
     rows = [{"input_ids": torch.randint(11, (n + 1,)).tolist()} for n in SIZES]
     loader = run.loader(rows, 9, collate_fn=transformers.DataCollatorWithFlattening(), microbatch=microbatch)
-    return fit(run, model, loader, lambda b: (model(**b).loss, (b["labels"][:, 1:] != -100).sum()), True)
+    return fit(run, model, loader, lambda b: model(**b).loss, True)
 
 
 def swin(run):
@@ -106,7 +105,7 @@ def swin(run):
         transformers.SwinConfig(**sizes, attention_probs_dropout_prob=0.2)
     )
     data = torch.utils.data.TensorDataset(torch.randn(36, 3, 8, 8), torch.randint(2, (36,)))
-    return fit(run, model, run.loader(data, 12), lambda b: (model(b[0], labels=b[1]).loss, None))
+    return fit(run, model, run.loader(data, 12), lambda b: model(b[0], labels=b[1]).loss)
 
 
 def two_loaders(run):

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from ranks import Cases, distance, error_of, on_ranks, warnings_of
+from ranks import Cases, distance, error_of, on_ranks
 from scipy import stats
 from torch import distributions, nn
 
@@ -49,7 +49,7 @@ KINDS = {
     "poisson": lambda x: torch.poisson(9 * x),
     "beta": lambda x: distributions.Beta(x, x).rsample(),
     "gamma": lambda x: distributions.Gamma(x, x).sample(),
-    "binomial": lambda x: distributions.Binomial(20, half(x)).sample(),
+    "beta of plain numbers": lambda x: distributions.Beta(1.5, 1.0).sample((len(x),)),
 }
 SHARED = {
     "coin": lambda: torch.rand([]),
@@ -101,7 +101,6 @@ def stated_rows(run):
     x = run.split(torch.ones(9, 3, 3))
     with run.rows(-1):
         last = torch.rand(3, 3, len(x))
-        assert "run.rows(-1) expects" in error_of(lambda: torch.rand(len(x), 5))
     with run.rows(None):
         shared = torch.rand(len(x), 2)[:3]
     return run.gather(last.permute(2, 0, 1)), shared
@@ -116,18 +115,23 @@ def two_views_in_one_forward(run):
 
 
 @cases
-def masks_ignore_the_padded_length(run):
-    x = run.split(torch.ones(6, 9, 2))[:, : 5 + run.rank]
-    merged = F.dropout(x.flatten(0, 1)).view(x.shape)
-    return run.gather((F.dropout(x)[:, :5], merged[:, :5]))
+def weight_dropout_and_a_draw_of_one_rank_alone(run):
+    layer, x = run.model(nn.Linear(2, 2)), run.split(torch.ones(6, 2))
+    if run.is_main:
+        with run.alone():
+            torch.rand(3)
+    return F.dropout(layer.weight).detach(), run.gather(F.dropout(x @ layer.weight).detach())
 
 
 @cases
-def weight_dropout_and_a_branch_of_one_rank(run):
-    layer, x = run.model(nn.Linear(2, 2)), run.split(torch.ones(6, 2))
-    if run.rank == 1:
-        nn.Dropout()(x)
-    return F.dropout(layer.weight).detach(), run.gather(F.dropout(x @ layer.weight).detach())
+def rows_joined_with_others_and_a_loop_over_rows(run):
+    x = run.split(torch.ones(8, 31))
+    return run.gather([F.dropout(torch.cat([x, torch.ones(3, 31)])), *(F.dropout(row) for row in x)])
+
+
+@cases
+def a_sampler_without_a_rule(run):
+    return run.gather(distributions.Binomial(20, half(run.split(torch.ones(8, 3)))).sample())
 
 
 @cases
@@ -157,37 +161,22 @@ def test_ranks_match_one_rank(case):
     assert all(distance(found, cases.results(case, 1)) == 0 for found in cases.results(case, 3))
 
 
-def test_a_draw_whose_rows_are_lost_is_independent_and_says_so_once():
+def test_a_lone_draw_ends_the_job_with_its_cure():
     def case(run):
-        lost, masks = torch.cat([run.split(torch.ones(8, 31)), torch.ones(3, 31)]), []
-        said = warnings_of(lambda: masks.extend(F.dropout(lost) for _ in range(3)))
-        return said, masks[0]
+        model, x = run.model(nn.Linear(2, 2)), run.split(torch.ones(4, 2))
+        if run.is_main:
+            torch.rand(3)
+        return error_of(lambda: F.dropout(model(x)).sum().backward())
 
-    (first, mask), (second, other) = on_ranks(2, case)
-    assert ["run.rows" in text for text in first + second] == [True]
-    assert not torch.equal(mask, other)
-
-
-def test_a_draw_in_a_loop_over_rows_is_warned_of():
-    def case(run):
-        model = run.model(nn.Linear(2, 1))
-
-        def epoch():
-            for x in run.loader(torch.ones(10, 2), 6):
-                coins = [torch.rand([]) for _ in range(3)]  # as many as the first batch has rows, by chance
-                run.backward(model(torch.stack([row * torch.rand(1) for row in x])).mean() * sum(coins))
-
-        return warnings_of(epoch)
-
-    assert ["once per row" in text for said in on_ranks(2, case) for text in said] == [True]
+    assert all("run.alone()" in error for error in on_ranks(2, case))
 
 
-def test_inexact_runs_keep_masks_apart_and_coins_and_buffers_alike():
+def test_inexact_runs_keep_masks_apart_and_buffers_alike():
     def case(run):
         model = run.model(nn.Sequential(nn.Dropout(), nn.BatchNorm1d(40)))
         out = model(run.split(torch.ones(4, 40)))
         run.backward(out.square().mean())
-        return out.tolist(), torch.rand([]).item(), model[1].running_mean.tolist()
+        return out.tolist(), model[1].running_mean.tolist()
 
     first, second = on_ranks(2, case, exact=False)
     assert first[0] != second[0]
@@ -200,12 +189,16 @@ LAWS = {
     "exponential": (lambda x: x.exponential_(2), stats.expon(scale=0.5)),
     "cauchy": (lambda x: x.cauchy_(1, 2), stats.cauchy(1, 2)),
     "log_normal": (lambda x: x.log_normal_(0, 0.5), stats.lognorm(0.5)),
+    "gamma": (lambda x: distributions.Gamma(x.fill_(0.3), 1).sample(), stats.gamma(0.3)),
+    "beta": (lambda x: distributions.Beta(x.fill_(2), 0.5).sample(), stats.beta(2, 0.5)),
 }
 COUNTS = {
     "bernoulli": (lambda x: x.bernoulli_(0.3), stats.bernoulli(0.3)),
     "bernoulli of a tensor": (lambda x: torch.bernoulli(x.fill_(0.8)), stats.bernoulli(0.8)),
     "integers": (lambda x: x.random_(2, 9), stats.randint(2, 9)),
     "geometric": (lambda x: x.geometric_(0.4), stats.geom(0.4)),
+    "poisson": (lambda x: torch.poisson(x.fill_(3.5)), stats.poisson(3.5)),
+    "poisson of a high rate": (lambda x: (torch.poisson(x.fill_(1e4)) - 9995), stats.poisson(1e4, loc=-9995)),
     "multinomial": (
         lambda x: torch.multinomial(torch.tensor([1.0, 2, 1]).repeat(200, 1), 500, True),
         stats.binom(2, 0.5),

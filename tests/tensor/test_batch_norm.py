@@ -1,14 +1,13 @@
 """BatchNorm over the global batch, against plain PyTorch."""
 
+import contextlib
 import functools
 
 import pytest
 import torch
-from ranks import Cases, distance, on_ranks, plain, warnings_of, weights
+from ranks import Cases, distance, error_of, on_ranks, plain, weights
 from torch import nn
 from torch.nn.functional import batch_norm
-
-import onemesh as om
 
 cases = Cases()
 
@@ -69,6 +68,14 @@ def frozen_not_placed_and_as_a_function(run):
     return model.weight.grad, frozen.running_var
 
 
+@cases
+def on_rows_that_one_rank_holds(run):
+    model, x = run.model(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))), torch.arange(12.0).view(6, 2)
+    out, picked = model[0](x := run.split(x)), x[:, 0] < 3
+    out.index_put((picked,), model[1](out[picked])).tanh().square().mean().backward()
+    return weights(model), model[0].weight.grad
+
+
 @pytest.mark.parametrize("n", [2, 3])
 @cases.each()
 def test_ranks_match_plain_pytorch(case, n):
@@ -86,29 +93,19 @@ def test_bf16_on_two_ranks_is_close_to_one_rank():
     assert distance(on_ranks(2, case, precision="bf16")[0], on_ranks(1, case, precision="bf16")[0]) < 1e-2
 
 
-def test_microbatches_use_local_statistics_say_so_and_keep_buffers_equal():
+@pytest.mark.parametrize("n", [1, 2])
+def test_microbatches_are_refused_with_a_cure_that_works(n):
     def case(run):
-        model, batch = run.model(nn.BatchNorm1d(2)), run.split(torch.randn(5, 2))
-        said = warnings_of(
-            lambda: [run.backward(model(x).square().mean()) for x in run.microbatches(batch, 2)]
-        )
-        return said, [tensor.tolist() for tensor in weights(model)]
+        model, batch = run.model(nn.BatchNorm1d(2)), run.split(torch.arange(12.0).view(6, 2) ** 2)
+        with contextlib.closing(iter(run.microbatches(batch, 2))) as parts:
+            error = error_of(lambda: model(next(parts)))
+        for x in run.microbatches(batch, parts=2):
+            run.backward(model(x).square().mean())
+        return error, model.running_var
 
-    (said, state), (also_said, other_state) = on_ranks(2, case)
-    assert ["each microbatch alone" in text for text in said + also_said] == [True]
-    assert state == other_state
-
-
-def test_in_a_branch_of_some_ranks_it_is_named_with_a_cure_that_works():
-    def case(run, norm):
-        model, x = run.model(nn.Sequential(nn.Linear(2, 2), norm)), run.split(torch.arange(8.0).view(4, 2))
-        out, picked = model[0](x), x[:, 0] < 3
-        if picked.any():
-            out = out.index_put((picked,), model[1](out[picked]))
-        run.backward(out.square().mean())
-        return model[0].weight.grad
-
-    with pytest.raises(om.HangError, match="use GroupNorm or LayerNorm"):
-        on_ranks(2, functools.partial(case, norm=nn.BatchNorm1d(2)))
-    cured = functools.partial(case, norm=nn.LayerNorm(2))
-    assert distance(on_ranks(2, cured)[0], on_ranks(1, cured)[0]) < 1e-5
+    expected = nn.BatchNorm1d(2)
+    for x in (torch.arange(12.0).view(6, 2) ** 2).chunk(2):
+        expected(x)
+    for error, variance in on_ranks(n, case):
+        assert "parts=" in error
+        torch.testing.assert_close(variance, expected.running_var)
