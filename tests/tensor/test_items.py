@@ -78,9 +78,7 @@ def graphs(run, microbatch):
         for at, n in enumerate(SIZES)
     ]
     loader = run.loader(data, 9, collate_fn=Batch.from_data_list, microbatch=microbatch)
-    return fit(
-        run, model, loader, lambda g: F.cross_entropy(model(g.x, g.edge_index, g.batch), g.y), True
-    )
+    return fit(run, model, loader, lambda g: F.cross_entropy(model(g.x, g.edge_index, g.batch), g.y), True)
 
 
 def packed_llama(run, microbatch):

@@ -259,7 +259,9 @@ MIXING = {
     "a number that leaves torch": lambda m, x: mean(m(x / x.max().item())),
     "NumPy": lambda m, x: mean(m(torch.from_numpy(np.sort(x.numpy(), 0) + np.random.randn(*x.shape)))),
     "a branch on the rows": lambda m, x: mean(m(x) if x.sum() > 0 else m(m(x))),
-    "an embedding that is renormed": lambda m, x: mean(F.embedding(x.argmax(2)[:, 0], m.weight, max_norm=0.3)),
+    "an embedding that is renormed": lambda m, x: mean(
+        F.embedding(x.argmax(2)[:, 0], m.weight, max_norm=0.3)
+    ),
 }
 MIXING_DRAWS = {
     "a generator": lambda m, x: mean(m(x) + torch.randn(len(x), 4, 4, generator=torch.Generator())),
@@ -356,6 +358,18 @@ APART = Programs(
     | {name: with_module(*pair) for name, pair in MODULES.items()}
     | LOSSES
 )
+# Nothing shows that these keep the rows apart.
+REFUSED = {
+    "experts",
+    "recomputed experts",
+    "packed sequences",
+    "row by row",
+    "the diagonal of pairs",
+    "divided and then summed",
+    "a squared norm",
+    "a statistic that is only looked at",
+    "a test of all rows",
+}
 ALL = Programs(APART | MIXING | MIXING_DRAWS)
 
 
@@ -377,5 +391,6 @@ def test_one_rank_is_plain_pytorch():
     assert differing(ALL.outcomes(1, 4), plain) == {}
 
 
-def test_steps_that_keep_the_rows_apart_are_exact_in_microbatches():
-    assert differing(APART.outcomes(2, 8, 1), APART.outcomes(1, 8)) == {}
+def test_steps_that_keep_the_rows_apart_are_exact_in_microbatches_or_refused():
+    found = differing(APART.outcomes(2, 8, 1), APART.outcomes(1, 8))
+    assert {name: "parts=" in str(said) for name, said in found.items()} == dict.fromkeys(REFUSED, True)

@@ -1,6 +1,7 @@
 """Stand-ins for `torch.zeros`, `torch.randn` and their kin, which get no sharded tensor and so meet no rule."""
 
 import functools
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +23,8 @@ NAMES = "zeros", "ones", "empty", "full", "arange", *_DRAWS
 def is_scripts(depth: int) -> bool:
     """Whether the caller is no part of torch, whose own buffers must be plain, and builds no module."""
     code = sys._getframe(depth + 1).f_code
-    return not is_library(code.co_filename) and code.co_name != "__init__"
+    ours = not is_library(code.co_filename) or f"{os.sep}distributions{os.sep}" in code.co_filename
+    return ours and code.co_name != "__init__"
 
 
 def create(original: Function, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -9,7 +9,7 @@ import math
 import numbers
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from onemesh._torch import autograd, dispatch
 from onemesh.tensor.axis import Axis
 from onemesh.tensor.context import context
+from onemesh.tensor.counts import Count
 from onemesh.tensor.owners import Kind, Numbers, Owners, Placement
 from onemesh.tensor.random import in_graphs, stream
 from onemesh.tensor.sharded import Whole, is_sharded, layout_of, peel, wrap
@@ -28,6 +29,7 @@ Make = Callable[[Sequence[int]], Tensor]
 
 _LARGE = 1 << 16  # elements
 _HEAVY = ("linear", "conv", "addmm", "matmul", "embedding", "lstm", "gru", "rnn")
+_DRAWS_INTO = frozenset({"uniform_", "normal_", "bernoulli_", "exponential_", "random_"})
 _aranges = WeakTensorKeyDictionary()
 _undrawn: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -39,32 +41,36 @@ class Fill:
     Attributes:
         key: That of its draw, if it is random.
         sure: Whether to shard it even if it is small and meets no sharded tensor.
+        part: The microbatch that it was made in. There its placement also says which numbers it draws.
     """
 
     of_shape: Make
     axis: Axis
-    guess: Placement
+    guess: Placement | None
     key: int | None
     sure: bool
+    part: Any = field(default_factory=lambda: context.part)
 
-    def make(self, x: Any, placement: Placement | None, axis: Axis | None = None) -> None:
+    def make(self, x: Any, placement: Placement | None) -> None:
         """Give `x` its memory."""
-        layout = Whole(x.shape) if placement is None else layout_of(axis or self.axis, x.shape, placement)
-        with stream.reserved(self.key), dispatch.uncounted():
-            if isinstance(layout, Whole):
-                local = self.of_shape(x.shape)
-            else:
-                with stream.at(layout.axis, layout.placement, [layout.dim]):
-                    local = self.of_shape(layout.local_shape)
+        layout = Whole(x.shape) if placement is None else layout_of(self.axis, x.shape, placement)
+        before, context.part = context.part, self.part
+        try:
+            with stream.reserved(self.key), dispatch.uncounted():
+                if isinstance(layout, Whole):
+                    local = self.of_shape(x.shape)
+                else:
+                    with stream.at(layout.axis, layout.placement, [layout.dim]):
+                        local = self.of_shape(layout.local_shape)
+        finally:
+            context.part = before
         x._local, x._layout = local, layout
 
     def decide(self, x: Any, name: str, pointwise: bool, ruled: bool, tensors: Sequence[Any]) -> None:
         """Make `x` as suits the first call that it goes into, which has these `tensors`."""
-        in_force = self.axis.base is self.axis or (
-            context.part is not None and context.part.axis is self.axis
-        )
+        in_force = self.axis.base is self.axis or self.part is context.part
         partners = [one for one in tensors if is_sharded(one, self.axis)]
-        dim, size = self.guess.dim, self.guess.owners.size
+        sure = self.sure or name in _DRAWS_INTO or name.startswith(_HEAVY)
         if not (ruled and in_force):
             placement = None
         elif pointwise and partners:
@@ -72,9 +78,10 @@ class Fill:
             dim, owners = lead._layout.dim - lead.ndim, lead._layout.owners
             fits = x.ndim >= -dim and x.shape[dim] == owners.size
             placement = Placement(dim % x.ndim, owners) if fits else None
-        elif partners or self.sure or x.numel() >= _LARGE or name.startswith(_HEAVY):
-            targets = (owners for one in partners if (owners := points_into(one)) and owners.size == size)
-            placement = Placement(dim, next(targets, self.guess.owners))
+        elif self.guess and (partners or sure or x.numel() >= _LARGE):
+            found = (owners for one in partners if (owners := points_into(one)))
+            targets = (owners for owners in found if owners.size == self.guess.owners.size)
+            placement = Placement(self.guess.dim, next(targets, self.guess.owners))
         else:
             placement = None
         self.make(x, placement)
@@ -129,7 +136,9 @@ def read_size(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[tuple[int, 
     else:
         sizes, rest = tuple(args), ()
     plain = all(isinstance(size, numbers.Integral) and size > 0 for size in sizes)
-    return tuple(map(int, sizes)) if sizes and plain and "size" not in kwargs else None, rest
+    return tuple(
+        n if isinstance(n, int) else int(n) for n in sizes
+    ) if sizes and plain and "size" not in kwargs else None, rest
 
 
 def _is_ordinary(options: dict[str, Any]) -> bool:
@@ -142,7 +151,7 @@ def _undecided(shape: Sequence[int], fill: Fill) -> Tensor:
         sample = fill.of_shape((0,))  # it checks the arguments, and has the dtype and the device
     if sample.is_meta:
         return sample.new_empty(shape)
-    x = wrap(sample, Whole(shape, fill=fill))
+    x = wrap(sample, Whole(list(map(int, shape)), fill=fill))
     if isinstance(fill.key, int):
         _undrawn[id(x)] = x
     return x
@@ -155,8 +164,24 @@ def draw_all() -> None:
             x._layout.fill.make(x, None)
 
 
-def guess(shape: Sequence[int]) -> tuple[Axis, Placement] | None:
+def _guess_in_part(shape: Sequence[int], part: Any) -> tuple[Axis, Placement | None]:
+    """By the sizes that the script has read from the microbatch. Rows that are guessed wrongly end in an error."""
+    read = [dim for dim, size in enumerate(shape) if type(size) is Count]
+    read = read or [dim for dim, size in enumerate(shape) if part.likeness(size)]
+    known = {size: owners for size, (axis, owners) in context.sizes.items() if axis is part.axis}
+    for dim in sorted(read, key=lambda dim: shape[dim] not in known):
+        inner, rest = divmod(int(shape[dim]), len(part.rows))
+        if shape[dim] in known or not rest:
+            return part.axis, Placement(
+                dim, known.get(shape[dim]) or part.axis.even(len(part.rows)).merged(1, inner)
+            )
+    return part.axis, None
+
+
+def guess(shape: Sequence[int]) -> tuple[Axis, Placement | None] | None:
     """How a new tensor would be sharded, if it has a size of the current batch where rows are expected."""
+    if context.part is not None and context.part.strict and context.rows_dim is ...:
+        return _guess_in_part(shape, context.part)
     hint = 0 if context.rows_dim is ... else context.rows_dim
     if hint is None or not -len(shape) <= hint < len(shape) or not context.sizes:
         return None
@@ -185,12 +210,14 @@ def beside(x: Any, shape: Sequence[int], make: Callable[..., Tensor], options: A
     plain, layout = plain_of(x).detach().new_empty(0), x._layout
     if not _is_ordinary(options or {}) or not math.prod(shape):
         return make(plain, shape)
+    found: tuple[Axis, Placement | None] | None
     if layout.owners.kind is Kind.ITEM:
         found = layout.axis, Placement(0, Owners.item(shape[0], int(layout.owners.holders[0])))
     elif shape[layout.dim : layout.dim + 1] == (layout.owners.size,):
         found = layout.axis, layout.placement
     elif shape[0] == layout.owners.size:
         found = layout.axis, Placement(0, layout.owners)
-    elif (found := guess(shape)) is None:  # type: ignore[assignment]
+    elif (found := guess(shape)) is None:
         return make(plain, shape)
-    return _undecided(shape, Fill(lambda shape: make(plain, shape), *found, None, found[1].dim == layout.dim))
+    sure = found[1] is not None and found[1].dim == layout.dim
+    return _undecided(shape, Fill(lambda shape: make(plain, shape), *found, None, sure))

@@ -13,6 +13,7 @@ from onemesh.tensor import aliases, dispatch, gradients, leaves, rules
 from onemesh.tensor.context import context
 from onemesh.tensor.counts import Count
 from onemesh.tensor.redistribute import conform, settle, whole
+from onemesh.tensor.rules.table import composite
 from onemesh.tensor.sharded import Sharded, become, dress, is_sharded, peel, wrap
 
 Tensor = torch.Tensor
@@ -271,6 +272,14 @@ def _install() -> None:
             setattr(Sharded, name, member)
             compiler.only_inline(function)
     compiler.only_inline(Sharded.add)
+    own = [name for name in (*_OF_THE_SHARD, *vars(_Members)) if callable(getattr(Sharded, name, None))]
+    composite(" ".join(own))(_unbound)
+    rules.find.cache_clear()
+
+
+def _unbound(func: Callable[..., Any], x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`torch.numel(x)` and `Tensor.size(x)` are the class's own members too."""
+    return getattr(x, func.__name__)(*args, **kwargs)
 
 
 _install()

@@ -198,7 +198,7 @@ COUNTS = {
     "integers": (lambda x: x.random_(2, 9), stats.randint(2, 9)),
     "geometric": (lambda x: x.geometric_(0.4), stats.geom(0.4)),
     "poisson": (lambda x: torch.poisson(x.fill_(3.5)), stats.poisson(3.5)),
-    "poisson of a high rate": (lambda x: (torch.poisson(x.fill_(1e4)) - 9995), stats.poisson(1e4, loc=-9995)),
+    "poisson of a high rate": (lambda x: torch.poisson(x.fill_(1e4)) - 9995, stats.poisson(1e4, loc=-9995)),
     "multinomial": (
         lambda x: torch.multinomial(torch.tensor([1.0, 2, 1]).repeat(200, 1), 500, True),
         stats.binom(2, 0.5),

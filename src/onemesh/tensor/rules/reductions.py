@@ -197,6 +197,12 @@ def combined(
     return lambda _, /, x, *args, **kwargs: _in_two_steps(x, input.wrap_all(dim), keepdim, reduce)
 
 
+@rule("_is_all_true _is_any_true")
+def checked(func: Function, /, input: Operand) -> Answer:
+    """torch.distributions checks its arguments with these."""
+    return lambda _, x: getattr(x, func.__name__[4:7])()
+
+
 @rule("linalg_vector_norm")
 def vector_norm(
     func: Function, /, x: Operand, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None

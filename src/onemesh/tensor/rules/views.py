@@ -12,7 +12,7 @@ from onemesh._torch import wrappers
 from onemesh.tensor.context import context
 from onemesh.tensor.owners import Owners, Placement
 from onemesh.tensor.plans import Operand, Plan, same
-from onemesh.tensor.rules.table import Answer, Function, composite, rule
+from onemesh.tensor.rules.table import Answer, Function, composite, python_rule, rule
 from onemesh.tensor.sharded import become, from_local, map_tensors
 
 Tensor = torch.Tensor
@@ -70,6 +70,7 @@ def _reshaped(x: Operand, shape: Sequence[int], dim: int | None = None) -> Plan 
     return None
 
 
+@python_rule(Tensor.unflatten)
 @rule("view reshape view_as reshape_as ravel unflatten")
 def reshape(func: Function, /, input: Operand, *args: Any, **kwargs: Any) -> Answer:
     if any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values())):
