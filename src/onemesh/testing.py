@@ -46,6 +46,7 @@ def virtual_gpus(n: int = 2) -> Iterator[VirtualGpus]:
 
     Tensors on them hold real values, computed on the CPU, and raise CUDA's errors where CUDA would.
     Threads and Python processes started in the block have them too. After it, those tensors are CPU tensors.
+    It is no sandbox, as that of `onemesh rehearse` is: a test's files are its own, and are written as usual.
 
     Args:
         n: The number of GPUs.

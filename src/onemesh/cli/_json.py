@@ -8,6 +8,8 @@ from typing import Any
 
 import click
 
+_LONGEST_NAME = 255
+
 
 def option(what: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Give a command a `json_path` argument."""
@@ -31,6 +33,8 @@ def _check_writable(context: click.Context, parameter: click.Parameter, path: Pa
     """Before the run, so that a bad path costs none, and without emptying an earlier result."""
     if path and path.suffix == ".py":
         raise click.BadParameter(f"expected a file to write to, but got the script {path}")
-    if path and not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise click.BadParameter(f"cannot write {path}")
+    if path and len(os.fsencode(path.name)) > _LONGEST_NAME:
+        raise click.BadParameter(f"a file's name may have {_LONGEST_NAME} bytes, but this one has more")
+    if path and not os.access(path if os.path.exists(path) else f"{path.parent}/.", os.W_OK):
+        raise click.BadParameter(f"cannot write {str(path)[:200]}")
     return path

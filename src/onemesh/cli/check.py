@@ -7,24 +7,30 @@ import sys
 import click
 
 from onemesh.cli._mesh import mesh_option, mesh_variables
-from onemesh.cli._target import SETTINGS, takes_script
+from onemesh.cli._target import MOST_STEPS, SETTINGS, in_sandbox, takes_script
 from onemesh.job.launcher import Script
+from onemesh.tools.attribution import MAX_GPUS
 
 
 @click.command("check", context_settings=SETTINGS)
 @click.option(
     "-n",
-    type=click.IntRange(min=2),
+    type=click.IntRange(2, MAX_GPUS),
     metavar="N",
     help="Ranks to compare with one.  [default: one per GPU, else 3 with om.Run and 2 without]",
 )
 @click.option(
-    "--steps", type=click.IntRange(min=1), metavar="S", default=5, help="Optimizer steps.  [default: 5]"
+    "--steps",
+    type=click.IntRange(1, MOST_STEPS),
+    metavar="S",
+    default=5,
+    help="Optimizer steps.  [default: 5]",
 )
 @click.option("--devices", metavar="0,1|cpu", help="The GPUs to use.  [default: all]")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-@click.option("--strict", is_flag=True, help="Exit with 2 if no gradient could be compared.")
+@click.option("--strict", is_flag=True, hidden=True, expose_value=False)  # every check is
 @mesh_option
+@in_sandbox
 @takes_script
 def command(
     script: Script,
@@ -32,13 +38,13 @@ def command(
     steps: int,
     devices: str | None,
     as_json: bool,
-    strict: bool,
     mesh: str | None,
+    write: tuple[str, ...],
 ) -> None:
     """Run a script on one rank and on N, and name the line at which they part.
 
     It takes scripts with om.Run, and those for DDP, FSDP2, Accelerate, Lightning and the Trainer. Exits with
-    0 if there is no finding, 1 if there is one, and 2 if the script could not be run.
+    0 if the ranks give one rank's gradients, 1 with a finding, and 2 if they could not be compared.
     """
     from onemesh.errors import Error
     from onemesh.tools.check import job
@@ -47,10 +53,16 @@ def command(
     try:
         variables = mesh_variables(mesh, n)
         result = job.check(
-            script, n, steps, devices, variables, lambda text: click.echo(f"onemesh check: {text}", err=True)
+            script,
+            n,
+            steps,
+            devices,
+            variables,
+            write,
+            lambda text: click.echo(f"onemesh check: {text}", err=True),
         )
     except Interrupted as interruption:
-        sys.exit(interruption.args[0])
+        sys.exit(interruption.args[0] or 130)  # a script may end well when it is asked to
     except Error as error:
         if not as_json:
             raise
@@ -58,5 +70,5 @@ def command(
     if as_json:
         click.echo(json.dumps(dataclasses.asdict(result), indent=2))
     else:
-        click.echo(str(result), err=result.code == 2)
-    sys.exit(2 if strict and result.verdict == "incomplete" else result.code)
+        click.echo(str(result), err=result.verdict == "error")
+    sys.exit(result.code)

@@ -8,7 +8,7 @@ import click
 
 from onemesh.cli import _json
 from onemesh.cli._mesh import mesh_option, mesh_variables
-from onemesh.cli._target import SETTINGS, takes_script
+from onemesh.cli._target import MOST_STEPS, SECONDS, SETTINGS, in_sandbox, takes_script
 from onemesh.job.launcher import Script
 from onemesh.job.launcher.options import Options
 from onemesh.tools.fit import gpus, report
@@ -33,14 +33,14 @@ from onemesh.tools.fit.answer import Answer, Question, Refusal
 )
 @click.option(
     "--steps",
-    type=click.IntRange(min=1),
+    type=click.IntRange(1, MOST_STEPS),
     default=2,
     metavar="K",
     help="Stop after so many optimizer steps.  [default: 2]",
 )
 @click.option(
     "--timeout",
-    type=float,
+    type=SECONDS,
     default=900,
     show_default=True,
     metavar="S",
@@ -49,6 +49,7 @@ from onemesh.tools.fit.answer import Answer, Question, Refusal
 @click.option("--search", is_flag=True, help="Also list the settings with which an om.Run script fits.")
 @mesh_option
 @_json.option("the answer")
+@in_sandbox
 @takes_script
 def command(
     script: Script,
@@ -59,6 +60,7 @@ def command(
     search: bool,
     mesh: str | None,
     json_path: Path | None,
+    write: tuple[str, ...],
 ) -> None:
     """Say whether a script fits N GPUs at its real size. It needs none.
 
@@ -68,7 +70,7 @@ def command(
 
     Options(ranks, timeout=timeout)  # checks them before torch loads
     mesh_variables(mesh, ranks)
-    question = Question(ranks, gpus.named(gpu), steps, timeout, mesh)
+    question = Question(ranks, gpus.named(gpu), steps, timeout, mesh, write)
     try:
         answer = fit(script, question)
         if search and isinstance(answer, Answer) and answer.choice is None:

@@ -7,8 +7,9 @@ import click
 
 from onemesh.cli import _json
 from onemesh.cli._mesh import mesh_option, mesh_variables
-from onemesh.cli._target import SETTINGS, takes_script
+from onemesh.cli._target import SECONDS, SETTINGS, in_sandbox, takes_script
 from onemesh.job.launcher import Script
+from onemesh.job.launcher.options import Options
 from onemesh.tools.attribution import MAX_GPUS
 
 
@@ -16,16 +17,17 @@ from onemesh.tools.attribution import MAX_GPUS
 @click.option(
     "-n",
     "ranks",
-    type=click.IntRange(min=1),
+    type=click.IntRange(1, MAX_GPUS),
     metavar="N",
     help="Start N ranks, as torchrun would. Default: one process, as python would.",
 )
 @click.option(
     "--gpus", type=click.IntRange(1, MAX_GPUS), metavar="G", help="The number of virtual GPUs. Default: N."
 )
-@click.option("--timeout", metavar="S", type=float, help="End a job in which no rank works for so long.")
+@click.option("--timeout", metavar="S", type=SECONDS, help="End a job in which no rank works for so long.")
 @mesh_option
 @_json.option("the findings")
+@in_sandbox
 @takes_script
 def command(
     script: Script,
@@ -34,6 +36,7 @@ def command(
     timeout: float | None,
     mesh: str | None,
     json_path: Path | None,
+    write: tuple[str, ...],
 ) -> None:
     """Run any PyTorch script, unchanged, on virtual GPUs.
 
@@ -41,11 +44,12 @@ def command(
     """
     from onemesh.tools.rehearsal.job import rehearse
 
+    Options(ranks or 1, timeout=timeout)  # checks them before torch loads
     verdict, outcome = rehearse(
-        script, ranks, gpus or ranks or 1, timeout=timeout, env=mesh_variables(mesh, ranks)
+        script, ranks, gpus or ranks or 1, timeout=timeout, env=mesh_variables(mesh, ranks), write=write
     )
     if outcome.interrupted:
-        sys.exit(outcome.code)
+        sys.exit(outcome.code or 130)  # a script may end well when it is asked to
     # The report speaks of a failed script, which a limit of ours is not. Of ranks that are out of step it
     # knows only a broken connection.
     if outcome.report and verdict.code == 1 and verdict.findings[0].kind != "out-of-step":

@@ -5,6 +5,8 @@ import json
 import pytest
 from jobs import Job, line_of, write
 
+from onemesh.tools.check import printed
+
 SCRIPT = """
 import numpy as np, torch.nn.functional as F
 from torch import nn
@@ -165,3 +167,12 @@ def test_a_script_reads_back_what_it_saved_and_leaves_no_file(tmp_path):
     job = check(tmp_path, {"# in the loop": USES_ITS_SAVES})
     assert job.code == 0, job.out + job.err
     assert [path.name for path in tmp_path.iterdir() if path.suffix not in (".out", ".err")] == ["train.py"]
+
+
+def test_times_sizes_and_counts_of_ranks_are_no_results():
+    line = "12:30:05 top1 acc:0.750 loss=1.5e-3 n 21 in 3.2s, time 4.1, 80 it/s, 2 GiB on 3 ranks, rank 0"
+    assert [(number.value, number.digits) for number in printed.numbers(line)] == [
+        (0.75, 3),
+        (1.5e-3, 2),
+        (21, 2),
+    ]

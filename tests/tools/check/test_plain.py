@@ -125,7 +125,7 @@ def test_a_scheduler_that_steps_once_per_rank_is_a_note(tmp_path):
     """
     code, result = own(tmp_path, body, start="from accelerate import Accelerator\n")
     assert (code, result["verdict"], kinds(result, "notes")) == (
-        0,
+        2,
         "incomplete",
         ["not-compared", "scheduler"],
     )
@@ -258,7 +258,7 @@ def test_a_batch_size_in_the_code_is_no_finding_but_is_told(tmp_path, loss, word
         """,
         *options,
     )
-    assert (code, result["verdict"]) == (2 if options else 0, "incomplete")
+    assert (code, result["verdict"]) == (2, "incomplete")
     assert words in result["notes"][0]["message"]
 
 

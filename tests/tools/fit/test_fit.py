@@ -275,13 +275,13 @@ while True:
     assert answer.parts["optimizer"] >= 4 * WEIGHTS
 
 
-def test_no_file_of_the_user_changes(tmp_path):
+def test_what_is_saved_can_be_loaded_and_no_file_of_the_user_changes(tmp_path):
     (tmp_path / "out/old").mkdir(parents=True)
     for name in ("out/old/model.pt", "out/last.pt", "log.txt"):
         torch.save({"w": torch.ones(2)}, name)
     body = """
 import pathlib, shutil, safetensors.torch, torch.distributed.checkpoint as dcp
-pathlib.Path("download.txt").write_text("kept")
+pathlib.Path("download.txt").write_text("gone")
 os.mkdir("runs")
 logs = open("log.txt", "a", 1), open("runs/new.txt", "w", 1)
 assert torch.load("out/last.pt")["w"].tolist() == [1, 1]
@@ -293,11 +293,14 @@ def loss(y):
     os.makedirs("out/draft", exist_ok=True)
     with open("out/draft/last.pt", "wb") as file:
         torch.save({"model": model.state_dict(), "step": 7}, file)
-    safetensors.torch.save_file(model.state_dict(), "out/draft/model.safetensors")
+    safetensors.torch.save_file({**model.state_dict(), "ids": torch.arange(3)}, "out/draft/model.safetensors")
+    found = safetensors.torch.load_file("out/draft/model.safetensors")
+    assert found["0.weight"].shape == (4096, 4096) and found["ids"].tolist() == [0, 1, 2]
+    assert os.stat("out/draft/model.safetensors").st_blocks < 100
     dcp.save(model.state_dict(), checkpoint_id="out/dcp")
     os.replace("out/draft/last.pt", "out/last.pt")
     assert os.listdir("out/draft") == ["model.safetensors"] and torch.load("out/last.pt")["step"] == 7
-    shutil.rmtree("out/draft"), shutil.rmtree("out/old"), os.remove("log.txt")
+    shutil.rmtree("out/draft"), shutil.rmtree("out/old", True), pathlib.Path("log.txt").unlink(True)
     return y.sum()
 train(model, loss)
 """
@@ -311,7 +314,7 @@ train(model, loss)
 
     before = files()
     answered(body)
-    assert files() == before | {tmp_path / "download.txt": b"kept"}
+    assert files() == before
 
 
 def test_a_folder_that_is_also_a_cache_keeps_its_files(tmp_path, monkeypatch):
@@ -332,7 +335,7 @@ train(stack().cuda())
 
 def test_no_file_without_values_is_left_for_a_real_run(tmp_path, monkeypatch):
     (cache := tmp_path / "cache").mkdir()
-    monkeypatch.setenv("TORCH_HOME", str(cache))
+    monkeypatch.setenv("HF_HUB_CACHE", str(cache))
     for name in ("last.pt", "model.safetensors", "lock"):
         (cache / name).write_text(name)
     body = """
@@ -352,7 +355,7 @@ train(model, loss)
 """
     answered(body)
     found = {path.name: path.read_text() for path in cache.iterdir()}
-    assert found == {"last.pt": "last.pt", "model.safetensors": "model.safetensors", "lock": ""}
+    assert found == {"last.pt": "last.pt", "model.safetensors": "model.safetensors", "lock": "lock"}
     assert not Path("rows.pt").exists()
 
 
@@ -374,7 +377,7 @@ for step, parts in data.steps(100):
         loss = run.backward(model(x.expand(-1, 4096, 4096)).square().mean())
     opt.step()
     run.print(run.mean(loss).item(), run.should_stop())
-    run.save("out", state)
+    (run.save("out", state) / "notes.txt").write_text("beside it")
 """
 
 

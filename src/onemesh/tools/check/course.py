@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from onemesh._torch.patches import Original, Patches
 from onemesh._util.callsite import user_line
 from onemesh.run import Run
 from onemesh.step.data.indexed import Indexed
+from onemesh.tools.check import own_checkpoints
 from onemesh.tools.check.findings import Log
 
 _FURTHER_STEPS = 10
@@ -29,9 +29,9 @@ class Course:
         self._trained: collections.Counter[int] = collections.Counter()  # by loader, its passes that trained
         self._just_saved: tuple[int, str | None] | None = None
 
-    def install(self, patches: Patches, files: Path, copy: Path | None) -> None:
-        """With `copy`, the script's `files` are copied there once they hold a checkpoint."""
-        self._files, self._copy = files, copy
+    def install(self, patches: Patches, copy: Path | None) -> None:
+        """With `copy`, the script's changes to files are copied there once they hold a checkpoint."""
+        self._copy = copy
         patches.wrap(Indexed, "_batches", self._batches)
         patches.wrap(Run, "loader", self._loader)
         patches.wrap(Run, "resume", self._resume)
@@ -57,7 +57,7 @@ class Course:
     def batch_given(self) -> None:
         """By now the script has written whatever goes with its checkpoint."""
         if self._just_saved and self._copy and self._log.saved is None:
-            shutil.copytree(self._files, self._copy, symlinks=True)
+            own_checkpoints.copy_changes(self._copy)
             self._log.saved = self._just_saved
 
     def _loader(self, original: Original, *args: Any, **kwargs: Any) -> Any:

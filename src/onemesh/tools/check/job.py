@@ -3,18 +3,12 @@
 import contextlib
 import os
 import re
-import tempfile
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 from onemesh.job.launcher import Script, resources
 from onemesh.tools.check import with_run
 from onemesh.tools.check.result import Remark, Result
-
-_FILES = (
-    "the script's files go to a temporary folder, but not those of other programs and compiled libraries "
-    "(h5py, OpenCV), nor what it sends over the network"
-)
+from onemesh.tools.sandbox.job import Sandbox, sandbox
 
 
 def check(
@@ -23,19 +17,22 @@ def check(
     steps: int,
     devices: str | None,
     mesh: dict[str, str],
+    write: Sequence[str],
     say: Callable[[str], None],
 ) -> Result:
     """Compare `n` ranks with one, over the first `steps` steps of an optimizer."""
     gpus = resources.count_gpus()
     if devices is not None:
         resources.choose_devices(None, devices, gpus)  # a mistake in it costs no run
-    say(_FILES)
-    source = script.source()
-    with tempfile.TemporaryDirectory(prefix="onemesh-check-", ignore_cleanup_errors=True) as top:
-        first, second, third = folders = [Path(top, name) for name in "abc"]
+
+    def choose(box: Sandbox) -> Result:
+        first, second, third = folders = [box.folder / name for name in "abc"]
         for folder in folders:
             folder.mkdir()
-        with_run_check = with_run.Check(script, n, steps, devices, gpus, mesh, say)
+        source, with_run_check = (
+            script.source(),
+            with_run.Check(script, box, n, steps, devices, gpus, mesh, say),
+        )
         if "onemesh" in source and re.search(r"\bRun\b", source):
             with contextlib.suppress(with_run.MakesNoRun):
                 return with_run_check(first)
@@ -44,13 +41,18 @@ def check(
         count, env = _for_plain(n, devices, gpus)
         os.environ.update(resources.thread_variables(count))
         with contextlib.suppress(plain.MakesRun):
-            result = plain.Check(script, env, say)(second, count, steps)
+            result = plain.Check(script, box, env, say)(second, count, steps)
             if mesh:
                 message = "`--mesh` was not used: it arranges the ranks of a script with `om.Run`"
                 result.notes.append(Remark("not-checked", None, message))
             return result
         say("the script makes an om.Run")
         return with_run_check(third)
+
+    with sandbox(write) as box:
+        result = choose(box)
+    result.notes += [Remark("files", None, stop.message, stop.hint) for stop in box.stops]
+    return result
 
 
 def _for_plain(n: int | None, devices: str | None, gpus: int) -> tuple[int, dict[str, str] | None]:

@@ -11,6 +11,7 @@ _BEFORE = re.compile(
 _AFTER = re.compile(
     r"\s*(m?s|secs?|seconds|min|minutes|h|[KMG]i?B|\w+/s\w*|ranks?|gpus?|proc\w*|devices?)\b", re.I
 )
+_NEAR = 200  # characters before a number in which its name is looked for
 
 
 class Number(NamedTuple):
@@ -25,7 +26,9 @@ def numbers(text: str) -> list[Number]:
     """Those that may be results."""
     found = []
     for match in _NUMBER.finditer(text):
-        if not _BEFORE.search(text[: match.start()]) and not _AFTER.match(text, match.end()):
+        if not _BEFORE.search(text, match.start() - _NEAR, match.start()) and not _AFTER.match(
+            text, match.end()
+        ):
             mantissa, _, exponent = match[0].lower().partition("e")
             unit = 10.0 ** (min(int(exponent or 0), 300) - len(mantissa.partition(".")[2]))
             found.append(Number(float(match[0]), len(mantissa.replace(".", "").lstrip("-0")), unit))

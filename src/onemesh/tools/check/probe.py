@@ -27,7 +27,7 @@ from onemesh.step.current import step as steps
 from onemesh.step.current.batch import Batch
 from onemesh.step.current.events import Loss
 from onemesh.tools.attribution import ownership
-from onemesh.tools.check import printed, redirect_files
+from onemesh.tools.check import own_checkpoints, printed
 from onemesh.tools.check.course import Course
 from onemesh.tools.check.findings import RESUMED, Log, log_path
 from onemesh.tools.check.observer import Observer
@@ -45,9 +45,9 @@ def attached(folder: Path, label: str, nudge: int | None, limit: int, start: int
     # TF32 rounds a thousand times coarser than float32, and would hide small faults.
     torch.backends.cudnn.allow_tf32 = False
     with Patches() as patches:
-        redirect_files.install(patches, folder / label)
+        patches.enter_context(own_checkpoints.only())
         probe.install(patches)
-        probe.course.install(patches, folder / label, folder / RESUMED if nudge is None else None)
+        probe.course.install(patches, folder / RESUMED if nudge is None else None)
         try:
             yield
         finally:

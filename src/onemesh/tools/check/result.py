@@ -4,9 +4,11 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from onemesh.errors import InvalidArgumentError
 from onemesh.job.launcher import Outcome
+from onemesh.tools.attribution import MAX_GPUS
 
-_CODES = {"same": 0, "incomplete": 0, "different": 1, "error": 2}
+_CODES = {"same": 0, "incomplete": 2, "different": 1, "error": 2}
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,15 @@ class Result:
 
 class Interrupted(Exception):
     """Ctrl-C or SIGTERM ended a run. The argument is the exit status."""
+
+
+def require_few(n: int) -> None:
+    """Refuse a number of ranks, however it was arrived at, that one machine cannot run."""
+    if n > MAX_GPUS:
+        raise InvalidArgumentError(
+            f"onemesh check runs at most {MAX_GPUS} ranks, but was asked for {n}",
+            hint="give -n, --mesh and --devices, or the script's own ranks, as for one small machine",
+        )
 
 
 def failure(outcome: Outcome, n: int, on: str) -> Result:

@@ -10,11 +10,12 @@ from typing import Any
 
 from onemesh.errors import InvalidArgumentError
 from onemesh.job.comm import mesh_shape
-from onemesh.job.launcher import Outcome, Script, resources, run_job
+from onemesh.job.launcher import Outcome, Script, resources
 from onemesh.job.launcher.forking import guess_imports
-from onemesh.tools.check import causes, imports, overlay
+from onemesh.tools.check import causes, imports
 from onemesh.tools.check.findings import RESUMED, Log, log_path
-from onemesh.tools.check.result import Interrupted, Remark, Result, failure, last_error
+from onemesh.tools.check.result import Interrupted, Remark, Result, failure, last_error, require_few
+from onemesh.tools.sandbox.job import Sandbox
 
 _MOST_RANKS = 7  # for an uneven split
 
@@ -29,6 +30,7 @@ class Check:
     def __init__(
         self,
         script: Script,
+        box: Sandbox,
         n: int | None,
         steps: int,
         devices: str | None,
@@ -36,7 +38,7 @@ class Check:
         mesh: dict[str, str],
         say: Callable[[str], None],
     ) -> None:
-        self._script, self._steps, self._mesh, self._say = script, steps, mesh, say
+        self._script, self._box, self._steps, self._mesh, self._say = script, box, steps, mesh, say
         self._axes = mesh_shape.parse(mesh.get(mesh_shape.VARIABLE) or os.environ.get(mesh_shape.VARIABLE))
         if n is None and (least := math.prod(self._axes.values())) > 1:
             n = least * (2 if list(self._axes) == ["tensor"] else 1)  # so that the rows are divided too
@@ -48,6 +50,7 @@ class Check:
 
     def __call__(self, folder: Path) -> Result:
         n = self._wanted or (len(self._devices) if len(self._devices) > 1 else 3)
+        require_few(n)
         self._folder = folder
         os.environ.update(resources.thread_variables(n))
         imports.preload(self._script.source())
@@ -154,10 +157,8 @@ class Check:
         preload = [*guess_imports(self._script.source(), 2), "onemesh.tools.check.probe"]
         devices = ",".join(itertools.islice(itertools.cycle(self._devices), n))  # ranks may share a GPU
         env = resources.choose_devices(n, devices or "cpu", self._gpus)[1] | self._mesh
-        try:
-            outcome = run_job(self._script, n, prepare=prepare, env=env, capture=True, preload=preload)
-        finally:
-            self._notes += overlay.left_behind(self._folder / label)
+        options: dict[str, Any] = {"env": env, "capture": True, "preload": preload}
+        outcome = self._box.run_job(self._script, n, self._folder / label, prepare=prepare, **options)
         if outcome.interrupted:
             raise Interrupted(outcome.code)
         return outcome, [Log.read(log_path(self._folder, label, rank)) for rank in range(n)]

@@ -27,6 +27,7 @@ class Question:
     steps: int = 2
     timeout: float = 900
     mesh: str | None = None
+    write: tuple[str, ...] = ()
     choice: Choice | None = None
     stand_in: int = 1
 

@@ -3,45 +3,46 @@
 import dataclasses
 import os
 import pickle
-import tempfile
-from pathlib import Path
 from typing import Any
 
-from onemesh.job.launcher import Script, run_job
+from onemesh.job.launcher import Script
 from onemesh.tools.fit.answer import Answer, Attempt, Question, Refusal
+from onemesh.tools.sandbox.job import sandbox
 
 _OTHER_STAND_INS = (2, 0)
 
 
 def attempt(script: Script, question: Question) -> Attempt:
     """Run the script once."""
-    with tempfile.TemporaryDirectory(prefix="onemesh-fit-", ignore_cleanup_errors=True) as scratch:
-        result = Path(scratch, "result")
+    with sandbox(question.write) as box:
+        result = box.folder / "result"
 
         def prepare() -> Any:
             from onemesh.tools.fit.session import Session
 
-            return Session(question, scratch, os.fspath(result)).stage()
+            return Session(question, os.fspath(result)).stage()
 
         mesh = (question.choice and question.choice.mesh) or question.mesh
         env = {"ONEMESH_MESH": mesh} if mesh else {}
         # The script's own output shows stand-ins as if they were losses.
-        outcome = run_job(
-            script, 1, prepare=prepare, preload=["onemesh.tools.fit.session"], capture=True, env=env
-        )
+        options: dict[str, Any] = {"preload": ["onemesh.tools.fit.session"], "capture": True, "env": env}
+        outcome = box.run_job(script, 1, box.folder / "changes", prepare=prepare, **options)
         if outcome.interrupted:
             raise KeyboardInterrupt
-        if not result.exists():
-            headline = outcome.report.partition("\n")[0].removeprefix("onemesh: ")
-            return Attempt(
-                Refusal(
-                    f"the script's process ended before the fit did: {headline or 'status 0'}",
-                    report=outcome.report,
-                )
-            )
-        made: Attempt = pickle.loads(result.read_bytes())
-        if isinstance(made.result, Refusal) and "exited with" in made.result.message:
+        if result.exists():
+            made: Attempt = pickle.loads(result.read_bytes())
+        else:
+            headline = outcome.report.partition("\n")[0].removeprefix("onemesh: ") or "status 0"
+            message = f"the script's process ended before the fit did: {headline}"
+            made = Attempt(Refusal(message, report=outcome.report))
+        if isinstance(made.result, Answer):
+            made.result.assumptions += [f"It changes no size that {stop.message}" for stop in box.stops]
+            return made
+        if "exited with" in made.result.message:
             made.result.report = outcome.output
+        box.read(made.result.report)
+        if box.stops:
+            made.result.hint = f"{box.stops[-1].message}\nhint: {box.stops[-1].hint}"
         return made
 
 

@@ -25,7 +25,7 @@ from torch.optim.optimizer import (
 from onemesh._torch.patches import Patches
 from onemesh._util.wording import some
 from onemesh.tools.attribution import LIMIT_HINT
-from onemesh.tools.fit import files, gpus, kernels, meters, origins, summary, with_run, world
+from onemesh.tools.fit import gpus, kernels, meters, origins, saving, summary, with_run, world
 from onemesh.tools.fit.answer import Answer, Attempt, Question, Refusal
 from onemesh.tools.fit.dispatch import Counting
 from onemesh.tools.fit.ledger import Ledger, assign
@@ -43,10 +43,10 @@ _NO_STEP = "a fit counts the calls of a torch optimizer's `step()`; give the scr
 class Session:
     """Ends its process once it has the answer, which it leaves in a file. No script can catch that."""
 
-    def __init__(self, question: Question, scratch: str, result: str) -> None:
+    def __init__(self, question: Question, result: str) -> None:
         self._question, self._result = question, result
         self._ledger = Ledger(question.gpu.capacity - gpus.overhead(question.ranks))
-        self._values, self._overlay = Values(question.stand_in), files.Overlay(scratch)
+        self._values, self._has_optimizer = Values(question.stand_in), False
         self._stepped: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._open: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._steps = self._passes = self._world = 0
@@ -74,7 +74,7 @@ class Session:
         kernels.install(patches)
         self._values.install(patches)
         self._seen = with_run.install(patches, self._ledger, question.choice)
-        self._overlay.install(patches)
+        saving.Saving(self.refuse).install(patches)
         patches.wrap(Optimizer, "__init__", self._make_optimizer)
         patches.wrap(torch.autograd, "_engine_run_backward", self._backward)
         register_optimizer_step_pre_hook(self._before_step)
@@ -128,11 +128,11 @@ class Session:
     def _make_optimizer(self, original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         self._stepped[optimizer] = 0
-        self._overlay.start_training()
+        self._has_optimizer = True
 
     def _backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         self._passes += 1
-        if self._passes > _IDLE_PASSES and not self._overlay.training:
+        if self._passes > _IDLE_PASSES and not self._has_optimizer:
             self.refuse(f"the script ran {_IDLE_PASSES} backward passes, and made no optimizer", _NO_STEP)
         return original(*args, **kwargs)
 
@@ -217,7 +217,6 @@ class Session:
 
     def _leave(self, result: Answer | Refusal) -> NoReturn:
         self._leaving.acquire()
-        self._overlay.tidy()
         attempt = Attempt(result, list(self._values.numbers), self._ledger.digest)
         with open(f"{self._result}.{os.getpid()}", "wb") as file:
             pickle.dump(attempt, file)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +21,7 @@ from onemesh.step.data.parts import PartLoop
 from onemesh.step.rows.attention import Attention
 from onemesh.step.rows.draws import Keyed
 from onemesh.step.rows.following import Following
-from onemesh.tools.fit import hollow
+from onemesh.tools.fit import hollow, saving
 from onemesh.tools.fit.answer import Choice
 from onemesh.tools.fit.ledger import Ledger
 from onemesh.tools.virtual_gpu.labels import unseen
@@ -45,6 +46,15 @@ def _fill(reader: Reader, tensor: Any, stored: Any) -> None:
     """The files' headers have been compared with the model by now."""
     with unseen():
         hollow.forget(tensor)
+
+
+def _save(run: Run, path: Any, *args: Any, **kwargs: Any) -> Path:
+    saving.leave_folder(path)
+    return Path(path)
+
+
+def _save_weights(run: Run, model: Any, path: Any, **options: Any) -> None:
+    saving.leave_folder(os.path.dirname(path) or "." if str(path).endswith(".safetensors") else path)
 
 
 def _attend(original: Any, attention: Attention, function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -109,8 +119,9 @@ def install(patches: Patches, ledger: Ledger, forced: Choice | None) -> Seen:
     patches.wrap(Run, "loader", loader)
     patches.wrap(Run, "microbatches", microbatches)
     patches.wrap(PartLoop, "__call__", loop)
-    patches.set(Run, save=lambda run, path, *args, **kwargs: Path(path), resume=lambda *args, **kwargs: False)
-    patches.set(Run, **dict.fromkeys(("load", "save_weights", "save_adapter"), lambda *args, **kwargs: None))
+    patches.set(Run, resume=lambda *args, **kwargs: False, load=lambda *args, **kwargs: None)
+    patches.set(Run, save=_save, save_weights=_save_weights)
+    patches.set(Run, save_adapter=lambda run, model, folder: saving.leave_folder(folder))
     patches.set(Reader, fill=_fill)
     # The follower checks values, and the numbers of a draw do not matter here.
     patches.set(Following, begin=lambda following: None)

@@ -2,13 +2,15 @@
 
 import contextlib
 import os
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from onemesh.job.launcher import Outcome, Script, run_job
+from onemesh.job.launcher import Outcome, Script
 from onemesh.tools.rehearsal.events import EventLog
 from onemesh.tools.rehearsal.session import check_count, recording_crashes, session
 from onemesh.tools.rehearsal.verdict import Verdict, assess
+from onemesh.tools.sandbox.job import sandbox
+from onemesh.tools.sandbox.stops import Stop
 
 LAUNCHER_VARIABLES = ("RANK", "LOCAL_", "WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
 
@@ -21,11 +23,12 @@ def rehearse(
     capture: bool = False,
     timeout: float | None = None,
     env: Mapping[str, str] | None = None,
+    write: Sequence[str] = (),
 ) -> tuple[Verdict, Outcome]:
     """Run `script` on `gpus` virtual GPUs: as `ranks` ranks, or for None as `python` would."""
     check_count(gpus)
-    with tempfile.TemporaryDirectory(prefix="onemesh-rehearsal-", ignore_cleanup_errors=True) as folder:
-        events, mine = EventLog(folder), set(os.environ)
+    with sandbox(write) as box:
+        events, mine = EventLog(str(box.folder)), set(os.environ)
 
         @contextlib.contextmanager
         def prepare() -> Iterator[None]:
@@ -38,8 +41,20 @@ def rehearse(
                 yield
 
         preload = ("onemesh.tools.virtual_gpu.switch", "onemesh.tools.rehearsal.lockstep")
-        outcome = run_job(
-            script, ranks or 1, prepare=prepare, preload=preload, capture=capture, timeout=timeout, env=env
-        )
+        options: dict[str, Any] = {"preload": preload, "capture": capture, "timeout": timeout, "env": env}
+        outcome = box.run_job(script, ranks or 1, box.folder / "changes", prepare=prepare, **options)
         failure = None if outcome.ok else outcome.report
-        return assess(events.read(), gpus, failure, events.read_calls() if failure else []), outcome
+        verdict = assess(events.read(), gpus, failure, events.read_calls() if failure else [])
+        _add_stops(verdict, box.stops)
+        return verdict, outcome
+
+
+def _add_stops(verdict: Verdict, stops: list[Stop]) -> None:
+    """An error that the sandbox has caused is no fault of the script."""
+    told = []
+    for finding in (finding for finding in verdict.findings if finding.kind == "error" and stops):
+        own = [stop for stop in stops if finding.message in stop.line or stop.line in finding.message]
+        if own or "CalledProcessError" in finding.message:
+            told.append(stop := (own or stops)[-1])
+            finding.kind, finding.message, finding.hint = "limit", stop.message, stop.hint
+    verdict.notes += [f"{stop.message}\n  hint: {stop.hint}" for stop in stops if stop not in told]

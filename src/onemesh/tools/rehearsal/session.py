@@ -14,11 +14,11 @@ from typing import Any
 
 from onemesh.errors import Error, InvalidArgumentError
 from onemesh.tools.attribution import MAX_GPUS
+from onemesh.tools.imports import python_path
 from onemesh.tools.rehearsal.crashes import from_traceback
 from onemesh.tools.rehearsal.events import EventLog
 
 _VARIABLE = "ONEMESH_REHEARSAL"
-_STARTUP = os.path.join(os.path.dirname(__file__), "startup")
 _CACHING_MODULES = ("transformers.utils.import_utils", "accelerate.utils.imports")
 
 
@@ -63,8 +63,7 @@ def session(gpus: int, events: EventLog, *, inherited: bool = False) -> Iterator
             patches.put(os.environ, _VARIABLE, json.dumps({"gpus": gpus, "folder": events.folder}))
             # On a GPU, from_pretrained would fetch compiled CUDA kernels in place of a model's own layers.
             patches.put(os.environ, "USE_HUB_KERNELS", os.environ.get("USE_HUB_KERNELS", "NO"))
-            paths = [_STARTUP, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
-            patches.put(os.environ, "PYTHONPATH", os.pathsep.join(dict.fromkeys(paths)))
+            patches.put(os.environ, "PYTHONPATH", python_path())
         patches.wrap(multiprocessing.process.BaseProcess, "run", run_process)
         patches.wrap(threading, "excepthook", thread_died)
         forget_cached_answers()

@@ -6,10 +6,10 @@ import re
 from typing import Any
 
 from onemesh._torch.patches import Original, Patches
-from onemesh.tools.check.imports import when_imported
 from onemesh.tools.check.plain.loaders import Loaders
 from onemesh.tools.check.plain.losses import Losses
 from onemesh.tools.check.plain.trace import State
+from onemesh.tools.imports import when_imported
 
 
 class Frameworks:
@@ -28,7 +28,7 @@ class Frameworks:
             "lightning_fabric": self._fabric,
         }
         for name, adapt in adapters.items():
-            when_imported(self._patches, name, adapt)
+            when_imported(name, adapt)
 
     def _accelerate(self, module: Any) -> None:
         state = self._state

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from onemesh.errors import InvalidArgumentError
-from onemesh.job.launcher import Outcome, Script, run_job
-from onemesh.tools.check import imports, overlay
+from onemesh.job.launcher import Outcome, Script
+from onemesh.tools.check import imports
 from onemesh.tools.check.plain import judge_gradients, judge_ranks, judge_rows, probe, processes
 from onemesh.tools.check.plain.judge_gradients import NOT_COMPARED
 from onemesh.tools.check.plain.trace import RECORD, Plan, Trace
-from onemesh.tools.check.result import Interrupted, Remark, Result, failure, last_error
+from onemesh.tools.check.result import Interrupted, Remark, Result, failure, last_error, require_few
+from onemesh.tools.sandbox.job import Sandbox
 
 _IDLE = 60.0  # seconds in which no rank works
 
@@ -24,8 +25,10 @@ class MakesRun(Exception):
 class Check:
     """`env` names the real GPUs, one for each rank; with None, the ranks get virtual ones."""
 
-    def __init__(self, script: Script, env: Mapping[str, str] | None, say: Callable[[str], None]) -> None:
-        self._script, self._env, self._say = script, env, say
+    def __init__(
+        self, script: Script, box: Sandbox, env: Mapping[str, str] | None, say: Callable[[str], None]
+    ) -> None:
+        self._script, self._box, self._env, self._say = script, box, env, say
         self._findings: list[Remark] = []
         self._notes: list[Remark] = []
 
@@ -55,6 +58,7 @@ class Check:
         return result
 
     def _record(self, plan: Plan) -> tuple[Plan, Outcome]:
+        require_few(plan.ranks)
         self._say(f"running on {plan.ranks} ranks" + (", on virtual GPUs" if plan.gpus else ""))
         outcome = self._run(plan)
         if plan.path("run").exists():
@@ -66,6 +70,7 @@ class Check:
                 f"onemesh check needs several ranks, but the script starts {count} itself",
                 hint="pass it the arguments that make it start more",
             )
+        require_few(count)
         self._say(f"the script starts {count} ranks itself: running it as `python` would")
         (folder := plan.folder / "alone").mkdir()
         plan = dataclasses.replace(plan, folder=folder, ranks=count, gpus=plan.gpus and count, alone=True)
@@ -146,16 +151,14 @@ class Check:
         if env:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(env["CUDA_VISIBLE_DEVICES"].split(",")[: plan.size])
         options: dict[str, Any] = {"env": env, "capture": True, "timeout": _IDLE}
-        try:
-            outcome = run_job(
-                self._script,
-                1 if plan.alone else plan.size,
-                prepare=functools.partial(probe.attached, plan),
-                preload=["onemesh.tools.virtual_gpu.switch"],
-                **options,
-            )
-        finally:
-            self._notes += overlay.left_behind(plan.path("files"))
+        outcome = self._box.run_job(
+            self._script,
+            1 if plan.alone else plan.size,
+            plan.path("files"),
+            prepare=functools.partial(probe.attached, plan),
+            preload=["onemesh.tools.virtual_gpu.switch"],
+            **options,
+        )
         if outcome.interrupted:
             raise Interrupted(outcome.code)
         return outcome

@@ -11,7 +11,6 @@ import torch
 
 from onemesh._torch.patches import Patches
 from onemesh.step.current import step as steps
-from onemesh.tools.check import redirect_files
 from onemesh.tools.check.plain import processes
 from onemesh.tools.check.plain.draws import Draws
 from onemesh.tools.check.plain.frameworks import Frameworks
@@ -55,7 +54,6 @@ class _Probe:
             seed(20_231 + rank)
         torch.backends.cudnn.allow_tf32 = False  # it would hide small faults
         patches.enter_context(torch.compiler.set_stance("force_eager"))
-        redirect_files.install(patches, plan.path("files"))
         self._processes = processes.Processes(state, launched, self.finish, join)
         self._loaders, self._draws = Loaders(state, self._stop), Draws(state)
         if not plan.records:

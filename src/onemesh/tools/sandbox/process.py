@@ -1,0 +1,77 @@
+"""The sandbox from inside: what a rank, and each Python process that it starts, does first."""
+
+import importlib
+import json
+import os
+import sys
+import tempfile
+from typing import Any
+
+from onemesh.tools.imports import python_path, when_imported
+from onemesh.tools.sandbox import landlock, services
+from onemesh.tools.sandbox.files import Files
+from onemesh.tools.sandbox.interception import Call, intercept
+from onemesh.tools.sandbox.overlay import Overlay
+from onemesh.tools.sandbox.permits import Permits, is_under
+from onemesh.tools.sandbox.stops import JOURNAL, suspects
+
+# In the scratch folder: the permits, and a link to the folder of the run that is going on.
+PERMITS, RUN = "permits.json", "run"
+_VARIABLE = "ONEMESH_SANDBOX"
+# Compilers and other compiled code fill these.
+_OWN_CACHES = (
+    *("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "PYTORCH_KERNEL_CACHE_PATH"),
+    *("CUDA_CACHE_PATH", "HF_XET_CACHE"),
+)
+
+_entered: list[Overlay] = []
+
+
+def current() -> Overlay:
+    """The view that this process has."""
+    return _entered[-1]
+
+
+def enter(scratch: str) -> None:
+    """Put this process in the sandbox, for good, with all that it starts."""
+    permits = _read(scratch)
+    for name in _OWN_CACHES:
+        if not (os.environ.get(name) and is_under(os.path.realpath(os.environ[name]), permits.folders)):
+            os.environ[name] = f"{scratch}/{name.lower()}"
+            os.makedirs(os.environ[name], exist_ok=True)
+    os.environ[_VARIABLE], os.environ["PYTHONPATH"] = scratch, python_path()
+    os.environ["TMPDIR"] = tempfile.tempdir = f"{scratch}/{RUN}/tmp"  # short, for the paths of sockets
+    os.environ["LANGUAGE"] = "C"  # so that `suspects` can read other programs' errors
+    landlock.restrict([scratch, *permits.folders, *permits.caches])
+    _redirect(permits)
+
+
+def join() -> None:
+    """Give a new interpreter the view of the process that started it. Landlock it has inherited."""
+    if os.path.exists(f"{os.environ.get(_VARIABLE)}/{PERMITS}"):
+        _redirect(_read(os.environ[_VARIABLE]))
+
+
+def _read(scratch: str) -> Permits:
+    with open(f"{scratch}/{PERMITS}", encoding="utf-8") as file:
+        stored = json.load(file)
+    return Permits(**stored | {"caches": {path: tuple(by) for path, by in stored["caches"].items()}})
+
+
+def _redirect(permits: Permits) -> None:
+    overlay = Overlay(os.path.realpath(f"{permits.scratch}/{RUN}"), permits)
+    _entered.append(overlay)
+    sys.dont_write_bytecode = True
+    Files(overlay).install()
+    services.install(permits, overlay.upper.folder)
+    intercept({"subprocess:Popen.communicate(self)": _note_errors})
+    when_imported("fsspec", lambda _: importlib.import_module(f"{__package__}.buckets").install(overlay))
+
+
+def _note_errors(call: Call) -> Any:
+    """What a script captures of another program's output does not pass the launcher."""
+    outputs = call.run()
+    if call.get("self").returncode and (said := outputs[1] or outputs[0]):
+        with open(f"{current().upper.folder}/{JOURNAL}", "a", encoding="utf-8", errors="replace") as journal:
+            journal.writelines(f"{line}\n" for line in suspects(os.fsdecode(said[-4096:])))
+    return outputs
