@@ -47,7 +47,7 @@ def sandboxed():
 
 @pytest.fixture
 def hashes():
-    """All that is under a folder: each path's mode, time and attributes, and its hash or its link's target."""
+    """For each path under a folder: its mode, time and attributes, and its hash or its link's target."""
 
     def describe(path):
         found = path.lstat()

@@ -16,4 +16,5 @@ def ownership(filename: str) -> int:
     """2 for the user's own files, 1 for other packages', 0 for torch's, Python's and ours."""
     if is_library(filename) or filename.startswith(_SCRIPTS):
         return 0
-    return 1 if f"-packages{os.sep}" in filename or filename == "<string>" else 2
+    is_foreign = filename == "<string>" or filename.endswith((".pyx", ".pxi"))  # Cython's have no folder
+    return 1 if f"-packages{os.sep}" in filename or is_foreign else 2

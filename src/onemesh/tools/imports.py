@@ -1,18 +1,9 @@
-"""Act on a library when it is imported, and on each Python process that a script starts. Imports no torch."""
+"""Act on a library when it is imported. Imports no torch."""
 
 import importlib.util
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
-
-_STARTUP = os.path.join(os.path.dirname(__file__), "startup")
-
-
-def python_path() -> str:
-    """A value for PYTHONPATH with which a new interpreter runs `startup/sitecustomize.py`."""
-    paths = [_STARTUP, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
-    return os.pathsep.join(dict.fromkeys(paths))
 
 
 def when_imported(name: str, act: Callable[[Any], None]) -> None:

@@ -11,7 +11,7 @@ from jobs import Job, write
 
 import onemesh as om
 import onemesh.tools.check.probe
-import onemesh.tools.fit.session  # noqa: F401  (each command is forked from this process)
+import onemesh.tools.fit.session  # each command is forked from this process
 from onemesh.tools.sandbox import landlock
 
 needs_landlock = pytest.mark.skipif(landlock.version() < 3, reason="needs Linux 6.2 with Landlock")

@@ -14,9 +14,9 @@ from typing import Any
 
 from onemesh.errors import Error, InvalidArgumentError
 from onemesh.tools.attribution import MAX_GPUS
-from onemesh.tools.imports import python_path
 from onemesh.tools.rehearsal.crashes import from_traceback
 from onemesh.tools.rehearsal.events import EventLog
+from onemesh.tools.sandbox import python_path
 
 _VARIABLE = "ONEMESH_REHEARSAL"
 _CACHING_MODULES = ("transformers.utils.import_utils", "accelerate.utils.imports")

@@ -5,6 +5,6 @@
 Importing this imports no torch.
 """
 
-from onemesh.tools.sandbox.process import current, join
+from onemesh.tools.sandbox.process import current, join, python_path
 
-__all__ = ["current", "join"]
+__all__ = ["current", "join", "python_path"]

@@ -7,10 +7,12 @@ import functools
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
+from onemesh.tools.sandbox.interception import intercept
 from onemesh.tools.sandbox.overlay import Overlay, move
 from onemesh.tools.sandbox.permits import is_under
 from onemesh.tools.sandbox.services import refuse
@@ -51,11 +53,19 @@ def install(overlay: Overlay) -> None:
             or not _LOCAL.isdisjoint(k.__name__ for k in type(store).__mro__)
         ):
             return found
-        method = functools.partial(_call, overlay, store, name, found)
-        vars(method)["__func__"] = getattr(found, "__func__", None)  # fsspec tells an override by it
-        return functools.update_wrapper(method, found)
+        return functools.update_wrapper(functools.partial(_call, overlay, store, name, found), found)
 
     AbstractFileSystem.__getattribute__ = attribute
+    # It derives a back end's plain methods from its coroutines, and must see both as they are.
+    intercept({"fsspec.asyn:mirror_sync_methods(obj)": lambda call: _unviewed(call.run)})
+
+
+def _unviewed(function: Callable[[], Any]) -> Any:
+    token = _in_store.set(True)
+    try:
+        return function()
+    finally:
+        _in_store.reset(token)
 
 
 def _call(overlay: Overlay, store: Any, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -200,11 +210,7 @@ class _View(AbstractFileSystem):  # type: ignore[misc]
         return self._ask(name, path, **kwargs)
 
     def _ask(self, name: str, path: str, **kwargs: Any) -> Any:
-        token = _in_store.set(True)
-        try:
-            return getattr(self._store, name)(path, **kwargs)
-        finally:
-            _in_store.reset(token)
+        return _unviewed(lambda: getattr(self._store, name)(path, **kwargs))
 
 
 class _Upload(AbstractBufferedFile):  # type: ignore[misc]

@@ -1,8 +1,8 @@
 """Send each call on a file to the overlay."""
 
 import contextlib
-import errno
 import os
+import re
 import shutil
 import stat
 import urllib.parse
@@ -12,9 +12,12 @@ from typing import Any
 
 from onemesh.tools.sandbox.interception import Call, Effect, intercept_files
 from onemesh.tools.sandbox.overlay import Entry, Overlay
+from onemesh.tools.sandbox.permits import is_under
 
 _ON_LINKS = ("os:lstat", "os:readlink", "os:lchown")
 _ON_NAMES = (Effect.CREATE, Effect.REMOVE, Effect.RENAME, Effect.LINK)
+_CHANGES = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
+_LIBRARY = re.compile(r"/.*?/(site|dist)-packages/")
 _WAL = b"\x02"  # at byte 18 of a database: even its readers write
 
 
@@ -35,6 +38,8 @@ class Files:
     def _handle(self, effect: Effect, call: Call) -> Any:
         names = call.parameters[-2:] if effect in (Effect.RENAME, Effect.LINK) else call.parameters[-1:]
         given = [call.get(name) for name in names]
+        if self._reads_a_library(effect, call, given[0]):
+            return call.run()
         if call.name == "sqlite3:connect":
             return self._connect(call)
         if effect is Effect.LOCK:
@@ -56,6 +61,14 @@ class Files:
             if call.name == "os:access":
                 return False
             raise
+
+    def _reads_a_library(self, effect: Effect, call: Call, path: Any) -> bool:
+        """Imports make many thousands of calls, which need no resolving while no package is changed."""
+        if not (isinstance(path, str) and "/.." not in path and (found := _LIBRARY.match(path))):
+            return False
+        opens = call.name == "os:open" and not _flags(call) & (_CHANGES | os.O_CREAT)
+        reads = opens or effect in (Effect.READ, Effect.STAT, Effect.LIST)
+        return reads and not os.access(self._overlay.upper.root + os.path.dirname(found[0]), os.F_OK)
 
     def _find(self, effect: Effect, call: Call, name: str, path: Any) -> Entry | None:
         """None for what the overlay leaves alone, such as a buffer."""
@@ -116,7 +129,7 @@ class Files:
 
     def _to_open(self, entry: Entry, flags: int) -> str:
         creates = flags & os.O_CREAT and not entry.mode
-        changes = flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC)
+        changes = flags & _CHANGES
         if not (creates or changes) or (entry.mode and flags & os.O_CREAT and flags & os.O_EXCL):
             if stat.S_ISLNK(entry.upper) and stat.S_ISREG(entry.mode):
                 self._renamed[entry.source] = entry.path
@@ -142,12 +155,11 @@ class Files:
         if new.mode or new.orphan or not old.mode or old.is_folder:
             return os.link(old.source, new.source, follow_symlinks=False)  # to raise its error
         source, target = self._overlay.writable(old), self._overlay.writable(new)
-        try:
-            os.link(source, target, follow_symlinks=False)
-        except OSError as error:
-            if error.errno != errno.EXDEV:
-                raise
-            shutil.copy2(source, target, follow_symlinks=False)
+        scratch = [self._overlay.permits.scratch]
+        if is_under(source, scratch) == is_under(target, scratch):
+            with contextlib.suppress(OSError):  # between folders, the first Landlock allows none
+                return os.link(source, target, follow_symlinks=False)
+        shutil.copy2(source, target, follow_symlinks=False)
 
     def _lock(self, call: Call) -> Any:
         """A lock on the user's folder would keep a real job from saving there."""

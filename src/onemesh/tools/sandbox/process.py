@@ -7,7 +7,7 @@ import sys
 import tempfile
 from typing import Any
 
-from onemesh.tools.imports import python_path, when_imported
+from onemesh.tools.imports import when_imported
 from onemesh.tools.sandbox import landlock, services
 from onemesh.tools.sandbox.files import Files
 from onemesh.tools.sandbox.interception import Call, intercept
@@ -18,6 +18,7 @@ from onemesh.tools.sandbox.stops import JOURNAL, suspects
 # In the scratch folder: the permits, and a link to the folder of the run that is going on.
 PERMITS, RUN = "permits.json", "run"
 _VARIABLE = "ONEMESH_SANDBOX"
+_STARTUP = os.path.join(os.path.dirname(__file__), "startup")
 # Compilers and other compiled code fill these.
 _OWN_CACHES = (
     *("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "PYTORCH_KERNEL_CACHE_PATH"),
@@ -46,10 +47,16 @@ def enter(scratch: str) -> None:
     _redirect(permits)
 
 
+def python_path() -> str:
+    """A value for PYTHONPATH with which a new interpreter runs `startup/sitecustomize.py`."""
+    paths = [_STARTUP, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    return os.pathsep.join(dict.fromkeys(paths))
+
+
 def join() -> None:
     """Give a new interpreter the view of the process that started it. Landlock it has inherited."""
-    if os.path.exists(f"{os.environ.get(_VARIABLE)}/{PERMITS}"):
-        _redirect(_read(os.environ[_VARIABLE]))
+    if (scratch := os.environ.get(_VARIABLE)) and os.path.isdir(scratch):
+        _redirect(_read(scratch))
 
 
 def _read(scratch: str) -> Permits:
