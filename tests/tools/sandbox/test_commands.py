@@ -1,13 +1,14 @@
 """`rehearse`, `check` and `fit` leave a real run's folder as it was."""
 
 import os
+import signal
 import sqlite3
 import subprocess
 import sys
 
 import pytest
 import torch
-from jobs import Job, write
+from jobs import Job, wait_until, write
 
 import onemesh as om
 import onemesh.tools.check.probe
@@ -200,6 +201,20 @@ def test_a_fit_writes_no_tensor_without_values_for_real(work):
     script(work, "torch.save(model.state_dict(), open('out/new.pt', 'wb'))")
     job = command(work, "fit", "--write", "out")
     assert job.code == 2 and "saves tensors without values to" in job.err
+
+
+@pytest.mark.parametrize("name", ["check", "rehearse"])
+def test_a_command_that_is_interrupted_has_not_passed(tmp_path, name):
+    body = """
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    open("started/file", "w").close()
+    time.sleep(60)
+    """
+    write(tmp_path, body)
+    with Job(tmp_path, *COMMANDS[name], "--write", "started", "train.py") as job:
+        wait_until((tmp_path / "started/file").exists)
+        os.kill(job.pid, signal.SIGTERM)
+        assert job.wait().code >= 128
 
 
 BAD = [

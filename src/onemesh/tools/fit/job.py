@@ -36,13 +36,13 @@ def attempt(script: Script, question: Question) -> Attempt:
             message = f"the script's process ended before the fit did: {headline}"
             made = Attempt(Refusal(message, report=outcome.report))
         if isinstance(made.result, Answer):
-            made.result.assumptions += [f"It changes no size that {stop.message}" for stop in box.stops]
+            made.result.assumptions += [f"No size depends on this: {stop.message}" for stop in box.stops]
             return made
         if "exited with" in made.result.message:
             made.result.report = outcome.output
         box.read(made.result.report)
-        if box.stops:
-            made.result.hint = f"{box.stops[-1].message}\nhint: {box.stops[-1].hint}"
+        hints = [*(f"{stop.message}; {stop.hint}" for stop in box.stops[-1:]), made.result.hint]
+        made.result.hint = ". Also: ".join(filter(None, hints)) or None
         return made
 
 
