@@ -58,6 +58,11 @@ def test_plain_data_comes_back_with_its_types(value):
     assert repr(plain_data.loads(plain_data.dumps(value))) == repr(value)
 
 
+def test_an_sbp_comes_back_as_the_same_object():
+    sbps = [om.sbp.broadcast, om.sbp.split(1)]
+    assert list(map(id, plain_data.loads(plain_data.dumps(sbps)))) == list(map(id, sbps))
+
+
 def test_tensors_arrays_and_exceptions_come_back():
     tensors = [torch.arange(6).view(2, 3).T, torch.ones(0, 2), torch.tensor(True), torch.ones(2).bfloat16()]
     tensors += [torch.nn.Parameter(torch.ones(2)), torch.ones(2, dtype=torch.cfloat).conj()]
@@ -78,6 +83,7 @@ def test_tensors_arrays_and_exceptions_come_back():
         ["record", "threading", "Thread", None, ["dict"]],
         ["record", "onemesh.job.launcher.script", "Path", None, ["dict"]],
         ["record", "not_imported", "Box", None, ["dict"]],
+        ["interned", "onemesh.global_tensor.sbp", "Sbp", "parse", 1, 1, 1],
         ["array", 0, "O", ["tuple", 1], True],
         [],
     ],

@@ -1,6 +1,7 @@
-"""Values as JSON and raw bytes, for ranks that share no secret. Reading imports nothing and runs no code.
+"""Values as JSON and raw bytes, for ranks that share no secret.
 
-A value is a JSON scalar, or a list that begins with the name of its kind.
+Reading imports nothing, and calls nothing that the sender chooses freely. A value is a JSON scalar, or a list
+that begins with the name of its kind.
 """
 
 import argparse
@@ -106,6 +107,13 @@ def _encode(x: Any, blobs: list[bytes]) -> Any:
             return ["record", *_name(kind), *each([x.__reduce__()[1], vars(x)])]
         except Error:  # it keeps its class and its text
             return ["record", *_name(kind), *each([(str(x),), {}])]
+    if _is_interned(kind):
+        made = x.__reduce__()
+        return [
+            "interned",
+            *_name(kind),
+            *each([made] if isinstance(made, str) else [made[0].__name__, *made[1]]),
+        ]
     items = list(x.items()) if isinstance(x, dict) else list(x) if isinstance(x, list | tuple) else None
     return ["record", *_name(kind), *each([items, _attributes(x)])]
 
@@ -139,6 +147,10 @@ def _decode(node: Any, blobs: list[memoryview]) -> Any:
             return array if is_array else array[()]
         case "class", [module, name] if _is_container(kind := _find(module, name)):
             return kind
+        case "interned", [module, name, maker, *args] if _is_interned(kind := _find(module, name)):
+            found = vars(sys.modules[kind.__module__])[maker]
+            if type(found) is kind or found.__annotations__["return"] is kind:
+                return found if type(found) is kind else found(*args)
         case "record", [module, name, items, attributes] if _is_record(kind := _find(module, name)):
             return _record(kind, items, attributes)
     raise ValueError(f"{tag} {parts[:2]}")
@@ -186,6 +198,11 @@ def _is_record(kind: type) -> bool:
     holds = holds or issubclass(kind, enum.Enum | BaseException) or kind.__module__.startswith(_OURS)
     plain = holds or kind in (argparse.Namespace, types.SimpleNamespace)
     return plain and not hasattr(kind, "__del__") and not issubclass(kind, torch.Tensor)
+
+
+def _is_interned(kind: type) -> bool:
+    """One of ours whose equal values are one object: a constant or a function's result, as an sbp is."""
+    return kind.__module__.startswith(_OURS) and "__reduce__" in vars(kind)
 
 
 def _is_container(kind: type) -> bool:
