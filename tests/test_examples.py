@@ -132,7 +132,8 @@ def test_a_recipe_learns_and_passes_check_rehearse_and_fit(tmp_path, name):
     script = EXAMPLES / "recipes" / name
     checked = onemesh(tmp_path, "check", "--devices", "cpu", "--steps", 3, script)
     assert checked.out.startswith("same: 3 ranks")
-    assert "ExactnessWarning" not in onemesh(tmp_path, "rehearse", "-n", 2, script).err + checked.err
+    rehearsed = onemesh(tmp_path, "rehearse", "-n", 2, "--write", "runs", script)
+    assert "ExactnessWarning" not in rehearsed.err + checked.err
     (metrics,) = tmp_path.glob("runs/*/metrics.jsonl")
     losses = [json.loads(line)["loss"] for line in metrics.read_text().splitlines()]
     assert sum(losses[-5:]) < 0.8 * sum(losses[:5])
