@@ -76,6 +76,16 @@ def wrap_module_hooks(patches: Patches, replacement: Callable[..., Any]) -> None
     patches.wrap(torch.utils.hooks.BackwardHook, "_apply_on_tensors", replacement)
 
 
+def on_old_module_hooks(patches: Patches, listener: Callable[[Any], None]) -> None:
+    """Call `listener(module)` after each forward of a module that `register_backward_hook` has hooked."""
+
+    def hooked(original: Callable[..., None], module: Any, *args: Any) -> None:
+        listener(module)
+        original(module, *args)
+
+    patches.wrap(torch.nn.Module, "_maybe_warn_non_full_backward_hook", hooked)
+
+
 def wrap_engine(patches: Patches, replacement: Callable[..., Any]) -> None:
     """Make `backward` and `grad` call `replacement(engine, roots, gradients, retain, create, inputs, ...)`."""
     patches.wrap(torch.autograd, "_engine_run_backward", replacement)

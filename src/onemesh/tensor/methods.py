@@ -262,7 +262,8 @@ def _direct(func: Callable[..., Any]) -> Callable[..., Any]:
 def _install() -> None:
     for name in dir(torch._C.TensorBase):
         func = getattr(Tensor, name, None)
-        if func is not None and functions.native_name(func) == name and rules.find(func) is not None:
+        # With a `__getitem__` in Python, C++ would take a single number for a sequence.
+        if name != "__getitem__" and functions.native_name(func) == name and rules.find(func) is not None:
             setattr(Sharded, name, _direct(func))
     for name in _OF_THE_SHARD:
         setattr(Sharded, name, _of_the_shard(name))

@@ -1,5 +1,6 @@
 """Functions that work along dims. Over the sharded dim, a reduction ends at once in a value that all ranks have."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -99,7 +100,8 @@ def variance(
         results = spread.to(input.dtype), middle.reshape(spread.shape).to(input.dtype)
         return results if func.__name__.endswith("_mean") else results[0]
 
-    return of_all if input.dim in dims else _shrunk(input, dim, keepdim)
+    # torch would warn of an empty shard.
+    return of_all if input.dim in dims else dataclasses.replace(_shrunk(input, dim, keepdim), needs_rows=True)
 
 
 def _in_two_steps(x: Any, dims: Sequence[int], keepdim: bool, reduce: Function) -> Any:
