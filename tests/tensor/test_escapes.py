@@ -114,6 +114,18 @@ def writes_through_views_that_were_gathered(m, x):
 
 
 @for_rows
+def writes_to_copies_that_one_row_would_not_need(m, x):
+    y = x.clone()
+    y[:, 1:].reshape(-1).zero_()
+    y[:, 1:].contiguous().zero_()
+    y.T.contiguous().zero_()
+    y.T.flatten().zero_()
+    y.contiguous().reshape(-1).add_(1)
+    y[:, None].expand(-1, 1, 3)[..., :2].flatten(0, 1).add_(1)
+    return y, [each.is_contiguous() for each in (y, y.T, y[:, 1:], y[:, None])]
+
+
+@for_rows
 def a_kernel_writes_through_a_pointer_into_a_view(m, x):
     y = x.clone()
     column = y[:, 1:]

@@ -162,7 +162,7 @@ class Program:
 
     def move_without_a_rule(self, x, dim):
         return self.one_of(
-            lambda: torch.kron(x, torch.ones([1] * x.ndim)) if x.is_contiguous() else x.clone(),
+            lambda: torch.kron(x.contiguous(), torch.ones([1] * x.ndim)),
             lambda: x.median(dim, True).values.detach() * x,
             lambda: torch.take(x, self.numbers(x.numel(), 4)),
             lambda: torch.fft.ifft(x, dim=dim).real.clone(),

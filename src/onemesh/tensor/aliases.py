@@ -26,6 +26,17 @@ def strides_of(x: Tensor) -> tuple[int, ...]:
     return tuple(strides)
 
 
+def adjoins(shard: Tensor, dim: int, before: bool = True, after: bool = True) -> bool:
+    """Whether a `dim` with one index or none would lie densely beside its neighbours if it had more.
+
+    torch passes over such a dim, and so gives a view or the tensor itself where the whole would be copied.
+    """
+    sizes, strides = shard.shape, shard.stride()
+    outer = next((strides[at] for at in range(dim - 1, -1, -1) if sizes[at] > 1), strides[dim])
+    inner = next((strides[at] * sizes[at] for at in range(dim + 1, len(sizes)) if sizes[at] > 1), 1)
+    return not (before and outer != strides[dim]) and not (after and inner != strides[dim])
+
+
 def _version(x: Tensor) -> object:
     """A value that changes when `x` does. Under `inference_mode` nobody counts, so it always changes."""
     return object() if x.is_inference() else autograd.writes(x)

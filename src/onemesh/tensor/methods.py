@@ -108,7 +108,11 @@ class _Members:
         return 0 if self._layout.axis else int(self._local.storage_offset())
 
     def is_contiguous(self, *args: Any, **kwargs: Any) -> bool:
-        return bool(self._local.is_contiguous(*args, **kwargs))
+        layout, dense = self._layout, bool(self._local.is_contiguous(*args, **kwargs))
+        if not dense or args or kwargs or layout.axis is None or layout.held.count > 1 or layout.owners.size < 2:
+            return dense
+        stand_in = [max(size, 1) for size in self._local.shape], self._local.stride()
+        return torch.empty_strided(*stand_in, device="meta").is_contiguous() and aliases.adjoins(self._local, layout.dim)
 
     def _is_view(self) -> bool:
         return False

@@ -45,6 +45,11 @@ class Operand:
             raise ValueError("this rule is for another argument")
         return self.placement
 
+    @property
+    def has_lone_index(self) -> bool:
+        """Whether this rank holds one of several indices."""
+        return self.axis.held(self.owners).count == 1 < self.owners.size
+
     def wrap(self, dim: int, more: int = 0) -> int:
         """A dim that may be negative, as a positive one."""
         if isinstance(dim, bool):

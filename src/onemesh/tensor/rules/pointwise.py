@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from onemesh._torch import functions
-from onemesh.tensor import fills, leaves
+from onemesh.tensor import aliases, fills, leaves
 from onemesh.tensor.owners import Kind
-from onemesh.tensor.plans import Operand, Plan, elementwise
+from onemesh.tensor.plans import Operand, Plan, elementwise, same
 from onemesh.tensor.rules.table import Answer, Function, composite, plain_name, python_rule, rule, writes
 from onemesh.tensor.sharded import is_sharded
 
@@ -48,13 +48,21 @@ for _activation in F.relu, F.silu:
 
 
 @rule(
-    """to type type_as cpu cuda float double half bfloat16 int long short char byte bool cfloat cdouble contiguous
+    """to type type_as cpu cuda float double half bfloat16 int long short char byte bool cfloat cdouble
     clone detach detach_ pin_memory share_memory_ positive"""
 )
 def convert(func: Function, /, *args: Any, **kwargs: Any) -> Plan:
     """Any other tensor among the arguments gives only its dtype and device."""
     operands = operands_in(args, kwargs)
     return Plan({x: x.placement for x in operands}, [operands[0].placement])
+
+
+@rule("contiguous")
+def contiguous(func: Function, x: Operand, /, **options: Any) -> Plan:
+    if options or not x.has_lone_index:
+        return same(x)
+    dense = functools.partial(torch.clone, memory_format=torch.contiguous_format)
+    return same(x, lambda shard: shard.contiguous() if aliases.adjoins(shard, x.dim) else dense(shard))
 
 
 @rule("zeros_like ones_like full_like empty_like")

@@ -1,5 +1,6 @@
 """Views, and the functions that move, repeat or pad elements without reading them."""
 
+import functools
 import itertools
 import math
 import operator
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from onemesh._torch import wrappers
+from onemesh.tensor import aliases
 from onemesh.tensor.context import context
 from onemesh.tensor.owners import Owners, Placement
 from onemesh.tensor.plans import Operand, Plan, same
@@ -43,7 +45,7 @@ def with_plain_sizes(func: Function, x: Any, /, *args: Any, **kwargs: Any) -> An
     return func(x, *given, **named)
 
 
-def _reshaped(x: Operand, shape: Sequence[int], dim: int | None = None) -> Plan | None:
+def _reshaped(x: Operand, shape: Sequence[int], dim: int | None = None, may_copy: bool = True) -> Plan | None:
     """[rows, tokens, d] -> [rows * tokens, d] and the like, with no call. `dim` is where the rows should go."""
     before, after = math.prod(x.shape[: x.dim]), math.prod(x.shape[x.dim + 1 :])
     starts = [1, *itertools.accumulate(shape, operator.mul)]
@@ -66,8 +68,17 @@ def _reshaped(x: Operand, shape: Sequence[int], dim: int | None = None) -> Plan 
         both, each = math.gcd(before, outer), math.gcd(after, inner)
         if owners := x.owners.merged(before // both, after // each).factor(outer // both, inner // each):
             local = x.local_shape(shape, placement := Placement(at, owners))
+            joins = before > both, after > each
+            if may_copy and any(joins) and x.has_lone_index:
+                return same(x, functools.partial(_reshape_one_row, x.dim, joins, local), placement)
             return same(x, lambda shard, *_, **__: shard.reshape(local), placement)  # noqa: B023
     return None
+
+
+def _reshape_one_row(dim: int, joins: Any, shape: list[int], shard: Tensor, /, *_: Any, **__: Any) -> Tensor:
+    if aliases.adjoins(shard, dim, *joins):
+        return shard.reshape(shape)
+    return shard.clone(memory_format=torch.contiguous_format).view(shape)
 
 
 @python_rule(Tensor.unflatten)
@@ -76,10 +87,10 @@ def reshape(func: Function, /, input: Operand, *args: Any, **kwargs: Any) -> Ans
     if any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values())):
         return _as_dtype if input.dim < input.ndim - 1 else None
     if func.__name__.endswith("_as"):
-        return lambda _, x, other: x.reshape(other.shape)
+        return lambda _, x, other: getattr(x, func.__name__[:-3])(other.shape)
     if has_tensor_sizes((*args, *kwargs.values())):
         return with_plain_sizes
-    return _reshaped(input, on_meta(func, input, *args, **kwargs).shape)
+    return _reshaped(input, on_meta(func, input, *args, **kwargs).shape, None, func.__name__ != "view")
 
 
 def _as_dtype(func: Function, x: Any, /, *args: Any, **kwargs: Any) -> Tensor:
