@@ -159,6 +159,8 @@ class Unit:
             self._complete()
         self._due = False
         method(*args)
+        # Else a reentrant checkpoint that runs it once more gets no hooks, and its gradients are never reduced.
+        self._state._training_state = type(self._state._training_state).IDLE
 
     def _complete(self) -> None:
         """FSDP2 reduces the gradients that exist, which must be the same on all ranks, and of one dtype."""

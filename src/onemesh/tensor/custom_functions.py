@@ -46,6 +46,8 @@ def apply(original: Callable[..., Any], kind: Any, args: Any, kwargs: dict[str, 
     linear = is_torchs(kind) and kind.__name__ not in _RUNS_SCRIPTS_CODE
     if not handles and (linear or not (context.axes or context.part)):
         return original(kind, *args, **kwargs)
+    if not linear and (prepared := fallback.with_weights(kind, args, kwargs, _calls_foreign_code(kind))):
+        return apply(original, kind, *prepared)
     if any(map(is_sharded, handles)) and kind.__name__ in RULES:
         return dispatch.call(_as_function(kind), args, kwargs)
     if handles and not linear and _calls_foreign_code(kind):

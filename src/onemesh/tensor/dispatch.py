@@ -111,6 +111,8 @@ def _think(func: Function, args: Any, kwargs: dict[str, Any], signature: tuple[A
         return fallback.through_body(func, body, args, kwargs)
     if kwargs.get("out") is not None:
         return _into(func, args, kwargs)
+    if prepared := fallback.with_weights(func, args, kwargs):
+        return func(*prepared[0], **prepared[1])
     layouts = [x._layout for x in handles]
     for x in handles:
         if x._layout.axis is not None:

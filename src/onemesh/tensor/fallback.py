@@ -16,7 +16,7 @@ from onemesh.tensor.microbatch import changed
 from onemesh.tensor.owners import Kind
 from onemesh.tensor.redistribute import settle, shard
 from onemesh.tensor.rules.table import plain_name, writes
-from onemesh.tensor.sharded import Sharded, Whole, become, is_sharded, map_tensors, tensors_in, wrap
+from onemesh.tensor.sharded import Sharded, Whole, become, is_sharded, map_tensors, peel, tensors_in, wrap
 
 Tensor = torch.Tensor
 Function = Callable[..., Any]
@@ -44,6 +44,18 @@ def warn_of_gather(func: Function | str, tensors: Sequence[Tensor]) -> None:
             f"`{name}` gathers a tensor {list(map(int, large[0].shape))}, so every rank holds all of it and does "
             "all the work on it. The result is right. If the call keeps the rows apart, wrap it in `om.local_map`.",
         )
+
+
+def with_weights(func: Any, args: Any, kwargs: dict[str, Any], is_kernel: bool = False) -> Any:
+    """New arguments and keywords, if some are weights that call other ranks when they are used; else None.
+
+    They must do so here, on all ranks, since one that holds nothing may not run the function.
+    """
+    for x in tensors_in((args, kwargs)):
+        prepare = getattr(peel(x)[0], "before_shards", None)
+        if prepare and (prepared := prepare(_name(func), args, kwargs, is_kernel)):
+            return prepared
+    return None
 
 
 def gathered(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -211,7 +211,9 @@ def beside(x: Any, shape: Sequence[int], make: Callable[..., Tensor], options: A
     if not _is_ordinary(options or {}) or not math.prod(shape):
         return make(plain, shape)
     found: tuple[Axis, Placement | None] | None
-    if layout.owners.kind is Kind.ITEM:
+    if layout.owners.kind is Kind.ITEM and len(shape) > x.ndim and (stacked := guess(shape)):
+        found = stacked  # as in `images[0].new_zeros(len(images), ...)`
+    elif layout.owners.kind is Kind.ITEM:
         found = layout.axis, Placement(0, Owners.item(shape[0], int(layout.owners.holders[0])))
     elif shape[layout.dim : layout.dim + 1] == (layout.owners.size,):
         found = layout.axis, layout.placement

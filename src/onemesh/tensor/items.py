@@ -24,7 +24,7 @@ Tensor = torch.Tensor
 # These give no tensor, or change an argument other than the first.
 _OTHERS = frozenset(
     """item tolist numpy equal allclose is_nonzero __bool__ __int__ __float__ __index__ __complex__ batch_norm
-    instance_norm native_batch_norm to cpu cuda type_as""".split()  # noqa: SIM905
+    instance_norm native_batch_norm to cpu cuda type_as new new_zeros new_ones new_empty new_full""".split()  # noqa: SIM905
 )
 
 

@@ -95,7 +95,7 @@ def _on_shards(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             if layout.held.count
             else _without_rows(function, given, named, placements, layout.dim)
         )
-    return _placed(result, layout)
+    return _placed(result, layout, nest.tensors((given, named)))
 
 
 def _without_rows(
@@ -113,7 +113,7 @@ def _without_rows(
     return nest.map_tensors(lambda _: next(zeros), tried)
 
 
-def _placed(result: Any, layout: Any) -> Any:
+def _placed(result: Any, layout: Any, inputs: list[Tensor]) -> Any:
     axis, dim, results = layout.axis, layout.dim, nest.tensors(result)
     for x in results:
         if x.ndim <= dim:
@@ -136,14 +136,17 @@ def _placed(result: Any, layout: Any) -> Any:
             f"the results of om.local_map must agree in all dims but {dim}, but they are {found}",
             hint="pad them to a size that does not depend on the rows, such as that of an argument",
         )
-    placed = iter([_one(x, [each[at] for each in outlines], layout) for at, x in enumerate(results)])
+    placed = iter([_one(x, [each[at] for each in outlines], layout, inputs) for at, x in enumerate(results)])
     return nest.map_tensors(lambda _: next(placed), result)
 
 
-def _one(x: Tensor, outlines: list[Any], layout: Any) -> Tensor:
+def _one(x: Tensor, outlines: list[Any], layout: Any, inputs: list[Tensor]) -> Tensor:
     counts, held = [shape[layout.dim] for shape, _, _ in outlines], layout.held
-    if any(trains for _, _, trains in outlines) and not x.requires_grad:
-        x = x + x.new_zeros((), requires_grad=True)  # or this rank would skip the calls that follow it
+    if any(trains for _, _, trains in outlines) and torch.is_grad_enabled():
+        # Whatever branch this rank took, its backward must meet the calls before and after it.
+        like = x.new_zeros((), requires_grad=True)
+        x = x + redistribute.zeros_after(inputs, [like], [()])[0]
+        x = x if x.requires_grad else x + like
     each = sum(counts) // max(layout.owners.size, 1)
     if each and counts == [count * each for count in held.counts]:
         return from_local(x, layout.axis, Placement(layout.dim, layout.owners.merged(1, each)))

@@ -60,6 +60,7 @@ class Owners:
         return cls.of(size // count + (np.arange(count) < size % count), None, kind)
 
     @classmethod
+    @functools.lru_cache(4096)
     def item(cls, size: int, holder: int) -> "Owners":
         return cls.of([size], [holder], Kind.ITEM)
 

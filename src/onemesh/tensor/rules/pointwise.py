@@ -98,6 +98,8 @@ def new(func: Function, x: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @composite("new new_tensor new_empty_strided")
 def new_whole(func: Function, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if func.__name__ == "new" and args and all(type(size) is int for size in args):
+        return x.new_empty(args, **kwargs)
     return func(fills.plain_of(x), *args, **kwargs) if is_sharded(x) else NotImplemented
 
 
