@@ -13,7 +13,7 @@ from onemesh.tensor import aliases, dispatch, gradients, leaves, rules
 from onemesh.tensor.context import context
 from onemesh.tensor.counts import Count
 from onemesh.tensor.redistribute import conform, settle, whole
-from onemesh.tensor.rules.table import composite
+from onemesh.tensor.rules.table import composite, python_rule
 from onemesh.tensor.sharded import Sharded, become, dress, is_sharded, peel, wrap
 
 Tensor = torch.Tensor
@@ -279,6 +279,7 @@ def _install() -> None:
     compiler.only_inline(Sharded.add)
     own = [name for name in (*_OF_THE_SHARD, *vars(_Members)) if callable(getattr(Sharded, name, None))]
     composite(" ".join(own))(_unbound)
+    python_rule(Sharded.is_contiguous)(lambda *_, **__: _unbound)  # for this one, C++ names the class's own
     rules.find.cache_clear()
 
 

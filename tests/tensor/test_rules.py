@@ -1,6 +1,6 @@
 """torch's own samples of its functions, run with each dim of each tensor sharded.
 
-`python tests/tensor/opinfo.py RANKS SAMPLES [NAME ...]` runs more of them than the tests do.
+`python tests/tensor/test_rules.py RANKS SAMPLES [NAME ...]` runs more of them than the tests do.
 """
 
 import itertools
@@ -11,9 +11,6 @@ import warnings
 from pathlib import Path
 
 import torch
-from torch.testing._internal import common_utils
-from torch.testing._internal.common_methods_invocations import op_db
-from torch.testing._internal.opinfo import utils
 
 import onemesh as om
 from onemesh.tensor.sharded import tensors_in
@@ -69,6 +66,11 @@ def samples_of(op, most, chance):
 
 def sweep(run, most, names=(), report=lambda line: None):
     """The faults, and the names of the functions that gave a sharded result."""
+    # Importing them changes torch's flags, so only the ranks do.
+    from torch.testing._internal import common_utils
+    from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal.opinfo import utils
+
     warnings.simplefilter("ignore")
     # Their wrappers would seed torch again, and so end the batch's keyed draws.
     common_utils.set_rng_seed = utils.set_rng_seed = lambda seed: None
@@ -114,12 +116,16 @@ def sweep(run, most, names=(), report=lambda line: None):
 def main(most, names):
     torch.set_default_dtype(torch.float64)
     with om.Run(device="cpu") as run:
-        return sweep(
-            run, most, names, lambda line: print(line, flush=True) if "\n" in line or run.is_main else None
-        )
+        return sweep(run, most, names)
+
+
+def test_every_function_gives_the_whole_computation_and_its_gradients():
+    faults, ruled = om.launch(main, 2, 1, (), timeout=120)[0]
+    assert faults == []
+    assert len(ruled) > 300
 
 
 if __name__ == "__main__":
     faults, ruled = om.launch(main, int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])[0]
-    print(f"{len(ruled)} functions gave sharded results; {len(faults)} faults")
+    print(*faults, f"{len(ruled)} functions gave sharded results; {len(faults)} faults", sep="\n")
     sys.exit(bool(faults))
