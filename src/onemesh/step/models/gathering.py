@@ -1,8 +1,9 @@
 """Keep the ranks' gathers and reductions of a sharded model in one order, whatever each one's rows need.
 
-FSDP2 pairs the ranks' calls by order. So the ranks meet on the host before each stage (a list of blocks), at
-the end of a forward, and before backward. Where they disagree, all hold the blocks in question whole, which
-then call no other rank until backward has ended.
+FSDP2 pairs the ranks' calls by order. On a sharded batch all ranks run the same Python, so they meet only once,
+on entering the model. On rows of their own, as under `exact=False`, they meet on the host before each stage (a
+list of blocks) and at the end of a forward. If their graphs may differ, they meet before backward too. Where
+they disagree, all hold the blocks in question whole, which then call no other rank until backward has ended.
 """
 
 import contextlib
@@ -27,7 +28,9 @@ from onemesh.step.gradients.parameters import Parameters
 from onemesh.step.models import shard_checks
 from onemesh.step.models.shard_writes import Writes
 from onemesh.tensor import redistribute
+from onemesh.tensor.context import context
 from onemesh.tensor.leaves import Survey
+from onemesh.tensor.sharded import Sharded
 
 ROOT = ""
 _REMEMBERED_NODES = 1 << 16
@@ -42,6 +45,7 @@ class Shards:
 
     Attributes:
         door: That through which the script entered the model, while it runs.
+        writes: What its forward writes into its weights.
     """
 
     def __init__(self, step: Step, name: str, parameters: Parameters, splits: bool) -> None:
@@ -58,8 +62,10 @@ class Shards:
         self._reached: list[str] = []
         self._clock, self._awaits_backward, self._any_whole = 0, False, False
         self._gathering = contextlib.ExitStack()
-        self._writes = Writes(step)
+        self.writes = Writes(step)
         self._compares = self._shards_written = False
+        self._alike = False  # whether all ranks are known to run the same blocks in this pass
+        self._has_own_graphs = False  # whether any graph ever came of ranks' own rows
 
     def add(self, module: nn.Module, path: str) -> fsdp.Unit:
         """Take on a module that FSDP2 has just sharded."""
@@ -67,17 +73,16 @@ class Shards:
             module,
             self._is_busy,
             self._gathered,
-            functools.partial(self._settle, path),
+            functools.partial(self._settle, path, frees=True),
             self._require_our_backward,
         )
         if path != ROOT:
             size = sum(member.shard.numel() for member in unit.members)
             self._stages.setdefault(stage_of(path), {})[path] = size
-        hooks = self._before, self._begun, self._ends, self._after
-        before, begun, ends, after = (functools.partial(hook, path, unit) for hook in hooks)
+        hooks = self._before, self._begun, self._after
+        before, begun, after = (functools.partial(hook, path, unit) for hook in hooks)
         module.register_forward_pre_hook(torch.compiler.disable(before), prepend=True)
         module.register_forward_pre_hook(torch.compiler.disable(begun))
-        module.register_forward_hook(torch.compiler.disable(ends), prepend=True)
         module.register_forward_hook(torch.compiler.disable(after))
         return unit
 
@@ -118,11 +123,16 @@ class Shards:
                         hint="call `run.model(model)` again after adding or replacing parameters",
                     )
             unit.initialise()
+        on_batch = self._step.exact and any(type(x) is Sharded for x in nest.tensors(inputs))
+        self._alike = on_batch and not context.unmapped
+        self._has_own_graphs |= not self._alike and torch.is_grad_enabled()
+        if steps.active is self._step and (self._alike or self._splits):
+            shard_checks.require_same_call(self._step, self._kind, self._alike)
         self._entries += 1
         self._compares = now_and_then(self._entries)
         for unit in self._units.values() if self._compares else ():
             if unit.is_whole:
-                self._writes.watch(unit, True)
+                self.writes.watch(unit, True)
         if self._splits and steps.active is self._step and now_and_then(self._entries):
             shard_checks.require_same_inputs(self._step, self._kind, inputs)
         self._stage = None
@@ -134,7 +144,7 @@ class Shards:
         assert self.door is not None
         try:
             self._settle_all()
-            meets = not failed and bool(self.door.is_model or self._trail or self._writes.kept)
+            meets = not failed and bool(self.door.is_model or self._trail or self.writes.kept)
             output = output if self._step.exact else _replaced(output, redistribute.whole)
             if ROOT in self._held:
                 self._mark(ROOT, _HELD, output)
@@ -148,12 +158,14 @@ class Shards:
         self._awaits_backward |= awaits
         if not self._awaits_backward and (meets or self._held <= {ROOT}):
             self.put_away()
-        self._writes.raise_refusal()
+        self.writes.raise_refusal()
         return output
 
     def put_away(self) -> None:
         """Free the whole weights that were kept for a backward, which gathers them again if it comes."""
         self._shards_written = self.door is not None  # by a forward, perhaps of a unit that is gathered
+        if not self._is_busy():
+            self.writes.forget_uses()
         if self._any_whole and not self._is_busy():
             for unit in self._units.values():
                 unit.held = False
@@ -164,6 +176,7 @@ class Shards:
 
     def begin_backward(self, found: Survey) -> None:
         """Compare what each rank's graph will do to the units, and hold those on which they differ."""
+        self._alike = not (self._has_own_graphs or context.irregular)
         mine: dict[str, set[Mark]] = {}
         for birth in self._marks.keys() & map(autograd.birth, found.nodes):
             for path, mark in self._marks[birth]:
@@ -193,10 +206,10 @@ class Shards:
         self._settle_all()
         self._show(False)
         self._awaits_backward = any(unit.is_whole for unit in self._units.values())
-        self._writes.raise_refusal()
+        self.writes.raise_refusal()
 
-    def _settle(self, path: str, unit: fsdp.Unit) -> None:
-        self._writes.settle(path, unit, self._shards_written)
+    def _settle(self, path: str, unit: fsdp.Unit, frees: bool = False) -> None:
+        self.writes.settle(path, unit, self._shards_written, frees)
 
     def _settle_all(self) -> None:
         for path, unit in self._units.items():
@@ -205,9 +218,12 @@ class Shards:
 
     def _meet(self, stage: str | None, news: Any = None) -> list[Any]:
         """Wait until all ranks are about to run `stage`, or it is held. Returns the `news` of each."""
+        if self._alike and (stage is not None or not self.writes.kept):
+            self._trail = []
+            return [news]
         group = self._step.mesh.rows
         while stage is None or not self._held.issuperset(self._stages[stage]):
-            mine = stage, key(*self._trail), news, self._writes.kept
+            mine = stage, key(*self._trail), news, self.writes.kept
             stages, trails, told, kept = zip(*group.exchange(mine, self._kind), strict=True)
             trail, self._trail = self._trail, []
             if len(set(trails)) > 1:
@@ -215,7 +231,7 @@ class Shards:
                 hint = "name as blocks only modules that every rank runs: `run.model(m, shard=[Block])`"
                 require_same_lists(group.exchange, self._kind, trail, rule, hint)
             if len(set(stages)) == 1:
-                self._writes.require_alike(list(kept))
+                self.writes.require_alike(list(kept))
                 return list(told)
             wanted = sorted({each for each in stages if each is not None})
             self._hold(set(self._stages[min(wanted, key=lambda each: sum(self._stages[each].values()))]))
@@ -247,18 +263,21 @@ class Shards:
             if not unit.held:
                 self._calls[path] += 1
                 self._trail.append(kind := f"sharded block {path}" if path else self._kind)
-                if path != ROOT and group.device.type == "cpu" and len(set(self._stages[stage].values())) > 1:
-                    group.barrier(kind)  # gloo aborts the process if tensors of different sizes meet
+                if path != ROOT and self._may_pair_wrongly(stage):
+                    group.barrier(kind)
                 self._gathering.enter_context(group.open(kind))
         self._clock = autograd.clock()
+
+    def _may_pair_wrongly(self, stage: str) -> bool:
+        if self._alike:  # no meeting follows that would notice a branch in `local_map`
+            return self._step.rows_axis in context.unmapped
+        # gloo aborts the process if tensors of different sizes meet.
+        return self._step.device.device.type == "cpu" and len(set(self._stages[stage].values())) > 1
 
     def _begun(self, path: str, unit: fsdp.Unit, *_: Any) -> None:
         self._gathering.close()
         if autograd.clock() > self._clock and not unit.held:  # FSDP2 has put a node behind the inputs
             self._remember(autograd.clock() - 1, path, ("reduce", self._calls[path]))
-
-    def _ends(self, path: str, unit: fsdp.Unit, module: nn.Module, args: Any, output: Any) -> Any:
-        return _replaced(output, _no_view)
 
     def _after(self, path: str, unit: fsdp.Unit, module: nn.Module, args: Any, output: Any) -> None:
         self._mark(path, _HELD if unit.held else ("gather", self._calls[path]), output)
@@ -276,7 +295,7 @@ class Shards:
 
     def _gathered(self, unit: fsdp.Unit) -> None:
         self._any_whole = True
-        self._writes.watch(unit, self._compares)
+        self.writes.watch(unit, self._compares)
         for member in unit.members:
             whole: Any = member.whole
             if not hasattr(whole, "shard_id"):
@@ -332,9 +351,10 @@ def stage_of(path: str) -> str:
     return path[: number.start()] if number else path
 
 
-def _no_view(tensor: torch.Tensor) -> torch.Tensor:
-    """Changing a view would drop the hook by which FSDP2 gathers again."""
-    return tensor.clone() if tensor.requires_grad and autograd.is_view(tensor) else tensor
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def without_views(module: nn.Module, args: Any, output: Any) -> Any:
+    """The forward hook just before FSDP2's. Changing a view would drop the hook by which that gathers again."""
+    return _replaced(output, lambda x: x.clone() if x.requires_grad and autograd.is_view(x) else x)
 
 
 def _replaced(output: Any, replace: Callable[[torch.Tensor], torch.Tensor]) -> Any:

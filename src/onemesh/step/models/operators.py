@@ -57,6 +57,12 @@ def is_pointwise(name: str) -> bool:
     return False
 
 
+@functools.cache
+def is_view(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None)
+    return any(getattr(packet, overload).is_view for overload in getattr(packet, "overloads", list)())
+
+
 def tensors(values: Any) -> Iterator[torch.Tensor]:
     """The tensors among a function's arguments, also in lists."""
     for value in values:

@@ -1,15 +1,31 @@
-"""Notice, on the first calls and then now and then, what would make a sharded model's numbers wrong."""
+"""Notice what would make a sharded model's numbers wrong."""
 
+import os
 from typing import Any
 
 import torch
 
 from onemesh._util import nest
+from onemesh._util.callsite import here, place
+from onemesh._util.wording import by_rank
 from onemesh.errors import RankError
 from onemesh.step.current.step import Step
+from onemesh.tensor.context import context
 from onemesh.tensor.sharded import peel
 
 _CLOSE = 1e-3  # a GPU's kernels may give two ranks inputs that differ in their last bits
+
+
+def require_same_call(step: Step, model: str, everyone: bool) -> None:
+    """A rank that calls a model alone must not pair with the others' next call: of `everyone`, or along `tensor`."""
+    group, line = step.mesh.job if everyone else step.mesh.tensor, here() or ("", 0)
+    if group.distinct((os.path.basename(line[0]), line[1], context.mark), model)[1:]:
+        lines = group.exchange(place(*line), model)
+        found = f"are at {by_rank(lines)}" if len(set(lines)) > 1 else "have other batches at hand"
+        raise RankError(
+            f"all ranks must call {model} together, but they {found}",
+            hint="run it on all ranks, and print on one",
+        )
 
 
 def require_same_inputs(step: Step, model: str, inputs: Any) -> None:

@@ -21,7 +21,8 @@ from onemesh.errors import InvalidArgumentError
 from onemesh.step.gradients.parameters import gradient_hooks
 from onemesh.step.models import operators
 from onemesh.step.models.shard_values import ShardValues
-from onemesh.tensor.sharded import Sharded
+from onemesh.tensor import redistribute
+from onemesh.tensor.sharded import Sharded, map_tensors
 
 _DESCRIBE = operators.names("""
     size dim numel stride storage_offset element_size data get_device requires_grad_ retain_grad detach_
@@ -57,7 +58,7 @@ class ShardOps:
         values = self._values
 
         def torch_function(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if Sharded in types:  # it comes back with its shard
+            if Sharded in types:  # it comes back through `_before_shards`, or with its shard
                 return NotImplemented
             with wrappers.functions_off():
                 name = getattr(func, "__name__", "__get__")
@@ -68,11 +69,23 @@ class ShardOps:
         def full_tensor(original: Original, x: DTensor, **kwargs: Any) -> Any:
             return values.whole(x) if values.owns(x) else original(x, **kwargs)
 
-        undo.set(DTensor, __torch_function__=classmethod(torch_function))
+        def before_shards(x: DTensor, name: str, args: Any, kwargs: Any, is_kernel: bool) -> Any:
+            return self._before_shards(name, args, kwargs) if values.owns(x) else None
+
+        undo.set(DTensor, __torch_function__=classmethod(torch_function), before_shards=before_shards)
         undo.wrap(DTensor, "full_tensor", full_tensor)
         undo.wrap(torch.utils, "swap_tensors", self._swap)
         for holder, name in (wrappers.total_norm_owner(), (torch.nn.utils, "get_total_norm")):
             undo.wrap(holder, name, values.total_norm)
+
+    def _before_shards(self, name: str, args: Any, kwargs: Any) -> Any:
+        """Gather for a call on a batch, or of a custom Function, which some ranks may run on nothing."""
+        values = self._values
+        if operators.writes(name) and values.owns(args[0]):
+            return map_tensors(redistribute.whole, (args, kwargs))
+        if name in operators.CONVERSIONS:
+            return None
+        return map_tensors(lambda x: values.whole(x).to(values.device) if values.owns(x) else x, (args, kwargs))
 
     def _call(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         if name.startswith(("_foreach_", "_fused_")):

@@ -26,7 +26,7 @@ class ShardValues:
 
     def __init__(self, step: Step) -> None:
         self._step, self._mesh, self._layout = step, step.mesh, step.mesh.weights
-        self._axes = self._layout.mesh_dim_names or ()
+        self._axes, self.device = self._layout.mesh_dim_names or (), step.device.device
 
     def alike(self) -> AbstractContextManager[None]:
         """A block whose draws are the same on all ranks."""

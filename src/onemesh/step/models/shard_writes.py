@@ -2,69 +2,82 @@
 
 A write shows in the version counter of the weight or of its `.data`, which costs no kernel. Now and then a
 digest is compared too, for a write that passes both, as one through a pointer does. A weight that is caught
-so is compared in every forward from then on.
+so, or that had to be gathered for a kernel, is compared in every forward from then on.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from onemesh._torch import autograd, fsdp, wrappers
+from onemesh._torch import autograd, fsdp
 from onemesh._torch.patches import Patches
 from onemesh._util.seeds import key
 from onemesh.errors import UnimplementedError
 from onemesh.step.current.step import Step
 
+Tensor = torch.Tensor
+
 _AFTERWARDS = "make the change outside the forward, after the optimizer's step"
 _WORDS = {1: torch.uint8, 2: torch.int16}
 
 
+class Float32:
+    """The float32 values of a weight that is gathered in half precision. Its first such use gathers them.
+
+    Attributes:
+        values: Those, until the weight's block is freed.
+        before: Their digest, from when they were lent to something that may write.
+        was_read: Whether they were needed since the last step, and so will be in backward.
+        was_cast: Whether the half-precision values were used since then.
+    """
+
+    def __init__(self, gather: Callable[[], Tensor]) -> None:
+        self._gather = gather
+        self.values: Tensor | None = None
+        self.before: Tensor | None = None
+        self.was_read = self.was_cast = False
+
+    @property
+    def is_lent(self) -> bool:
+        return self.before is not None
+
+    def read(self) -> Tensor:
+        if self.values is None:
+            with torch.inference_mode(False), torch.no_grad():
+                self.values, self.was_read = self._gather(), True
+        return self.values
+
+    def lend(self) -> Tensor:
+        if self.before is None:
+            self.before = _digest(self.read())
+        return self.read()
+
+
 class _Watch:
-    """A gathered weight and the tensors that stand for it, each with its version and whether it is a copy."""
+    """A gathered weight as it was last seen, and each `.data` of it with its version."""
 
-    def __init__(self, whole: torch.Tensor) -> None:
+    def __init__(self, whole: Tensor) -> None:
         self.storage, self.version = whole.untyped_storage(), autograd.writes(whole)
-        self.others: list[tuple[torch.Tensor, int, bool]] = []
-        self.digest: torch.Tensor | None = None
+        self.aliases: list[tuple[Tensor, int]] = []
+        self.digest: Tensor | None = None
         self.hides_writes = False
-
-    def add(self, tensor: torch.Tensor, is_copy: bool) -> None:
-        with wrappers.functions_off():  # a wrapper may gather itself to answer
-            if not tensor.is_inference():  # it has no counter
-                self.others.append((tensor, autograd.writes(tensor), is_copy))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
 
-class DataWatcher:
-    """Makes `.data`, which has a version counter of its own, known to the watch of its weight."""
+def watch_data(undo: Patches) -> None:
+    """Make `.data`, which has a version counter of its own, known to the watch of its weight."""
+    real: Any = Tensor.data
 
-    def __init__(self, undo: Patches) -> None:
-        self._undo, self._kinds = undo, set[type]()
-        self._patch(torch.nn.Parameter)
+    def data(parameter: Tensor) -> Any:
+        alias = real.__get__(parameter)
+        if (watch := vars(parameter).get("_watch")) is not None and not alias.is_inference():
+            watch.aliases.append((alias, autograd.writes(alias)))
+        return alias
 
-    def stand_in(self, whole: torch.Tensor, wrapper: torch.Tensor) -> torch.Tensor:
-        """Watch a wrapper that the model gets for `whole`, and that has no memory of its own."""
-        self._patch(type(wrapper))
-        vars(wrapper)["_watch"] = watch = vars(whole)["_watch"]
-        watch.add(wrapper, True)
-        return wrapper
-
-    def _patch(self, kind: type) -> None:
-        real: Any = torch.Tensor.data
-
-        def data(tensor: torch.Tensor) -> Any:
-            alias = real.__get__(tensor)
-            if (watch := vars(tensor).get("_watch")) is not None:
-                watch.add(alias, kind is not torch.nn.Parameter)
-            return alias
-
-        if kind not in self._kinds:
-            self._kinds.add(kind)
-            self._undo.set(kind, data=property(data, real.__set__))
+    undo.set(torch.nn.Parameter, data=property(data, real.__set__))
 
 
 class Writes:
@@ -72,11 +85,13 @@ class Writes:
 
     Attributes:
         kept: A digest of each weight that was changed since the ranks last compared them.
+        wide: For the weights that are gathered in half precision.
     """
 
     def __init__(self, step: Step) -> None:
         self._step = step
         self.kept: dict[str, int] = {}
+        self.wide: dict[fsdp.Member, Float32] = {}
         self._refusal: UnimplementedError | None = None
 
     def watch(self, unit: fsdp.Unit, compares: bool) -> None:
@@ -85,33 +100,66 @@ class Writes:
             whole: Any = member.whole
             watch: _Watch = vars(whole).get("_watch") or vars(whole).setdefault("_watch", _Watch(whole))
             watch.version = autograd.writes(whole)
-            watch.digest = self._digest(whole) if compares or watch.hides_writes else None
+            watch.digest = _digest(whole) if compares or watch.hides_writes else None
+            if self._step.passes.running and member in self.wide and self.wide[member].was_read:
+                self.wide[member].read()  # on all ranks, also those whose backward has no use for it
 
-    def settle(self, path: str, unit: fsdp.Unit, shards_written: bool) -> None:
+    def settle(self, path: str, unit: fsdp.Unit, shards_written: bool, frees: bool) -> None:
         """Before a unit is freed, and before the script sees its shards again."""
         for member in unit.members:
             whole: Any = member.whole
             watch: _Watch = vars(whole)["_watch"]
-            copies = [is_copy for x, version, is_copy in watch.others if autograd.writes(x) != version]
-            written = bool(copies) or autograd.writes(whole) != watch.version
-            digest = self._digest(whole) if written or watch.digest is not None else None
+            lent = _take_back(whole)
+            written = autograd.writes(whole) != watch.version
+            written |= any(autograd.writes(alias) != version for alias, version in watch.aliases)
+            digest = _digest(whole) if written or watch.digest is not None else None
             if not written and digest is not None and watch.digest is not None:
-                written = self._any(functools.partial(torch.ne, digest, watch.digest))
+                written = not torch.equal(digest, watch.digest)
                 watch.hides_writes |= written
-            watch.others.clear()
-            watch.version, watch.digest = autograd.writes(whole), digest if watch.hides_writes else None
+            watch.hides_writes |= lent
+            wide = self.wide.get(member)
             if whole.untyped_storage() is not watch.storage or member.is_replaced:
                 cure = "write into it, as with `weight.data.copy_(new)`"
                 self._refuse(path, member, "puts another tensor in the place of", cure)
-            elif any(copies) or (written and member.is_cast):
+            elif written and member.is_cast:
                 self._refuse(path, member, "changes a half-precision copy of", _AFTERWARDS)
-            elif written and digest is not None:
-                with torch.no_grad():
-                    mine, name = self._own(member), _name(path, member)
-                    member.padded.data[: len(mine)].copy_(mine)
-                    self.kept[name] = key(self.kept.get(name), digest.tolist())
-            elif shards_written and self._any(functools.partial(self._differences, member)):
+            elif written or lent:
+                self._keep(path, member, whole, digest if written else None)
+            elif wide is not None and self._settle_wide(path, member, wide):
+                digest = None
+            elif shards_written and self._shard_differs(member):
                 self._refuse(path, member, "changes the shard, and not the gathered copy, of", _AFTERWARDS)
+            watch.aliases.clear()
+            watch.version, watch.digest = autograd.writes(whole), digest if watch.hides_writes else None
+            if wide is not None and frees:
+                wide.values = wide.before = None
+
+    def _settle_wide(self, path: str, member: fsdp.Member, wide: Float32) -> bool:
+        """Whether the float32 values were changed."""
+        if wide.values is None or wide.before is None or member.whole is None:
+            return False
+        _take_back(wide.values)
+        before, wide.before = wide.before, _digest(wide.values)
+        if torch.equal(before, wide.before):
+            return False
+        if wide.was_cast:  # backward would get the new values where one device has kept the old
+            self._refuse(path, member, "uses in half precision, and then changes,", _AFTERWARDS)
+        else:
+            self._keep(path, member, wide.values, wide.before)
+            member.whole.data.copy_(wide.values)
+        return True
+
+    @torch.no_grad()
+    def _keep(self, path: str, member: fsdp.Member, values: Tensor, digest: Tensor | None) -> None:
+        mine, name = self._own(member, values), _name(path, member)
+        member.padded.data[: len(mine)].copy_(mine)
+        if digest is not None:
+            self.kept[name] = key(self.kept.get(name), digest.tolist())
+
+    def forget_uses(self) -> None:
+        """No backward is due."""
+        for wide in self.wide.values():
+            wide.was_read = wide.was_cast = False
 
     def require_alike(self, everyone: list[dict[str, int]]) -> None:
         """Each rank has kept its own slice of what it wrote, so all must have written the same."""
@@ -120,7 +168,7 @@ class Writes:
             if len({one.get(name) for one in everyone}) > 1:
                 self._refusal = self._refusal or UnimplementedError(
                     f"the forward of a sharded model changes {name} in place, and differently on each rank, "
-                    "as `nn.Embedding(max_norm=...)` does",
+                    "as `nn.Embedding(max_norm=...)` does on rows that are each rank's own",
                     hint=f"{_AFTERWARDS}: for `max_norm`, with `weight.data.renorm_(2, 0, max_norm)`",
                 )
 
@@ -136,25 +184,30 @@ class Writes:
             hint=hint,
         )
 
-    def _own(self, member: fsdp.Member) -> torch.Tensor:
-        """The values of the gathered weight that are this rank's to hold."""
-        assert member.whole is not None
+    def _own(self, member: fsdp.Member, values: Any) -> Tensor:
+        """Those of a gathered weight's values that are this rank's to hold."""
         length = len(member.padded)
-        return member.whole.flatten()[self._step.mesh.shards.rank * length :][:length]
+        mine: Tensor = values.detach().flatten()[self._step.mesh.shards.rank * length :][:length]
+        return mine
 
-    def _differences(self, member: fsdp.Member) -> torch.Tensor:
-        now = self._own(member)
-        return (now != member.padded[: len(now)].to(now.device, now.dtype)) & (now == now)
+    def _shard_differs(self, member: fsdp.Member) -> bool:
+        now = self._own(member, member.whole)
+        return bool(((now != member.padded[: len(now)].to(now.device, now.dtype)) & (now == now)).any())
 
-    def _any(self, flags: Callable[[], torch.Tensor]) -> bool:
-        with torch.no_grad():
-            return bool(flags().any())
 
-    def _digest(self, whole: torch.Tensor) -> torch.Tensor:
-        """The wrapping sums of its rows' bits and of its columns'. A wider sum would copy the weight."""
-        words = whole.detach().flatten().view(_WORDS.get(whole.element_size(), torch.int32))
-        words = words.view(len(whole), len(words) // max(len(whole), 1))
-        return torch.cat([words.sum(dim, dtype=words.dtype) for dim in (0, 1)])
+def _take_back(values: Tensor) -> bool:
+    """Whether a kernel got all of the split weight that has these `values` here. Its writes are in them now."""
+    exposures = vars(values.untyped_storage()).pop("exposures", ())
+    for exposure in exposures:
+        exposure.collect(values)
+    return bool(exposures)
+
+
+def _digest(whole: Tensor) -> Tensor:
+    """The wrapping sums of its rows' bits and of its columns'. A wider sum would copy the weight."""
+    words = whole.detach().flatten().view(_WORDS.get(whole.element_size(), torch.int32))
+    words = words.view(len(whole), len(words) // max(len(whole), 1))
+    return torch.cat([words.sum(dim, dtype=words.dtype) for dim in (0, 1)])
 
 
 def _name(path: str, member: fsdp.Member) -> str:

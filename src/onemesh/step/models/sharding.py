@@ -18,14 +18,16 @@ from onemesh.job.devices import HALF_DTYPES
 from onemesh.step.current.step import Step
 from onemesh.step.gradients.parameters import Parameters, gradient_hooks
 from onemesh.step.models import half_weights, materialize, shard_units, tensor_plan
-from onemesh.step.models.gathering import ROOT, Shards, stage_of
+from onemesh.step.models.gathering import ROOT, Shards, stage_of, without_views
 from onemesh.step.models.meta_tape import Tape
 from onemesh.step.models.shard_ops import ShardOps
 from onemesh.step.models.shard_values import ShardValues
-from onemesh.step.models.shard_writes import DataWatcher
+from onemesh.step.models.shard_writes import Float32, watch_data
 from onemesh.step.models.tensor_plan import Cut
 from onemesh.tensor.collectives import take
 from onemesh.tensor.sharded import from_local
+
+Tensor = torch.Tensor
 
 _placement = functools.cache(Cut.placement)
 
@@ -43,7 +45,7 @@ class Sharder:
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
             undo.callback(dist.destroy_process_group)
         self.values = ShardValues(step)
-        self._data = DataWatcher(undo)
+        watch_data(undo)
         ShardOps(self.values, self._put_away).install(undo)
 
     def shard(
@@ -112,7 +114,9 @@ class Sharder:
         tied = {
             (m, n) for m in module.modules() for n, p in m.named_parameters(recurse=False) if uses[id(p)] > 1
         }
+        paths = {inner: name for name, inner in module.named_modules(prefix=path)}
         axes, kind = mesh.weights.mesh_dim_names or (), type(module)
+        module.register_forward_hook(without_views)
         fully_shard(
             module,
             mesh=mesh.weights[tuple(axis for axis in axes if axis != "tensor")],
@@ -134,8 +138,12 @@ class Sharder:
             gradient_hooks(member.shard).update(hooks[place])
             if place not in tied and half_weights.is_cast(*place):
                 member.half = HALF_DTYPES.get(self._step.precision)
+            if member.half:
+                name = f"{paths[member.module]}.{member.name}".lstrip(".")
+                shards.writes.wide[member] = Float32(functools.partial(self._in_float32, member, name))
             if cut or member.half:
-                _Handout(member, functools.partial(self._as_whole, member, cut), cut is not None)
+                dress = functools.partial(self._as_whole, member, cut, shards.writes.wide.get(member))
+                _Handout(member, dress, cut is not None)
         if shapes:
             module.forward = functools.wraps(module.forward)(torch.compiler.disable(module.forward))
 
@@ -154,35 +162,30 @@ class Sharder:
                         shapes[module, name] = parameter.shape
         return shapes
 
-    def _as_whole(self, member: fsdp.Member, cut: Cut | None, gathered: torch.Tensor) -> torch.Tensor:
+    def _as_whole(self, member: fsdp.Member, cut: Cut | None, wide: Any, gathered: Tensor) -> Tensor:
         """What FSDP2 has gathered, in the shape and dtype that the weight has on one device."""
-        weight = gathered
-        if member.is_cast:
-            exact = functools.partial(self._in_float32, member, gathered)
-            weight = self._data.stand_in(gathered, half_weights.widened(gathered, exact))
+        weight = half_weights.widened(gathered, wide) if member.is_cast else gathered
         if cut is None:
             return weight
         axis = self._step.tensor_axis
         return from_local(weight, axis, _placement(cut, member.shard.shape[cut.dim], axis.size))
 
-    def _in_float32(self, member: fsdp.Member, like: torch.Tensor) -> torch.Tensor:
-        mine = member.padded.to(like.device)
-        return (
-            self._mesh.shards.stack(mine, "a sharded weight in float32")
-            .flatten()[: like.numel()]
-            .view(like.shape)
-        )
+    def _in_float32(self, member: fsdp.Member, name: str) -> Tensor:
+        like: Any = member.whole
+        group, kind = self._mesh.shards, f"gathering {name} in float32"
+        group.barrier(kind)  # ranks with rows of their own may ask for other weights, or for none
+        return group.stack(member.padded.to(like.device), kind).flatten()[: like.numel()].view(like.shape)
 
 
 class _Handout:
     """Makes a module's attribute give `dress(gathered)` while its block is gathered, and else the shard."""
 
     def __init__(
-        self, member: fsdp.Member, dress: Callable[[torch.Tensor], torch.Tensor], is_cut: bool
+        self, member: fsdp.Member, dress: Callable[[Tensor], Tensor], is_cut: bool
     ) -> None:
-        self._dress: Callable[[torch.Tensor], torch.Tensor] = torch.compiler.disable(dress)
+        self._dress: Callable[[Tensor], Tensor] = torch.compiler.disable(dress)
         self._is_cut = is_cut
-        self.gathered: torch.Tensor | None = None
+        self.gathered: Tensor | None = None
         member.divert(functools.partial(setattr, self, "gathered"))
         vars(member.module)[f"_handout_{member.name}"] = self
         kind: Any = type(member.module)
@@ -191,7 +194,7 @@ class _Handout:
     def __deepcopy__(self, memo: object) -> None:
         return None
 
-    def weight(self, gathered: torch.Tensor) -> torch.Tensor:
+    def weight(self, gathered: Tensor) -> Tensor:
         if (
             torch.compiler.is_compiling()
             and not self._is_cut
