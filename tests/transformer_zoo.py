@@ -45,8 +45,8 @@ def llama(**options):
     return hf.LlamaForCausalLM(hf.LlamaConfig(**settings))
 
 
-def gpt2():
-    sizes = {"vocab_size": 22, "n_positions": 16, "n_embd": 16, "n_layer": 2, "n_head": 4}
+def gpt2(**options):
+    sizes = {"vocab_size": 22, "n_positions": 16, "n_embd": 16, "n_layer": 2, "n_head": 4, **options}
     return hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, bos_token_id=0, eos_token_id=1))
 
 

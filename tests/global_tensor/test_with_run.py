@@ -7,13 +7,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from global_helpers import B, P, S, assert_value, lay_out
+from ranks import error_of
+from shards import calls
 from torch import nn
 
 import onemesh as om
 
 
 def _train(folder, layout, steps):
-    """Go on from the newest checkpoint. The last batch has one row, so some ranks get a filler."""
+    """Go on from the newest checkpoint. The last batch has one row, so some ranks hold nothing."""
     with om.Run(seed=0, device="cpu") as run:
         placement = om.placement("cpu")
         model = nn.Sequential(nn.Linear(3, 5), nn.Dropout(0.3), nn.RReLU(), nn.Linear(5, 2)).double()
@@ -23,7 +25,7 @@ def _train(folder, layout, steps):
         state = {"model": model, "optimizer": optimizer, "ema": ema, "data": data}
         run.resume(folder, state)
         for _, batch in data.steps(steps):
-            x, y = (om.to_global(part[: run.batch.rows], placement, S(0)) for part in batch)
+            x, y = (om.to_global(part, placement, S(0)) for part in batch)
             optimizer.zero_grad()
             F.cross_entropy(model(x), y).backward()
             optimizer.step()
@@ -41,6 +43,31 @@ def test_training_resumes_in_another_layout_on_other_ranks_with_its_ema(tmp_path
     for found in om.launch(_train, 2, tmp_path / "resumed", B, 6):
         torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9)
     assert not torch.equal(expected[0][0], expected[1][0])
+
+
+def _take_over():
+    with om.Run(device="cpu") as run:
+        whole, p = torch.arange(20.0).view(5, 4), om.placement("cpu")
+        x = run.split(whole)
+        with calls() as made, om.global_tensor.traffic() as transfers:
+            rows = om.to_global(x, p, S(0))
+        assert not made and not sum(size for _, size in transfers)
+        assert_value(rows, whole)
+        for where, sbp in ((p, B), (p, S(1)), (om.placement("cpu", [2, 0]), S(0))):
+            for view in (lambda t: t, torch.t, lambda t: torch.cat([t, t]), lambda t: t[3]):
+                if view(whole).ndim > 1 or sbp != S(1):
+                    assert_value(om.to_global(view(x), where, sbp).to_global(p), view(whole))
+        assert_value(om.tensor(x, placement=p, sbp=S(1)), whole)
+        for mix in (lambda: x + rows, lambda: rows + x):
+            assert "beside a global one" in error_of(mix)
+        om.to_global(x.requires_grad_() * 3, p, S(1)).square().sum().backward()
+        assert torch.equal(x.grad, 18 * whole)
+        model = run.model(nn.Linear(4, 4))
+        assert "pass `x.detach()`" in error_of(lambda: om.to_global(model(x), p, S(0)))
+
+
+def test_a_batchs_tensor_keeps_its_value():
+    om.launch(_take_over, 3)
 
 
 def test_torchrun_and_a_process_group_of_the_scripts_own(tmp_path):

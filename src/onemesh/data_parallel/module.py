@@ -17,6 +17,8 @@ from onemesh.data_parallel.replicating import replicate
 from onemesh.data_parallel.rows import Sequences
 from onemesh.data_parallel.scattering import count_rows, scatter, shares
 from onemesh.errors import DeviceMismatchError, InvalidArgumentError, UnavailableError
+from onemesh.tensor import redistribute
+from onemesh.tensor.sharded import Sharded
 
 M = TypeVar("M", bound=nn.Module)
 DeviceLike = int | str | torch.device
@@ -80,6 +82,8 @@ class DataParallel(nn.Module, Generic[M]):
         sizes = shares(rows, len(self.device_ids))
         devices = [torch.device("cuda", index) for index in self.device_ids[: len(sizes)]]
         self._check_home(devices[0])
+        if any(type(x) is Sharded for x in nest.tensors((args, kwargs))):  # threads cannot call other ranks
+            args, kwargs = nest.map_tensors(redistribute.whole, (args, kwargs))
         calls = scatter((args, kwargs), sizes, devices, self.dim, self._sequences)
         replicas = replicate(self.module, devices) if len(devices) > 1 else [self.module]
         outputs = _call_each(replicas, calls, devices)

@@ -16,7 +16,9 @@ from onemesh.global_tensor.layouts import layout_of
 from onemesh.global_tensor.meshes import agree, check_placement, is_known, mesh_of
 from onemesh.global_tensor.placements import Placement, rank
 from onemesh.global_tensor.routes import Holding, by_member
-from onemesh.global_tensor.sbp import Sbp, broadcast, parse, partial_sum, show, summed
+from onemesh.global_tensor.sbp import Sbp, broadcast, parse, partial_sum, show, split, summed
+from onemesh.tensor import leaves, redistribute
+from onemesh.tensor.sharded import is_sharded
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -32,9 +34,10 @@ def to_global(x: Any, placement: Placement | None = None, sbp: Any = None) -> An
 
     Args:
         x: A local tensor is this rank's piece, of any size, and is copied. Under `broadcast` the first
-            rank's data wins. A global tensor is converted. A local module is the whole model, as
-            the first rank built it, and keeps its shapes; its parameters are replaced, so make its optimizer
-            afterwards. A global module's are converted in place. A module's scalars are always broadcast.
+            rank's data wins. A tensor of a Run's batch keeps its value, and a global tensor is converted. A
+            local module is the whole model, as the first rank built it, and keeps its shapes; its parameters
+            are replaced, so make its optimizer afterwards. A global module's are converted in place. A
+            module's scalars are always broadcast.
         placement: From `om.placement`. A global tensor keeps its own by default.
         sbp: `split(d)`, `broadcast` or `partial_sum`, or a list with one for each dim of the placement.
             A global tensor keeps its own by default.
@@ -51,6 +54,8 @@ def to_global(x: Any, placement: Placement | None = None, sbp: Any = None) -> An
     """
     if isinstance(x, nn.Module):
         return modules.replace_tensors(x, functools.partial(_all_to_global, where=placement, sbp=sbp))
+    if is_sharded(x := redistribute.settle(x)):
+        x = _take_over(x, _target("", x, placement, sbp)[0])
     if not isinstance(x, GlobalTensor):
         return _all_to_global({"": x}, placement, sbp)[0]
     # Comparing arguments takes a round among all ranks, which would cost more than many conversions do.
@@ -104,6 +109,25 @@ def add_methods() -> None:
         kind.to_global = kind.to_consistent = to_global  # type: ignore[union-attr]
     for name, value in {"to_local": to_local, "is_global": False, "is_local": True}.items():
         setattr(torch.Tensor, name, value)
+
+
+def _take_over(x: Any, where: Placement) -> GlobalTensor:
+    """A batch's tensor as a global one. Its shards are the pieces, if all ranks hold them in their order."""
+    layout, mine = x._layout, x._local
+    ranks = list(range(layout.axis.size))
+    direct = layout.axis.group.members is None and layout.held.in_order and not is_sharded(mine)
+    direct = direct and len(where.shape) == 1 and list(where.members) == ranks
+    if x.requires_grad and torch.is_grad_enabled():
+        found = leaves.survey([mine], everything=True)
+        trains = found.axes or any(isinstance(leaf, nn.Parameter) for leaf in found.leaves)
+        if trains or not direct:
+            raise PlacementError(
+                "to_global cannot pass a gradient back into a model or a step that ran on a Run's batch",
+                hint="pass `x.detach()`; or make the batch global first, and that model too",
+            )
+    if direct:
+        return _all_to_global({"": mine}, where, split(layout.dim))[0]
+    return _all_to_global({"": redistribute.whole(x)}, where, [broadcast] * len(where.shape))[0]
 
 
 class _Piece(NamedTuple):
@@ -161,6 +185,7 @@ def _parse(name: str, sbp: Any, placement_dims: int, tensor_dims: int) -> tuple[
 def _all_to_global(tensors: dict[str, Any], where: Any, sbp: Any) -> list[GlobalTensor]:
     """Convert tensors after one round of checks among all ranks. A module's tensors have names."""
     dtensor.register_subclass(GlobalTensor)
+    tensors = {name: redistribute.whole(x) for name, x in tensors.items()}  # a buffer may come of a batch
     targets: list[tuple[Placement, Any]] = []
 
     def prepare() -> tuple[dict[str, object], list[_Piece]]:

@@ -14,6 +14,7 @@ from onemesh.global_tensor.layouts import Layout, layout_of
 from onemesh.global_tensor.meshes import agree, check_placement, mesh_of
 from onemesh.global_tensor.placements import Placement
 from onemesh.global_tensor.sbp import broadcast, parse, show, summed
+from onemesh.tensor import redistribute
 from onemesh.tensor.random import noise
 
 Size = int | Sequence[int]
@@ -46,6 +47,7 @@ def tensor(
     whole = torch.as_tensor(data, dtype=dtype).detach()
     if placement is None and sbp is None:
         return whole.clone().requires_grad_(requires_grad)
+    whole = redistribute.whole(whole)
     layout = _agreed_layout("om.tensor", whole.shape, whole.dtype, placement, sbp, requires_grad)
     if isinstance(whole, GlobalTensor):
         return conversion.convert(whole, layout).clone().requires_grad_(requires_grad)

@@ -20,7 +20,9 @@ class Experts(nn.Module):
     def __init__(self, skips):
         super().__init__()
         self.skips, self.gate, self.norm = skips, nn.Linear(4, 3), nn.LayerNorm(4)
-        self.experts = nn.ModuleList(nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4)) for _ in range(4))
+        self.experts = nn.ModuleList(
+            nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4)) for _ in range(4)
+        )
 
     def forward(self, x):
         tokens = self.norm(x).flatten(0, -2)
@@ -92,7 +94,9 @@ def a_mask_and_a_row_after(model, x):
 @step
 def a_weight_outside_the_forward(model, x):
     hidden = model.layers[0](model.first(x))
-    return F.linear(hidden[0], model.head.weight).sum() + F.conv1d(hidden.mT, model.head.weight[..., None]).std()
+    return (
+        F.linear(hidden[0], model.head.weight).sum() + F.conv1d(hidden.mT, model.head.weight[..., None]).std()
+    )
 
 
 @step

@@ -1,10 +1,12 @@
 """Under autocast, weights are gathered in half precision, and one rank's numbers do not change."""
 
+import ctypes
 import functools
 
+import pytest
 import torch
 import torch.nn.functional as F
-from ranks import distance, error_of, whole
+from ranks import distance, error_of, weights, whole
 from torch import nn
 
 import onemesh as om
@@ -51,32 +53,116 @@ def _step(precision):
         x = torch.randn(1, 3, 8, requires_grad=True)  # every rank has the same row, so nothing is reordered
         with torch.autograd.graph.saved_tensors_hooks(keep, count):
             output = model(x)
-        run.backward(output.square().mean())
+        output.square().mean().backward()
         return [output.detach(), *(whole(p.grad) for p in model.parameters())], sum(sent), most[0]
 
 
-def _refusals():
-    said = []
+def memory(x):
+    """As a kernel sees it: by address, shape and strides."""
+    floats = (ctypes.c_float * x.numel()).from_address(x.data_ptr())
+    return torch.frombuffer(floats, dtype=torch.float32).as_strided(x.shape, x.stride())
+
+
+class Kernel(torch.autograd.Function):
+    """It takes the address from C++, as an extension does, and halves the weight before it uses it."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        assert torch._C.TensorBase.data_ptr(weight)
+        ctx.save_for_backward(x, weight)
+        memory(weight).mul_(0.5)
+        return x.float() @ memory(weight).T
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient.float() @ memory(weight), gradient.float().T @ x.float()
+
+
+def _in_float32(layer, x):
+    with torch.autocast("cpu", enabled=False):
+        return layer(x) + layer(x[-1])
+
+
+def _then(write):
+    def use(layer, x):
+        with torch.no_grad():
+            write(layer.weight)
+        return layer(x)
+
+    return use
+
+
+USES = {
+    "a read through a pointer": lambda layer, x: layer(x) + memory(layer.weight.T).square().sum(0),
+    "a write through a pointer": _then(lambda weight: memory(weight).clamp_(-0.25, 0.25)),
+    "a write through the pointer of a view": _then(lambda weight: memory(weight[2:5]).add_(0.25)),
+    "a write in place": _then(lambda weight: weight.mul_(0.75)),
+    "a write through data": _then(lambda weight: weight.data[5].zero_()),
+    "a kernel in a custom function": lambda layer, x: Kernel.apply(x, layer.weight),
+    "float32 on one row": _in_float32,
+}
+
+
+class Using(nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.use, self.up, self.down = use, nn.Linear(4, 8), nn.Linear(8, 4)
+
+    def forward(self, x):
+        return self.down(self.use(self.up, x).tanh()).float()
+
+
+def _uses(precision, mesh):
+    """Three steps, since the first two compare the weights anyway. The last has one row."""
+    results = {}
+    with om.Run(device="cpu", precision=precision, mesh=mesh) as run:
+        for name, use in USES.items():
+            torch.manual_seed(0)
+            model = nn.Sequential(Using(use), Using(use))
+            run.model(model, shard=True, tensor_plan={"up": "columns", "down": "rows"})
+            opt = torch.optim.SGD(model.parameters(), 0.2)
+            for x in run.loader(torch.randn(7, 4), 3):
+                opt.zero_grad()
+                model(x).square().mean().backward()
+                opt.step()
+            results[name] = weights(model)
+    return results
+
+
+def _refusal():
     with om.Run(device="cpu", precision="bf16") as run:
-        for through_data in (False, True):
+        model = run.model(Using(lambda layer, x: layer(x) + layer.weight.data.zero_().sum()), shard=True)
+        return error_of(lambda: model(torch.ones(4)))
 
-            @torch.no_grad()
-            def write(layer, _, through_data=through_data):
-                (layer.weight.data[0] if through_data else layer.weight).zero_()
 
-            model = run.model(nn.Linear(2, 2), shard=True)
-            model.register_forward_pre_hook(write)
-            said.append(error_of(lambda model=model: model(torch.ones(2))))
-    return said
+SETTINGS = [("bf16", "shard=2"), ("fp32", "tensor=2"), ("bf16", "tensor=2")]
+
+
+def _all():
+    uses = {each: _uses(*each) for each in SETTINGS}
+    return {"fp32": _step("fp32"), "bf16": _step("bf16"), "refusal": _refusal(), **uses}
 
 
 @functools.cache
 def sharded():
-    return om.launch(lambda: {"fp32": _step("fp32"), "bf16": _step("bf16"), "refusals": _refusals()}, 2)[0]
+    return om.launch(_all, 2)[0]
 
 
-def test_a_write_to_a_rounded_weight_is_refused():
-    assert ["changes a half-precision" in said for said in sharded()["refusals"]] == [True, True]
+@pytest.mark.parametrize("name", USES)
+@pytest.mark.parametrize(("precision", "mesh"), SETTINGS)
+def test_a_forward_may_read_and_write_its_weights_as_on_one_rank(precision, mesh, name):
+    limit = 2e-3 if precision == "bf16" else 1e-6
+    assert distance(sharded()[precision, mesh][name], one_rank(precision)[name]) < limit
+
+
+@functools.cache
+def one_rank(precision):
+    return _uses(precision, None)
+
+
+def test_a_write_that_would_change_what_backward_gets_is_refused():
+    assert "uses in half precision, and then changes, the weight" in sharded()["refusal"]
 
 
 def test_the_numbers_are_those_of_one_rank():

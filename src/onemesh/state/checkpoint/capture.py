@@ -14,6 +14,7 @@ from onemesh.errors import CheckpointError
 from onemesh.job.comm.group import Job
 from onemesh.state.checkpoint import members, ownership, tensor_io, values
 from onemesh.state.checkpoint.manifest import Entry
+from onemesh.tensor.sharded import Sharded
 
 # Bare tensors up to this size are compared among the ranks: a running total is likely to differ.
 _COMPARED = 1 << 20
@@ -99,7 +100,7 @@ class Capture:
             digest = xxhash.xxh3_64(json.dumps(entry.state).encode())
             for key in values.tensor_names(entry.state) if entry.kind == "value" else ():
                 tensor = self.shared.tensors[key]
-                if not isinstance(tensor, DTensor) and 0 < tensor.nbytes <= _COMPARED:
+                if not isinstance(tensor, DTensor | Sharded) and 0 < tensor.nbytes <= _COMPARED:
                     for slab in tensor_io.host_slabs(tensor.detach()):
                         digest.update(memory_of(slab))
             found[name] = digest.intdigest()

@@ -15,6 +15,7 @@ from onemesh._torch.module_state import plain_names
 from onemesh.errors import InvalidArgumentError
 from onemesh.state.checkpoint import configs
 from onemesh.state.checkpoint.values import MAX_DEPTH
+from onemesh.tensor.sharded import Sharded
 
 
 @dataclass
@@ -146,9 +147,9 @@ def frozen_keys(state: Mapping[str, Any]) -> list[str]:
 
 def identity(tensor: torch.Tensor) -> Hashable:
     """Equal for tied tensors, and alike on all ranks even where a shard is empty."""
-    if isinstance(tensor, DTensor) or nn.parameter.is_lazy(tensor) or tensor.is_meta or not tensor.numel():
+    if isinstance(tensor, DTensor | Sharded) or nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return id(tensor)
-    if tensor.layout != torch.strided or not tensor.data_ptr():
+    if tensor.layout != torch.strided or not (tensor.numel() and tensor.data_ptr()):
         return id(tensor)
     views = (tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg())
     return tensor.device, tensor.data_ptr(), views

@@ -1,4 +1,4 @@
-"""Which rank writes which block, worked out alike on every rank without a call to the others."""
+"""Which rank writes which block, worked out alike on every rank."""
 
 import heapq
 from collections.abc import Hashable, Mapping
@@ -13,6 +13,8 @@ from onemesh.errors import CheckpointError
 from onemesh.job.comm.group import Job
 from onemesh.state.checkpoint.tensor_io import SMALL
 from onemesh.state.checkpoint.values import dtype_name
+from onemesh.tensor import redistribute
+from onemesh.tensor.sharded import Sharded, is_sharded
 
 
 def check_storable(job: Job, tensor: torch.Tensor, key: str) -> None:
@@ -24,7 +26,7 @@ def check_storable(job: Job, tensor: torch.Tensor, key: str) -> None:
         reason, hint = "it is on the meta device and has no values", "call `run.model` on its model first"
     elif tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         reason, hint = "it is sparse, nested or quantized", "store a dense tensor, such as its `to_dense()`"
-    elif mine.numel() and not mine.data_ptr():
+    elif type(mine) is not Sharded and mine.numel() and not mine.data_ptr():
         reason, hint = f"a {type(mine).__name__} has no memory of its own", "store a plain tensor"
     elif job.size == 1 and isinstance(tensor, DTensor) and not _is_whole_here(tensor):
         reason, hint = "other ranks hold parts of it", "save on all ranks, outside `run.alone()`"
@@ -43,6 +45,7 @@ def outline(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
     return {
         name: f"{dtype_name(tensor.dtype)} {tuple(tensor.shape)}"
         + (f" {tensor.placements}" if isinstance(tensor, DTensor) else "")
+        + (" of a batch" if is_sharded(tensor) else "")
         for name, tensor in tensors.items()
     }
 
@@ -70,7 +73,9 @@ def my_parts(job: Job, tensors: Mapping[str, torch.Tensor]) -> dict[str, list[lo
     for name, tensor in sorted(tensors.items(), key=lambda item: (-item[1].numel(), item[0])):
         group: Hashable = None
         copies, index = job.size, job.rank
-        if isinstance(tensor, DTensor):
+        if type(tensor) is Sharded:  # one at a time, and only its writer keeps it
+            tensor = redistribute.whole(tensor.detach())
+        elif isinstance(tensor, DTensor):
             tensor = _reduced(tensor)
             coordinate = tensor.device_mesh.get_coordinate()
             if coordinate is None:

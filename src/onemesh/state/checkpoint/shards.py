@@ -1,6 +1,6 @@
 """Give any rank the whole of any tensor, a slab at a time, by way of the storage.
 
-Each rank writes its shards to a file of its own, as for a checkpoint. That takes no collective on tensors,
+Each rank writes its shards to a file of its own, as for a checkpoint. That takes no collective on weights,
 so an upload that fails can start over, and no rank ever holds more than a slab.
 """
 
@@ -15,6 +15,7 @@ from onemesh.state.checkpoint import ownership, tensor_io, version_2
 from onemesh.state.checkpoint.faults import attempt, on_main
 from onemesh.state.checkpoint.tensor_io import Reader
 from onemesh.state.storage.place import Place
+from onemesh.tensor.sharded import Sharded
 
 
 class Shards:
@@ -26,7 +27,8 @@ class Shards:
         passed = {
             key: tensor
             for key, tensor in sorted(tensors.items())
-            if job.size > 1 and (isinstance(tensor, DTensor) or ownership.is_small(tensor))
+            if type(tensor) is Sharded
+            or (job.size > 1 and (isinstance(tensor, DTensor) or ownership.is_small(tensor)))
         }
         self._names = {key: str(number) for number, key in enumerate(passed)}
         if job.size == 1:

@@ -10,6 +10,7 @@ from onemesh._torch import local_parts
 from onemesh.state.checkpoint import fitting, members
 from onemesh.state.checkpoint.pieces import Stored
 from onemesh.state.checkpoint.tensor_io import Reader
+from onemesh.tensor.sharded import peel
 
 
 class Source:
@@ -54,7 +55,12 @@ class Source:
         """The stored tensor, in the memory of `live` if that fits."""
         stored = self.tensors[name]
         fits = isinstance(live, torch.Tensor) and not fitting.difference(name, stored, live)
-        if fits and live.layout == torch.strided and 0 not in live.stride() and not self.claim(name, live):
+        if (
+            fits
+            and live.layout == torch.strided
+            and 0 not in peel(live)[0].stride()
+            and not self.claim(name, live)
+        ):
             self.fill(live, stored)
             return live  # type: ignore[no-any-return]
         return self.new(name, live)

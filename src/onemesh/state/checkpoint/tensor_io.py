@@ -19,6 +19,7 @@ from onemesh.job.monitor import progress
 from onemesh.state.checkpoint.pieces import Index, Piece, Stored
 from onemesh.state.checkpoint.values import dtype_name
 from onemesh.state.storage.place import Place, Reading, Wanted
+from onemesh.tensor.sharded import Sharded
 
 # The most host memory that a copy to or from a device takes, unless one row is larger.
 _SLAB = 32 << 20
@@ -152,6 +153,10 @@ class Reader:
 
     def fill(self, tensor: torch.Tensor, stored: Stored) -> None:
         """Overwrite this rank's part of `tensor`, reading only that part."""
+        if type(tensor) is Sharded:
+            self.fill(whole := torch.empty(stored.shape, dtype=tensor.dtype, device=tensor.device), stored)
+            tensor.detach().copy_(whole)
+            return
         neutral = local_parts.neutral(tensor)
         for start, view in local_parts.parts(tensor):
             if neutral is None:

@@ -18,6 +18,7 @@ from onemesh._util.wording import listing
 from onemesh.errors import InvalidArgumentError, ShapeMismatchError, UnimplementedError, require_integer
 from onemesh.state.ema.flat import is_small, steps
 from onemesh.state.ema.layouts import assign, layout
+from onemesh.tensor.sharded import Sharded
 
 _applied_now: list["EMA"] = []
 _unused: "weakref.WeakSet[EMA]" = weakref.WeakSet()  # neither updated nor loaded
@@ -169,7 +170,7 @@ class EMA:
             self._bind()
 
     def _whereabouts(self) -> list[Any]:
-        weights = self._weights.values()
+        weights = self._with_memory
         if self._is_global:  # an empty shard has no address that could change
             return [(local(weight).data_ptr(), layout(weight)) for weight in weights]
         return list(map(torch.Tensor.data_ptr, weights))
@@ -199,6 +200,7 @@ class EMA:
         ]
         self._watch = Watch(self.model)
         self._is_global = any(isinstance(weight, DTensor) for weight in self._weights.values())
+        self._with_memory = [weight for weight in self._weights.values() if type(weight) is not Sharded]
         self._seen: list[Any] = self._whereabouts()
 
     def _allocate(self, values: Mapping[str, torch.Tensor]) -> None:
@@ -253,7 +255,7 @@ def _marks(value: Any) -> Iterator[tuple[str, int]]:
                 yield from _marks(tensor)
     elif isinstance(value, nn.Parameter):
         yield "tensor", id(value)
-    if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
+    if isinstance(value, torch.Tensor) and type(value) is not Sharded and not nn.parameter.is_lazy(value):
         mine = local(value)
         if mine.layout == torch.strided and mine.numel() and mine.data_ptr():
             yield "memory", mine.data_ptr()

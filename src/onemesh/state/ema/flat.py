@@ -7,6 +7,7 @@ import torch
 
 from onemesh._torch import foreach
 from onemesh._torch.host_memory import is_dense, memory_of
+from onemesh.tensor.sharded import Sharded
 
 # Weights that need a cast or a transfer go in batches of this many elements, to bound the extra memory.
 _BATCH = 1 << 22
@@ -16,7 +17,8 @@ _SMALL = 1 << 12
 
 def is_small(weight: torch.Tensor) -> bool:
     """Whether a weight is best updated together with others like it."""
-    return 0 < weight.numel() <= _SMALL and is_dense(weight) and weight.data_ptr() != 0
+    fits = type(weight) is not Sharded and 0 < weight.numel() <= _SMALL
+    return fits and is_dense(weight) and weight.data_ptr() != 0
 
 
 def steps(flat: torch.Tensor, weights: list[torch.Tensor]) -> Iterator[Callable[[float], None]]:

@@ -22,6 +22,7 @@ from onemesh.state.logs.journal import Journal, Mark, Values
 from onemesh.state.logs.progress import Progress
 from onemesh.state.logs.secrecy import hide
 from onemesh.state.logs.vitals import Pace, Vitals
+from onemesh.tensor import redistribute
 
 T = TypeVar("T")
 
@@ -208,7 +209,7 @@ def _one_value(name: str, value: Any) -> Any:
     if type(value) in (float, int, str):
         return value
     if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex():
-        whole = value.full_tensor() if hasattr(value, "full_tensor") else value
+        whole = value.full_tensor() if hasattr(value, "full_tensor") else redistribute.whole(value)
         waits = whole.device.type != "cpu" and type(whole) in (torch.Tensor, torch.nn.Parameter)
         return whole.detach().reshape(()).double() if waits else whole.item()
     if isinstance(value, np.ndarray | np.generic) and value.size == 1 and value.dtype.kind in "biufU":

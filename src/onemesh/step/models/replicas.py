@@ -33,9 +33,9 @@ def keep_equal(step: Step, models: Callable[[], list[nn.Module]]) -> None:
 @torch.no_grad()
 def copy_from_main(job: Job, tensors: list[torch.Tensor], kind: str) -> None:
     """Give every rank the values of rank 0."""
-    tensors = [t for t in tensors if not is_shard(t) and t.layout == torch.strided and t.numel()]
     if job.size == 1:
         return
+    tensors = list(filter(_is_copy, tensors))
     for bucket in bucket_plan.plan([(place, t.numel(), t.dtype) for place, t in enumerate(tensors)]):
         members = [tensors[place].data for place in bucket.members]
         flat = torch.cat([member.reshape(-1) for member in members])
@@ -44,6 +44,12 @@ def copy_from_main(job: Job, tensors: list[torch.Tensor], kind: str) -> None:
             for member, values in zip(members, flat.split(bucket.sizes), strict=True):
                 if not is_expanded(member):
                     member.copy_(values.view(member.shape))
+
+
+def _is_copy(tensor: torch.Tensor) -> bool:
+    """Whether each rank has memory of its own for all of it."""
+    whole = not is_shard(tensor) and type(tensor) is not Sharded
+    return whole and tensor.layout == torch.strided and tensor.numel() > 0
 
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:
@@ -60,11 +66,7 @@ def _compare(step: Step, models: list[nn.Module]) -> None:
             ("weight", f"{name} of {owner}"): p for name, p in model.named_parameters() if p.requires_grad
         }
         named |= {("buffer", f"{name} of {owner}"): b for name, b in model.named_buffers() if id(b) in stored}
-    named = {
-        name: t
-        for name, t in named.items()
-        if not is_shard(t) and type(t) is not Sharded and t.layout == torch.strided and t.numel() > 0
-    }
+    named = {name: tensor for name, tensor in named.items() if _is_copy(tensor)}
     sums = (
         torch.stack([_checksum(t).to(step.device.device) for t in named.values()]).tolist() if named else []
     )

@@ -85,7 +85,9 @@ class ShardOps:
             return map_tensors(redistribute.whole, (args, kwargs))
         if name in operators.CONVERSIONS:
             return None
-        return map_tensors(lambda x: values.whole(x).to(values.device) if values.owns(x) else x, (args, kwargs))
+        return map_tensors(
+            lambda x: values.whole(x).to(values.device) if values.owns(x) else x, (args, kwargs)
+        )
 
     def _call(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         if name.startswith(("_foreach_", "_fused_")):

@@ -180,9 +180,7 @@ class Sharder:
 class _Handout:
     """Makes a module's attribute give `dress(gathered)` while its block is gathered, and else the shard."""
 
-    def __init__(
-        self, member: fsdp.Member, dress: Callable[[Tensor], Tensor], is_cut: bool
-    ) -> None:
+    def __init__(self, member: fsdp.Member, dress: Callable[[Tensor], Tensor], is_cut: bool) -> None:
         self._dress: Callable[[Tensor], Tensor] = torch.compiler.disable(dress)
         self._is_cut = is_cut
         self.gathered: Tensor | None = None

@@ -1,16 +1,19 @@
-"""Functions of a split tensor give the whole's values and gradients, and the common ones gather nothing."""
+"""The `tensor` axis, alone and inside rows, gives the whole's values, and common functions gather nothing."""
 
 import functools
+from collections import Counter
 
 import pytest
 import torch
 import torch.nn.functional as F
 from ranks import distance, float64
+from shards import calls, cut, whole
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+from transformer_zoo import gpt2, llama
 
 import onemesh as om
 from onemesh.step.current import step as steps
-from onemesh.step.models import pieces, split_tensor
 
 
 class Cube(torch.autograd.Function):
@@ -39,7 +42,7 @@ def changed(change):
 
 
 # Of `x`, which is [2, 3, 24] and split on its last dim, and of `y`, a whole tensor of that shape.
-ON_PIECES = {
+ON_SHARDS = {
     "pointwise": lambda x, y: torch.where(x > y, 2 - x, -F.silu(x) * y[0, 0]) / (1 + y[..., :1] ** 2),
     "conversions": lambda x, y: (x.to(y).clone() + torch.ones_like(x)).contiguous() * y.type_as(x),
     "merged dims": lambda x, y: heads(x).reshape(8, 3, 6).unsqueeze(0).squeeze(0).unflatten(0, (2, 4)),
@@ -61,34 +64,53 @@ ON_PIECES = {
 }
 GATHERED = {
     "along the split": lambda x, y: x.softmax(-1) + x.sum(-1, keepdim=True) + F.layer_norm(x, (24,)),
-    "across the pieces": lambda x, y: (x * 1)[..., 5:17] + (x * 1).view(2, 3, 3, 8)[..., :4].flatten(2),
+    "across the shards": lambda x, y: (x * 1)[..., 5:17] + (x * 1).view(2, 3, 3, 8)[..., :4].flatten(2),
     "other splits meet": lambda x, y: heads(x)[..., :4].sum(2) @ heads(x)[..., :4].sum(2).mT,
     "no rule": lambda x, y: x.flip(-1).sort(1).values + x.max(),
     "into a whole": lambda x, y: (y * 1).add_(x),
     "assignment": changed(lambda view, y: view.__setitem__((slice(None), slice(1, 3)), y[0, 0, 0])),
     "first without gradients": lambda x, y: torch.no_grad()(lambda: x.max())() * x,
 }
+ACROSS_ROWS = ()
+
+
+def _functions(run):
+    results = {}
+    for name, function in (ON_SHARDS | GATHERED).items():
+        torch.manual_seed(0)
+        inputs = [x.requires_grad_() for x in torch.randn(2, 2, 3, 24).unbind()]
+        run.split(torch.ones(2))  # draws are keyed while a batch is current
+        x, y = (cut(each) if run.world_size == 4 else each for each in inputs)
+        x = cut(x, 2, axis=steps.active.tensor_axis) if run.world_size > 1 else x
+        with calls() as made:
+            output = function(x, y)
+        gradients = torch.autograd.grad(output, inputs, torch.randn(output.shape), materialize_grads=True)
+        results[name] = whole([output.detach(), *gradients]), made
+    return results
+
+
+def _block(run, make):
+    """The collectives of a step with three blocks, less those of one with two, and a rank's share of the FLOPs."""
+    made, flops = [], []
+    for layers in 2, 3:
+        model = run.model(make(layers), shard=True).train()
+        ids = run.split(torch.randint(22, (4, 5)))
+        with calls() as found, FlopCounterMode(display=False) as counter:
+            model(ids, labels=ids).loss.backward()
+        made.append(Counter(found))
+        flops.append(counter.get_total_flops())
+    return dict(made[1] - made[0]), flops[1] - flops[0]
+
+
+BLOCKS = {
+    "llama": lambda layers: llama(num_hidden_layers=layers),
+    "gpt2": lambda layers: gpt2(n_layer=layers),
+}
 
 
 def _run():
-    results = {}
     with float64(), om.Run(device="cpu", mesh="tensor=2") as run:
-        ranks = steps.active.mesh.tensor
-        team = pieces.Team(ranks, run._following)
-        for name, function in (ON_PIECES | GATHERED).items():
-            torch.manual_seed(0)
-            x, y = torch.randn(2, 2, 3, 24).unbind()
-            inputs, cut = (x.requires_grad_(), y.requires_grad_()), pieces.Cut(2)
-            if team.size > 1:
-                x = split_tensor.split(pieces.Take.apply(x, cut, team), cut, team)
-            run.split(torch.ones(1))  # draws are keyed while a batch is current
-            calls = sum(ranks.call_log.counts.values())
-            output = function(x, y)
-            calls = sum(ranks.call_log.counts.values()) - calls
-            output = split_tensor.whole(output)
-            gradients = torch.autograd.grad(output, inputs, torch.randn(output.shape), materialize_grads=True)
-            results[name] = [output.detach(), *gradients], calls
-    return results
+        return _functions(run) | {name: _block(run, make) for name, make in BLOCKS.items()}
 
 
 @functools.cache
@@ -96,8 +118,18 @@ def results(ranks):
     return om.launch(_run, ranks) if ranks > 1 else _run()
 
 
-@pytest.mark.parametrize("name", ON_PIECES | GATHERED)
-def test_a_function_matches_that_of_the_whole(name):
-    for found, calls in (each[name] for each in results(2)):
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("name", ON_SHARDS | GATHERED)
+def test_a_function_matches_that_of_the_whole(name, ranks):
+    for found, made in (each[name] for each in results(ranks)):
         assert distance(found, results(1)[name][0]) < 1e-12
-        assert bool(calls) == (name in GATHERED)
+        if ranks == 2 or name not in ACROSS_ROWS:
+            assert bool(made) == (name in GATHERED), made
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_block_divides_its_work_for_four_sums_of_activations(name, ranks):
+    for made, flops in (each[name] for each in results(ranks)):
+        assert made == {("AllReduce", 4 * 5 * 16 * 2 // ranks): 4}
+        assert flops == results(1)[name][1] / ranks
