@@ -18,6 +18,8 @@ RELEASED = json.loads(Path(__file__).with_name("interface.json").read_text())
 def broken_calls(old, new):
     """Why a call that fitted the parameters `old` could fail, or mean something else, with `new`."""
     positional = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL")
+    required = {name for name, _, default in old if default is None}  # such a one may gain a default
+    new = [[name, kind, None if name in required else default] for name, kind, default in new]
     was, now = ([p for p in each if p[1] in positional] for each in (old, new))
     if now[: len(was)] != was:
         yield f"the positional parameters were {was}, and are {now}"

@@ -31,7 +31,7 @@ def train(run, model, data, loss_of, shard, optimizer=torch.optim.SGD, **options
     opt = optimizer(run.model(model, shard=shard).parameters(), lr=0.03, momentum=0.5, weight_decay=0.01)
     for _, batch in run.loader(data, BATCH, shuffle=True, **options).steps(20):
         opt.zero_grad()
-        run.backward(loss_of(*batch))
+        loss_of(*batch).backward()
         opt.step()
     return weights(model)
 
@@ -167,7 +167,7 @@ class Recomputed(nn.Module):
 def recomputing(run, shard, on):
     def how(number, function, *args):
         call = functools.partial(checkpoint, function, use_reentrant=number == 0) if on else function
-        return call(*args)  # one call for both, since a draw's place in the code keys its numbers
+        return call(*args)
 
     model = Recomputed(how)
     return train(run, model, points(), lambda x, y: F.cross_entropy(model(x), y), shard)
@@ -218,17 +218,16 @@ def mix(x, y):
 @both
 def mixup_in_the_collate_function(run, shard=False):
     model = nn.Sequential(nn.Linear(4, 6), nn.Dropout(), nn.Linear(6, 3))
-    options = {"whole_batch": True, "collate_fn": lambda samples: mix(*default_collate(samples))}
+    options = {"collate_fn": lambda samples: mix(*default_collate(samples))}
     return train(run, model, points(), lambda x, y: F.cross_entropy(model(x), y), shard, **options)
 
 
 @both
-def mixup_after_gather(run, shard=False):
+def mixup_in_the_step(run, shard=False):
     model = nn.Sequential(nn.Linear(4, 6), nn.Dropout(), nn.Linear(6, 3))
 
     def loss_of(x, y):
-        whole = run.gather((x, y))
-        x, y = run.split(lambda: mix(*whole))
+        x, y = mix(x, y)
         return F.cross_entropy(model(x), y)
 
     return train(run, model, points(), loss_of, shard)

@@ -50,7 +50,7 @@ def _tune(run, folder, order):
     opt = torch.optim.SGD(model.parameters(), 0.5)
     for _, ids in run.loader(IDS, 3).steps(3):
         opt.zero_grad()
-        run.backward(model(ids).logits.square().mean())
+        model(ids).logits.square().mean().backward()
         opt.step()
     run.save_adapter(model, adapter := folder / f"{order} on {run.world_size}")
     with torch.no_grad():

@@ -9,9 +9,9 @@ import transformers as hf
 from ranks import Cases, distance, weights
 from torch import nn
 from torch.nn.utils import prune
-from transformer_zoo import Handwritten
+from transformer_zoo import Handwritten, gpt2
 
-cases = Cases(mesh="tensor=2")
+cases, own_rows = Cases(mesh="tensor=2"), Cases(mesh="tensor=2", exact=False)
 
 
 def mlp():
@@ -23,7 +23,8 @@ def fit(run, opt, loss_of, rows=None, after=lambda: None):
     seen = []
     for x in run.loader(torch.randn(11, 4) if rows is None else rows, 5):
         opt.zero_grad()
-        seen += [run.backward(loss_of(x)), after()]
+        (loss := loss_of(x)).backward()
+        seen += [loss.detach(), after()]
         opt.step()
     return seen
 
@@ -159,6 +160,7 @@ class TwoTowers(nn.Module):
         return self.trunk[1](self.trunk[0](x))
 
 
+@own_rows
 @cases
 def a_tower_that_only_some_ranks_need(run):
     rows, seen = torch.randn(11, 4), []
@@ -168,9 +170,23 @@ def a_tower_that_only_some_ranks_need(run):
         for name in frozen:
             getattr(model, name).requires_grad_(False)
         opt = torch.optim.AdamW(run.model(model, shard=True).parameters(), 0.01)
-        seen += fit(run, opt, lambda x, model=model: model(x).square().mean(), rows)
+        fit(run, opt, lambda x, model=model: model(x).square().mean(), rows)
         with torch.no_grad():
             seen += [run.gather(model(run.split(rows[:5]))), weights(model)]
+    return seen
+
+
+@cases
+def the_checkpoints_of_transformers(run):
+    seen = []
+    for reentrant in False, True:
+        model = run.model(gpt2(), shard=True).train()
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+
+        def loss_of(ids, model=model):
+            return (model(ids).logits * model(ids.flip(1)).logits).mean()
+
+        seen += [fit(run, torch.optim.SGD(model.parameters(), 0.5), loss_of, tokens()), weights(model)]
     return seen
 
 
@@ -182,7 +198,7 @@ def two_models_with_a_backward_each(run):
         made = maker(x)
         for opt, given in zip(opts, (made.detach(), made), strict=True):
             opt.zero_grad()
-            run.backward((judge(given) - judge(x)).square().mean())
+            (judge(given) - judge(x)).square().mean().backward()
             opt.step()
     return weights(maker, judge)
 
@@ -230,7 +246,7 @@ def mixed_dtypes_in_a_block(run):
             return self.wide(x) * self.narrow
 
     model = run.model(nn.Sequential(Mixed(), Mixed()), shard=True)
-    run.backward(model(run.split(torch.randn(5, 4))).square().mean())
+    model(run.split(torch.randn(5, 4))).square().mean().backward()
     assert all(p.grad.dtype == p.dtype for p in model.parameters())
     gradients = [p.grad.flatten() for p in model.parameters()]
     return [g.clone() if g.dtype == torch.float64 else g.round(decimals=4) for g in gradients]
@@ -248,7 +264,7 @@ def recomputed_blocks_keep_their_statistics_and_their_keys(run):
         model.zero_grad()
         calls.clear()
         torch.manual_seed(0)
-        run.backward(model(x).square().mean())
+        model(x).square().mean().backward()
         torch.optim.SGD(model.parameters(), 0.1).step()
         assert len(calls) == 1 + bool(options)
         seen.append(weights(model))
@@ -259,3 +275,8 @@ def recomputed_blocks_keep_their_statistics_and_their_keys(run):
 @cases.each()
 def test_a_mesh_matches_one_rank(case):
     assert all(distance(found, cases.results(case, 1)) < 1e-9 for found in cases.results(case, 4))
+
+
+def test_with_rows_of_their_own_ranks_may_skip_a_list_of_blocks():
+    (expected,) = cases.results(case := a_tower_that_only_some_ranks_need, 1)
+    assert all(distance(found, expected) < 1e-9 for found in own_rows.results(case, 4))

@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from ranks import distance, error_of, weights, whole
+from ranks import distance, error_of, on_ranks, weights, whole
 from torch import nn
 
 import onemesh as om
@@ -176,3 +176,18 @@ def test_gathers_send_about_half():
 
 def test_no_more_than_two_blocks_are_whole():
     assert 1 <= sharded()["bf16"][2] <= 2 < _step("bf16")[2]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("gathers", [False, True])
+def test_torchaos_float8_layers_give_one_ranks_gradients(gathers):
+    float8 = pytest.importorskip("torchao.float8")
+
+    def step(run):
+        model = nn.Sequential(nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32)))
+        config = float8.Float8LinearConfig(emulate=True, enable_fsdp_float8_all_gather=gathers)
+        run.model(float8.convert_to_float8_training(model, config=config), shard=True)
+        model(run.split(torch.randn(32, 32))).square().mean().backward()
+        return [whole(p.grad) for p in model.parameters()]
+
+    assert distance(on_ranks(4, step, mesh="tensor=2")[0], on_ranks(1, step)[0]) < 1e-5

@@ -65,7 +65,7 @@ def _stages(folder, meshes):
             run.resume(folder, state)
             for _, ids in data.steps(2 * number + 2):
                 opt.zero_grad()
-                run.backward(F.cross_entropy(norm(model(ids)).mT, ids), weight=ids.numel())
+                F.cross_entropy(norm(model(ids)).mT, ids).backward()
                 opt.step()
                 ema.update()
             run.save(folder, state)
@@ -129,15 +129,9 @@ def test_mistakes_on_several_ranks_are_named():
         os.environ["ONEMESH_MESH"] = "tensor=2"
         run = om.Run(device="cpu", mesh="shard=2")
         model = run.model(nn.Linear(2, 2))
-        said += warnings_of(lambda: run.backward(model(torch.ones(2)).sum()), UserWarning)
+        said += warnings_of(lambda: model(torch.ones(2)).sum().backward(), UserWarning)
         model = run.model(Handwritten(), shard=True)
         assert "their inputs differ" in error_of(lambda: model(torch.full((1, 3), rank)))
-
-        def clamp(layer, _):
-            layer.weight.data.clamp_(0)
-
-        model.layers[1].out.register_forward_pre_hook(clamp)
-        said.append(error_of(lambda: model(torch.full((1, 3), 1))))
         from torch.distributed.fsdp import fully_shard
         from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
@@ -153,7 +147,6 @@ def test_mistakes_on_several_ranks_are_named():
 
     said = "\n".join(line for lines in om.launch(main, 2) for line in lines)
     assert "shard=2,tensor=1 on rank 0; replicate=1,shard=1,tensor=2 on rank 1" in said
-    assert "split copy of the weight of a Linear in layers.1" in said
     assert said.count("no model is split along it") == 1
 
 

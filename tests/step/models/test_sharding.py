@@ -1,5 +1,7 @@
 """Sharded models: what they hold, how they start, and what they refuse."""
 
+from unittest import mock
+
 import peft
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch import nn
 from transformers import GPT2LMHeadModel
 
 import onemesh as om
+from onemesh.job.comm.group import Group
 from onemesh.step.models import shard_units
 
 cases = Cases()
@@ -44,6 +47,18 @@ class Changing(nn.Module):
         with torch.no_grad():
             self.change(self)
         return self.layer(x) + x @ self.average
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight.T
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient @ weight, gradient.T @ x
 
 
 CHANGES = (
@@ -97,6 +112,27 @@ def a_change_that_the_shards_cannot_keep_is_refused_and_the_cure_works(run):
 
 
 @cases
+def an_embedding_that_renormalises_the_batchs_words(run):
+    model = run.model(nn.Sequential(nn.Embedding(7, 5, max_norm=1.0), nn.Linear(5, 1)), shard=True)
+    opt = torch.optim.SGD(model.parameters(), 0.1)
+    for ids in run.loader(torch.tensor([6, 0, 3, 1, 5]), 4):
+        opt.zero_grad()
+        model(ids).square().mean().backward()
+        opt.step()
+    return weights(model)
+
+
+@cases
+def a_weight_in_a_custom_function_and_one_that_the_batch_updates(run):
+    model, x = run.model(Stack(), shard=True), run.split(torch.randn(4, 3))
+    Product.apply(model(x), model.layers[0].weight).square().mean().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    model.first.weight.data[1:] = x
+    model.first.weight.data.index_add_(0, x.argmax(1), x)
+    return weights(model)
+
+
+@cases
 def microbatches_clipping_and_unfreezing(run):
     model = Stack()
     model.scale = nn.Parameter(torch.tensor(1.0))
@@ -107,11 +143,11 @@ def microbatches_clipping_and_unfreezing(run):
         model.layers[0].bias.requires_grad_(step >= 2)
         opt.zero_grad()
         for x in run.microbatches(batch, 2):
-            run.backward(model.scale * model(x).square().mean(), weight=x.numel())
+            run.backward(model.scale * model(x).square().mean())
         norms.append(torch.tensor(nn.utils.clip_grad_norm_(model.parameters(), 0.01).item()))
         opt.step()
         with torch.no_grad():
-            norms.append(run.mean(model(batch).mean()))
+            norms.append(model(batch).mean())
     return weights(model), norms
 
 
@@ -120,7 +156,7 @@ def lora(run, shard):
     opt = torch.optim.SGD(run.model(model, shard=shard).parameters(), 0.5)
     for _, ids in run.loader(torch.randint(2, 13, (9, 6)), 4).steps(4):
         opt.zero_grad()
-        run.backward(F.cross_entropy(model(ids).logits[:, :-1].transpose(1, 2), ids[:, 1:]))
+        F.cross_entropy(model(ids).logits[:, :-1].transpose(1, 2), ids[:, 1:]).backward()
         opt.step()
 
     def pad_left(prompts):
@@ -129,7 +165,7 @@ def lora(run, shard):
     prompts, texts = [torch.randint(2, 13, (length,)) for length in (1, 2, 6, 3, 4)], []
     for ids in run.loader(prompts, 4, collate_fn=pad_left):
         out = model.eval().generate(input_ids=ids, attention_mask=ids != 0, max_new_tokens=9, do_sample=True)
-        texts += run.gather([row[row != 0].tolist() for row in out])
+        texts += [row[row != 0].tolist() for row in out]
     assert len({len(text) - len(prompt) for text, prompt in zip(texts, prompts, strict=True)}) > 1
     return weights(model), [torch.tensor(text) for text in texts]
 
@@ -171,13 +207,31 @@ def test_a_block_that_only_some_ranks_run_is_named(skips, blocks):
         on_ranks(2, lambda run: run.model(Stack(), shard=blocks)(torch.ones(1, 3), skip=skips[run.rank]))
 
 
-def test_a_batch_norm_that_only_some_ranks_reach_is_named():
+@pytest.mark.parametrize("mesh", ["shard=2", "tensor=2"])
+def test_a_rank_that_calls_the_model_alone_is_named(mesh):
     def case(run):
-        model = run.model(nn.ModuleDict({"left": nn.BatchNorm1d(2), "right": nn.BatchNorm1d(2)}))
-        model["left" if run.rank else "right"](torch.ones(2, 2))
+        model, ids = run.model(gpt2(), shard=True), run.split(torch.ones(2, 3).long())
 
-    with pytest.raises(om.Error, match="BatchNorm left"):
-        on_ranks(2, case)
+        def step():
+            if run.is_main:
+                model(ids)
+            model(ids)
+
+        return error_of(step)
+
+    assert all("must call a sharded GPT2LMHeadModel together" in x for x in on_ranks(2, case, mesh=mesh))
+
+
+def test_on_a_batch_the_hosts_meet_once_for_the_model():
+    def case(run):
+        model, counts = run.model(Stack(), shard=True), []
+        for x in run.split(torch.ones(2, 3)), torch.ones(1, 3):
+            with mock.patch.object(Group, "fold", autospec=True, side_effect=Group.fold) as fold:
+                model(x).sum().backward()
+            counts.append(sum("a sharded Stack" in call.args for call in fold.call_args_list))
+        return counts
+
+    assert on_ranks(2, case) == [[1, 3]] * 2
 
 
 def test_a_meta_tensor_that_nothing_sets_is_named():

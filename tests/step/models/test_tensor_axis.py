@@ -59,6 +59,7 @@ ON_SHARDS = {
     "dropout": lambda x, y: F.dropout(x) + F.dropout(heads(x).mT).sum(-1).view(2, 24)[:, None],
     "attention dropout": lambda x, y: F.scaled_dot_product_attention(*[heads(x)] * 3, dropout_p=0.5),
     "in place": changed(lambda view, y: view.mul_(y[0, 0, :6])),
+    "assignment": changed(lambda view, y: view.__setitem__((slice(None), slice(1, 3)), y[0, 0, 0])),
     "a custom function": lambda x, y: Cube.apply(Cube.apply(x) + y) * 2,
     "a checkpoint": lambda x, y: checkpoint(lambda x: x.sin() * y, x, use_reentrant=False),
 }
@@ -68,10 +69,10 @@ GATHERED = {
     "other splits meet": lambda x, y: heads(x)[..., :4].sum(2) @ heads(x)[..., :4].sum(2).mT,
     "no rule": lambda x, y: x.flip(-1).sort(1).values + x.max(),
     "into a whole": lambda x, y: (y * 1).add_(x),
-    "assignment": changed(lambda view, y: view.__setitem__((slice(None), slice(1, 3)), y[0, 0, 0])),
     "first without gradients": lambda x, y: torch.no_grad()(lambda: x.max())() * x,
 }
-ACROSS_ROWS = ()
+# These take one row or sum over the rows, which is a call along that axis.
+ACROSS_ROWS = "pointwise", "stack", "norms", "means", "attention", "in place", "assignment"
 
 
 def _functions(run):

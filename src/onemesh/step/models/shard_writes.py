@@ -96,7 +96,7 @@ class Writes:
 
     def watch(self, unit: fsdp.Unit, compares: bool) -> None:
         """After a gather, and before a forward that finds the unit gathered."""
-        for member in unit.members:
+        for member in _plain(unit):
             whole: Any = member.whole
             watch: _Watch = vars(whole).get("_watch") or vars(whole).setdefault("_watch", _Watch(whole))
             watch.version = autograd.writes(whole)
@@ -106,7 +106,7 @@ class Writes:
 
     def settle(self, path: str, unit: fsdp.Unit, shards_written: bool, frees: bool) -> None:
         """Before a unit is freed, and before the script sees its shards again."""
-        for member in unit.members:
+        for member in _plain(unit):
             whole: Any = member.whole
             watch: _Watch = vars(whole)["_watch"]
             lent = _take_back(whole)
@@ -193,6 +193,11 @@ class Writes:
     def _shard_differs(self, member: fsdp.Member) -> bool:
         now = self._own(member, member.whole)
         return bool(((now != member.padded[: len(now)].to(now.device, now.dtype)) & (now == now)).any())
+
+
+def _plain(unit: fsdp.Unit) -> list[fsdp.Member]:
+    """A tensor subclass may gather itself in another form, as torchao's float8 weights do, and takes no writes."""
+    return [member for member in unit.members if type(member.whole) is torch.nn.Parameter]
 
 
 def _take_back(values: Tensor) -> bool:

@@ -194,7 +194,10 @@ def _obstacle(
                     return f"{ranks} does not divide its {heads} head{'s' * (heads > 1)}"
     for width in (width for width in widths if width % ranks):
         return f"{ranks} does not divide its width of {width}"
-    return "tied" if any(uses[id(p)] > 1 for layer in team for p in layer.module.parameters()) else None
+    weights = [p for layer in team for p in layer.module.parameters()]
+    if any(hasattr(p, "fsdp_pre_all_gather") for p in weights):  # it would scale each piece by itself
+        return "quantized as it is gathered"
+    return "tied" if any(uses[id(p)] > 1 for p in weights) else None
 
 
 def _cuts(layer: Linear, style: str, runs: int) -> Iterator[tuple[tuple[nn.Module, str], Cut]]:
