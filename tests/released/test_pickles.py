@@ -1,4 +1,4 @@
-"""What 0.1.0 pickled still opens, and a model that is pickled now needs no onemesh."""
+"""What releases pickled still opens, and a model that is pickled now needs no onemesh."""
 
 import copy
 import io
@@ -85,6 +85,20 @@ def test_released_values_open():
     assert sample("placement") == om.placement("cpu", [0])
     assert sample("sbp") == [om.sbp.split(1), om.sbp.broadcast, om.sbp.partial_sum]
     assert [name for name, value in sample("names").items() if value is not getattr(om, name)] == []
+
+
+def test_what_0_2_pickled_on_one_of_two_ranks_trains_on():
+    old = torch.load(SAMPLES / "0.2.pt", weights_only=False)
+    assert (old["batch"].rows, old["batch"].global_rows, old["per_row"]) == (2, 4, ["0", "1"])
+    assert (old["rows"]["x"].tolist(), old["output"].shape) == ([[0, 0], [1, 1]], (2, 1))
+    with om.Run(device="cpu") as run:
+        run.load_state_dict(old["state"])
+        model, x = run.model(old["model"], recompute=True), run.split(torch.arange(4.0).view(2, 2))
+        model(x).sum().backward()
+        old["ema"].update()
+        old["metric"].update(x)
+        assert (model[0][1].num_batches_tracked, old["ema"].state_dict()["updates"]) == (2, 2)
+        assert old["metric"].compute() == 1
 
 
 def test_released_values_of_virtual_gpus_open(virtual_gpus):

@@ -1,4 +1,4 @@
-"""Where ranks hold nothing, all still make one order of collectives, with sharding, recomputation and experts."""
+"""Where ranks hold nothing, all keep one order of collectives, with sharding, recomputation and experts."""
 
 import functools
 

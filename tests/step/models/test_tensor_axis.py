@@ -91,7 +91,7 @@ def _functions(run):
 
 
 def _block(run, make):
-    """The collectives of a step with three blocks, less those of one with two, and a rank's share of the FLOPs."""
+    """The collectives and FLOPs of a step with three blocks, less those of one with two."""
     made, flops = [], []
     for layers in 2, 3:
         model = run.model(make(layers), shard=True).train()

@@ -55,12 +55,8 @@ class Source:
         """The stored tensor, in the memory of `live` if that fits."""
         stored = self.tensors[name]
         fits = isinstance(live, torch.Tensor) and not fitting.difference(name, stored, live)
-        if (
-            fits
-            and live.layout == torch.strided
-            and 0 not in peel(live)[0].stride()
-            and not self.claim(name, live)
-        ):
+        fits = fits and live.layout == torch.strided and 0 not in peel(live)[0].stride()
+        if fits and not self.claim(name, live):
             self.fill(live, stored)
             return live  # type: ignore[no-any-return]
         return self.new(name, live)

@@ -1,7 +1,7 @@
 """Keep the ranks' gathers and reductions of a sharded model in one order, whatever each one's rows need.
 
-FSDP2 pairs the ranks' calls by order. On a sharded batch all ranks run the same Python, so they meet only once,
-on entering the model. On rows of their own, as under `exact=False`, they meet on the host before each stage (a
+FSDP2 pairs the ranks' calls by order. On a batch all ranks run the same Python, so they meet only once, on
+entering the model. On rows of their own, as under `exact=False`, they meet on the host before each stage (a
 list of blocks) and at the end of a forward. If their graphs may differ, they meet before backward too. Where
 they disagree, all hold the blocks in question whole, which then call no other rank until backward has ended.
 """
@@ -353,7 +353,7 @@ def stage_of(path: str) -> str:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def without_views(module: nn.Module, args: Any, output: Any) -> Any:
-    """The forward hook just before FSDP2's. Changing a view would drop the hook by which that gathers again."""
+    """The forward hook before FSDP2's. Changing a view would drop the hook by which that gathers again."""
     return _replaced(output, lambda x: x.clone() if x.requires_grad and autograd.is_view(x) else x)
 
 

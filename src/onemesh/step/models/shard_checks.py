@@ -17,7 +17,7 @@ _CLOSE = 1e-3  # a GPU's kernels may give two ranks inputs that differ in their 
 
 
 def require_same_call(step: Step, model: str, everyone: bool) -> None:
-    """A rank that calls a model alone must not pair with the others' next call: of `everyone`, or along `tensor`."""
+    """A lone call must not pair with the next of the other ranks: of `everyone`, or those along `tensor`."""
     group, line = step.mesh.job if everyone else step.mesh.tensor, here() or ("", 0)
     if group.distinct((os.path.basename(line[0]), line[1], context.mark), model)[1:]:
         lines = group.exchange(place(*line), model)

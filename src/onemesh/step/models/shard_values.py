@@ -136,7 +136,7 @@ class ShardValues:
         self._mesh.job.barrier(_KIND)
 
     def _summed(self, gradient: torch.Tensor, x: Any) -> torch.Tensor:
-        """A partial gradient, summed as FSDP2 would have: over the rows, and along `tensor` if that splits `x`."""
+        """A partial gradient, summed as by FSDP2: over the rows, and along `tensor` if that splits `x`."""
         if not self._step.passes.running:  # `autograd.grad` asks for that of this rank's own value
             return gradient
         gradient = gradient.clone(memory_format=torch.contiguous_format)

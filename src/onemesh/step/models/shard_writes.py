@@ -196,12 +196,12 @@ class Writes:
 
 
 def _plain(unit: fsdp.Unit) -> list[fsdp.Member]:
-    """A tensor subclass may gather itself in another form, as torchao's float8 weights do, and takes no writes."""
+    """A tensor subclass may gather itself in another form, as torchao's float8 weights do."""
     return [member for member in unit.members if type(member.whole) is torch.nn.Parameter]
 
 
 def _take_back(values: Tensor) -> bool:
-    """Whether a kernel got all of the split weight that has these `values` here. Its writes are in them now."""
+    """Take in what kernels wrote to the split weight that has these `values` here. Whether any got it."""
     exposures = vars(values.untyped_storage()).pop("exposures", ())
     for exposure in exposures:
         exposure.collect(values)
