@@ -26,7 +26,7 @@ class ShardValues:
 
     def __init__(self, step: Step) -> None:
         self._step, self._mesh, self._layout = step, step.mesh, step.mesh.weights
-        self._axes = self._layout.mesh_dim_names or ()
+        self._axes, self.device = self._layout.mesh_dim_names or (), step.device.device
 
     def alike(self) -> AbstractContextManager[None]:
         """A block whose draws are the same on all ranks."""
@@ -136,7 +136,7 @@ class ShardValues:
         self._mesh.job.barrier(_KIND)
 
     def _summed(self, gradient: torch.Tensor, x: Any) -> torch.Tensor:
-        """A partial gradient, summed as FSDP2 would have: over the rows, and along `tensor` if that splits `x`."""
+        """A partial gradient, summed as by FSDP2: over the rows, and along `tensor` if that splits `x`."""
         if not self._step.passes.running:  # `autograd.grad` asks for that of this rank's own value
             return gradient
         gradient = gradient.clone(memory_format=torch.contiguous_format)
