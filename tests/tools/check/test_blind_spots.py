@@ -21,33 +21,36 @@ for epoch in data.epochs(50):
     for batch in data:
         opt.zero_grad()
         loss = model(torch.stack([image.mean(1) for image in batch])).square().mean()
-        run.backward(loss)
+        loss.backward()
         opt.step()
     plan.step()
     total = 0
     for x in valid:
-        total += run.sum(model(x).sum()).item()
+        total += model(x).sum().item()
     print(f"rank {RANK} saw {len(x)}")
+    print(x)
     run.print(f"score {total / 11:.4f} in {time.time() % 1:.3f} s")
     run.save("ckpt", state, keep=1, wait=False)
 """
+# The ranks' means weigh alike, which shows only where they have different numbers of rows.
+UNWEIGHED = {"seed=0": "exact=False", "loss.backward()": "run.backward(loss, 1)", "print(x)": ""}
+UNWEIGHED["model(x).sum()"] = "run.sum(model(x).sum())"
 FAULTS = {
-    "end of an epoch": ({"backward(loss)": "backward(loss, 1)"}, "loss", "run.backward("),
-    "printed": ({"run.sum(model(x).sum())": "model(x).sum()"}, "printed", "score"),
+    "end of an epoch": (UNWEIGHED, "inexact", "run.backward("),
+    "printed": ({"seed=0": "exact=False", "print(x)": ""}, "inexact", "score"),
     "resume": ({'"plan": plan, ': ""}, "resume", "run.save("),
-    "uneven split": ({"backward(loss)": "backward(loss, 1)", "2003": "2004"}, "loss", "run.backward("),
+    "uneven split": (UNWEIGHED | {"2003": "2004"}, "inexact", "run.backward("),
 }
 EXPERTS = """
 from transformers import OlmoeConfig, OlmoeForCausalLM
-from transformers.models.olmoe.modeling_olmoe import load_balancing_loss_func as balance
 run = om.Run(seed=0)
 sizes = dict(vocab_size=20, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
-experts = dict(num_experts=4, num_experts_per_tok=2, experts_implementation="eager", router_aux_loss_coef={})
+experts = dict(num_experts=4, num_experts_per_tok=2, experts_implementation="eager")
 model = run.model(OlmoeForCausalLM(OlmoeConfig(**sizes, **experts, num_key_value_heads=2, eos_token_id=0)))
 opt = torch.optim.SGD(model.parameters(), 0.5)
 for x in run.loader(torch.randint(2, 20, (14, 5)), 7):
     out = model(input_ids=x, labels=x, output_router_logits=True)
-    run.backward({})
+    out.loss.backward()
     opt.step()
 """
 
@@ -75,15 +78,11 @@ def test_a_fault_beyond_the_first_steps_is_named(tmp_path, name):
     assert line in source_at(tmp_path, finding["where"])
 
 
-def test_the_balancing_loss_of_experts_is_named_and_its_cure_passes(tmp_path):
+def test_experts_and_their_balancing_loss_pass(tmp_path):
     pytest.importorskip("transformers")
     imports.preload(EXPERTS)
-    code, result = checked(tmp_path, EXPERTS.format(0.01, "out.loss"), n=2)
-    assert (code, result["difference"]["cause"]) == (1, "balance") and "aux_loss" in result["difference"][
-        "what"
-    ]
-    cured = "out.loss + 0.01 * balance(tuple(run.gather(z) for z in out.router_logits), 4, 2)"
-    assert checked(tmp_path, EXPERTS.format(0.0, cured), n=2)[0] == 0
+    code, result = checked(tmp_path, EXPERTS, n=2)
+    assert code == 0 and result["compared"]["module outputs"], result
 
 
 def test_an_optimizer_that_rounds_inside_passes_on_shards(tmp_path):
@@ -99,8 +98,8 @@ def test_an_optimizer_that_rounds_inside_passes_on_shards(tmp_path):
     assert code == 0 and {note["kind"] for note in result["notes"]} <= {"rounding"}, result
 
 
-@pytest.mark.parametrize(("weight", "code"), [("None", 0), ("1", 1)])
-def test_a_mesh_sets_the_ranks_and_the_layout(tmp_path, weight, code):
+@pytest.mark.parametrize(("factor", "code"), [("1", 0), ("(1 + RANK // 2)", 1)])
+def test_a_mesh_sets_the_ranks_and_the_layout(tmp_path, factor, code):
     body = f"""
     run = om.Run(seed=0)
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 4))
@@ -108,7 +107,7 @@ def test_a_mesh_sets_the_ranks_and_the_layout(tmp_path, weight, code):
     assert run.world_size == 1 or run.mesh["tensor"].size() == 2
     opt = torch.optim.Adam(model.parameters())
     for x in run.loader(torch.randn(10, 4), 5):
-        run.backward((model(x) - x).square().mean(), {weight})
+        ((model(x) - x) * {factor}).square().mean().backward()
         opt.step()
     """
     write(tmp_path, body)
@@ -133,8 +132,8 @@ def test_a_run_that_another_file_makes_is_found(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("changes", "code"), [("backward(loss)", 0), ("backward(loss, 1)", 1)])
+@pytest.mark.parametrize(("changes", "code"), [("loss", 0), ("(loss * (1 + RANK))", 1)])
 def test_ranks_share_a_real_gpu(tmp_path, changes, code):
-    write(tmp_path, SCRIPT.replace("backward(loss)", changes))
+    write(tmp_path, SCRIPT.replace("loss.backward", f"{changes}.backward"))
     found, result = check(tmp_path, options=("--devices", "0", "--steps", 2))
     assert (found, result["ranks"]) == (code, 3), result

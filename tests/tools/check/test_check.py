@@ -1,11 +1,18 @@
 """`onemesh check` names each fault, and lets rounding pass."""
 
 import json
+import math
+from types import SimpleNamespace
 
 import pytest
+import torch
 from jobs import Job, line_of, write
 
-from onemesh.tools.check import printed
+from onemesh.tensor.axis import Axis
+from onemesh.tensor.owners import Owners, Placement
+from onemesh.tensor.sharded import from_local
+from onemesh.tools.check import compare, printed
+from onemesh.tools.check.reference import Piece
 
 SCRIPT = """
 import numpy as np, torch.nn.functional as F
@@ -21,7 +28,7 @@ opt = torch.optim.AdamW(run.model(model).parameters(), lr=0.01)
 for _, (x, y) in data.steps(100):
     # in the loop
     opt.zero_grad()
-    run.backward(F.cross_entropy(model(x).transpose(1, 2), y), (y != -100).sum())
+    F.cross_entropy(model(x).transpose(1, 2), y).backward()
     opt.step()
 """
 RAGGED = """
@@ -40,36 +47,43 @@ class Wave(nn.BatchNorm1d):
         return torch.sin(4 * super().forward(x))
 model = """
 
+DRAWING = """
+class Noisy(TensorDataset):
+    def __getitem__(self, at):
+        x, y = super().__getitem__(at)
+        return x + np.random.default_rng().random(), y
+data = run.loader(Noisy("""
+MIXING = """x = x - x.mean(0) + torch.randn(len(x), 5, 4)[:, : x.shape[1]] + x[torch.randperm(len(x))]
+    x = om.local_map(torch.tanh)(x + torch.tensor(np.random.rand(*x.shape)).float())"""
+COLLATE = "collate_fn=om.local_map(lambda rows: [z.flip(0) for z in torch.utils.data.default_collate(rows)])"
+INEXACT = {"seed=0": "exact=False", "nn.Dropout(0.1)": "nn.Identity()"}
+WEIGHED = {"F.cross_entropy(": "run.backward(F.cross_entropy(", ".backward()": ", (y != -100).sum())"}
+PARTS = {"F.cross_entropy(": "for x, y in run.microbatches((x, y), 2): run.backward(F.cross_entropy("}
+PARTS[".backward()"] = ")"
+
+# By fault: the changes, the cause, what differs first, and a piece of its line.
 FAULTS = {
-    "weight": ({", (y != -100).sum()": ""}, "the loss", "run.backward("),
-    "world size": ({"lr=0.01": "lr=0.01 * run.world_size"}, "the learning rate", "opt.step"),
-    "seed": ({"model = ": "torch.manual_seed(RANK)\nmodel = "}, "a random draw", "run.backward("),
-    "statistic": ({"# in the loop": "x = x - x.mean(0)"}, "the input of Sequential", "run.backward("),
-    "mixup": ({"# in the loop": "x = (x + x[torch.randperm(len(x))]) / 2"}, "permutation", "randperm"),
-    "padding": (
-        {"model = ": POOL + RAGGED, "nn.ReLU()": "Pool()"},
-        "the output of 2 (Pool)",
-        "run.backward(",
+    "scaled rate": ({"lr=0.01": "lr=0.01 * run.world_size"}, "world size", "the learning rate", "opt.step"),
+    "seed": ({"model = ": "np.random.seed(RANK)\nmodel = ", "# in the loop": MIXING}, "seed", "input", "tanh"),
+    "rank": ({"# in the loop": "x = x + RANK"}, "rank", "the input of Sequential", "backward("),
+    "rank in parts": (PARTS | {"# in the loop": "x = x + RANK"}, "rank", "the input of Seq", "backward("),
+    "local_map": (
+        {"# in the loop": "x = om.local_map(lambda x: x - x.mean(0))(x)"},
+        *("local_map", "the output of om.local_map", "local_map"),
     ),
-    "unseeded": (
-        {"y[:, 0] = 1": "x += torch.tensor(np.random.default_rng().random(x.shape))"},
-        "the batch",
-        "steps",
-    ),
-    "draws per row": (
-        {"# in the loop": "x = x + torch.tensor(np.random.rand(*x.shape)).float()"},
-        "the input",
-        "run.backward(",
-    ),
-    "sum": ({", y), (y != -100).sum()": ", y, reduction='sum')"}, "the loss", "run.backward("),
+    "collate": ({"shuffle=True": COLLATE}, "samples", "the batch", "steps"),
+    "unseeded": ({"\ndata = run.loader(TensorDataset(": DRAWING}, "unseeded", "the batch", "steps"),
+    "own token mean": (INEXACT, "inexact", "the loss", "backward("),
+    "own dropout": (WEIGHED | {"seed=0": "exact=False"}, "inexact", "the output of 1 (Dropout)", "backward("),
 }
 SOUND = {
-    "plain": {},
-    "sharded microbatches": {
-        "model(model)": "model(model, shard=True)",
-        "    run.backward(": "    for x, y in run.microbatches((x, y), 2): run.backward(",
+    "rows that meet, and padding that leaks": {
+        "model = ": POOL + RAGGED,
+        "nn.ReLU()": "Pool()",
+        "# in the loop": MIXING,
     },
-    "masked padding": {"model = ": RAGGED},
+    "sharded microbatches": PARTS | {"model(model)": "model(model, shard=True)"},
+    "own rows": INEXACT | WEIGHED | {"model = ": RAGGED},
     "amplified rounding": {"model = ": WAVES, "nn.ReLU()": "*[Wave(5) for _ in range(6)]"},
     "bf16": {"seed=0": "precision='bf16'"},
 }
@@ -85,9 +99,9 @@ def check(folder, changes, *options):
         return job.wait()
 
 
-@pytest.mark.parametrize("cause", FAULTS)
-def test_a_fault_is_named_with_its_place_and_cause(tmp_path, cause):
-    changes, what, line = FAULTS[cause]
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_named_with_its_place_and_cause(tmp_path, name):
+    changes, cause, what, line = FAULTS[name]
     job = check(tmp_path, changes, "--json")
     assert job.code == 1, job.out + job.err
     found = json.loads(job.out)["difference"]
@@ -112,10 +126,16 @@ def test_a_sound_script_passes(tmp_path, name):
     assert ("telling rounding" in job.err) == (name == "amplified rounding")
 
 
-def test_a_check_does_not_change_where_the_rows_of_a_draw_are_found(tmp_path):
-    job = check(tmp_path, {"# in the loop": "x = torch.randn(len(x), 5, 4)"}, "--json")
-    result = json.loads(job.out)
-    assert (job.code, result["notes"]) == (0, []) and result["largest"] < 1e-5
+def test_a_shard_is_compared_with_its_part_of_what_was_kept():
+    whole, axis = torch.randn(4, 40), Axis("rows", 0, SimpleNamespace(size=2, rank=1))
+    owners = Owners.even(10, 2).merged(4, 1)
+    mine = whole[:, axis.held(owners).indices].clone()
+    piece, kept = Piece(from_local(mine, axis, Placement(1, owners))), [Piece(whole[:, :32])]
+    mine[:, -1] = 0  # beyond the columns that were kept
+    assert compare.match(piece, kept, 32) == 0
+    mine[:, 0] = 0
+    assert compare.match(piece, kept, 32) > 0.01
+    assert compare.match(piece, [Piece(whole[1:])], None) == math.inf
 
 
 def test_checkpoints_are_neither_read_nor_written(tmp_path):

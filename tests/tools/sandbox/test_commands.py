@@ -231,7 +231,7 @@ BAD = [
     ("fit", ["--timeout", "1e300"], "0<x<=1000000"),
     ("fit", ["--steps", 10**9], "1<=x<=10000"),
     ("fit", ["--gpu", "h" * 100_000], "may have 4096 characters"),
-    ("fit", ["large.py"], "16 MiB"),
+    ("fit", ["large.py"], "64 MiB"),
     ("fit", ["pipe"], "a pipe or a device"),
 ]
 
@@ -241,7 +241,7 @@ def test_input_past_a_limit_is_refused_before_the_script_runs(tmp_path):
     write(work, "om.Run(); print('started')")
     os.mkfifo(work / "pipe")
     with open(work / "large.py", "wb") as file:
-        file.truncate((16 << 20) + 1)
+        file.truncate((64 << 20) + 1)
     for name, options, words in BAD:
         job = command(work, name, *options)
         assert (job.code, job.out) == (2, "") and words in job.err and len(job.err) < 1000, job.err

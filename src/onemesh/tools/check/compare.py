@@ -2,25 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 
+from onemesh.tensor.sharded import peel
 from onemesh.tools.check.reference import Piece
-
-
-@dataclass(frozen=True)
-class Match:
-    """The relative distance under the best alignment.
-
-    Attributes:
-        padded: The tensors had different lengths on a dim that holds no rows.
-        uniform: All of the rank's rows are off by the same amount.
-    """
-
-    error: float
-    padded: bool = False
-    uniform: bool = False
 
 
 def distance(mine: torch.Tensor, theirs: torch.Tensor, scale: float | None = None) -> float:
@@ -58,58 +44,42 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
     return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
 
 
-def match(mine: Piece, theirs: list[Piece]) -> Match | None:
-    """Compare with one rank's values for the same rows; None if no dim can be read as the rows."""
-    best: Match | None = None
-    for ours, expected, padded in _alignments(mine, theirs):
-        if ours.shape != expected.shape:
-            continue
-        error = distance(ours, expected)
-        if best is None or error < best.error:
-            gap = _real(ours) - _real(expected)
-            uniform = bool(gap.dim() and len(gap) > 1 and (gap - gap[:1]).norm() < 1e-3 * gap.norm())
-            best = Match(error, padded, uniform)
-        if error == 0:
-            break
-    return best
+def match(mine: Piece, theirs: list[Piece], columns: int | None) -> float | None:
+    """The distance from one rank's values, of which only so many `columns` may have been kept.
+
+    Of a sharded tensor this rank compares its shard, so a check adds no call between the ranks. The result is
+    None if `mine` comes of some rows, and no dim can be read as those.
+    """
+    values, layouts = peel(mine.values)
+    shape, places = list(map(int, mine.values.shape)), []
+    if columns is not None and shape:
+        shape[-1] = columns = min(shape[-1], columns)
+    for layout in (layout for layout in layouts if layout.axis is not None):
+        indices = torch.from_numpy(layout.held.indices)
+        if columns is not None and layout.dim == len(shape) - 1:
+            columns = len(indices := indices[indices < columns])
+        places.append((layout.dim, indices))
+    values = values.detach()[..., :columns] if shape else values
+    errors = []
+    for expected in _candidates(shape, mine, theirs):
+        for dim, indices in places:
+            expected = expected.index_select(dim, indices)
+        errors.append(distance(values, expected))
+    return min(errors, default=None if mine.rows or not theirs else math.inf)
 
 
-def _alignments(mine: Piece, theirs: list[Piece]) -> Iterator[tuple[torch.Tensor, torch.Tensor, bool]]:
-    values = mine.values
-    theirs = [piece for piece in theirs if piece.values.dim() == values.dim()]
-    for dim, size in enumerate(values.shape):
-        if (
-            not mine.rows
-            or size % mine.rows
-            or not all(p.rows and not p.values.shape[dim] % p.rows for p in theirs)
-        ):
-            continue
-        parts = [
-            _by_row(p, dim)[max(mine.start - p.start, 0) : max(mine.start + mine.rows - p.start, 0)]
-            for p in theirs
+def _candidates(shape: list[int], mine: Piece, theirs: list[Piece]) -> Iterator[torch.Tensor]:
+    """What one rank has, of that shape, for the rows of `mine`."""
+    yield from (piece.values for piece in theirs if list(piece.values.shape) == shape)
+    theirs = [piece for piece in theirs if piece.rows and piece.values.dim() == len(shape)]
+    for dim in range(len(shape)) if mine.rows else ():
+        each, rest = divmod(shape[dim], mine.rows)
+        stretches = [
+            piece.values.narrow(dim, (start - piece.start) * each, (stop - start) * each)
+            for piece in theirs
+            if list(piece.values.shape) == [*shape[:dim], piece.rows * each, *shape[dim + 1 :]]
+            and (start := max(mine.start, piece.start))
+            < (stop := min(mine.start + mine.rows, piece.start + piece.rows))
         ]
-        parts = [part for part in parts if len(part)]
-        if sum(map(len, parts)) != mine.rows or len({part.shape[1:] for part in parts}) > 1:
-            continue
-        ours, expected = _by_row(mine, dim), torch.cat(parts)
-        if ours.shape == expected.shape:
-            yield ours, expected, False
-        elif all(0 < a <= b for a, b in zip(ours.shape, expected.shape, strict=True)) and (
-            dim == 0 or ours.shape[1] == expected.shape[1] == 1
-        ):  # padded further on one rank, at the end or at the start
-            yield ours, expected[tuple(slice(size) for size in ours.shape)], True
-            yield ours, expected[tuple(slice(-size, None) for size in ours.shape)], True
-    if len(theirs) == 1 and values.dim() and mine.rows and theirs[0].rows:  # views, one after the other
-        (whole,), copies = theirs, len(values) // mine.rows
-        if copies > 1 and whole.values.shape == (copies * whole.rows, *values.shape[1:]):
-            rows = whole.values.unflatten(0, (copies, -1))[:, mine.start - whole.start :][:, : mine.rows]
-            yield values, rows.flatten(0, 1), False
-    for piece in theirs:  # it may have no rows, and be the same on all ranks
-        if piece.values.shape == values.shape:
-            yield values, piece.values, False
-
-
-def _by_row(piece: Piece, dim: int) -> torch.Tensor:
-    return torch.unflatten(
-        piece.values.movedim(dim, 0), 0, (piece.rows, piece.values.shape[dim] // piece.rows)
-    )
+        if stretches and not rest and sum(stretch.shape[dim] for stretch in stretches) == shape[dim]:
+            yield torch.cat(stretches, dim)

@@ -61,7 +61,6 @@ class Course:
             self._log.saved = self._just_saved
 
     def _loader(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        self._log.whole_batch |= bool(kwargs.get("whole_batch"))
         loader = original(*args, **kwargs)
         if hasattr(loader.dataset, "__getitem__") and not isinstance(loader.dataset, IterableDataset):
             self._unread[id(loader.dataset)] = user_line()

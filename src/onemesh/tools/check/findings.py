@@ -14,8 +14,8 @@ class Finding:
     """One comparison.
 
     Attributes:
-        kind: batch, draw, count (of draws), input, output, term (a module's scalar), loss, reduction,
-            printed, gradient, setting or weight.
+        kind: batch, input, output, mapped (a result of `om.local_map`), loss, reduction, printed, gradient,
+            setting or weight.
         name: Alike for the same comparison in every run.
         what: The thing compared, in words.
         where: The user's file and line.
@@ -53,7 +53,6 @@ class Log:
     backwards: int = 0
     runs: int = 0
     exact: bool = True
-    whole_batch: bool = False
     rows: list[int] = field(default_factory=list)
     shares: int = 1
     cut: bool = False

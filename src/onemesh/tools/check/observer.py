@@ -15,6 +15,8 @@ from onemesh._util.callsite import user_line
 from onemesh._util.shards import is_shard, local
 from onemesh.job.devices import HALF_DTYPES
 from onemesh.step.current.step import Step
+from onemesh.tensor.redistribute import settle
+from onemesh.tensor.sharded import peel
 from onemesh.tools.check import compare
 from onemesh.tools.check.findings import Finding, Log
 from onemesh.tools.check.reference import Piece, Reference
@@ -52,39 +54,38 @@ class Observer:
         if self.recording:
             self._reference.write(self.log.steps)
 
-    def rows(self, step: Step, kind: str, what: str, data: Any, **facts: Any) -> None:
-        """Tensors that were computed from the current batch's rows."""
+    def rows(self, step: Step, kind: str, what: str, data: Any) -> None:
+        """Tensors that were computed from the current batch."""
         batch = step.batch
-        # A batch's name may come of its data, which is yet to be compared.
-        source = batch and self._sources.setdefault(batch.name, len(self._sources))
         if batch is not None and not batch.rows:
             return
+        # A batch's name may come of its data, which is yet to be compared.
+        source = step.part is None and batch and self._sources.setdefault(batch.name, len(self._sources))
         call = self._name(what, source, scope=step.part and step.part.number)
-        start, rows = (batch.start, batch.rows) if batch else (0, 0)
-        found: dict[str, tuple[str, compare.Match]] = {}
+        whole = step.exact and step.part is None
+        start, rows = (0, 0) if whole or batch is None else (batch.start, batch.rows)
+        found: dict[str, tuple[float, str]] = {}
         for path, name, piece in _pieces(data, start, rows):
-            if kind in ("input", "output") and not piece.values.dim():
-                continue  # a loss, and so this rank's own
+            if not (whole or piece.values.dim()):
+                continue  # a loss of some rows
             if self.recording:
                 self._record(call + name, piece, kind == "batch")
                 continue
-            values = (
-                piece.values[..., :_COLUMNS] if self._reference.value(f"{call}{name} cut") else piece.values
-            )
-            match = compare.match(replace(piece, values=values.cpu()), self._reference.pieces(call + name))
-            if match is not None and (path not in found or match.error < found[path][1].error):
-                found[path] = name, match
-        for path, (name, match) in found.items():
-            clues = {"padded": match.padded, "uniform": match.uniform, "call": call}
-            self._find(kind, call + name, what + path, match.error, **clues, **facts)
+            columns = self._reference.value(f"{call}{name} columns")
+            error = compare.match(piece, self._reference.pieces(call + name), columns)
+            if error is not None:
+                found[path] = min((error, name), found.get(path, (error, name)))
+        for path, (error, name) in found.items():
+            self._find(kind, call + name, what + path, error)
 
     def _record(self, name: str, piece: Piece, always: bool) -> None:
-        cut = piece.values.numel() > _WHOLE_UP_TO and piece.values.dim() > 1
-        piece = replace(piece, values=piece.values[..., :_COLUMNS]) if cut else piece
-        self._budget -= piece.values.numel()
+        values = peel(piece.values)[0].detach()
+        columns = _COLUMNS if values.numel() > _WHOLE_UP_TO and values.dim() > 1 else None
+        values = values[..., :columns] if columns else values
+        self._budget -= values.numel()
         if self._budget > 0 or always:
-            self._reference.note(f"{name} cut", cut)
-            self._reference.add(name, piece)
+            self._reference.note(f"{name} columns", columns)
+            self._reference.add(name, replace(piece, values=values))
 
     def figure(self, kind: str, what: str, value: Any, **facts: Any) -> None:
         """A plain value that must be the same for any number of ranks."""
@@ -176,7 +177,7 @@ class Observer:
             owner = f" (model {number + 1})" if number else ""
             stored = set(model.state_dict(keep_vars=True))
             trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
-            buffers = [(name, b) for name, b in model.named_buffers() if name in stored]
+            buffers = [(name, settle(b)) for name, b in model.named_buffers() if name in stored]
             yield from ((name + owner, tensor) for name, tensor in (*trained, *buffers))
 
     def _name(self, *parts: object, scope: object = None) -> str:
@@ -204,6 +205,13 @@ def _my_part(whole: torch.Tensor, like: Any) -> torch.Tensor:
     return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).to_local()
 
 
+def _has_values(leaf: Any) -> bool:
+    """A new tensor has none before its first use, and a check must not change how it is then sharded."""
+    plain, layouts = peel(leaf)
+    unmade = any(layout.axis is None and layout.fill is not None for layout in layouts)
+    return type(plain) is torch.Tensor and plain.layout == torch.strided and not (unmade or plain.is_nested)
+
+
 def _pieces(data: Any, start: int, rows: int) -> Iterator[tuple[str, str, Piece]]:
     """Each tensor's path, and a name and a piece for each way to read it: in a list, it may be one row's."""
 
@@ -211,8 +219,7 @@ def _pieces(data: Any, start: int, rows: int) -> Iterator[tuple[str, str, Piece]
         return isinstance(node, list | tuple) and len(node) == rows > 0
 
     def plain(node: Any) -> list[tuple[str, torch.Tensor]]:
-        found = [(path, leaf) for path, leaf in nest.leaves(node) if type(leaf) is torch.Tensor]
-        return [(path, leaf.detach()) for path, leaf in found if leaf.layout == torch.strided]
+        return [(path, leaf) for path, leaf in nest.leaves(node) if _has_values(leaf)]
 
     for path, leaf in plain(data):
         yield path, path, Piece(leaf, start, rows)

@@ -16,16 +16,15 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from onemesh._torch import autograd, compiler, dispatch
+from onemesh._torch import autograd, compiler
 from onemesh._torch.patches import Original, Patches
 from onemesh._util import nest
 from onemesh._util.callsite import here, place, user_line
-from onemesh._util.seeds import key
 from onemesh.errors import ExactnessWarning
-from onemesh.step.current import generators
 from onemesh.step.current import step as steps
 from onemesh.step.current.batch import Batch
 from onemesh.step.current.events import Loss
+from onemesh.tensor.local_map import LocalMap
 from onemesh.tools.attribution import ownership
 from onemesh.tools.check import own_checkpoints, printed
 from onemesh.tools.check.course import Course
@@ -33,8 +32,6 @@ from onemesh.tools.check.findings import RESUMED, Log, log_path
 from onemesh.tools.check.observer import Observer
 
 _PATIENCE = 256  # backward calls without a step
-# What the check computes from a tensor would otherwise pass for a sign of where its rows are.
-_unfollowed = dispatch.unobserved()
 
 
 @contextlib.contextmanager
@@ -62,7 +59,7 @@ class _Probe:
         self._last: Batch | None = None  # the last batch, until it is trained on
         self._inside = contextlib.ExitStack()  # an optimizer's step
         self._depth = 0  # of optimizer steps: a subclass's calls that of its base
-        self._done = False
+        self._done = self._mapping = False
         self._hooked: set[int] = set()
         self._idle = 0
 
@@ -72,6 +69,7 @@ class _Probe:
             patches.wrap(holder, name, compiler.uncompiled(self._seed))
         patches.wrap(warnings, "showwarning", self._warning)
         patches.wrap(builtins, "print", compiler.uncompiled(self._print))
+        patches.wrap(LocalMap, "__call__", compiler.uncompiled(self._local_map))
 
     def finish(self) -> None:
         if not self._done:
@@ -82,8 +80,8 @@ class _Probe:
     def _step(self) -> steps.Step | None:
         """The state of the Run, if what runs now is to be observed."""
         step = steps.active
-        hidden = step is None or step.alone or step.current.reading or self._done or autograd.in_backward()
-        return None if hidden else step
+        hidden = step is None or step.alone or step.current.reading or self._done or self._mapping
+        return None if hidden or autograd.in_backward() else step
 
     def _start(self, step: steps.Step) -> None:
         global _active
@@ -94,13 +92,12 @@ class _Probe:
         self._log.seeds.append([repr(step.seeding.seed), user_line()])
         self._log.write(self._path)
         events = step.events
-        events.model_placed.listen(_unfollowed(self._model))
-        events.batch_given.listen(_unfollowed(self._batch))
-        events.draw_made.listen(_unfollowed(self._draw))
-        events.values_reduced.listen(_unfollowed(self._reduction))
-        events.loss_reduced.listen(_unfollowed(self._loss))
-        events.optimizer_steps.listen(_unfollowed(self._before_step))
-        events.optimizer_stepped.listen(_unfollowed(self._after_step))
+        events.model_placed.listen(self._model)
+        events.batch_given.listen(self._batch)
+        events.values_reduced.listen(self._reduction)
+        events.loss_reduced.listen(self._loss)
+        events.optimizer_steps.listen(self._before_step)
+        events.optimizer_stepped.listen(self._after_step)
 
     def _seed(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         step = steps.active
@@ -120,14 +117,10 @@ class _Probe:
     def _print(self, original: Original, *args: Any, **kwargs: Any) -> None:
         """What a script prints after an evaluation is its result."""
         step, line = self._step(), here()
-        if (
-            step
-            and self._last is not None
-            and step.batch is not self._last
-            and line
-            and ownership(line[0]) == 2
-        ):
-            for at, number in enumerate(printed.numbers(" ".join(map(str, args)))):
+        evaluated = step and self._last is not None and step.batch is not self._last
+        if evaluated and line and ownership(line[0]) == 2:
+            text = " ".join(map(str, args))  # that of a sharded tensor shows no values
+            for at, number in enumerate([] if "<sharded along" in text else printed.numbers(text)):
                 what = f"figure {at + 1} that line {line[1]} prints"
                 self._observer.figure("printed", what, number.value, unit=number.unit * (number.unit < 1))
         original(*args, **kwargs)
@@ -145,21 +138,24 @@ class _Probe:
                 kind = type(member).__name__.removeprefix("FSDP")
                 what = f"{name} ({kind})" if name else kind
                 what += f" of model {number}" if number > 1 else ""
-                path = f"{number}.{name}".rstrip(".")
-                member.register_forward_pre_hook(functools.partial(_input, what, path), with_kwargs=True)
-                member.register_forward_hook(functools.partial(_output, what, path))
+                member.register_forward_pre_hook(functools.partial(_input, what), with_kwargs=True)
+                member.register_forward_hook(functools.partial(_output, what))
 
-    @_unfollowed
-    def see(self, kind: str, what: str, path: str, module: nn.Module, data: Any) -> None:
-        if (step := self._step()) is None:
-            return
-        self._observer.rows(step, kind, f"the {kind} of {what}", data, module=path)
-        if kind == "output" and step.part is None and step.batch is not None and step.batch.rows:
-            counts = getattr(getattr(module, "config", None), "router_aux_loss_coef", 1) != 0
-            for inner, leaf in nest.leaves(data):
-                if type(leaf) is torch.Tensor and not leaf.dim() and leaf.requires_grad:
-                    facts = {"rows": step.batch.rows, "counts": counts}
-                    self._observer.figure("term", f"the output of {what}{inner}", leaf.item(), **facts)
+    def see(self, kind: str, what: str, data: Any) -> None:
+        if step := self._step():
+            self._observer.rows(step, kind, what, data)
+
+    def _local_map(self, original: Original, mapped: Any, *args: Any, **kwargs: Any) -> Any:
+        """Inside it a rank sees only its own rows. Its caller has vouched that the result shows none of that."""
+        what = f"om.local_map({getattr(mapped.function, '__name__', type(mapped.function).__name__)})"
+        self.see("input", f"the input of {what}", _arguments(args, kwargs))
+        before, self._mapping = self._mapping, True
+        try:
+            result = original(mapped, *args, **kwargs)
+        finally:
+            self._mapping = before
+        self.see("mapped", f"the output of {what}", result)
+        return result
 
     def _batch(self, batch: Batch, data: Any) -> None:
         if (step := self._step()) and step.part is None:
@@ -168,20 +164,11 @@ class _Probe:
             self._observer.figure("batch", "the number of rows in the global batch", batch.global_rows)
             self._observer.rows(step, "batch", "the batch", data)
 
-    def _draw(self, operator: str, result: Any) -> None:
-        step = self._step()
-        if step and operator == "randperm":
-            self._observer.figure("draw", "the length of a random permutation", len(result), permutation=True)
-        elif step:
-            self._observer.rows(
-                step, "draw", f"a random draw ({operator.partition('.')[0].strip('_')})", result
-            )
-
     def _reduction(self, kind: str, result: Any) -> None:
+        """Without a batch, the values are the ranks' own: a count of them, a time, a flag."""
         step = self._step()
-        # Without a batch, the values are the ranks' own: a count of them, a time, a flag.
-        for path, leaf in nest.leaves(result) if step is not None and step.batch is not None else ():
-            if isinstance(leaf, torch.Tensor) and leaf.numel() <= 1024 and leaf.is_floating_point():
+        for path, leaf in nest.leaves(result) if step and step.batch and step.part is None else ():
+            if type(leaf) is torch.Tensor and leaf.numel() <= 1024 and leaf.is_floating_point():
                 self._observer.figure("reduction", f"the result of run.{kind}{path}", leaf.tolist())
 
     def _loss(self, loss: Loss) -> None:
@@ -191,11 +178,8 @@ class _Probe:
         self._last = None
         if step.batch is not None and step.batch.global_rows not in self._log.rows:
             self._log.rows.append(step.batch.global_rows)
-        own = loss.own.item() if step.part is None and (step.batch is None or step.batch.rows) else None
-        if step.batch is not None and step.batch.rows and step.part is None:
-            drawn = key(sum(step.batch.draws.counts.values()), generators.fingerprint()) % 2**20
-            self._observer.figure("count", "the number of draws", drawn)
-        self._observer.figure("loss", "the loss", loss.mean.item(), own=own, weighted=loss.weight is not None)
+        if loss.mean is not None:
+            self._observer.figure("loss", "the loss", loss.mean.item())
         with torch.no_grad():
             self._observer.gradients()
         self._log.backwards += 1
@@ -254,17 +238,15 @@ class _Halves(TorchFunctionMode):
 _active: _Probe | None = None
 
 
-def _input(what: str, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-    if _active is not None and not torch.compiler.is_compiling():
-        _active.see(
-            "input",
-            what,
-            path,
-            module,
-            args[0] if len(args) == 1 and not kwargs else {**dict(enumerate(args)), **kwargs},
-        )
+def _arguments(args: Any, kwargs: Any) -> Any:
+    return args[0] if len(args) == 1 and not kwargs else {**dict(enumerate(args)), **kwargs}
 
 
-def _output(what: str, path: str, module: nn.Module, args: Any, output: Any) -> None:
+def _input(what: str, module: nn.Module, args: Any, kwargs: Any) -> None:
     if _active is not None and not torch.compiler.is_compiling():
-        _active.see("output", what, path, module, output)
+        _active.see("input", f"the input of {what}", _arguments(args, kwargs))
+
+
+def _output(what: str, module: nn.Module, args: Any, output: Any) -> None:
+    if _active is not None and not torch.compiler.is_compiling():
+        _active.see("output", f"the output of {what}", output)

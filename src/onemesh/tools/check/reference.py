@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 @dataclass(frozen=True)
 class Piece:
-    """A tensor, and the rows of the global batch that it was computed from. `rows` is 0 without a batch."""
+    """A tensor, and the rows of the global batch that it was computed from: 0 if those are all."""
 
     values: torch.Tensor
     start: int = 0

@@ -117,7 +117,7 @@ class Check:
         return self._repeats
 
     def _uneven(self, tensor: int, reference: Log, must_end_well: bool) -> Result | None:
-        """Equal shares hide a mean of the ranks' means."""
+        """Equal shares hide a mean of the ranks' means, as `exact=False` or `om.local_map` may take."""
         if not reference.rows:
             return None
         n = tensor * next(n for n in itertools.count(2) if any(rows % n for rows in reference.rows))
@@ -173,14 +173,14 @@ def _attach(*args: Any) -> Any:
 def _require_steps(log: Log) -> None:
     if not log.steps or not log.backwards:
         raise InvalidArgumentError(
-            "onemesh check compares training steps, but the script never steps: it called run.backward "
+            "onemesh check compares training steps, but the script never steps: it called `backward` "
             f"{log.backwards} times and an optimizer's `step` {log.steps} times",
             hint="pass the arguments that make it train, after the script's name",
         )
 
 
 def _same(n: int, reference: Log, log: Log) -> Result:
-    words = {"batch": "batch fields", "draw": "draws", "output": "module outputs", "loss": "losses"}
+    words = {"batch": "batch fields", "output": "module outputs", "loss": "losses"}
     words |= {"gradient": "gradients", "weight": "weights"}
     compared = {word: sum(f.kind == kind for f in log.findings) for kind, word in words.items()}
     largest = max((f.error for f in log.findings if f.kind == "gradient" and f.error < math.inf), default=0.0)
@@ -212,7 +212,6 @@ def _explained(
 ) -> Result:
     explanation, hint = causes.CAUSES[cause]
     explanation += f" ({seed})" if cause == "seed" else ""
-    hint = causes.BESIDE_WHOLE_BATCH.get(cause, hint) if reference.whole_batch else hint
     difference = {"step": step + 1, "what": what, "where": where, "values": values, "cause": cause}
     return Result(
         "different", n, reference.steps, difference=difference | {"explanation": explanation, "hint": hint}

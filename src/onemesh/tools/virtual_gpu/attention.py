@@ -5,9 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from onemesh._torch.patches import Patches
 from onemesh.errors import UnimplementedError
+from onemesh.tensor.random import attention as keyed
+from onemesh.tensor.random import stream
 from onemesh.tools.virtual_gpu import overrides, refusals
 from onemesh.tools.virtual_gpu.labels import unseen
 from onemesh.tools.virtual_gpu.machine import machine
@@ -87,6 +90,20 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
     return overrides.decompose(OPERATOR, *inputs, *args, **kwargs)
 
 
+def _choose_for_keyed(tensors: list[Any], rate: float, causal: bool, grouped: bool) -> SDPBackend | None:
+    query, key, value, mask = tensors
+    kernel = choose(query, key, value, mask, causal)
+    return None if kernel is None else keyed.FLASH if kernel == "flash" else keyed.EFFICIENT
+
+
 def install(patches: Patches) -> None:
     """In the dispatcher, since `nn.MultiheadAttention` calls it beneath the mode."""
     overrides.composites(patches, {OPERATOR: _attend})
+    # Where a Run's dropout would take a fused kernel, plain operators draw with that kernel's key.
+    patches.set(
+        keyed,
+        choose=_choose_for_keyed,
+        proves_itself=lambda *args: True,
+        drawing_from=lambda device, seed, offset: stream.reserved(seed),
+        sdpa_kernel=lambda backend: sdpa_kernel(SDPBackend.MATH),
+    )

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from onemesh._util.callsite import Line
+from onemesh.tensor.sharded import Sharded
 
 HOST = -1
 
@@ -46,6 +47,8 @@ def storage_of(tensor: torch.Tensor) -> Any:
 
 
 def _inner_storage(tensor: Any) -> Any:
+    if type(tensor) is Sharded:
+        return storage_of(tensor._local)
     if hasattr(tensor, "__tensor_flatten__"):  # DTensor and other wrappers
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return next((storage_of(part) for part in inner if isinstance(part, torch.Tensor)), None)

@@ -15,7 +15,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 
+from onemesh._torch import functions
 from onemesh._torch.patches import Patches
+from onemesh.tensor import dispatch, fills, sharded
 from onemesh.tools.virtual_gpu import (
     arrivals,
     autocast,
@@ -45,7 +47,7 @@ from onemesh.tools.virtual_gpu.rules import Args, Kwargs
 # These return no tensor that needs a label, and take tensors from anywhere.
 _PLAIN = frozenset(
     "size dim numel nelement stride storage_offset element_size item tolist data_ptr is_contiguous "  # noqa: SIM905
-    "is_floating_point is_complex untyped_storage storage requires_grad_ backward grad result_type is_set_to "
+    "is_floating_point is_complex untyped_storage storage requires_grad_ result_type is_set_to "
     "is_same_size _has_compatible_shallow_copy_type _set_grad_enabled __len__ __bool__ __int__ __float__ "
     "__index__ __hash__ __dir__ __reduce_ex__ __setstate__ register_post_accumulate_grad_hook "
     "_make_wrapper_subclass".split()
@@ -59,6 +61,8 @@ class VirtualMode(TorchFunctionMode):
     """Hands each call to its handler."""
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        if sharded.Sharded in types:  # its rules come back with the calls on its shards
+            return NotImplemented
         if machine.copies > machine.arrived:
             call = functools.partial(_handle, func, args, kwargs)
             return arrivals.watch(getattr(func, "__name__", ""), args, kwargs or {}, call)
@@ -297,13 +301,34 @@ def _is_at(tensor: torch.Tensor, label: Label) -> bool:
 
 def _wrapper_subclass(func: Any, *args: Any, **kwargs: Any) -> Any:
     """A wrapper is where the tensors inside it are. Not every call of this passes through the mode."""
-    if getattr(kwargs.get("device"), "type", None) == "cuda":
-        kwargs = {**kwargs, "device": DEVICES[HOST]}
-    return func(*args, **kwargs)
+    args = args[:7] + tuple(map(_for_cpp, args[7:8])) + args[8:]
+    return func(*args, **{name: _for_cpp(value) for name, value in kwargs.items()})
+
+
+def _for_cpp(value: Any) -> Any:
+    return DEVICES[HOST] if isinstance(value, torch.device) and value.type == "cuda" else value
+
+
+def _make_fill(original: Any, fill: fills.Fill, x: Any, placement: Any) -> None:
+    """A new tensor that gets its memory at its first use was still made at the line that asked for it."""
+    with unseen():
+        label = label_of(x)
+    watched(original, fill, x, placement)
+    if label is not None:
+        with unseen():
+            stamp(x, label)
+
+
+def _above(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A backward pass ends in a reduction over the ranks, which must see the gradients on their GPU."""
+    body = functions.body(func)
+    return watched(body, *args, **kwargs) if body else func(*args, **kwargs)
 
 
 _HANDLERS: dict[str, Handler] = {
     **moves.HANDLERS,
+    "backward": _above,
+    "grad": _above,
     "copy_": _copy,
     "__repr__": _repr,
     "__format__": _repr,
@@ -325,4 +350,8 @@ def install(patches: Patches) -> None:
     """Switch the mode on in this thread, and in each that starts from now on."""
     patches.wrap(threading.Thread, "_bootstrap_inner", watched)
     patches.wrap(torch.Tensor, "_make_wrapper_subclass", _wrapper_subclass)
+    for module in (sharded, dispatch):  # for speed, they have bound it
+        patches.wrap(module, "_new", _wrapper_subclass)
+    patches.wrap(dispatch, "from_cpp", watched)
+    patches.wrap(fills.Fill, "make", _make_fill)
     patches.enter_context(watching())

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from onemesh._torch.patches import Patches
+from onemesh.tensor.random import stream
 from onemesh.tools.virtual_gpu import faults
 from onemesh.tools.virtual_gpu.labels import HOST, Label, label_of, unseen
 from onemesh.tools.virtual_gpu.machine import DEVICES, DeviceTypeError, machine
@@ -97,7 +98,8 @@ def draw(label: Label | None, func: Any, args: Args, kwargs: Kwargs) -> Any:
                 f"Expected a '{wanted}' device type for generator but found '{generator.device.type}'",
                 "make the generator on the device of the tensor: torch.Generator(device)",
             )
-    if label is None or label.place == HOST or generator is not None:
+    # A keyed draw counts in the CPU's generator, on any device.
+    if label is None or label.place == HOST or generator is not None or stream.is_keyed():
         return func(*args, **kwargs)
     host, gpu = torch.default_generator, torch.cuda.default_generators[label.place]
     with _swap:  # dropout and others take no generator
