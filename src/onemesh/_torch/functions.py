@@ -1,6 +1,7 @@
 """What kind of thing a function is that reaches `__torch_function__`, and how to get past its check."""
 
 import functools
+import itertools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -43,6 +44,18 @@ def place_of(name: str, argument: str) -> int:
     packet = getattr(torch.ops.aten, name)
     schema = getattr(packet, "default" if "default" in packet.overloads() else "Tensor")._schema
     return [each.name for each in schema.arguments].index(argument)
+
+
+def by_position(func: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The same call of an aten function, with as few keywords as can be."""
+    packet, best = getattr(torch.ops.aten, native_name(func) or "?", None), (args, kwargs)
+    for overload in getattr(packet, "overloads", list)():
+        schema = getattr(packet, overload)._schema
+        names = ["input" if one.name == "self" else one.name for one in schema.arguments if not one.kwarg_only]
+        moved = list(itertools.takewhile(kwargs.__contains__, names[len(args) :]))
+        if len(args) + len(moved) > len(best[0]):
+            best = (*args, *map(kwargs.get, moved)), {k: v for k, v in kwargs.items() if k not in moved}
+    return best
 
 
 class _Unchecked(dict[str, Any]):

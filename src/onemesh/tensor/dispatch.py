@@ -137,7 +137,10 @@ def _think(func: Function, args: Any, kwargs: dict[str, Any], signature: tuple[A
             result = execution.run(answer, args, kwargs)
         else:
             result = _compose(answer, func, args, kwargs)
-    return fallback.gathered(func, args, kwargs) if result is NotImplemented else result
+    if result is not NotImplemented:
+        return result
+    given, named = functions.by_position(func, args, kwargs) if rules.find(func) else (args, kwargs)
+    return fallback.gathered(func, args, kwargs) if named is kwargs else func(*given, **named)
 
 
 def _compose(function: Function, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:

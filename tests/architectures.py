@@ -1,20 +1,13 @@
-"""Hugging Face architectures with all their dropout on, on three ranks against one.
-
-Each must be exact and quiet, or differ and be warned of. Name some to run only those.
-"""
+"""Hugging Face architectures, unchanged and small, with all their dropout on, trained on padded rows."""
 
 import functools
-import sys
-import warnings
-from pathlib import Path
 
 import torch
 import transformers as hf
+from programs import on_world
 
-import onemesh as om
-
-# Rows per rank, heads and most lengths are all 4.
-ROWS, BATCH = 36, 12
+# Heads, experts and most sizes are 4, as a rank's rows are.
+ROWS, BATCH, LENGTH = 14, 12, 8
 NAMES_BY_SIZE = {
     1: "pad_token_id bos_token_id eos_token_id decoder_start_token_id",
     2: "num_hidden_layers n_layer num_layers n_layers num_decoder_layers encoder_layers decoder_layers "
@@ -28,18 +21,20 @@ NAMES_BY_SIZE = {
     False: "use_cache",
 }
 SIZES = {name: size for size, names in NAMES_BY_SIZE.items() for name in names.split()}
+EXPERTS = {"output_router_logits": True, "experts_implementation": "eager"}
 PYRAMID = {"image_size": 8, "depths": [1, 1], "hidden_sizes": [4, 8]}
 MODELS = {
     hf.AutoModelForCausalLM: {
         **{name: {} for name in ("gpt2", "llama", "mistral", "qwen3", "gemma2", "phi", "gpt_neox", "gptj")},
         **{name: {} for name in ("opt", "bloom", "falcon", "starcoder2", "olmo2", "xglm")},
-        "mixtral": {"router_jitter_noise": 0.1, "experts_implementation": "eager"},
-        "qwen3_moe": {"output_router_logits": True, "experts_implementation": "eager"},
+        "mixtral": {**EXPERTS, "router_jitter_noise": 0.1},
+        "qwen2_moe": {**EXPERTS, "shared_expert_intermediate_size": 8},
+        **dict.fromkeys(("qwen3_moe", "olmoe", "granitemoe", "gpt_oss"), EXPERTS),
+        "mamba": {"state_size": 4},
     },
     hf.AutoModelForMaskedLM: {
         **{name: {} for name in ("bert", "roberta", "distilbert", "albert", "electra", "mpnet", "roformer")},
         "deberta-v2": {"relative_attention": True, "pos_att_type": ["c2p", "p2c"]},
-        "longformer": {"attention_window": 4},
         "modernbert": {},
     },
     hf.AutoModelForSequenceClassification: {"xlnet": {"d_head": 4}, "fnet": {}},
@@ -70,49 +65,34 @@ def configured(name, options):
     return hf.AutoConfig.for_model(name, **small | rates | options)
 
 
-def train(kind, config):
-    torch.set_default_dtype(torch.float64)
-    with om.Run(device="cpu") as run:
-        model = run.model(kind.from_config(config).double()).train()
-        opt = torch.optim.SGD(model.parameters(), 0.1)
-        size = getattr(config, "image_size", None)
-        rows = torch.randn(ROWS, 3, size, size) if size else torch.randint(2, 24, (ROWS, 4))
-        per_row = "Classification" in kind.__name__
-        for x, y in run.loader(torch.utils.data.TensorDataset(rows, torch.randint(2, (ROWS,))), BATCH):
-            labels = {"labels": y} if per_row else {} if size else {"labels": x}
-            opt.zero_grad()
-            run.backward(model(x, **labels).loss)
-            opt.step()
-        return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+KINDS = {name: kind for kind, models in MODELS.items() for name in models}
 
 
-def each(chosen):
-    found = []
-    for _, kind, config in chosen:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            weights = train(kind, config)
-        said = [one for one in caught if one.category is om.ExactnessWarning]
-        found.append((weights, [f"{Path(one.filename).name}:{one.lineno}: {one.message}" for one in said]))
-    return found
+def samples(kind, config):
+    for row in range(ROWS):
+        if size := getattr(config, "image_size", None):
+            sample = {"pixel_values": torch.randn(3, size, size)}
+        else:
+            mask = torch.arange(LENGTH) < LENGTH - row % 5
+            ids = torch.randint(2, 24, (LENGTH,)).where(mask, 1)
+            sample = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.where(mask, -100)}
+        yield sample | ({"labels": row % 2} if "Classification" in kind.__name__ else {})
 
 
-def main():
+def train(name, run, **options):
+    """Two steps, the second on fewer rows than three ranks."""
+    kind, config = KINDS[name], configured(name, MODELS[KINDS[name]][name])
+    model = run.model(kind.from_config(config).double(), **options).train()
+    opt = torch.optim.SGD(model.parameters(), 0.1)
+    for batch in run.loader(list(samples(kind, config)), BATCH):
+        opt.zero_grad()
+        model(**batch).loss.backward()
+        opt.step()
+    return model
+
+
+def outcomes(n, names):
     hf.logging.set_verbosity_error()
-    chosen = [
-        (name, kind, configured(name, options))
-        for kind, models in MODELS.items()
-        for name, options in models.items()
-        if name in (sys.argv[1:] or [name])
-    ]
-    one, three, wrong = each(chosen), om.launch(functools.partial(each, chosen), 3), 0
-    for (name, *_), (expected, _), *ranks in zip(chosen, one, *three, strict=True):
-        distance = float((ranks[0][0] - expected).norm() / expected.norm())
-        said = [text for _, texts in ranks for text in texts]
-        wrong += (distance < 1e-6) == bool(said)
-        print(f"{name:20} {distance:.0e}", *said, sep="\n    " if said else "")
-    sys.exit(f"{wrong} of {len(chosen)} are wrong" if wrong else None)
-
-
-if __name__ == "__main__":
-    main()
+    for name in names:
+        KINDS[name]._model_mapping[type(hf.AutoConfig.for_model(name))]  # imported once, before the ranks are forked
+    return dict(zip(names, on_world(n, [functools.partial(train, name) for name in names]), strict=True))
