@@ -27,11 +27,9 @@ def test_a_step_tells_what_happens_in_order():
     expected = {
         "model_placed": (model,),
         "batch_given": (batch, x),
-        "draw_made": ("bernoulli_.float", heard["draw_made"][1]),
         "values_reduced": ("mean", mean),
-        "loss_reduced": ((mean, loss, 3),),
+        "loss_reduced": ((loss, 3),),
         "optimizer_steps": (opt,),
         "optimizer_stepped": (opt,),
     }
     assert [item for item in heard.items() if item[0] in expected] == list(expected.items())
-    assert heard["draw_made"][1].shape == (3, 2)

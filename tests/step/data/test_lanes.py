@@ -57,9 +57,8 @@ def a_batch_holds_as_many_samples_of_each_lane_and_ended_lanes_leave_gaps(run):
         expected = [[row for lane in lanes for row in lane[at : at + each]] for at in range(0, 9, each)]
         found = []
         for x in run.loader(om.Lanes(in_order, 6), 6 * each, **options):
-            whole, batch = run.gather(x).tolist(), run.batch
-            assert (batch.global_rows, x.tolist()) == (len(whole), whole[batch.start :][: batch.held])
-            found.append(whole)
+            assert run.batch.global_rows == len(x)
+            found.append(x.tolist())
         assert found == expected
     lanes = om.Lanes(lambda lane, _: in_order(1 + 4 * lane, 2), 2)
     assert [len(x) for x in epoch(run, run.loader(lanes, 4, drop_last=True))] == [4, 4, 4]

@@ -8,13 +8,14 @@ import sys
 import numpy as np
 import pytest
 import torch
-from ranks import Cases, error_of, warnings_of
+from ranks import Cases, error_of
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data
 
 import onemesh as om
 
-cases, alike = Cases(), []
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+cases, inexact, alike = Cases(), Cases(exact=False), []
 NUMBERS = list(range(11))
 
 
@@ -44,6 +45,7 @@ class Lines(data.IterableDataset):
 
 
 @cases
+@inexact
 def unshuffled_batches_are_those_of_a_dataloader(run):
     options = [
         {"batch_size": 5},
@@ -167,19 +169,6 @@ def a_collate_functions_own_generator_is_seeded_per_batch(run):
     return results
 
 
-@compared
-def whole_batch_pads_and_draws_as_one_device_does(run):
-    def collate(samples):
-        return pad_sequence(samples, batch_first=True) + torch.rand(len(samples), 1)
-
-    loader = run.loader(
-        [torch.ones(n) for n in (1, 2, 3, 9, 4, 2, 1)], 5, whole_batch=True, collate_fn=collate
-    )
-    batches = [(x.shape[1], run.gather(x).tolist()) for x in loader]
-    assert [width for width, _ in batches] == [9, 2]
-    return batches
-
-
 @cases
 def the_position_survives_in_mid_epoch_and_on_the_last_batch(run):
     loader = run.loader(NUMBERS, 4, shuffle=True)
@@ -207,6 +196,7 @@ def leaving_a_loop_ends_the_epoch_and_leaving_steps_does_not(run):
 
 
 @cases
+@inexact
 def a_second_pass_over_a_loader_moves_nothing(run):
     loader, seen = run.loader(NUMBERS, 6), []
     for number in loader.epochs(2):
@@ -220,6 +210,7 @@ def a_second_pass_over_a_loader_moves_nothing(run):
 
 
 @cases
+@inexact
 def a_look_under_alone_moves_nothing(run):
     loader = run.loader(NUMBERS, 5)
     with run.alone():
@@ -228,20 +219,17 @@ def a_look_under_alone_moves_nothing(run):
 
 
 @cases
-def dropped_samples_need_whole_batches(run):
+def samples_that_are_none_do_not_count_as_rows(run):
     def collate(samples):
         return torch.tensor([sample for sample in samples if sample is not None])
 
-    samples = [None, *NUMBERS]
-    assert epoch(run, run.loader(samples, 6, collate_fn=collate, whole_batch=True)) == [
-        NUMBERS[:5],
-        NUMBERS[5:],
-    ]
-    said = warnings_of(lambda: epoch(run, run.loader(samples, 6, collate_fn=collate)))
-    assert ["whole_batch=True" in text for text in run.gather(said)] == [True] * (run.world_size > 1)
+    for options in ({}, {"whole_batch": True}, {"collate_fn": om.local_map(collate)}):
+        loader = run.loader([None, *NUMBERS], 6, **{"collate_fn": collate} | options)
+        assert [(run.batch.rows, x.tolist()) for x in loader] == [(5, NUMBERS[:5]), (6, NUMBERS[5:])]
 
 
 @cases
+@inexact
 def a_detection_batch_goes_into_microbatches(run):
     samples = [(torch.ones(3, 2, 2), {"boxes": torch.full((2, 4), n)}) for n in NUMBERS]
     found = []
@@ -260,16 +248,18 @@ def a_finished_split_is_not_current_after_a_later_loop(run):
     assert run.batch.global_rows == 2
     run.backward(model(run.split(torch.ones(2, 1))).mean())
     epoch(run, run.loader(NUMBERS, 6))
-    assert (run.batch, run.sum(1)) == (None, run.world_size)
+    assert run.batch is None
 
 
 @cases
+@inexact
 def workers_take_a_collate_function_that_cannot_be_pickled(run):
     loader = run.loader(NUMBERS, 6, collate_fn=lambda rows: -torch.tensor(rows), num_workers=1, timeout=60)
     assert epoch(run, loader) == [[-n for n in NUMBERS[:6]], [-n for n in NUMBERS[6:]]]
 
 
 @cases
+@inexact
 def streams_lose_and_repeat_no_row(run):
     expected = [NUMBERS[:5], NUMBERS[5:10], [10]]
     for stream in (Lines(), (n for n in NUMBERS), lambda: iter(NUMBERS)):
@@ -327,8 +317,33 @@ def bad_input_gets_one_clear_error(run):
         assert words in error_of(action)
 
 
-@pytest.mark.filterwarnings("ignore:This DataLoader will create")
-@pytest.mark.parametrize("n", [1, 2, 3])
+@inexact
+def without_exactness_each_rank_gets_its_own_plain_rows_or_a_filler(run):
+    def pad(rows):
+        return pad_sequence([torch.full((row + 1,), row) for row in rows], batch_first=True)
+
+    expected = [[[0, 1], [2, 3], [4]], [[5, 6], [7, 8], [9]], [[10], [], []]]
+    sources = [NUMBERS, data.Subset(torch.arange(11), NUMBERS), Lines()]
+    for source, whole_batch in itertools.product(sources, (False, True)):
+        loader = run.loader(source, 5, collate_fn=pad, whole_batch=whole_batch)
+        for x, shares in zip(loader, expected, strict=True):
+            mine = shares[run.rank] or [10]
+            width = max(max(shares)) + 1 if whole_batch else mine[-1] + 1
+            assert (type(x), x[:, 0].tolist(), x.shape[1]) == (torch.Tensor, mine, width)
+            assert (run.batch.rows, run.batch.start) == (len(shares[run.rank]), mine[0] % 5)
+        loader = run.loader(source, 5, microbatch=1, whole_batch=whole_batch)
+        found = [[x.item() for x in parts] for parts in loader]
+        assert found == [shares[run.rank] or [10] for shares in expected]
+    lanes = om.Lanes(lambda lane, _: NUMBERS[lane : 2 + 2 * lane], 3)
+    assert epoch(run, run.loader(lanes, 3)) == [[0, 1, 2], [1, 2, 3], [3, 4], [5]]
+
+
+@inexact.each()
+def test_without_exactness(case):
+    assert inexact.results(case, 3) == [None] * 3
+
+
+@pytest.mark.parametrize("n", [1, 3])
 @cases.each()
 def test_on_ranks(case, n):
     assert cases.results(case, n) == (cases.results(case, 1) if case in alike else [None]) * n

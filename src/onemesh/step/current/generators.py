@@ -1,6 +1,7 @@
 """The three default generators that a script draws from (torch's, NumPy's and Python's), and its own."""
 
 import contextlib
+import functools
 import pickle
 import random
 from collections.abc import Iterator
@@ -76,14 +77,18 @@ def load_state_dict(device: Device, state: dict[str, Any]) -> None:
 
 # Generators that a script makes for itself.
 OWN = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_DEFAULTS = torch.default_generator, getattr(random.random, "__self__", None), np.random.mtrand._rand
+
+
+@functools.lru_cache(1024)
+def _has_state(kind: type) -> bool:
+    return issubclass(kind, OWN) and not issubclass(kind, random.SystemRandom)
 
 
 def is_own(thing: Any) -> bool:
     """Whether `thing` is a generator with a state, and none of the three default ones."""
-    defaults = torch.default_generator, getattr(random.random, "__self__", None), np.random.mtrand._rand
-    if not isinstance(thing, OWN) or isinstance(thing, random.SystemRandom):
-        return False
-    return not any(thing is default for default in defaults)
+    kind: type = type(thing)
+    return _has_state(kind) and not any(thing is default for default in _DEFAULTS)
 
 
 def own_state(generator: Any) -> Any:

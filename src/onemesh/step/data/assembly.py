@@ -1,101 +1,198 @@
-"""Turn what a rank has read into what the script gets: one device's batch, sharded, or its microbatches."""
+"""Turn what a rank has read into one device's batch, sharded, or into its microbatches."""
 
-import functools
-from collections.abc import Sequence
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from onemesh._util import packing
-from onemesh._util.callsite import Line
-from onemesh._util.fields import fields
-from onemesh._util.seeds import key
-from onemesh.errors import Error, SpeedWarning
-from onemesh.step.current.step import Step
-from onemesh.step.data import collating, shares
-from onemesh.step.data.cutting import Cutting
-from onemesh.step.data.holdings import OwnSeeder
-from onemesh.step.data.sources import Cut, Form, Share
-from onemesh.tensor.sharded import is_sharded
+import numpy as np
+import torch
 
-_MUCH = 1 << 20  # elements
-_COLLATES_ALL = (
-    "every rank collates all samples of a batch, which makes {} elements. The result is right. If the function "
-    "keeps samples apart, as one that decodes them does, pass `collate_fn=om.local_map(collate)`."
+from onemesh._util.callsite import here
+from onemesh.errors import Error, InvalidArgumentError, ShapeMismatchError, SpeedWarning
+from onemesh.job.comm.agreement import require_same
+from onemesh.step.current.step import Step
+from onemesh.step.data import joining, parcels
+from onemesh.step.data.collating import Collator, rows_left
+from onemesh.step.data.cut import Cut, Form, Share
+from onemesh.step.data.cutting import Cutting, weight_of_wholes
+from onemesh.tensor.context import context
+from onemesh.tensor.owners import Kind, Owners, Placement
+from onemesh.tensor.sharded import from_local
+
+CALL = "a loader's samples"
+_SLOW_SECONDS, _SLOW_BATCHES = 0.05, 3
+_SLOW = (
+    "every rank {}. The result is right. Do the work for each sample in the data set, and have it give "
+    "tensors; or if collate_fn keeps the samples apart, pass `collate_fn=om.local_map(collate)`."
 )
 
 
 class Assembly:
-    """The part of reading that may call other ranks, and so runs in the rank itself."""
+    """The part of reading that calls other ranks, and so runs in the rank itself.
 
-    def __init__(self, step: Step, cut: Cut, asked: bool, line: Line | None) -> None:
-        """`asked` says that the script itself wants every rank to collate all."""
-        self._asked = asked
-        self._step, self._cut, self._line, self._axis = step, cut, line, step.rows_axis
-        self._seeder = OwnSeeder(cut.collate, "collate_fn", eager=True)
-        self._memory: shares.Memory = {}
-        self._cuttable = cut.division is not None and cut.division.parts is None
+    Args:
+        quiet: Whether the script itself wants every rank to collate all.
+        repeats: Whether the source can give a batch again.
+    """
 
-    def __call__(self, share: Share) -> Share:
-        """`share`, with its `data` final, or with a way to `make` each part."""
-        cut, axis = self._cut, self._axis
-        if share.form is Form.PARTS:
-            parts = {span.start: part for span, part in zip(cut.own_spans(share), share.data, strict=True)}
-            share.data, share.make = parts[0], lambda span: (parts[span.start], ())
-            return share
-        if not cut.exact or (axis.size == 1 and cut.division is None):
-            return share
-        rows, samples = cut.owners(share.global_rows, share.rows), share.samples
-        if share.form is Form.OWN and axis.size > 1:
-            share.data = collating.joined(axis, rows, share.data, share.alike)
+    def __init__(self, step: Step, collator: Collator, quiet: bool, repeats: bool) -> None:
+        self._step, self._collator, self._quiet, self._repeats = step, collator, quiet, repeats
+        self._line, self._slow, self._fault = here(), 0, ""
+
+    def __call__(self, share: Share, cut: Cut) -> None:
+        """Make the `data` of a share final, or refuse it."""
+        axis = self._step.rows_axis
+        if not cut.exact or axis.size == 1:
+            return
+        rows, came = cut.owners(share.global_rows, share.rows), 0
+        if share.form is Form.OWN:
+            self._join(share, cut, rows)
         elif share.form is Form.SAMPLES:
-            samples = share.data if isinstance(share.data, list) else packing.unpack(*share.data)
-            samples = collating.all_samples(axis, rows, samples) if cut.reads_a_part else samples
-            share.data = (
-                self._collate(samples, share.seed) if cut.division is None or self._cuttable else None
-            )
+            came = self._collate(share, cut, rows)
+        if share.refused:
+            cut.form = max(cut.form, Form(share.form + 1))
+            return
+        if share.form is not Form.OWN and not self._quiet:
+            self._warn_if_slow(share, came)
+        if cut.division is None:
+            rows = rows if rows.size == share.global_rows else cut.owners(share.global_rows)
+            cutting = Cutting(axis, rows, share.lengths)
+            share.data, share.sizes = cutting.as_collated(share.data), cutting.sizes
+
+    def _meet(self, share: Share, cut: Cut, cause: Exception | None = None) -> tuple[Any, Any]:
+        """What each rank has `told`, and its parcel's message."""
+        group = self._step.rows_axis.group
+        messages = share.messages or group.exchange(
+            share.message(cut.withholds), CALL if cause is None else "collating once more", cause, frozen=True
+        )
+        seeds, told, parcels = zip(*messages, strict=True)
+        hint = "a rank that reads a loader by itself does so under `run.alone()`"
+        require_same(seeds, "be at the same batch of the same loader", hint, shown=False)
+        return told, parcels
+
+    def _refuse(self, share: Share, error: Error) -> None:
+        if not self._repeats:
+            raise error
+        share.refused = True
+
+    def _join(self, share: Share, cut: Cut, rows: Owners) -> None:
+        """From what each rank has collated of its own rows."""
+        held = self._step.rows_axis.held(rows)
+        if share.paths is None:
+            new = self._placed_alike(share.data, rows)
+        else:
+            told, messages = self._meet(share, cut)
+            error = None if None in told else joining.disagreement([one[0] for one in told], "the ranks")
+            if error and not self._collator.is_default:
+                raise error
+            if error or None in told:
+                share.refused = True
+                return
+            if fault := next((one for one in messages if isinstance(one, str)), None):
+                text = f"the lists in a batch must go to the other ranks, but cannot: {fault}"
+                return self._refuse(share, InvalidArgumentError(text, hint=joining.SEES_ALL))
+            lengths = np.array([one[1] for one in told]).T * (np.array(held.counts) > 0)
+            if cut.division is not None and (lengths != held.counts).any():
+                text = (
+                    "microbatches need an entry for each row in all that a collate_fn of om.local_map makes"
+                )
+                return self._refuse(share, ShapeMismatchError(text, hint=joining.SEES_ALL))
+            new = self._placed(share, rows, lengths.tolist(), messages)
+        share.data = joining.replaced(share.data, new)
+        if share.paths and any(one[2] for one in told):
+            share.global_rows = rows_left(share.data, rows.size)
         if cut.division is not None:
-            share.make = functools.partial(self._part, share, self._is_cuttable(share, samples), samples)
-            return share
-        if share.form is not Form.OWN and any(
-            sample is None for sample in samples
-        ):  # the function has dropped it
-            share.global_rows = shares.count(share.data)
-            rows = cut.owners(share.global_rows, None)
-        cutting = Cutting(axis, rows, samples)
-        if share.form is not Form.OWN:
-            share.data = cutting(share.data)
-        for x in fields(share.data).values() if share.form is Form.OWN else ():
-            if is_sharded(x):
-                cutting.note(x._layout.placement, x.shape)  # type: ignore[attr-defined]
-        if cutting.whole >= _MUCH and not self._asked and samples:
-            self._step.notices.warn("collate", _COLLATES_ALL.format(cutting.whole), self._line, SpeedWarning)
-        share.sizes = cutting.sizes
-        return share
+            spans = cut.division.spans(rows.size, cut.world_size)
+            share.data = {span.start: joining.sliced(share.data, new, span) for span in spans}
 
-    def _collate(self, samples: Sequence[Any], seed: int) -> Any:
-        def collate() -> Any:
-            self._seeder(seed)
-            return self._cut.collate(list(samples))
+    def _placed_alike(self, data: Any, rows: Owners) -> dict[joining.Path, Any]:
+        parts = {(): data} if isinstance(data, torch.Tensor) else {(at,): x for at, x in enumerate(data)}
+        return {path: self._shard(x, rows) for path, x in parts.items()}
 
-        return self._seeder.read(collate)
+    def _shard(self, local: torch.Tensor, owners: Owners) -> torch.Tensor:
+        axis = self._step.rows_axis
+        return from_local(local if axis.held(owners).count else local[:0], axis, Placement(0, owners))
 
-    def _is_cuttable(self, share: Share, samples: Sequence[Any]) -> bool:
-        """Parts that are cut from the whole batch have its padding. Packed tokens and graphs cannot be."""
-        if share.form is not Form.SAMPLES:
-            return True
-        if self._cuttable:
-            arrays = [x for x in fields(share.data).values() if x.ndim]
-            try:
-                shares.Cutter(len(samples), self._memory)(share.data, range(1))
-                self._cuttable = len(samples) == 1 or not any(len(x) == 1 and x.numel() > 1 for x in arrays)
-            except Error:
-                self._cuttable = False
-        return self._cuttable
+    def _placed(
+        self, share: Share, rows: Owners, lengths: list[list[int]], messages: Sequence[Any]
+    ) -> dict[joining.Path, Any]:
+        """Each part of the batch that has the rows, given the `lengths` of each rank's piece of it."""
+        axis, new = self._step.rows_axis, {}
+        lists = (
+            zip(*parcels.Delivery(axis, share.parcel, messages).samples(), strict=True)
+            if share.parcel
+            else iter(())
+        )
+        for path, counts in zip(share.paths or (), lengths, strict=True):
+            mine = joining.at(share.data, path)
+            owners = rows if counts == axis.held(rows).counts else Owners.of(counts, None, Kind.JOINED)
+            if isinstance(mine, torch.Tensor):
+                new[path] = self._shard(mine, owners)
+                continue
+            pieces = [piece if count else piece[:0] for piece, count in zip(next(lists), counts, strict=True)]
+            entries = self._in_order(owners, pieces)
+            new[path] = (
+                np.array(entries, mine.dtype).reshape(-1, *mine.shape[1:])
+                if isinstance(mine, np.ndarray)
+                else type(mine)(entries)
+            )
+        return new
 
-    def _part(
-        self, share: Share, cuttable: bool, samples: Sequence[Any], span: range
-    ) -> tuple[Any, Sequence[Any]]:
-        if cuttable:
-            return shares.Cutter(share.global_rows, self._memory)(share.data, span), ()
-        mine = samples[span.start : span.stop]
-        seed = key(share.seed, "from", span.start) if span.start else share.seed
-        return self._step.current.read(map(self._collate, [mine], [seed])), mine
+    def _in_order(self, owners: Owners, lists: Sequence[Sequence[Any]]) -> list[Any]:
+        """The entries of all ranks' lists, as `owners` say. Under `fit` one list stands for all."""
+        entries = list(map(itertools.cycle, lists))
+        return [next(entries[rank]) for rank in owners.each().tolist()]
+
+    def _collate(self, share: Share, cut: Cut, rows: Owners, cause: Exception | None = None) -> int:
+        """From the samples of all ranks. It returns the weight of what this rank has held whole of them."""
+        axis, (_, messages) = self._step.rows_axis, self._meet(share, cut, cause)
+        if fault := next((one for one in messages if isinstance(one, str)), None):
+            self._fault, share.refused = fault, True
+            return 0
+        assert share.parcel is not None
+        delivery, counts = parcels.Delivery(axis, share.parcel, messages), axis.group.call_log.counts
+        places, samples = zip(*self._in_order(rows, delivery.samples()), strict=True)
+        calls = sum(counts.values())
+        try:
+            with self._sharding(rows, cut) if delivery.sharded else contextlib.nullcontext([]) as gathers:
+                whole = self._collator.whole(cut, list(samples), places, share.seed)
+        except Exception as error:
+            if isinstance(error, Error) or not delivery.sharded or delivery.is_written():
+                raise
+            # Either it cannot do with sharded tensors, or it will fail as it does on one device.
+            cut.withholds, share.messages = False, None
+            return self._collate(share, cut, rows, error)
+        share.data, share.global_rows, share.parcel = whole.data, whole.global_rows, None
+        share.lengths, share.seconds = whole.lengths, whole.seconds
+        if sum(counts.values()) - calls >= len(samples):
+            cut.withholds &= 2 * weight_of_wholes(share.data) < delivery.weight(withheld=True)
+        return parcels.MUCH if gathers else 0 if cut.at_hand else delivery.weight(withheld=False)
+
+    @contextlib.contextmanager
+    def _sharding(self, rows: Owners, cut: Cut) -> Iterator[list[str]]:
+        """A block in which `torch.zeros(len(samples), n)` is sharded. It gives the warnings of gathers."""
+        axis, gathers = self._step.rows_axis, list[str]()
+        spans = cut.division.spans(rows.size, axis.size) if cut.division else []
+        sizes = {
+            len(span): (axis, rows.sliced(span).as_kind(Kind.ROWS)) for span in (range(rows.size), *spans)
+        }
+        before = context.sizes, context.guesses, context.rows_dim, context.warn
+        context.sizes, context.guesses, context.rows_dim = sizes, True, ...
+        context.warn = lambda topic, message: gathers.append(message)
+        try:
+            yield gathers
+        finally:
+            context.sizes, context.guesses, context.rows_dim, context.warn = before
+
+    def _warn_if_slow(self, share: Share, came: int) -> None:
+        self._slow = self._slow + 1 if share.seconds > _SLOW_SECONDS else 0
+        if self._slow >= _SLOW_BATCHES:
+            what = f"collates all samples of a batch, which takes {share.seconds:.2f} s"
+        elif max(came, weight_of_wholes(share.data)) >= parcels.MUCH:
+            what = "holds much of the whole batch while it collates"
+        else:
+            return
+        why = f", and reads all samples, since they cannot be sent ({self._fault})" if self._fault else ""
+        self._step.notices.warn("collate", _SLOW.format(what + why), self._line, SpeedWarning)
+        self._quiet = True

@@ -6,7 +6,8 @@ from typing import Any
 
 from onemesh.errors import CheckpointError
 from onemesh.step.data.arguments import Plan
-from onemesh.step.data.sources import BEGIN_AGAIN, Cursor
+from onemesh.step.data.cut import Cursor
+from onemesh.step.data.sources import BEGIN_AGAIN
 
 State = dict[str, Any]
 

@@ -1,7 +1,7 @@
 """Shard the tensors of a batch. Where its rows lie is a guess, and a wrong one costs only time."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,15 @@ import torch
 from onemesh._util import nest
 from onemesh._util.fields import fields, map_fields
 from onemesh._util.nest import PerRow
+from onemesh.step.data.parcels import weight
 from onemesh.tensor import redistribute
 from onemesh.tensor.axis import Axis
 from onemesh.tensor.owners import Kind, Owners, Placement
-from onemesh.tensor.sharded import from_local, is_sharded
+from onemesh.tensor.sharded import Sharded, from_local, is_sharded
 
 Tensor = torch.Tensor
 Sizes = dict[int, tuple[Axis, Owners]]
+Lengths = dict[tuple[Any, ...], int]  # in place of a sample: the size of each dim of its fields
 
 
 class Cutting:
@@ -24,59 +26,84 @@ class Cutting:
 
     Args:
         rows: The owner of each row.
-        samples: What it was collated from, if that is at hand. Their lengths show how joined dims are divided.
+        lengths: Those of its samples, if they are at hand. They show how joined dims are divided.
 
     Attributes:
         sizes: The sharded dims of the batch by their sizes, the rows first.
-        whole: How many elements of it this rank has held whole.
     """
 
-    def __init__(self, axis: Axis, rows: Owners, samples: Sequence[Any] = ()) -> None:
-        self._axis, self._rows, self._samples = axis, rows, samples
+    def __init__(self, axis: Axis, rows: Owners, lengths: Sequence[Lengths] = ()) -> None:
+        self._axis, self._rows, self._read_by, self._lengths = axis, rows, rows, lengths
+        self._moves = True
         self.sizes: Sizes = {rows.size: (axis, rows)}
-        self.whole = 0
 
     def __call__(self, batch: Any) -> Any:
         return map_fields(self._field, batch, self._has_items)
+
+    def as_collated(self, batch: Any) -> Any:
+        """The same for a collate function that may have sorted or dropped rows. No shard leaves its rank."""
+        tensors: list[Any] = [x for x in map(redistribute.settle, fields(batch).values()) if _can_shard(x)]
+        self._moves, count = False, self._rows.size
+        stacks = [x._layout.owners for x in tensors if is_sharded(x) and x._layout.owners.kind is Kind.ROWS]
+        found = stacks or [owners for node in _lists(batch) if (owners := _owners_of_items(node))]
+        if found := [owners for owners in found if owners.size <= count]:
+            self._rows = max(found, key=lambda owners: owners.size)
+        elif tensors and not any(map(self._guess, tensors)):
+            self._rows = self._axis.even(len(tensors[0]))
+        self.sizes = {self._rows.size: (self._axis, self._rows)}
+        for x in tensors:
+            if is_sharded(x):
+                self._note(self._guess(x), x.shape)
+        return self(batch)
 
     def _has_items(self, node: Any) -> bool:
         """Whether a sequence has an item for each row, and not fields that are as many by chance."""
         count = self._rows.size
         if not isinstance(node, list | tuple) or len(node) != count or hasattr(node, "_fields"):
             return False
-        tensors = fields(node).values()
-        return isinstance(node, PerRow) or not any(
-            x.shape[:1] == (count,) and not _is_item(x) for x in tensors
-        )
+        if isinstance(node, PerRow) or _owners_of_items(node):
+            return True
+        tensors = [x for x in fields(node).values() if x.ndim]
+        if any(is_sharded(x) and not _is_item(x) for x in tensors):
+            return False
+        kinds = {(x.ndim, x.dtype) if isinstance(x, Tensor) else isinstance(x, list | tuple) for x in node}
+        columns = count <= 4 and all(isinstance(x, list | tuple) and len(x) == count for x in node)
+        return len(kinds) == 1 and not columns and any(len(x) != count or _is_item(x) for x in tensors)
 
     def _field(self, node: Any) -> Any:
         if not isinstance(node, Tensor):
-            holders = self._rows.each().tolist()
-            items = [
-                map_fields(functools.partial(self._item, at), one, _never)
-                for one, at in zip(node, holders, strict=True)
-            ]
-            return type(node)(items)
-        placement = self._guess(node)
+            each = zip(node, self._rows.each().tolist(), strict=True)
+            return type(node)(map_fields(functools.partial(self._item, at), one, _never) for one, at in each)
+        x = redistribute.settle(node)
+        placement = self._guess(x) if _can_shard(x) else None
         if placement is None:
-            return node
-        self.note(placement, node.shape)
-        return self._placed(node, placement)
+            return x
+        self._note(placement, x.shape)
+        return self._placed(x, placement)
 
-    def note(self, placement: Placement, shape: Sequence[int]) -> None:
-        """Scripts also make tensors of `[rows * tokens, ...]`."""
+    def _note(self, placement: Any, shape: Sequence[int]) -> None:
         dim, owners = placement
+        if owners.kind is Kind.ITEM:
+            return
         self.sizes.setdefault(owners.size, (self._axis, owners))
-        if not dim and len(shape) == 2 and shape[1] > 1:
-            self.sizes.setdefault(owners.size * shape[1], (self._axis, owners.merged(1, shape[1])))
+        # Scripts also make tensors of `[rows * tokens, ...]`.
+        if not dim and len(shape) == 2 and shape[1] > 1 and owners.size * shape[1] not in self.sizes:
+            self.sizes[owners.size * shape[1]] = self._axis, _merged(owners, 1, shape[1])
 
     def _item(self, holder: int, x: Any) -> Any:
-        shardable = isinstance(x, Tensor) and x.ndim and x.layout == torch.strided
-        return self._placed(x, Placement(0, Owners.item(len(x), holder))) if shardable else x
+        x = redistribute.settle(x)
+        if not _can_shard(x) or (is_sharded(x) and not self._moves):
+            return x
+        placement = Placement(0, Owners.item(len(x), holder))
+        if is_sharded(x):
+            return self._placed(x, placement)
+        mine = self._axis.rank_of(holder) == self._axis.rank
+        return from_local((x if mine else x[:0]).clone(), self._axis, placement)
 
-    def _placed(self, x: Tensor, placement: Placement) -> Tensor:
-        axis, x = self._axis, redistribute.settle(x)
-        self.whole += 0 if is_sharded(x) else x.numel()
+    def _placed(self, x: Any, placement: Placement) -> Tensor:
+        axis = self._axis
+        if is_sharded(x, axis) and x._layout.placement == placement:
+            return x  # type: ignore[no-any-return]
         if axis.base is axis:
             return redistribute.shard(x, axis, placement)
         by_rank = Placement(placement.dim, axis.on_base(placement.owners))
@@ -84,56 +111,101 @@ class Cutting:
 
     def _guess(self, x: Any) -> Placement | None:
         rows, shape = self._rows, list(map(int, x.shape))
-        if not shape or x.layout != torch.strided or x.is_nested or not x.numel():
+        if is_sharded(x) and not self._moves and not (_is_item(x) and shape[0] == rows.size):
+            dim, owners = x._layout.placement
+            return Placement(dim, owners.as_kind(Kind.JOINED) if owners.kind is Kind.PICKED else owners)
+        if not x.numel():
             return None
-        if shape[0] == rows.size:
+        edges = len(shape) == 2 and shape[0] == 2 and x.dtype == torch.int64 and shape[1] in self._joined
+        if shape[0] == rows.size and not (edges and shape[1] != 2):
             return Placement(0, rows)
-        for dim, size in enumerate(shape):
+        if shape[0] in self.sizes and not (edges or self._moves):
+            return Placement(0, self.sizes[shape[0]][1])
+        for dim, size in list(enumerate(shape))[edges:]:
             if owners := self._joined.get(size):
                 return Placement(dim, owners)
         if rows.size in shape[1:2]:  # time comes first
             return Placement(1, rows)
         if not shape[0] % rows.size:  # several blocks of the rows, as chosen and rejected answers are
-            return Placement(0, rows.merged(shape[0] // rows.size, 1))
-        dim = x._layout.dim if is_sharded(x) else 1 if shape[0] == 1 and shape[1:] else None
-        if dim is None or (is_sharded(x) and self._axis.base is self._axis):
-            return x._layout.placement if is_sharded(x) else None
-        return Placement(
-            dim, Owners.of(Owners.even(shape[dim], rows.size).lengths, rows.each()[: shape[dim]], Kind.JOINED)
-        )
+            return Placement(0, _merged(rows, shape[0] // rows.size, 1))
+        if is_sharded(x) and self._axis.base is self._axis:
+            return x._layout.placement  # type: ignore[no-any-return]
+        if not is_sharded(x) and (shape[0] > 1 or not shape[1:]):
+            return None
+        dim = x._layout.dim if is_sharded(x) else 1  # as of packed tokens
+        counts = Owners.even(shape[dim], rows.size).lengths
+        return Placement(dim, Owners.of(counts, rows.each()[: shape[dim]], Kind.JOINED))
 
     @functools.cached_property
     def _joined(self) -> dict[int, Owners]:
         """By size, the dims that would come of putting one dim of all samples end to end."""
-        lengths = [one if isinstance(one, Lengths) else lengths_of(one) for one in self._samples]
-        if len(lengths) != self._rows.size:
+        lengths = self._lengths
+        if len(lengths) != self._read_by.size:
             return {}
-        columns = [
-            [one[name] for one in lengths] for name in lengths[0] if all(name in one for one in lengths)
-        ]
+        names = {name: None for one in lengths for name in one}
+        columns = [[one.get(name, 0) for one in lengths] for name in names]
         columns.sort(key=lambda column: len(set(column)) > 1)  # those that differ by row win
-        return {
-            sum(column): Owners.of(column, self._rows.each(), Kind.JOINED)
-            for column in columns
-            if sum(column) > 1
-        }
+        holders = self._read_by.each()
+        return {sum(column): Owners.of(column, holders, Kind.JOINED) for column in columns if sum(column) > 1}
 
 
-class Lengths(dict[tuple[str, int], int]):
-    """In place of a sample: the size of each dim of its fields."""
+_merged = functools.lru_cache(64)(Owners.merged)
+
+
+def arrays_of(node: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """The tensors, arrays and lists of numbers or strings in a nest or an object, each with its path."""
+    listed = type(node) is list and node and type(node[0]) is type(node[-1]) in (int, float, str)
+    if listed or isinstance(node, Tensor | np.ndarray):
+        yield path, node
+    elif (members := nest.children(node)) is not None:
+        for name, member in members.items():
+            yield from arrays_of(member, (*path, name))
+    elif not isinstance(node, int | float | str):
+        yield from (((*path, name), x) for name, x in fields(node).items())
 
 
 def lengths_of(sample: Any) -> Lengths:
-    def is_listed(node: Any) -> bool:
-        return isinstance(node, list) and bool(node) and isinstance(node[0], int | float)
+    shapes = (
+        (path, [len(x)] if type(x) is list else x.shape)
+        for path, x in arrays_of(sample)
+        if not getattr(x, "is_nested", False)
+    )
+    return {(*path, dim): int(size) for path, shape in shapes for dim, size in enumerate(shape)}
 
-    shapes = {
-        path: np.shape(leaf)
-        for path, leaf in nest.leaves(sample, is_listed)
-        if isinstance(leaf, list | np.ndarray)
-    }
-    shapes |= {path: x.shape for path, x in fields(sample).items()}
-    return Lengths({(path, dim): size for path, shape in shapes.items() for dim, size in enumerate(shape)})
+
+def weight_of_wholes(batch: Any) -> int:
+    """That of all in a batch which is not sharded."""
+    arrays = (redistribute.settle(x) for _, x in arrays_of(batch) if type(x) is not list)
+    return sum(
+        weight(x.dtype, [x.size if isinstance(x, np.ndarray) else x.numel()])
+        for x in arrays
+        if not is_sharded(x)
+    )
+
+
+def _can_shard(x: Any) -> bool:
+    """A subclass would lose its type, and what it holds."""
+    return type(x) in (Tensor, Sharded) and x.ndim > 0 and x.layout == torch.strided and not x.is_nested
+
+
+def _lists(batch: Any) -> Iterator[Sequence[Any]]:
+    """Its sequences, the innermost first."""
+    if not isinstance(batch, Tensor):
+        for member in (nest.children(batch) or {}).values():
+            yield from _lists(member)
+        if isinstance(batch, list | tuple):
+            yield batch
+
+
+def _owners_of_items(entries: Sequence[Any]) -> Owners | None:
+    """The rows, if each entry has tensors of one owner, and not all have the same."""
+    holders = []
+    for entry in entries:
+        found = {int(x._layout.owners.holders[0]) for x in fields(entry).values() if _is_item(x)}  # type: ignore[attr-defined]
+        if len(found) != 1:
+            return None
+        holders += found
+    return Owners.of_each(holders) if len(set(holders)) > 1 else None
 
 
 def _is_item(x: Any) -> bool:

@@ -12,16 +12,19 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from onemesh._util import nest
 from onemesh._util.callsite import is_library
 from onemesh._util.seeds import key, now_and_then
 from onemesh.step.current import generators
 from onemesh.step.data.digest import digest, probes
+from onemesh.tensor.redistribute import whole
+from onemesh.tensor.sharded import become, is_sharded
 
 T = TypeVar("T")
 
 _MOST_OBJECTS, _MOST_MEMBERS, _QUICK_TO_SEARCH, _MOST_TRIES = 2000, 64, 200, 16
 _PLAIN = (int, float, str, bytes, type(None), np.generic)
-_CLOSED = (*_PLAIN, torch.Tensor, np.ndarray, range, type, ModuleType, *generators.OWN)
+_CLOSED = (*_PLAIN, torch.Tensor, np.ndarray, range, type, ModuleType)
 
 
 def reach(root: Any, name: str, code: bool, without: Iterable[Any] = ()) -> Iterator[tuple[str, Any]]:
@@ -37,7 +40,7 @@ def reach(root: Any, name: str, code: bool, without: Iterable[Any] = ()) -> Iter
         path, thing = todo.popleft()
         yield path, thing
         most += _MOST_MEMBERS * isinstance(thing, Dataset)
-        if isinstance(thing, _CLOSED) or len(seen) > most:
+        if isinstance(thing, _CLOSED) or generators.is_own(thing) or len(seen) > most:
             continue
         for inner, member in itertools.chain(
             _members(path, thing, code), _named(path, thing) if code else ()
@@ -89,13 +92,20 @@ def _named(path: str, thing: Any) -> Iterator[tuple[str, Any]]:
                 yield name, cell.cell_contents
 
 
+def gather_sharded(dataset: Any) -> None:
+    """Make whole what a data set holds of earlier batches, such as features. A rank may need any row."""
+    things = [thing for _, thing in reach(dataset, "", code=False)]
+    for x in (x for thing in things for x in nest.tensors(thing)) if any(map(is_sharded, things)) else ():
+        if is_sharded(x):
+            become(x, whole(x))
+
+
 class OwnGenerators:
     """The generators that `root` can reach, other than the default ones, as they are now."""
 
     def __init__(self, root: Any, name: str) -> None:
         things = list(reach(root, name, code=True))
         self.found, self.searched = {path: one for path, one in things if generators.is_own(one)}, len(things)
-        self.note()
 
     def note(self) -> None:
         self._states = [generators.own_state(one) for one in self.found.values()]
@@ -119,7 +129,7 @@ class OwnSeeder(generators.Seeder):
         super().__init__()
         self._root, self._name, self._eager = root, name, eager
         self._own: OwnGenerators | None = None
-        self._reads, self._drawing = 0, set[str]()
+        self._reads, self._drawing, self._remade = 0, set[str](), set[str]()
         self.seeded: list[tuple[Any, str]] = []  # each with the name that keys its seeds
 
     def __call__(self, seed: int) -> None:
@@ -136,7 +146,8 @@ class OwnSeeder(generators.Seeder):
         own, self._reads = self._own, self._reads + 1
         searches = anew or own is None or own.searched <= _QUICK_TO_SEARCH or now_and_then(self._reads)
         for _ in range(_MOST_TRIES):
-            own = self._own = OwnGenerators(self._root, self._name) if searches or not own else own
+            if not own or anew or (searches and own.found):  # if it holds none, the search below will do
+                own = OwnGenerators(self._root, self._name)
             own.note()
             before, twins = own.fingerprints(), dict[int, str]()
             self._drawing.update(before if self._eager else ())
@@ -146,13 +157,16 @@ class OwnSeeder(generators.Seeder):
             try:
                 with generators.set_aside():
                     result = work()
-                after = (OwnGenerators(self._root, self._name) if searches else own).fingerprints()
+                after = self._own = OwnGenerators(self._root, self._name) if searches else own
+                moved = {path for path, state in after.fingerprints().items() if state != before.get(path)}
             finally:
                 own.put_back()
-            moved = {path for path, state in after.items() if state != before.get(path)}
-            if moved <= self._drawing:
+            # One may be made anew in each process, as those of Hugging Face's collators are, or in each call.
+            remade = {path for path, one in after.found.items() if one is not own.found.get(path, one)}
+            if moved <= self._drawing and remade <= self._remade:
                 break
-            self._drawing, work = self._drawing | moved, again or work
+            self._drawing, self._remade = self._drawing | moved, self._remade | remade
+            own, work = after, again or work
         return result
 
 

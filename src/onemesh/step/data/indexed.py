@@ -1,89 +1,98 @@
 """A map-style data set, of which each rank reads only its own rows."""
 
+import collections
+import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from onemesh._util.seeds import key
 from onemesh.step.current import generators
-from onemesh.step.data import shares, shuffling
+from onemesh.step.data import shuffling
+from onemesh.step.data.collating import Collator
+from onemesh.step.data.cut import Cursor, Cut, Form, Share
 from onemesh.step.data.holdings import OwnSeeder
 from onemesh.step.data.sampling import Sampled
-from onemesh.step.data.sources import Cursor, Cut, Form, Pass, Share, Source, in_workers, steps
+from onemesh.step.data.sources import Pass, Source, in_workers, steps
 
-_IN_MEMORY = (list, tuple, range, TensorDataset, torch.Tensor)
+_IN_MEMORY = (list, tuple, range, TensorDataset, torch.Tensor, np.ndarray)
 
 
 @dataclass(frozen=True)
 class _Order:
     """A global batch for a worker to read."""
 
-    cut: Cut  # without its collate function, which may be large or impossible to pickle
     indices: list[Any]
     seed: int
     starts: bool  # a pass
     cursor: Cursor | None
 
 
+def _inner(dataset: Any, indices: list[Any]) -> tuple[Any, list[Any]]:
+    """The data set below any `Subset`, and the indices into it."""
+    while type(dataset) is Subset:
+        dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+    return dataset, indices
+
+
+class _Fields(list[Any]):
+    """A list from `__getitems__` that may be a collated batch, so that no rank can do with a part of it."""
+
+
 class _Reader:
     """Turns an order into a share. It stands in for the data set in a DataLoader's workers."""
 
+    collator: Collator
+
     def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
-        self.collate: Callable[[Any], Any] = default_collate
-        self._memory: shares.Memory = {}  # a worker keeps its own
-        self._seeder: OwnSeeder | None = None
+        self._dataset, self._seeder = dataset, OwnSeeder(dataset, "dataset")
         self._draws = False  # whether `__getitems__` draws numbers, and so must be called sample by sample
 
-    def __getitem__(self, order: _Order) -> Share:
-        cut, total, dataset = order.cut, len(order.indices), self.dataset
-        mark = str(key(order.indices[0], order.indices[-1]) if isinstance(order.indices[0], int) else "")
-        cut, rows = replace(cut, collate=self.collate, memory=self._memory), cut.needed(total)
-        if (
-            type(dataset) in (TensorDataset, torch.Tensor)
-            and self.collate is default_collate
-            and (cut.exact or not cut.division)
-        ):
-            index = torch.as_tensor([order.indices[row] for row in rows], device="cpu")
+    def __getitem__(self, task: tuple[Cut, _Order]) -> Share:
+        cut, order = task
+        total, collator = len(order.indices), self.collator
+        rows = cut.needed(total)
+        wanted = [order.indices[row] for row in rows]
+        dataset, indices = _inner(self._dataset, wanted)
+        plain = type(dataset) in (TensorDataset, torch.Tensor) and collator.is_default
+        if plain and (cut.division is None or (cut.exact and cut.form is Form.OWN)):
+            index = torch.from_numpy(np.array(indices, np.int64))
             data = [x[index] for x in dataset.tensors] if type(dataset) is TensorDataset else dataset[index]
-            share = (
-                Share(data, Form.OWN, total, mark, alike=True)
-                if cut.reads_a_part
-                else cut.of_whole(data, total, mark)
-            )
-            share.cursor = order.cursor
-            return share
-        if self._seeder is None:
-            holders = None if type(dataset) in _IN_MEMORY else dataset, self.collate
-            self._seeder = OwnSeeder(holders, "")
-        seeder = self._seeder
-
-        def read() -> Share:
-            return cut.finish(self._samples(order, rows, seeder), total, seeder, order.seed, mark, rows[0])
-
-        share = seeder.read(read, anew=order.starts)
+            own = cut.form is Form.OWN
+            share = Share(data, Form.OWN, total, order.seed) if own else collator.cut_up(cut, data, total)
+        elif type(dataset) in _IN_MEMORY or not rows:
+            share = collator.share(cut, [dataset[index] for index in indices], rows, total, order.seed)
+        else:
+            seeds = [key(order.seed, row) for row in rows]
+            samples = self._seeder.read(lambda: self._samples(wanted, seeds), anew=order.starts)
+            share = collator.share(cut, samples, rows, total, order.seed)
+        share.mark = str(
+            key(order.indices[0], order.indices[-1]) if isinstance(order.indices[0], int) else ""
+        )
         share.cursor = order.cursor
         return share
 
-    def _samples(self, order: _Order, rows: Sequence[int], seeder: OwnSeeder) -> Any:
-        dataset = self.dataset
-        if type(dataset) in _IN_MEMORY:
-            return [dataset[order.indices[row]] for row in rows]
-        many = getattr(dataset, "__getitems__", None)
-        if many and not self._draws and not seeder.seeded:
-            before = generators.fingerprint()
-            samples = many([order.indices[row] for row in rows])
+    def _samples(self, indices: list[Any], seeds: Sequence[int]) -> Any:
+        dataset, many = self._dataset, getattr(self._dataset, "__getitems__", None)
+        if many and not self._draws and not self._seeder.seeded:
+            before, samples = generators.fingerprint(), many(indices)
             self._draws = generators.fingerprint() != before
             if not self._draws:
-                return samples
+                listed = type(samples) is list and hasattr(_inner(dataset, [])[0], "__getitems__")
+                size = (len(indices),)
+                fields = listed and (
+                    len(samples) != size[0] or all(getattr(x, "shape", ())[:1] == size for x in samples)
+                )
+                return _Fields(samples) if fields else samples
         samples = []
-        for row in rows:
-            seeder(key(order.seed, row))
-            samples.append(many([order.indices[row]])[0] if many else dataset[order.indices[row]])
+        for index, seed in zip(indices, seeds, strict=True):
+            self._seeder(seed)
+            samples.append(many([index])[0] if many else dataset[index])
         return samples
 
 
@@ -91,9 +100,9 @@ class _Orders:
     """The sampler of a DataLoader that outlives an epoch."""
 
     def __init__(self) -> None:
-        self.orders: Iterator[_Order] = iter(())
+        self.orders: Iterator[tuple[Cut, _Order]] = iter(())
 
-    def __iter__(self) -> Iterator[_Order]:
+    def __iter__(self) -> Iterator[tuple[Cut, _Order]]:
         return self.orders
 
 
@@ -116,6 +125,7 @@ class Indexed(Source):
         self._sampled = None if plain else Sampled(sampler, batch_size, drop_last, dataset, ahead)
         self.reorders = self._sampled.reorders if self._sampled else sampler
         self.reads_ahead = bool(options.get("num_workers"))
+        self.at_hand = type(_inner(dataset, [])[0]) in _IN_MEMORY
         self._always_held = False  # as the order of 0.1.0 was
         self.generator: object = self._sampled and self._sampled.generator
         self.turn = 0
@@ -141,28 +151,40 @@ class Indexed(Source):
             self._sampled.load_state_dict(state.get("sampler_state"))
 
     def read(self, reading: Pass) -> Iterator[Share]:
-        self._reader.collate, cut = reading.cut.collate, replace(reading.cut, collate=default_collate)
+        self._reader.collator = reading.collator
+        numbered = enumerate(self._batches(reading), reading.first)
         orders = (
-            _Order(cut, indices, key(reading.seed, number), number == reading.first, cursor)
-            for number, (indices, cursor) in enumerate(self._batches(reading), reading.first)
+            _Order(indices, key(reading.seed, number), number == reading.first, cursor)
+            for number, (indices, cursor) in numbered
         )
+        under_way = collections.deque[_Order]()
+
+        def tasks(again: list[_Order]) -> Iterator[tuple[Cut, _Order]]:
+            under_way.clear()
+            for order in itertools.chain(again, orders):
+                under_way.append(order)
+                yield replace(reading.cut) if self.reads_ahead else reading.cut, order
+
+        while True:
+            with contextlib.closing(self._shares(tasks(list(under_way)), reading)) as shares:
+                for share in shares:
+                    yield share
+                    if share.refused:
+                        break
+                    under_way.popleft()
+                else:
+                    return
+
+    def _shares(self, tasks: Iterator[tuple[Cut, _Order]], reading: Pass) -> Generator[Share, None, None]:
         if not self.reads_ahead:
-            yield from map(self._reader.__getitem__, orders)
+            yield from map(self._reader.__getitem__, tasks)
             return
         if not self._idle:
-            self._idle.append(
-                in_workers(
-                    self._reader,
-                    self.dataset,
-                    reading.seed,
-                    self._options,
-                    sampler=_Orders(),
-                    pin_memory=reading.pins,
-                )
-            )
+            more = {"sampler": _Orders(), "pin_memory": reading.pins}
+            self._idle.append(in_workers(self._reader, self.dataset, reading.seed, self._options, **more))
         loader = self._idle.pop()
         assert isinstance(loader.sampler, _Orders)
-        loader.sampler.orders = orders
+        loader.sampler.orders = tasks
         try:
             yield from loader
         finally:

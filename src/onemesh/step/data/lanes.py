@@ -3,11 +3,10 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from onemesh._torch.workers import hide_worker
@@ -17,9 +16,12 @@ from onemesh.errors import CheckpointError, InvalidArgumentError, RankError, req
 from onemesh.job.comm.group import Group
 from onemesh.step.current.generators import Seeder
 from onemesh.step.data import shares
+from onemesh.step.data.assembly import CALL
+from onemesh.step.data.cut import Form, Share
 from onemesh.step.data.digest import digest
 from onemesh.step.data.holdings import OwnSeeder
-from onemesh.step.data.sources import BEGIN_AGAIN, Pass, Share, Source, in_workers, other_rows
+from onemesh.step.data.parcels import Parcel, opened
+from onemesh.step.data.sources import BEGIN_AGAIN, Pass, Source, in_workers, other_rows
 from onemesh.step.data.taps import Mark, Tap
 
 _CALL = "a batch of lanes"
@@ -164,22 +166,14 @@ class LaneSource(Source):
             )
 
     def read(self, reading: Pass) -> Iterator[Share]:
-        cut, ranks, cursor = reading.cut, reading.ranks, reading.cursor or {}
-        slots = range(self._size) if cut.whole_batch else shares.share(self._size, ranks.rank, ranks.size)
+        cut, ranks, cursor = replace(reading.cut), reading.ranks, reading.cursor or {}
+        slots = shares.share(self._size, ranks.rank, ranks.size) if cut.reads_a_part else range(self._size)
         states, recent = cursor.get("states") if self._by_state else None, cursor.get("checksum")
         checked = recent[0] if recent and reading.resumes and not (states and any(states)) else None
         seeds_own = cursor.get("seeds_own", not cursor)  # an epoch that 0.2 began goes on with its rows
-        seeder = OwnSeeder(cut.collate, "collate_fn", eager=True)
-        for number, pieces in enumerate(
-            self._pieces(reading, slots, states, checked, seeds_own), reading.first
-        ):
-            samples = [
-                sample
-                for lane in sorted(pieces)
-                for slot, sample in enumerate(pieces[lane][0], lane * self._each)
-                if slot in slots
-            ]
-            notes, due = {}, number == reading.first or now_and_then(number)
+        all_pieces = self._pieces(reading, slots, states, checked, seeds_own)
+        for number, pieces in enumerate(all_pieces, reading.first):
+            due, notes = number == reading.first or now_and_then(number), {}
             if due or self._by_state:
                 notes = _merge(ranks.exchange({lane: note for lane, (_, note) in pieces.items()}, _CALL))
             if (
@@ -188,24 +182,55 @@ class LaneSource(Source):
                 and [checked, _checksum(notes, checked)] != recent
             ):
                 raise other_rows("a lane", reading)
-            counts = self._counts(ranks, len(samples), len(slots)) if cut.reads_a_part else None
-            total = sum(counts) if counts else self._size if cut.reads_a_part else len(samples)
-            if total < (self._size if self._drop_last else 1):
+            samples = {
+                slot: sample
+                for lane in sorted(pieces)
+                for slot, sample in enumerate(pieces[lane][0], lane * self._each)
+                if slot in slots
+            }
+            cut.withholds = reading.cut.withholds
+            share = self._share(replace(reading, cut=cut), samples, key(reading.seed, "collate", number))
+            if share is None:
                 return
-            rows = (
-                range(sum(counts[: ranks.rank]), sum(counts[: ranks.rank + 1])) if counts else slots[:total]
-            )
-            if counts and not all(counts):
-                filler = _first_row(ranks, counts, samples)
-                samples, rows = samples or [filler], shares.or_filler(rows)
-            mark, seed = _checksum(notes, number) if due else "", key(reading.seed, "collate", number)
-            share = seeder.read(functools.partial(cut.finish, samples, total, seeder, seed, mark, rows[0]))
-            recent = [number, mark] if due else recent
+            share.mark = _checksum(notes, number) if due else ""
+            recent = [number, share.mark] if due else recent
             states = [notes[lane].state for lane in sorted(notes)] if self._by_state else None
-            even = [len(shares.share(total, rank, ranks.size)) for rank in range(ranks.size)]
-            share.rows = counts or (even if cut.reads_a_part else None)
             share.cursor = {"checksum": recent, "states": states, "seeds_own": seeds_own}
             yield share
+            if share.refused:
+                all_pieces.close()
+                yield from self.read(replace(reading, first=number, cursor=cursor, resumes=False))
+                return
+            cursor = share.cursor
+
+    def _share(self, reading: Pass, samples: dict[int, Any], seed: int) -> Share | None:
+        """From this rank's samples by their slots; None at the end of the epoch."""
+        cut, ranks, least = reading.cut, reading.ranks, self._size if self._drop_last else 1
+
+        def collate(samples: dict[int, Any], total: int) -> Share:
+            return reading.collator.share(cut, list(samples.values()), list(samples), total, seed)
+
+        if not cut.reads_a_part:
+            return collate(samples, len(samples)) if len(samples) >= least else None
+        # So that the ranks meet once, the counts travel with what they must tell each other anyway.
+        ready = cut.form is Form.SAMPLES or len(samples) >= (max(1, least // ranks.size))
+        share = collate(samples, self._size) if ready else None
+        message = share.message(cut.withholds) if share and cut.exact else None
+        counts, messages = map(
+            list, zip(*ranks.exchange((len(samples), message), CALL, frozen=True), strict=True)
+        )
+        if sum(counts) < least:
+            return None
+        if cut.form is Form.OWN and not all(counts):
+            filler = _first_row(ranks, counts, samples)
+            share = share or collate(filler, self._size)
+        assert share is not None
+        share.global_rows, share.rows, share.messages = (
+            sum(counts),
+            counts,
+            messages if all(messages) else None,
+        )
+        return share
 
     def _pieces(
         self,
@@ -214,7 +239,7 @@ class LaneSource(Source):
         states: list[Mark | None] | None,
         checked: int | None,
         seeds_own: bool,
-    ) -> Iterator[_Pieces]:
+    ) -> Generator[_Pieces, None, None]:
         mine = range(slots.start // self._each, math.ceil(slots.stop / self._each)) if slots else range(0)
         reader = _Reader(
             self.dataset,
@@ -238,11 +263,6 @@ class LaneSource(Source):
             turns = [packing.unpack(*next(packed)) for _ in range(workers)]
             yield {lane: piece for pieces in turns for lane, piece in pieces.items()}
 
-    def _counts(self, ranks: Group, rows: int, slots: int) -> list[int] | None:
-        """The rows of each rank; None for a full batch that leaves no rank empty."""
-        uneven = ranks.sum(torch.tensor([rows < max(1, slots)], dtype=torch.int64, device="cpu"), _CALL)
-        return ranks.exchange(rows, _CALL) if uneven.item() else None
-
 
 def _merge(by_rank: list[dict[int, _Note]]) -> dict[int, _Note]:
     notes: dict[int, _Note] = {}
@@ -259,9 +279,14 @@ def _checksum(notes: dict[int, _Note], number: int) -> str:
     return digest([notes[lane].checksums[number] for lane in sorted(notes)])
 
 
-def _first_row(ranks: Group, counts: list[int], samples: list[Any]) -> Any:
+def _first_row(ranks: Group, counts: list[int], samples: dict[int, Any]) -> dict[int, Any]:
     """The first sample of the global batch, for ranks that have none."""
     holder = next(rank for rank, count in enumerate(counts) if count)
-    packed = ranks.exchange(packing.pack(samples[0]) if ranks.rank == holder else None, _CALL)[holder]
-    assert packed is not None
-    return packing.unpack(*packed)
+    parcel = Parcel(list(samples.items())[: ranks.rank == holder])
+    message = ranks.exchange(parcel.message(None), _CALL)[holder]
+    if isinstance(message, str):
+        raise InvalidArgumentError(
+            f"a rank whose lanes have ended needs another's sample, which cannot be sent: {message}",
+            hint="yield tensors, numbers and strings, or pass `drop_last=True`",
+        )
+    return dict(opened(message))

@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from onemesh._util.callsite import here
 from onemesh._util.seeds import key, now_and_then
 from onemesh._util.shutdown import closed_at_exit
 from onemesh.errors import CheckpointWarning, InvalidArgumentError
@@ -20,14 +19,18 @@ from onemesh.step.data import transfer
 from onemesh.step.data.arguments import Plan
 from onemesh.step.data.assembly import Assembly
 from onemesh.step.data.bookmark import Bookmark, Position
+from onemesh.step.data.collating import Collator
+from onemesh.step.data.cut import Cut, Form, Share
 from onemesh.step.data.digest import digest_dataset, outline
+from onemesh.step.data.holdings import gather_sharded
 from onemesh.step.data.indexed import Indexed
 from onemesh.step.data.parts import PartLoop, Parts
 from onemesh.step.data.register import Register
 from onemesh.step.data.resuming import Resuming
-from onemesh.step.data.sources import Cut, Pass, Share
+from onemesh.step.data.sources import Pass, refuse_sharded
 from onemesh.step.data.split import new_batch
 from onemesh.step.data.streams import Stream
+from onemesh.tensor.context import context
 
 _BY_STATE = (
     "this loader goes on from its stream's own state. Rows that the state does not hold are lost, such as "
@@ -36,7 +39,7 @@ _BY_STATE = (
 
 
 class Loader:
-    """Each global batch as one device would get it, with its tensors sharded among the ranks. `run.loader` makes one.
+    """Each global batch as one device would get it, with its tensors sharded. `run.loader` makes one.
 
     Attributes:
         dataset: The data set or stream.
@@ -55,6 +58,12 @@ class Loader:
         self.dataset, self.batch_size = plan.source.dataset, plan.batch_size
         self._step, self._parts, self._plan = step, parts, plan
         self._register, self._resuming = register, resuming
+        self._collator, self._cuts = Collator(plan.collate), dict[int, Cut]()  # by the number of ranks
+        batched = isinstance(plan.source, Stream) and plan.batch_size is None
+        self._assembly = Assembly(
+            step, self._collator, plan.whole_batch or batched, not isinstance(plan.source, Stream)
+        )
+        self._gather_sharded()
         kind = outline(self.dataset) if plan.name is None else key(plan.name)
         self._mark = Bookmark(plan, step.seeding.seed if plan.seed is None else plan.seed, kind, Position())
         resuming.note_leaving()
@@ -193,7 +202,7 @@ class Loader:
                 batch = new_batch(step, share.global_rows, key(seed, "batch", number), share.rows)
                 batch.sizes = share.sizes
                 if plan.division is not None:
-                    data: Any = Parts(self._parts, batch, plan.division, share.make)
+                    data: Any = Parts(self._parts, batch, plan.division, share.part)
                 else:
                     data = transfer.on_device(step, share)
                     if not step.exact:
@@ -211,28 +220,49 @@ class Loader:
 
     def _read(self, position: Position, side_pass: int, seed: int) -> Iterator[Share]:
         plan, ranks, epoch, first = self._plan, self._step.mesh.rows, position.epoch, position.batch
-        cut = Cut(plan.collate, plan.whole_batch, plan.division, ranks.rank, ranks.size, self._step.exact)
-        if (
-            cut.exact and isinstance(plan.source, Stream) and not cut.keeps_rows_apart
-        ):  # every rank reads it all
-            cut.whole_batch = True
+        self._gather_sharded()
+        cut = self._cuts.setdefault(ranks.size, self._new_cut())
         order_seed = key(self._mark.seed, epoch + side_pass, *(() if plan.name is None else (plan.name,)))
         leads, cursor = position is self._mark.position, position.cursor if first else None
         on_gpu = self._step.device.device.type == "cuda"
-        reading = Pass(cut, ranks, order_seed, seed, epoch, first, leads, cursor, position.loaded, on_gpu)
-        shares = map(Assembly(self._step, cut, plan.whole_batch, here()), self._checked(reading))
+        reading = Pass(
+            cut, self._collator, ranks, order_seed, seed, epoch, first, leads, cursor, position.loaded, on_gpu
+        )
+        shares = self._assembled(reading)
         # Without workers, data that a step changes would be read too early.
         if on_gpu and plan.source.reads_ahead and not plan.division:
             return transfer.one_ahead(self._step, shares)
         return shares
 
-    def _checked(self, reading: Pass) -> Iterator[Share]:
-        shares = self._plan.source.read(reading)
-        for number in itertools.count(reading.first):
-            self._check_step(share := next(shares, None), reading.epoch, number, reading.first)
+    def _new_cut(self) -> Cut:
+        plan, ranks, exact, collator = self._plan, self._step.mesh.rows, self._step.exact, self._collator
+        # What `default_collate` makes of a rank's own rows may not fit, and a stream cannot be read again.
+        own = not exact or collator.is_local or (collator.is_default and not isinstance(plan.source, Stream))
+        whole = plan.whole_batch or (exact and ranks.size == 1)
+        form = Form.WHOLE if whole else Form.OWN if own else Form.SAMPLES
+        return Cut(ranks.rank, ranks.size, exact, plan.division, form, plan.source.at_hand)
+
+    def _gather_sharded(self) -> None:
+        if context.axes:
+            gather_sharded(self.dataset)
+
+    def _assembled(self, reading: Pass) -> Iterator[Share]:
+        shares, number = self._plan.source.read(reading), reading.first
+        by_itself = not isinstance(self._plan.source, Stream)
+        while True:
+            before = context.require_company
+            context.require_company = refuse_sharded if by_itself and reading.cut.reads_a_part else before
+            try:
+                share = next(shares, None)
+            finally:
+                context.require_company = before
+            self._check_step(share, reading.epoch, number, reading.first)
             if share is None:
                 return
-            yield share
+            self._assembly(share, reading.cut)
+            if not share.refused:
+                number += 1
+                yield share
 
     def _check_step(self, share: Share | None, epoch: int, number: int, first: int) -> None:
         """Compare the ranks at the start of a pass, and in a stream now and then and at its end."""

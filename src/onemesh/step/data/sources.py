@@ -1,160 +1,24 @@
 """What all sources have in common: each reads one rank's share of each global batch of an epoch."""
 
 import abc
-import enum
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, default_collate, get_worker_info
+from torch.utils.data import DataLoader, get_worker_info
 
-from onemesh._util import nest, packing
-from onemesh._util.seeds import key
 from onemesh.errors import CheckpointError
 from onemesh.job.comm.group import Group
-from onemesh.job.devices import pinned
 from onemesh.job.preemption import guard_worker
-from onemesh.step.current.generators import Seeder
-from onemesh.step.data import shares
-from onemesh.step.data.cutting import lengths_of
-from onemesh.step.data.shares import Division
-from onemesh.tensor.local_map import LocalMap
-from onemesh.tensor.owners import Owners
-
-# Where a source stands in its epoch, beyond the number of batches. It holds plain values, and is saved.
-Cursor = dict[str, Any]
+from onemesh.step.data.collating import Collator
+from onemesh.step.data.cut import Cursor, Cut, Share
+from onemesh.step.data.parcels import of_a_batch
+from onemesh.tensor.context import context
 
 BEGIN_AGAIN = 'begin that epoch again: pass run.loader `resume="epoch"`, for this one resume'
-
-
-class Form(enum.Enum):
-    """How far a worker has come with a batch."""
-
-    WHOLE = "all its rows, collated"
-    OWN = "this rank's rows, collated"
-    SAMPLES = "this rank's samples, or all of them, for the rank itself to collate"
-    PARTS = "under `exact=False`, this rank's microbatches, collated"
-
-
-@dataclass
-class Share:
-    """What a rank has read of one global batch. Ranks that read the same batch have the same `mark`."""
-
-    data: Any
-    form: Form
-    global_rows: int
-    mark: str
-    seed: int = 0  # for the collate function
-    samples: Sequence[Any] = ()  # of the whole, to guess its joined dims by
-    alike: bool = False  # whether all rows are known to have the same shapes
-    rows: list[int] | None = None  # of each rank, where `Cut.owners` would not know
-    cursor: Cursor | None = None  # after this batch
-    sizes: dict[int, Any] = field(default_factory=dict)  # as in `Batch`
-    make: Any = None  # as for `PartLoop`
-    sent: Callable[[], Any] | None = None  # gives the data, if its copy to a GPU has begun
-    pins: bool = True
-
-    def pin_memory(self) -> "Share":
-        """What a DataLoader's thread calls."""
-        if self.pins:
-            self.data = nest.map_leaves(pinned, self.data, lambda node: hasattr(node, "pin_memory"))
-        return self
-
-
-@dataclass
-class Cut:
-    """Which rows of a global batch a rank reads, and how it collates them."""
-
-    collate: Callable[[Any], Any]
-    whole_batch: bool
-    division: Division | None
-    rank: int
-    world_size: int
-    exact: bool
-    memory: shares.Memory = field(default_factory=dict)
-
-    @property
-    def reads_a_part(self) -> bool:
-        """Whether other ranks read other rows."""
-        return self.world_size > 1 and not self.whole_batch
-
-    @property
-    def keeps_rows_apart(self) -> bool:
-        return self.collate is default_collate or isinstance(self.collate, LocalMap)
-
-    def owners(self, total: int, counts: list[int] | None = None) -> Owners:
-        """The rank of each row, unless each rank's `counts` are given. It has a share of every microbatch."""
-        return (
-            _owners(total, self.world_size, self.division if self.exact else None)
-            if counts is None
-            else Owners.of(counts)
-        )
-
-    def needed(self, total: int) -> Sequence[int]:
-        """The rows that this rank reads. One that has none reads the first, to learn what a row is like."""
-        if not self.reads_a_part:
-            return range(total)
-        if self.division is None or not self.exact:
-            return shares.or_filler(shares.share(total, self.rank, self.world_size))
-        return (self.owners(total).each() == self.rank).nonzero()[0].tolist() or range(1)
-
-    def own_spans(self, share: Share) -> list[range]:
-        """Under `exact=False`, this rank's microbatches."""
-        assert self.division is not None
-        rows = (
-            share.rows[self.rank]
-            if share.rows
-            else len(shares.share(share.global_rows, self.rank, self.world_size))
-        )
-        return self.division.spans(rows or 1, 1)
-
-    def finish(self, samples: Any, total: int, seeder: Seeder, seed: int, mark: str, start: int = 0) -> Share:
-        """The share, from the `needed` samples. `start` is the place of the first in the global batch."""
-        if self.exact and not self.keeps_rows_apart and (self.reads_a_part or self.division):
-            # A worker would send each tensor through a file of its own.
-            data = list(samples) if get_worker_info() is None else packing.pack(list(samples))
-            return Share(data, Form.SAMPLES, total, mark, seed, pins=False)
-        if self.division and not self.exact and not self.whole_batch:
-            parts = []
-            for span in self.division.spans(len(samples), 1):
-                seeder(key(seed, "from", start + span.start))
-                parts.append(self.collate(samples[span.start : span.stop]))
-            return Share(parts, Form.PARTS, total, mark)
-        if self.collate is not default_collate:
-            seeder(key(seed, "from", start) if start else seed)
-        data = self.collate(samples)
-        if self.reads_a_part:
-            return Share(data, Form.OWN, total, mark)
-        dropped = isinstance(samples, list) and any(sample is None for sample in samples)
-        share = self.of_whole(data, shares.count(data) if dropped else total, mark)
-        share.samples = (
-            list(map(lengths_of, samples))
-            if self.world_size > 1 and not (dropped or self.keeps_rows_apart)
-            else ()
-        )
-        return share
-
-    def of_whole(self, data: Any, total: int, mark: str) -> Share:
-        """The share, from a collated global batch."""
-        if self.exact or (self.world_size == 1 and not self.division):
-            return Share(data, Form.WHOLE, total, mark, pins=self.world_size == 1)
-        cutter, mine = (
-            shares.Cutter(total, self.memory),
-            shares.or_filler(shares.share(total, self.rank, self.world_size)),
-        )
-        if not self.division:
-            return Share(cutter(data, mine), Form.OWN, total, mark)
-        spans = self.division.spans(len(mine), 1)
-        return Share([cutter(data, mine[span.start : span.stop]) for span in spans], Form.PARTS, total, mark)
-
-
-@functools.lru_cache(64)
-def _owners(total: int, ranks: int, division: Division | None) -> Owners:
-    spans = [range(total)] if division is None else division.spans(total, ranks)
-    return Owners.joined([Owners.even(len(span), ranks) for span in spans])
 
 
 @dataclass(frozen=True)
@@ -172,6 +36,7 @@ class Pass:
     """
 
     cut: Cut
+    collator: Collator
     ranks: Group
     order_seed: int
     seed: int
@@ -189,11 +54,13 @@ class Source(abc.ABC):
     Attributes:
         reorders: Whether the order may change with the epoch.
         reads_ahead: Whether workers make its shares before they are asked for.
+        at_hand: As in `Cut`.
     """
 
     dataset: Any
     reorders = False
     reads_ahead = False
+    at_hand = False
 
     @abc.abstractmethod
     def __len__(self) -> int:
@@ -201,7 +68,7 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def read(self, reading: Pass) -> Iterator[Share]:
-        """This rank's shares."""
+        """This rank's shares. After one that is `refused` comes the same batch, in the form of the cut."""
 
     @abc.abstractmethod
     def form(self) -> dict[str, Any]:
@@ -226,9 +93,15 @@ def other_rows(what: str, reading: Pass) -> CheckpointError:
     )
 
 
+def refuse_sharded() -> None:
+    """As `context.require_company`, where a rank or its worker reads by itself."""
+    raise of_a_batch()
+
+
 def _start_worker(dataset: Any, start: Callable[[int], None] | None, worker: int) -> None:
     object.__setattr__(get_worker_info(), "dataset", dataset)  # scripts expect their own there
     guard_worker()
+    context.require_company = refuse_sharded
     if start is not None:
         start(worker)
 

@@ -1,6 +1,5 @@
-"""An iterable of samples, or of whole batches. Each rank reads all of it, and collates its own rows."""
+"""An iterable of samples, or of whole batches. Each rank reads all of it."""
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +9,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 from onemesh._util.seeds import key, now_and_then
 from onemesh.step.current import generators
 from onemesh.step.current.generators import Seeder
-from onemesh.step.data import shares
+from onemesh.step.data.collating import Collator
+from onemesh.step.data.cut import Cut, Share
 from onemesh.step.data.digest import digest
-from onemesh.step.data.holdings import OwnSeeder
-from onemesh.step.data.sources import Cut, Pass, Share, Source, in_workers, other_rows, set_epoch, steps
+from onemesh.step.data.sources import Pass, Source, in_workers, other_rows, set_epoch, steps
 from onemesh.step.data.taps import Mark, Tap
 
 
@@ -38,6 +37,7 @@ class _Reader(IterableDataset[_Item | None]):
 
     dataset: Any
     cut: Cut
+    collator: Collator
     size: int | None
     drop_last: bool
     seed: int
@@ -57,7 +57,7 @@ class _Reader(IterableDataset[_Item | None]):
                 if state["batches"] == max(one["batches"] for one in self.states if one):
                     yield None  # it has had its turn in this round
         # The stream's own generators stay as they are: by them its workers may agree on an order to divide.
-        tap, seeder = self.tap, OwnSeeder(self.cut.collate, "collate_fn", eager=True)
+        tap = self.tap
         while True:
             number = tap.number
             # Its place in the epoch is earlier than this if other workers have ended.
@@ -66,31 +66,27 @@ class _Reader(IterableDataset[_Item | None]):
                 samples = tap.take(Seeder())
             if len(samples) < (self.size if self.size and self.drop_last else 1):
                 return
-            checksum, seed = (
-                digest(samples) if now_and_then(number) else "",
-                key(key(self.seed, worker, number)),
-            )
-            share = (
-                None
-                if given
-                else seeder.read(functools.partial(self._share, samples, seeder, seed, checksum))
-            )
+            checksum = digest(samples) if now_and_then(number) else ""
+            share = None if given else self._share(samples, key(key(self.seed, worker, number)), checksum)
             yield _Item(worker, checksum, tap.state, share)
 
     def _make(self) -> Any:
         return self.dataset if hasattr(self.dataset, "__iter__") else self.dataset()
 
-    def _share(self, samples: list[Any], seeder: Seeder, seed: int, mark: str) -> Share:
+    def _share(self, samples: list[Any], seed: int, mark: str) -> Share:
         if self.size is None:
-            seeder(seed)
-            data = self.cut.collate(samples[0])
-            return self.cut.of_whole(data, shares.count(data), mark)
-        rows = self.cut.needed(len(samples))
-        return self.cut.finish([samples[row] for row in rows], len(samples), seeder, seed, mark, rows[0])
+            share = self.collator.of_batch(self.cut, samples[0], seed)
+        else:
+            rows = self.cut.needed(len(samples))
+            share = self.collator.share(self.cut, [samples[row] for row in rows], rows, len(samples), seed)
+        share.mark = mark
+        return share
 
 
 class Stream(Source):
     """Its cursor holds the number and the checksum of a recent batch, and the state of each worker."""
+
+    at_hand = True
 
     def __init__(
         self, dataset: Any, batch_size: int | None, drop_last: bool, options: dict[str, Any], by_state: bool
@@ -117,6 +113,7 @@ class Stream(Source):
         reader = _Reader(
             self.dataset,
             reading.cut,
+            reading.collator,
             self._size,
             self._drop_last,
             reading.seed,

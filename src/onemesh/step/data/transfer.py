@@ -9,8 +9,10 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from onemesh._util import nest
+from onemesh.job.devices import DeviceCPU
 from onemesh.step.current.step import Step
-from onemesh.step.data.sources import Share
+from onemesh.step.data.cut import Share
+from onemesh.tensor.sharded import Sharded, dress, peel
 
 # One for all loaders, since torch caches memory for each stream by itself.
 _streams: weakref.WeakKeyDictionary[Step, torch.cuda.Stream] = weakref.WeakKeyDictionary()
@@ -19,7 +21,8 @@ _streams: weakref.WeakKeyDictionary[Step, torch.cuda.Stream] = weakref.WeakKeyDi
 def on_device(step: Step, share: Share) -> Any:
     """A share's data, ready for the current stream."""
     if step.device.device.type != "cuda":
-        return step.device.nest_to_device(share.data)
+        stays = type(step.device) is DeviceCPU and not torch.cuda.is_initialized()
+        return share.data if stays else step.device.nest_to_device(share.data)
     arrive, share.sent = share.sent or _send(step, share.data), None
     return arrive()
 
@@ -53,11 +56,16 @@ def _send(step: Step, data: Any) -> Callable[[], Any]:
             return copy.copy(leaf) if hasattr(type(leaf), "to") else leaf
         if leaf.device.type != "cpu" or leaf.layout != torch.strided or leaf.requires_grad:
             return leaf
-        copies.append(device.tensor_to_device(leaf))
-        return copies[-1]
+        plain, layouts = peel(leaf)
+        copies.append(device.tensor_to_device(plain))
+        return dress(copies[-1], layouts)
+
+    def rest(leaf: Any) -> Any:
+        """All else moves on the current stream."""
+        return leaf if type(leaf) is Sharded and leaf.is_cuda else device.nest_to_device(leaf)
 
     with torch.cuda.stream(_streams[step]):
-        sent = nest.map_leaves(begin, data, lambda node: isinstance(node, PackedSequence))
+        sent = nest.map_leaves(begin, data, _is_packed)
     done = _streams[step].record_event()
 
     def arrive() -> Any:
@@ -65,6 +73,10 @@ def _send(step: Step, data: Any) -> Callable[[], Any]:
         current.wait_event(done)
         for tensor in copies:
             tensor.record_stream(current)  # or a later copy could take its memory while kernels still read it
-        return device.nest_to_device(sent)  # all else moves on this stream
+        return nest.map_leaves(rest, sent, _is_packed)
 
     return arrive
+
+
+def _is_packed(node: Any) -> bool:
+    return isinstance(node, PackedSequence)
