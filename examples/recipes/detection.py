@@ -30,8 +30,8 @@ def grid(boxes):
 
 
 run = om.Run(seed=0)
-layers = nn.Conv2d(1, 8, SIDE, SIDE), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 1, 1), nn.Flatten(1, 2)
-model = run.model(nn.Sequential(*layers))
+stem = nn.Conv2d(1, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()
+model = run.model(nn.Sequential(*stem, nn.Conv2d(8, 1, SIDE, SIDE), nn.Flatten(1, 2)))
 opt = torch.optim.AdamW(model.parameters(), 0.03)
 train = run.loader([sample() for _ in range(64)], 16, shuffle=True, collate_fn=collate, name="train")
 valid = run.loader([sample() for _ in range(21)], 10, collate_fn=collate, name="valid")

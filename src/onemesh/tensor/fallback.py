@@ -66,6 +66,9 @@ def gathered(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     if any(not is_sharded(settle(x)) for x in handles.values()):
         return with_wholes(lambda *given, **named: gathered(func, given, named), args, kwargs, _name(func))
     warn_of_gather(func, list(handles.values()))
+    if handles and writes(func) and not is_sharded(args[0]):
+        layout = next(iter(handles.values()))._layout
+        context.item_axis = layout.axis.base if layout.owners.kind is Kind.ITEM else context.item_axis
     mirrors = {name: Mirror(x) for name, x in handles.items()}
     given, named = map_tensors(lambda x: mirrors[id(x)].whole if id(x) in mirrors else x, (args, kwargs))
     result = func(*given, **named)

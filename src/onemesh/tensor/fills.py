@@ -71,8 +71,11 @@ class Fill:
         in_force = self.axis.base is self.axis or self.part is context.part
         partners = [one for one in tensors if is_sharded(one, self.axis)]
         sure = self.sure or name in _DRAWS_INTO or name.startswith(_HEAVY)
+        writes = name.endswith("_") and tensors[0] is x
         if not (ruled and in_force):
             placement = None
+        elif writes and not self.guess and (owner := _only_owner(partners)) is not None:
+            placement = Placement(0, Owners.item(len(x), owner))
         elif pointwise and partners:
             lead = max(partners, key=lambda one: one.numel())
             dim, owners = lead._layout.dim - lead.ndim, lead._layout.owners
@@ -85,6 +88,13 @@ class Fill:
         else:
             placement = None
         self.make(x, placement)
+
+
+def _only_owner(tensors: Sequence[Any]) -> int | None:
+    """If they are one row's own tensors, who holds them."""
+    owners = [x._layout.owners for x in tensors]
+    holders = {int(one.holders[0]) if one.kind is Kind.ITEM else None for one in owners}
+    return holders.pop() if len(holders) == 1 else None
 
 
 def points_into(indices: Any) -> Owners | None:
@@ -196,6 +206,8 @@ def guess(shape: Sequence[int]) -> tuple[Axis, Placement | None] | None:
 def by_size(shape: Sequence[int], make: Make, options: dict[str, Any], draws: bool) -> Tensor:
     """What a factory such as `torch.zeros` gives."""
     found = guess(shape) if _is_ordinary(options) and (not draws or stream.is_keyed()) else None
+    if found is None and context.item_axis is not None and not draws and _is_ordinary(options):
+        found = context.item_axis, None
     if found is None:
         return make(shape)
     sure = draws or context.rows_dim is not ...

@@ -118,10 +118,8 @@ def _as_index(indices: Indices) -> tuple[Any, ...]:
 
 def _compact(indices: Tensor, keep: int) -> Tensor:
     """Without the copies that `expand` has made along other dims than `keep`."""
-    expanded = [
-        dim != keep and not stride and size > 1
-        for dim, (size, stride) in enumerate(zip(indices.shape, indices.stride(), strict=True))
-    ]
+    sizes = zip(indices.shape, fills.plain_of(indices).stride(), strict=True)
+    expanded = [dim != keep and not stride and size > 1 for dim, (size, stride) in enumerate(sizes)]
     return indices[tuple(slice(1) if flag else ALL for flag in expanded)] if any(expanded) else indices
 
 
@@ -158,7 +156,8 @@ def _beside_targets(indices: Any, axis: Axis, target: Owners) -> Any:
             return indices
         if axis.base is not axis:
             context.part.require_apart(target)
-    whole = redistribute.whole(indices)
+    whole = redistribute.whole(_compact(indices, indices._layout.dim) if is_sharded(indices) else indices)
+    whole = whole.expand(indices.shape)
     values = fills.values_of(whole)
     if values is None or not values.size or values.min() < -target.size or values.max() >= target.size:
         return None
@@ -168,7 +167,8 @@ def _beside_targets(indices: Any, axis: Axis, target: Owners) -> Any:
         if (line == line[:, :1]).all():
             kind = Kind.PICKED if target.kind is Kind.ITEM else target.kind
             each = np.broadcast_to(line[:, 0], indices.shape[dim])
-            return redistribute.shard(whole, axis, Placement(dim, Owners.of_each(each, kind)))
+            placement = Placement(dim, Owners.of_each(each, kind))
+            return redistribute.shard(_compact(whole, dim), axis, placement).expand(indices.shape)
     return None
 
 

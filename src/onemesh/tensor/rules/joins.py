@@ -45,6 +45,8 @@ def _owners_along(x: Operand, dim: int, tensors: Sequence[Operand]) -> Owners:
     near = min((one for one in tensors if one.placement), key=lambda one: abs(one.number - x.number))
     if near.dim == dim and near.owners.size == size:
         return near.owners
+    if (known := context.sizes.get(size)) and known[0] is x.axis:  # as a loop for each node of some graphs
+        return known[1]
     if size >= max(x.axis.size, 4) and near.owners.kind is not Kind.ITEM:
         return x.axis.even(size)
     return Owners.of([size], [near.owners.holders[-(near.number < x.number)]], near.owners.kind)
