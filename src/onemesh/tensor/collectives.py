@@ -174,7 +174,7 @@ class AllReduce(Collective):
         if x.numel() > _SMALL:  # a deeper axis sums in each layer, and the ranks have met at the model
             return self._run(x, READ) if self.axis.depth else super()._run_checked(x, trains)
         if x.device.type == "cpu":
-            values = (x.float() if x.dtype in _HALF else x).numpy(force=True)
+            values = (x.float() if x.dtype in _HALF else x.clone()).numpy(force=True)
             about = values.shape, values.dtype.char
             total = meet(self.axis, values.tobytes(), functools.partial(_add, values.dtype), about)
             return torch.tensor(
@@ -248,7 +248,7 @@ class AllGather(Collective):
 
             def stack(data: Tensor) -> Tensor:
                 return torch.frombuffer(
-                    bytearray(meet(self.axis, data.numpy().tobytes(), b"".join, about)), dtype=torch.uint8
+                    bytearray(meet(self.axis, data.clone().numpy().tobytes(), b"".join, about)), dtype=torch.uint8
                 )
 
             return self._joined(x, stack)

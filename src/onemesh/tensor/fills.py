@@ -196,6 +196,8 @@ def guess(shape: Sequence[int]) -> tuple[Axis, Placement | None] | None:
     if hint is None or not -len(shape) <= hint < len(shape) or not context.sizes:
         return None
     axis, owners = context.sizes.get(shape[hint], (None, None))
+    if axis is None and context.rows_dim is ... and tuple(shape[1:2]) == (next(iter(context.sizes)),):
+        hint, (axis, owners) = 1, context.sizes[shape[1]]  # time comes first
     if axis is None and context.rows_dim is not ...:
         axis, rows = next(iter(context.sizes.values()))
         inner, rest = divmod(shape[hint], rows.size * context.rows_copies)
