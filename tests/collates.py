@@ -193,7 +193,7 @@ def filters(samples):
     return pads(kept) if kept else None
 
 
-@collates(lambda index: image(index) if index % 5 else None)
+@collates(lambda index: None if index in (0, 5) else image(index))
 def drops_none(samples):
     kept = list(filter(None, samples))
     return default_collate(kept) if kept else {}

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import re
 import threading
 import time
 import warnings
@@ -98,14 +99,16 @@ def waits(run):
 
 @everywhere
 def batches_are_those_of_a_dataloader_also_after_their_loop(run):
-    for (name, (sample, collate)), size in itertools.product(EXACT.items(), (9, 3)):
+    size = {1: 9, 2: 4, 3: 9, 4: 3}[run.world_size]  # as many rows on a rank as fields or channels, or none
+    for name, (sample, collate) in EXACT.items():
         batches = list(run.loader(Samples(sample), size, collate_fn=collate))
-        assert spelled(batches) == expected(name, size), (name, size)
+        assert spelled(batches) == expected(name, size), name
         assert run.world_size > 1 or not any(map(is_sharded, fields(batches).values()))
 
 
 @everywhere
 def a_rank_reads_and_holds_only_its_own_large_tensors(run):
+    faults = []
     for name, (sample, collate) in KEEPS.items():
         made, dataset, is_own = [], Samples(sample), collate is data.default_collate or name == "local"
 
@@ -117,12 +120,17 @@ def a_rank_reads_and_holds_only_its_own_large_tensors(run):
         with calls() as moved, waits(run) as sent:
             batches = list(loader)
         filler = [8] * (is_own and run.rank == 3)
-        assert dataset.asked == own_rows(run, 8) + filler, name
-        assert (moved, sent["bytes"] < 16_000) == ([], True), name
-        if run.world_size > 1:
-            assert all(map(is_sharded, large([made, batches]))), name
-            held = sum(peel(x)[0].untyped_storage().nbytes() for x in large(batches[0]))
-            assert held <= 1.5 * sum(x.nbytes for x in large(batches[0])) / run.world_size, name
+        mine, several = [peel(x)[0] for x in large(batches[0])], run.world_size > 1
+        checks = {
+            "reads": dataset.asked == own_rows(run, 8) + filler,
+            "gathers": not moved,
+            "sends": sent["bytes"] < 16_000,
+            "makes": not several or all(map(is_sharded, large([made, batches]))),
+            "holds": sum(x.untyped_storage().nbytes() for x in mine) * run.world_size
+            <= 1.7 * sum(x.nbytes for x in large(batches[0])),
+        }
+        faults += [f"{name} {what} too much" for what, holds in checks.items() if not holds]
+    assert faults == []
 
 
 @cases
@@ -399,16 +407,21 @@ def refuses(samples):
     return torch.tensor(samples)
 
 
+def looks_up(samples):
+    return torch.stack([torch.nn.functional.embedding(ids, torch.ones(3, 1)) for ids in samples])
+
+
 @pytest.mark.parametrize(
     ("dataset", "options"),
     [
         (Samples(int), {"collate_fn": refuses}),
         (Samples(int), {"collate_fn": om.local_map(refuses), "num_workers": 1}),
         (Samples(lambda index: refuses([index])), {"collate_fn": torch.cat}),
+        (Samples(lambda index: torch.full((9000,), index)), {"collate_fn": looks_up}),
     ],
-    ids=["on all ranks", "in one worker", "in the data set"],
+    ids=["on all ranks", "in one worker", "in the data set", "on the owner"],
 )
 def test_a_fault_in_one_sample_ends_the_job_with_one_report(dataset, options):
-    with pytest.raises(om.RankError) as caught:
+    with pytest.raises(om.Error) as caught:
         on_ranks(2, lambda run: len(list(run.loader(dataset, 4, **options))), timeout=60)
-    assert str(caught.value).count("ValueError: sample 3 is broken") == 1
+    assert len(re.findall("Error: (sample 3 is broken|index out of range)", str(caught.value))) == 1

@@ -1,11 +1,13 @@
 """A resume gives the rows of an unbroken run, or is refused."""
 
+import functools
 import itertools
 import random
 
 import pytest
 import torch
-from ranks import error_of, warnings_of
+from ranks import distance, error_of, float64, warnings_of, weights
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data
 
 import onemesh as om
@@ -236,6 +238,46 @@ def test_it_does_so_at_once(tmp_path):
     stream = Keeps(False)
     assert rows(lambda run: run.loader(stream, 2, resume="state"), tmp_path, 4) == [[6, 7]]
     assert stream.reads == 2
+
+
+def trained(folder, stop, exact):
+    """Models after six steps of each kind of loop, each of which is saved after every step."""
+
+    def collate(texts):
+        return pad_sequence(texts, True) + torch.rand(len(texts), 1, 1)
+
+    texts, found = [torch.full((n % 3 + 1, 1024), n / 9) for n in range(7)], []
+    for loop in ("steps", "epochs", "split"):
+        with float64(), om.Run(device="cpu", exact=exact) as run:
+            model = run.model(torch.nn.Sequential(torch.nn.Linear(1024, 3), torch.nn.Dropout()))
+            opt = torch.optim.SGD(model.parameters(), 1e-4)
+            loader = run.loader(texts, 3, shuffle=True, collate_fn=collate)
+            run.resume(folder / loop, state := {"model": model, "data": loader, "step": 0})
+            list(run.loader(texts, 4, collate_fn=collate)), torch.rand(())
+            batches = {
+                "steps": (x for _, x in loader.steps(6)),
+                "epochs": (x for _ in loader.epochs(2) for x in loader),
+                "split": (run.split(lambda: collate(texts[:5])) for _ in range(state["step"], 6)),
+            }
+            for x in batches[loop]:
+                opt.zero_grad()
+                model(x + torch.randn_like(x) * random.random()).square().mean().backward()
+                opt.step()
+                state["step"] += 1
+                if state["step"] == stop:
+                    run.save(folder / loop, state)
+                    break
+            found += weights(model)
+    return found
+
+
+@pytest.mark.parametrize(("exact", "ranks"), [(True, (1, 2, 3)), (False, (2, 2, 2))])
+def test_training_goes_on_exactly_on_several_ranks(tmp_path, exact, ranks):
+    jobs = zip(("whole", "stopped", "stopped"), (None, 4, None), ranks, strict=True)
+    whole, _, resumed = (
+        om.launch(functools.partial(trained, tmp_path / name, stop, exact), n)[0] for name, stop, n in jobs
+    )
+    assert distance(resumed, whole) < 1e-12
 
 
 def test_resume_by_state_needs_a_stream_that_has_one():

@@ -1,11 +1,14 @@
 """What a script knows of the current batch, and of a microbatch."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from __future__ import annotations
 
-from onemesh.tensor import microbatch
-from onemesh.tensor.axis import Axis
-from onemesh.tensor.owners import Owners
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # a pickle that holds a batch opens without torch
+    from onemesh.tensor import microbatch
+    from onemesh.tensor.axis import Axis
+    from onemesh.tensor.owners import Owners
 
 
 @dataclass(eq=False)
@@ -21,7 +24,7 @@ class Batch:
     """The value of `run.batch`. Every rank sees the whole batch, so it is that of one rank.
 
     Attributes:
-        rows: The rows of the batch or microbatch. Under `exact=False`, this rank's: 0 if it holds only a filler.
+        rows: The rows of the batch or microbatch. Under `exact=False`, this rank's, or 0 for a filler.
         global_rows: The rows of the global batch.
         start: The place of the first of `rows` in the global batch.
     """

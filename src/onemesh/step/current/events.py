@@ -38,7 +38,7 @@ class Event(Generic[P]):
 
 
 class Loss(NamedTuple):
-    """The batch's loss, unless backward began elsewhere than at one number, and the `weight` that the script gave."""
+    """The batch's loss, if backward began at one number, and the `weight` that the script gave."""
 
     mean: torch.Tensor | None
     weight: Any
@@ -49,8 +49,8 @@ class Events:
 
     Attributes:
         model_placed: The module, once it is on the device.
-        batch_given: A batch of a loader or of `split`, with its data. A loader that makes microbatches tells of
-            the batch with no data.
+        batch_given: A batch of a loader or of `split`, with its data. A loader that makes microbatches
+            tells of the batch with no data.
         part_given: A microbatch, with its data.
         values_reduced: `sum` or `mean`, with its result.
         loss_reduced: `.grad` has the whole batch's gradient.

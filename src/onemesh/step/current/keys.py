@@ -43,10 +43,8 @@ class Keys:
         return current.batch is not None
 
     def switch(self, old: Batch | None, new: Batch | None) -> None:
-        if old is None:
-            self._outside.seed = (
-                stream.position()
-            )  # so `torch.manual_seed` between loops changes later batches
+        if old is None:  # so that `torch.manual_seed` between loops changes later batches
+            self._outside.seed = stream.position()
         (self._outside if old is None else old.draws).states = self.states()
         draws = self._outside if new is None else new.draws
         if draws.states is not None:
@@ -68,7 +66,7 @@ class Keys:
             generator.set_state(state)
 
     def after_parts(self, states: list[torch.Tensor] | None) -> None:
-        """Go on as after the uncut batch, whose draws ended in `states`; with None, to numbers of any new key."""
+        """Go on as after the uncut batch, whose draws ended in `states`; with None, from a new key."""
         if self._current.batch is not None and states is not None:
             self.restore(states)
         elif self._current.batch is not None:
@@ -89,7 +87,7 @@ class Keys:
 
     @contextlib.contextmanager
     def without_batch(self) -> Iterator[None]:
-        """Key the draws of a model's forward on rows whose loop is over, which else would have to be gathered."""
+        """Key the draws of a model's forward on rows whose loop is over, which else would be gathered."""
         stream.seed(self.name_of(states := self.states()))
         first = stream.position()
         try:

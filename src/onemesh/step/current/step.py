@@ -62,9 +62,13 @@ class Step:
         if context.axes:
             self.expect_shards()
         self.current.on_change = self._batch_changes
-        undo.callback(lambda: self.batch and self.keys.switch(self.batch, None))
-        undo.callback(setattr, self.current, "on_change", lambda old, new: None)
+        undo.callback(self._stop)
         self.events.optimizer_stepped.listen(lambda _: setattr(self, "_stepped", True))
+
+    def _stop(self) -> None:
+        self.current.on_change = lambda old, new: None
+        if self.batch is not None:
+            self.keys.switch(self.batch, None)
 
     def expect_shards(self) -> None:
         """On one rank, tensors are plain and torch needs no hooks, until a batch is cut into microbatches."""

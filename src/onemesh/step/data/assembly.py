@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from onemesh._util.callsite import here
-from onemesh.errors import Error, InvalidArgumentError, ShapeMismatchError, SpeedWarning
+from onemesh.errors import Error, InvalidArgumentError, SpeedWarning
 from onemesh.job.comm.agreement import require_same
 from onemesh.step.current.step import Step
 from onemesh.step.data import joining, parcels
@@ -19,6 +19,8 @@ from onemesh.step.data.cutting import Cutting, weight_of_wholes
 from onemesh.tensor.context import context
 from onemesh.tensor.owners import Kind, Owners, Placement
 from onemesh.tensor.sharded import from_local
+
+Parts = dict[joining.Path, Any]
 
 CALL = "a loader's samples"
 _SLOW_SECONDS, _SLOW_BATCHES = 0.05, 3
@@ -71,42 +73,27 @@ class Assembly:
         require_same(seeds, "be at the same batch of the same loader", hint, shown=False)
         return told, parcels
 
-    def _refuse(self, share: Share, error: Error) -> None:
+    def _refuse(self, share: Share, why: str) -> Parts:
         if not self._repeats:
-            raise error
+            raise InvalidArgumentError(
+                f"each rank must collate its own rows of this stream, but {why}", hint=joining.SEES_ALL
+            )
         share.refused = True
+        return {}
 
     def _join(self, share: Share, cut: Cut, rows: Owners) -> None:
         """From what each rank has collated of its own rows."""
-        held = self._step.rows_axis.held(rows)
-        if share.paths is None:
-            new = self._placed_alike(share.data, rows)
-        else:
-            told, messages = self._meet(share, cut)
-            error = None if None in told else joining.disagreement([one[0] for one in told], "the ranks")
-            if error and not self._collator.is_default:
-                raise error
-            if error or None in told:
-                share.refused = True
-                return
-            if fault := next((one for one in messages if isinstance(one, str)), None):
-                text = f"the lists in a batch must go to the other ranks, but cannot: {fault}"
-                return self._refuse(share, InvalidArgumentError(text, hint=joining.SEES_ALL))
-            lengths = np.array([one[1] for one in told]).T * (np.array(held.counts) > 0)
-            if cut.division is not None and (lengths != held.counts).any():
-                text = (
-                    "microbatches need an entry for each row in all that a collate_fn of om.local_map makes"
-                )
-                return self._refuse(share, ShapeMismatchError(text, hint=joining.SEES_ALL))
-            new = self._placed(share, rows, lengths.tolist(), messages)
+        new = self._alike(share.data, rows) if share.paths is None else self._joined(share, cut, rows)
+        if share.refused:
+            return
         share.data = joining.replaced(share.data, new)
-        if share.paths and any(one[2] for one in told):
+        if share.dropped:
             share.global_rows = rows_left(share.data, rows.size)
         if cut.division is not None:
             spans = cut.division.spans(rows.size, cut.world_size)
             share.data = {span.start: joining.sliced(share.data, new, span) for span in spans}
 
-    def _placed_alike(self, data: Any, rows: Owners) -> dict[joining.Path, Any]:
+    def _alike(self, data: Any, rows: Owners) -> Parts:
         parts = {(): data} if isinstance(data, torch.Tensor) else {(at,): x for at, x in enumerate(data)}
         return {path: self._shard(x, rows) for path, x in parts.items()}
 
@@ -114,48 +101,50 @@ class Assembly:
         axis = self._step.rows_axis
         return from_local(local if axis.held(owners).count else local[:0], axis, Placement(0, owners))
 
-    def _placed(
-        self, share: Share, rows: Owners, lengths: list[list[int]], messages: Sequence[Any]
-    ) -> dict[joining.Path, Any]:
-        """Each part of the batch that has the rows, given the `lengths` of each rank's piece of it."""
-        axis, new = self._step.rows_axis, {}
-        lists = (
-            zip(*parcels.Delivery(axis, share.parcel, messages).samples(), strict=True)
-            if share.parcel
-            else iter(())
+    def _joined(self, share: Share, cut: Cut, rows: Owners) -> Parts:
+        """Each part of the batch that has the rows, unless the ranks' pieces do not fit."""
+        axis, (told, messages) = self._step.rows_axis, self._meet(share, cut)
+        held = axis.held(rows).counts
+        error = None if None in told else joining.disagreement([one.words for one in told], "the ranks")
+        if error and not self._collator.is_default:
+            raise error
+        if error or None in told:
+            return self._refuse(share, "the samples differ in their types or shapes")
+        if fault := _fault(messages):
+            return self._refuse(share, f"its lists cannot be sent to the other ranks: {fault}")
+        each = [
+            [length * bool(count) for length in one.lengths] for one, count in zip(told, held, strict=True)
+        ]
+        lengths = [list(counts) for counts in zip(*each, strict=True)]  # a filler has none
+        if cut.division is not None and any(counts != held for counts in lengths):
+            return self._refuse(share, "microbatches need an entry for each row in every field")
+        share.dropped, new = any(one.dropped for one in told), dict[joining.Path, Any]()
+        lists = zip(
+            *parcels.Delivery(axis, share.parcel, messages).samples() if share.parcel else (), strict=True
         )
         for path, counts in zip(share.paths or (), lengths, strict=True):
             mine = joining.at(share.data, path)
-            owners = rows if counts == axis.held(rows).counts else Owners.of(counts, None, Kind.JOINED)
+            owners = rows if counts == held else Owners.of(counts, None, Kind.JOINED)
             if isinstance(mine, torch.Tensor):
                 new[path] = self._shard(mine, owners)
-                continue
-            pieces = [piece if count else piece[:0] for piece, count in zip(next(lists), counts, strict=True)]
-            entries = self._in_order(owners, pieces)
-            new[path] = (
-                np.array(entries, mine.dtype).reshape(-1, *mine.shape[1:])
-                if isinstance(mine, np.ndarray)
-                else type(mine)(entries)
-            )
+            elif isinstance(mine, np.ndarray):
+                new[path] = np.array(_in_order(owners, next(lists)), mine.dtype).reshape(-1, *mine.shape[1:])
+            else:
+                new[path] = type(mine)(_in_order(owners, next(lists)))
         return new
-
-    def _in_order(self, owners: Owners, lists: Sequence[Sequence[Any]]) -> list[Any]:
-        """The entries of all ranks' lists, as `owners` say. Under `fit` one list stands for all."""
-        entries = list(map(itertools.cycle, lists))
-        return [next(entries[rank]) for rank in owners.each().tolist()]
 
     def _collate(self, share: Share, cut: Cut, rows: Owners, cause: Exception | None = None) -> int:
         """From the samples of all ranks. It returns the weight of what this rank has held whole of them."""
         axis, (_, messages) = self._step.rows_axis, self._meet(share, cut, cause)
-        if fault := next((one for one in messages if isinstance(one, str)), None):
+        if fault := _fault(messages):
             self._fault, share.refused = fault, True
             return 0
         assert share.parcel is not None
         delivery, counts = parcels.Delivery(axis, share.parcel, messages), axis.group.call_log.counts
-        places, samples = zip(*self._in_order(rows, delivery.samples()), strict=True)
+        places, samples = zip(*_in_order(rows, delivery.samples()), strict=True)
         calls = sum(counts.values())
         try:
-            with self._sharding(rows, cut) if delivery.sharded else contextlib.nullcontext([]) as gathers:
+            with self._sharding(rows, cut, bool(delivery.sharded)) as gathers:
                 whole = self._collator.whole(cut, list(samples), places, share.seed)
         except Exception as error:
             if isinstance(error, Error) or not delivery.sharded or delivery.is_written():
@@ -170,15 +159,15 @@ class Assembly:
         return parcels.MUCH if gathers else 0 if cut.at_hand else delivery.weight(withheld=False)
 
     @contextlib.contextmanager
-    def _sharding(self, rows: Owners, cut: Cut) -> Iterator[list[str]]:
-        """A block in which `torch.zeros(len(samples), n)` is sharded. It gives the warnings of gathers."""
+    def _sharding(self, rows: Owners, cut: Cut, guesses: bool) -> Iterator[list[str]]:
+        """A block that `guesses` how to shard `torch.zeros(len(samples), n)`, and notes large gathers."""
         axis, gathers = self._step.rows_axis, list[str]()
         spans = cut.division.spans(rows.size, axis.size) if cut.division else []
         sizes = {
             len(span): (axis, rows.sliced(span).as_kind(Kind.ROWS)) for span in (range(rows.size), *spans)
         }
         before = context.sizes, context.guesses, context.rows_dim, context.warn
-        context.sizes, context.guesses, context.rows_dim = sizes, True, ...
+        context.sizes, context.guesses, context.rows_dim = sizes, guesses, ...
         context.warn = lambda topic, message: gathers.append(message)
         try:
             yield gathers
@@ -196,3 +185,14 @@ class Assembly:
         why = f", and reads all samples, since they cannot be sent ({self._fault})" if self._fault else ""
         self._step.notices.warn("collate", _SLOW.format(what + why), self._line, SpeedWarning)
         self._quiet = True
+
+
+def _fault(messages: Sequence[Any]) -> str:
+    """Why some rank's parcel cannot be sent, if so."""
+    return next((one for one in messages if isinstance(one, str)), "")
+
+
+def _in_order(owners: Owners, lists: Sequence[Sequence[Any]]) -> list[Any]:
+    """The entries of all ranks' lists, as `owners` say. Under `fit` one list stands for all."""
+    entries = list(map(itertools.cycle, lists))
+    return [next(entries[rank]) for rank in owners.each().tolist()]

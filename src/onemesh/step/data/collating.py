@@ -15,7 +15,7 @@ from onemesh._util.seeds import key
 from onemesh.errors import Error, InvalidArgumentError
 from onemesh.step.current import generators
 from onemesh.step.data import joining, parcels, shares
-from onemesh.step.data.cut import Cut, Form, Share
+from onemesh.step.data.cut import Cut, Form, Share, Told
 from onemesh.step.data.cutting import arrays_of, lengths_of
 from onemesh.step.data.holdings import OwnSeeder
 from onemesh.step.data.parcels import Parcel
@@ -121,7 +121,7 @@ class Collator:
             raise parcels.of_a_batch()
         others = [part for part in parts.values() if not isinstance(part, torch.Tensor)]
         share.paths, share.parcel = list(parts), _leaving(Parcel(others)) if others else None
-        share.told = words, [len(part) for part in parts.values()], _has_none(samples)
+        share.told = Told(words, [len(part) for part in parts.values()], _has_none(samples))
         return share
 
     def _outline(self, data: Any, samples: Any, rows: Rows, seed: int) -> Any:
@@ -140,8 +140,11 @@ class Collator:
             self._draws = True
 
         def one_by_one() -> list[Any]:  # so that a sample's numbers do not depend on which others a rank has
-            seeded = (self._seeder(key(seed, "row", row)) for row in rows)
-            return [self.function(_fresh([sample])) for sample, _ in zip(samples, seeded, strict=True)]
+            pieces = []
+            for sample, row in zip(samples, rows, strict=True):
+                self._seeder(key(seed, "row", row))
+                pieces.append(self.function(_fresh([sample])))
+            return pieces
 
         pieces = self._seeder.read(one_by_one)
         each = zip(pieces, samples, strict=True)
@@ -168,7 +171,7 @@ class Collator:
         return self._seeder.read(work)
 
     def _parts(self, cut: Cut, samples: Any, rows: Rows, seed: int) -> tuple[dict[int, Any], int]:
-        """Parts that are cut from the whole batch have its padding. Packed tokens and graphs cannot be cut."""
+        """Parts that are cut from the whole batch have its padding. Packed tokens and graphs cannot be."""
         assert cut.division is not None
         spans, drawn = cut.division.spans(len(rows), cut.world_size), None
         apart, strict = self.is_default or self.is_local, cut.division.parts is None

@@ -4,7 +4,7 @@ import enum
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from onemesh._util import nest
 from onemesh.job.devices import pinned
@@ -26,6 +26,14 @@ class Form(enum.IntEnum):
     WHOLE = 2  # each reads and collates all
 
 
+class Told(NamedTuple):
+    """What the other ranks need to join the rows that one has collated."""
+
+    words: dict[str, str]  # as from `joining.outline`
+    lengths: list[int]  # of each part that has the rows
+    dropped: bool
+
+
 @dataclass
 class Share:
     """What a rank has read of one global batch. Ranks that read the same batch have the same `mark`.
@@ -35,7 +43,8 @@ class Share:
         seed: For the collate function.
         parcel: What the other ranks need.
         paths: Under `Form.OWN`, the parts of `data` that have the rows. None if all ranks' are known to fit.
-        told: Under `Form.OWN`, what the other ranks need to join the rows. None if they cannot be.
+        told: Under `Form.OWN`, None if this rank could not collate by itself.
+        dropped: Whether some rank's collate function has got a sample that is None.
         messages: Each rank's `message`, if they are at hand already.
         lengths: Of each sample, to guess the joined dims by.
         seconds: What it took to collate all samples.
@@ -54,7 +63,8 @@ class Share:
     pins: bool = True
     parcel: Parcel | None = None
     paths: list[Path] | None = None
-    told: Any = None
+    told: Told | None = None
+    dropped: bool = False
     messages: list[Any] | None = None
     lengths: Sequence[Any] = ()
     seconds: float = 0

@@ -199,7 +199,7 @@ def _lists(batch: Any) -> Iterator[Sequence[Any]]:
 
 def _owners_of_items(entries: Sequence[Any]) -> Owners | None:
     """The rows, if each entry has tensors of one owner, and not all have the same."""
-    holders = []
+    holders: list[int] = []
     for entry in entries:
         found = {int(x._layout.owners.holders[0]) for x in fields(entry).values() if _is_item(x)}  # type: ignore[attr-defined]
         if len(found) != 1:

@@ -79,13 +79,13 @@ class Parcel:
         reducers: dict[type, Callable[[Any], Any]] = {Tensor: self._reduce, Sharded: self._refuse}
         if arrays:
             reducers[np.ndarray] = lambda x: self._reduce(torch.as_tensor(x, device="cpu"))
-        pickler.dispatch_table = copyreg.dispatch_table | reducers  # type: ignore[attr-defined]
+        pickler.dispatch_table = copyreg.dispatch_table | reducers
         try:
             pickler.dump(samples)
         except Error:
             raise
         except Exception as error:  # an object's own reduction may raise anything
-            self.fault, self._tensors = str(error), []
+            self.fault, self._tensors = f"{type(error).__name__}: {error}", []
         self._data = file.getvalue()
         self._specs: list[Spec] = [(str(x.dtype), x.device.type, tuple(x.shape)) for x in self._tensors]
 
@@ -125,7 +125,7 @@ class Parcel:
         try:
             data = wire.dumps(pickle.loads(self._data), lambda _: self._data)
         except Exception as error:
-            return " ".join(str(error).split())
+            return " ".join(f"{type(error).__name__}: {error}".split())
         each, over = divmod(len(self._specs), self._count or 1)
         fields = [0 if over else number % each for number in range(len(self._specs))]
         values = {

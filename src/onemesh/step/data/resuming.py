@@ -96,7 +96,8 @@ class Resuming:
     def _take(self) -> State:
         step = self._step
         with step.current.using(None):  # a batch keeps its own state in torch's generator
-            state = {"loaders": self._register.state_dict(), "generators": generators.state_dict(step.device)}
+            state: State = {"generators": generators.state_dict(step.device)}
+        state["loaders"] = self._register.state_dict()
         if last := next((one for one in step.current.batches if one in self._splits), None):
             draws = step.keys.states() if last is step.batch else last.draws.states
             state["split"] = [last.global_rows, last.name, last.trained, draws]

@@ -106,7 +106,7 @@ Memory = dict[object, int | None]
 
 
 class Cutter:
-    """Cuts rows out of a collated batch of `total` rows. Single values, such as mixup's lambda, stay whole."""
+    """Cuts rows out of a collated batch of `total` rows. Single values stay whole."""
 
     def __init__(self, total: int, memory: Memory) -> None:
         self._total, self._memory, self._found_rows = total, memory, False
