@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import gc
+import weakref
 
 import pytest
 import torch
@@ -136,12 +138,22 @@ def _refusal():
         return error_of(lambda: model(torch.ones(4)))
 
 
+def _freed():
+    with om.Run(device="cpu", precision="bf16") as run:
+        model = run.model(nn.Sequential(Using(USES["a write in place"])), shard=True)
+        model(torch.ones(4)).sum().backward()
+        alive = weakref.ref(model[0].up)
+        del model
+        gc.collect()
+        return alive() is None
+
+
 SETTINGS = [("bf16", "shard=2"), ("fp32", "tensor=2"), ("bf16", "tensor=2")]
 
 
 def _all():
     uses = {each: _uses(*each) for each in SETTINGS}
-    return {"fp32": _step("fp32"), "bf16": _step("bf16"), "refusal": _refusal(), **uses}
+    return {"fp32": _step("fp32"), "bf16": _step("bf16"), "refusal": _refusal(), "freed": _freed(), **uses}
 
 
 @functools.cache
@@ -163,6 +175,10 @@ def one_rank(precision):
 
 def test_a_write_that_would_change_what_backward_gets_is_refused():
     assert "uses in half precision, and then changes, the weight" in sharded()["refusal"]
+
+
+def test_a_dropped_model_is_freed():
+    assert sharded()["freed"]
 
 
 def test_the_numbers_are_those_of_one_rank():

@@ -45,7 +45,6 @@ class Shards:
 
     Attributes:
         door: That through which the script entered the model, while it runs.
-        writes: What its forward writes into its weights.
     """
 
     def __init__(self, step: Step, name: str, parameters: Parameters, splits: bool) -> None:
@@ -62,7 +61,7 @@ class Shards:
         self._reached: list[str] = []
         self._clock, self._awaits_backward, self._any_whole = 0, False, False
         self._gathering = contextlib.ExitStack()
-        self.writes = Writes(step)
+        self._writes = Writes(step)
         self._compares = self._shards_written = False
         self._alike = False  # whether all ranks are known to run the same blocks in this pass
         self._has_own_graphs = False  # whether any graph ever came of ranks' own rows
@@ -72,7 +71,7 @@ class Shards:
         self._units[path] = unit = fsdp.Unit(
             module,
             self._is_busy,
-            self._gathered,
+            functools.partial(self._gathered, path),
             functools.partial(self._settle, path, frees=True),
             self._require_our_backward,
         )
@@ -130,9 +129,9 @@ class Shards:
             shard_checks.require_same_call(self._step, self._kind, self._alike)
         self._entries += 1
         self._compares = now_and_then(self._entries)
-        for unit in self._units.values() if self._compares else ():
+        for path, unit in self._units.items() if self._compares else ():
             if unit.is_whole:
-                self.writes.watch(unit, True)
+                self._writes.watch(path, unit, True)
         if self._splits and steps.active is self._step and now_and_then(self._entries):
             shard_checks.require_same_inputs(self._step, self._kind, inputs)
         self._stage = None
@@ -144,7 +143,7 @@ class Shards:
         assert self.door is not None
         try:
             self._settle_all()
-            meets = not failed and bool(self.door.is_model or self._trail or self.writes.kept)
+            meets = not failed and bool(self.door.is_model or self._trail or self._writes.kept)
             output = output if self._step.exact else _replaced(output, redistribute.whole)
             if ROOT in self._held:
                 self._mark(ROOT, _HELD, output)
@@ -158,14 +157,14 @@ class Shards:
         self._awaits_backward |= awaits
         if not self._awaits_backward and (meets or self._held <= {ROOT}):
             self.put_away()
-        self.writes.raise_refusal()
+        self._writes.raise_refusal()
         return output
 
     def put_away(self) -> None:
         """Free the whole weights that were kept for a backward, which gathers them again if it comes."""
         self._shards_written = self.door is not None  # by a forward, perhaps of a unit that is gathered
         if not self._is_busy():
-            self.writes.forget_uses()
+            self._writes.forget_uses()
         if self._any_whole and not self._is_busy():
             for unit in self._units.values():
                 unit.held = False
@@ -206,10 +205,10 @@ class Shards:
         self._settle_all()
         self._show(False)
         self._awaits_backward = any(unit.is_whole for unit in self._units.values())
-        self.writes.raise_refusal()
+        self._writes.raise_refusal()
 
     def _settle(self, path: str, unit: fsdp.Unit, frees: bool = False) -> None:
-        self.writes.settle(path, unit, self._shards_written, frees)
+        self._writes.settle(path, unit, self._shards_written, frees)
 
     def _settle_all(self) -> None:
         for path, unit in self._units.items():
@@ -218,12 +217,12 @@ class Shards:
 
     def _meet(self, stage: str | None, news: Any = None) -> list[Any]:
         """Wait until all ranks are about to run `stage`, or it is held. Returns the `news` of each."""
-        if self._alike and (stage is not None or not self.writes.kept):
+        if self._alike and (stage is not None or not self._writes.kept):
             self._trail = []
             return [news]
         group = self._step.mesh.rows
         while stage is None or not self._held.issuperset(self._stages[stage]):
-            mine = stage, key(*self._trail), news, self.writes.kept
+            mine = stage, key(*self._trail), news, self._writes.kept
             stages, trails, told, kept = zip(*group.exchange(mine, self._kind), strict=True)
             trail, self._trail = self._trail, []
             if len(set(trails)) > 1:
@@ -231,7 +230,7 @@ class Shards:
                 hint = "name as blocks only modules that every rank runs: `run.model(m, shard=[Block])`"
                 require_same_lists(group.exchange, self._kind, trail, rule, hint)
             if len(set(stages)) == 1:
-                self.writes.require_alike(list(kept))
+                self._writes.require_alike(list(kept))
                 return list(told)
             wanted = sorted({each for each in stages if each is not None})
             self._hold(set(self._stages[min(wanted, key=lambda each: sum(self._stages[each].values()))]))
@@ -293,13 +292,12 @@ class Shards:
             if len(self._marks) > _REMEMBERED_NODES:
                 self._marks = dict(list(self._marks.items())[_REMEMBERED_NODES // 2 :])
 
-    def _gathered(self, unit: fsdp.Unit) -> None:
+    def _gathered(self, path: str, unit: fsdp.Unit) -> None:
         self._any_whole = True
-        self.writes.watch(unit, self._compares)
+        self._writes.watch(path, unit, self._compares)
         for member in unit.members:
             whole: Any = member.whole
             if not hasattr(whole, "shard_id"):
-                path = next(path for path, each in self._units.items() if each is unit)
                 whole.shard_id, whole.unit = id(member.shard), (id(self), path)
                 if member.is_cast:
                     whole.grad_dtype = member.shard.dtype

@@ -5,6 +5,8 @@ digest is compared too, for a write that passes both, as one through a pointer d
 so, or that had to be gathered for a kernel, is compared in every forward from then on.
 """
 
+import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +15,7 @@ import torch
 from onemesh._torch import autograd, fsdp
 from onemesh._torch.patches import Patches
 from onemesh._util.seeds import key
-from onemesh.errors import UnimplementedError
+from onemesh.errors import RankError, UnimplementedError
 from onemesh.step.current.step import Step
 
 Tensor = torch.Tensor
@@ -62,9 +64,16 @@ class _Watch:
         self.aliases: list[tuple[Tensor, int]] = []
         self.digest: Tensor | None = None
         self.hides_writes = False
+        self.wide: Float32 | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
+
+
+def in_float32(half: Tensor) -> Float32:
+    """For a weight that was gathered in half precision."""
+    wide: Float32 = vars(half)["_watch"].wide
+    return wide
 
 
 def watch_data(undo: Patches) -> None:
@@ -85,24 +94,36 @@ class Writes:
 
     Attributes:
         kept: A digest of each weight that was changed since the ranks last compared them.
-        wide: For the weights that are gathered in half precision.
     """
 
     def __init__(self, step: Step) -> None:
         self._step = step
         self.kept: dict[str, int] = {}
-        self.wide: dict[fsdp.Member, Float32] = {}
+        self._in_use: weakref.WeakSet[Float32] = weakref.WeakSet()
         self._refusal: UnimplementedError | None = None
 
-    def watch(self, unit: fsdp.Unit, compares: bool) -> None:
+    def watch(self, path: str, unit: fsdp.Unit, compares: bool) -> None:
         """After a gather, and before a forward that finds the unit gathered."""
-        for member in _plain(unit):
+        for number, member in enumerate(_plain(unit)):
             whole: Any = member.whole
             watch: _Watch = vars(whole).get("_watch") or vars(whole).setdefault("_watch", _Watch(whole))
             watch.version = autograd.writes(whole)
             watch.digest = _digest(whole) if compares or watch.hides_writes else None
-            if self._step.passes.running and member in self.wide and self.wide[member].was_read:
-                self.wide[member].read()  # on all ranks, also those whose backward has no use for it
+            if member.is_cast:
+                watch.wide = watch.wide or Float32(functools.partial(self._gather, path, member, number))
+                self._in_use.add(watch.wide)
+                if self._step.passes.running and watch.wide.was_read:
+                    watch.wide.read()  # on all ranks, also those whose backward has no use for it
+
+    def _gather(self, path: str, member: fsdp.Member, number: int) -> Tensor:
+        like: Any = member.whole
+        group, kind = self._step.mesh.shards, f"gathering {_name(path, member)} in float32"
+        if group.distinct(number, kind)[1:]:  # ranks with rows of their own may ask for others, or for none
+            raise RankError(
+                f"all ranks must read the same weights in float32, but only some read {_name(path, member)}",
+                hint="run the layer under autocast, or on all ranks",
+            )
+        return group.stack(member.padded.to(like.device), kind).flatten()[: like.numel()].view(like.shape)
 
     def settle(self, path: str, unit: fsdp.Unit, shards_written: bool, frees: bool) -> None:
         """Before a unit is freed, and before the script sees its shards again."""
@@ -117,7 +138,7 @@ class Writes:
                 written = not torch.equal(digest, watch.digest)
                 watch.hides_writes |= written
             watch.hides_writes |= lent
-            wide = self.wide.get(member)
+            wide = watch.wide
             if whole.untyped_storage() is not watch.storage or member.is_replaced:
                 cure = "write into it, as with `weight.data.copy_(new)`"
                 self._refuse(path, member, "puts another tensor in the place of", cure)
@@ -158,7 +179,8 @@ class Writes:
 
     def forget_uses(self) -> None:
         """No backward is due."""
-        for wide in self.wide.values():
+        while self._in_use:
+            wide = self._in_use.pop()
             wide.was_read = wide.was_cast = False
 
     def require_alike(self, everyone: list[dict[str, int]]) -> None:

@@ -22,7 +22,7 @@ from onemesh.step.models.gathering import ROOT, Shards, stage_of, without_views
 from onemesh.step.models.meta_tape import Tape
 from onemesh.step.models.shard_ops import ShardOps
 from onemesh.step.models.shard_values import ShardValues
-from onemesh.step.models.shard_writes import Float32, watch_data
+from onemesh.step.models.shard_writes import in_float32, watch_data
 from onemesh.step.models.tensor_plan import Cut
 from onemesh.tensor.collectives import take
 from onemesh.tensor.sharded import from_local
@@ -114,7 +114,6 @@ class Sharder:
         tied = {
             (m, n) for m in module.modules() for n, p in m.named_parameters(recurse=False) if uses[id(p)] > 1
         }
-        paths = {inner: name for name, inner in module.named_modules(prefix=path)}
         axes, kind = mesh.weights.mesh_dim_names or (), type(module)
         module.register_forward_hook(without_views)
         fully_shard(
@@ -138,12 +137,8 @@ class Sharder:
             gradient_hooks(member.shard).update(hooks[place])
             if place not in tied and half_weights.is_cast(*place):
                 member.half = HALF_DTYPES.get(self._step.precision)
-            if member.half:
-                name = f"{paths[member.module]}.{member.name}".lstrip(".")
-                shards.writes.wide[member] = Float32(functools.partial(self._in_float32, member, name))
             if cut or member.half:
-                dress = functools.partial(self._as_whole, member, cut, shards.writes.wide.get(member))
-                _Handout(member, dress, cut is not None)
+                _Handout(member, functools.partial(self._as_whole, member, cut), cut is not None)
         if shapes:
             module.forward = functools.wraps(module.forward)(torch.compiler.disable(module.forward))
 
@@ -162,19 +157,13 @@ class Sharder:
                         shapes[module, name] = parameter.shape
         return shapes
 
-    def _as_whole(self, member: fsdp.Member, cut: Cut | None, wide: Any, gathered: Tensor) -> Tensor:
+    def _as_whole(self, member: fsdp.Member, cut: Cut | None, gathered: Tensor) -> Tensor:
         """What FSDP2 has gathered, in the shape and dtype that the weight has on one device."""
-        weight = half_weights.widened(gathered, wide) if member.is_cast else gathered
+        weight = half_weights.widened(gathered, in_float32(gathered)) if member.is_cast else gathered
         if cut is None:
             return weight
         axis = self._step.tensor_axis
         return from_local(weight, axis, _placement(cut, member.shard.shape[cut.dim], axis.size))
-
-    def _in_float32(self, member: fsdp.Member, name: str) -> Tensor:
-        like: Any = member.whole
-        group, kind = self._mesh.shards, f"gathering {name} in float32"
-        group.barrier(kind)  # ranks with rows of their own may ask for other weights, or for none
-        return group.stack(member.padded.to(like.device), kind).flatten()[: like.numel()].view(like.shape)
 
 
 class _Handout:
