@@ -13,7 +13,7 @@ from onemesh.tensor import aliases, dispatch, gradients, leaves, rules
 from onemesh.tensor.context import context
 from onemesh.tensor.counts import Count
 from onemesh.tensor.redistribute import conform, settle, whole
-from onemesh.tensor.rules.table import composite
+from onemesh.tensor.rules.table import composite, python_rule
 from onemesh.tensor.sharded import Sharded, become, dress, is_sharded, peel, wrap
 
 Tensor = torch.Tensor
@@ -108,7 +108,11 @@ class _Members:
         return 0 if self._layout.axis else int(self._local.storage_offset())
 
     def is_contiguous(self, *args: Any, **kwargs: Any) -> bool:
-        return bool(self._local.is_contiguous(*args, **kwargs))
+        layout, dense = self._layout, bool(self._local.is_contiguous(*args, **kwargs))
+        if not dense or args or kwargs or layout.axis is None or layout.held.count > 1 or layout.owners.size < 2:
+            return dense
+        stand_in = [max(size, 1) for size in self._local.shape], self._local.stride()
+        return torch.empty_strided(*stand_in, device="meta").is_contiguous() and aliases.adjoins(self._local, layout.dim)
 
     def _is_view(self) -> bool:
         return False
@@ -275,6 +279,7 @@ def _install() -> None:
     compiler.only_inline(Sharded.add)
     own = [name for name in (*_OF_THE_SHARD, *vars(_Members)) if callable(getattr(Sharded, name, None))]
     composite(" ".join(own))(_unbound)
+    python_rule(Sharded.is_contiguous)(lambda *_, **__: _unbound)  # for this one, C++ names the class's own
     rules.find.cache_clear()
 
 
