@@ -122,7 +122,8 @@ def test_a_ranks_seed_is_named_when_it_makes_the_run_refuse(tmp_path, seeding):
 def test_a_sound_script_passes(tmp_path, name):
     job = check(tmp_path, SOUND[name], "--json")
     assert job.code == 0, job.out + job.err
-    assert all(json.loads(job.out)["compared"].values())
+    uncompared = [kind for kind, count in json.loads(job.out)["compared"].items() if not count]
+    assert uncompared == ["module outputs"] * (name == "own rows")  # each rank pads to its own length
     assert ("telling rounding" in job.err) == (name == "amplified rounding")
 
 
