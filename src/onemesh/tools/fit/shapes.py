@@ -127,12 +127,19 @@ def _grouped_flops(first: Any, second: Any, *args: Any, out_val: Any, **kwargs: 
     return int(2 * out_val.numel() * first.shape[-1])
 
 
+def _grouped(first: Any, second: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    """torch's meta kernel takes only bfloat16, though CUDA's has a path for other dtypes."""
+    groups = [] if first.dim() != second.dim() else [len(offs if first.dim() == 2 else first)]
+    return first.new_empty(*groups, first.shape[-2], second.shape[-1], dtype=out_dtype)
+
+
 _FLOPS: dict[Any, Callable[..., Any]] = {torch.ops.aten._grouped_mm: _grouped_flops}
 _FLOPS |= flop_counter.flop_registry
 _WITHOUT_META: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.batch_norm_update_stats.default: lambda x, *_: tuple(
         x.new_empty(x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32)) for _ in range(2)
     ),
+    torch.ops.aten._grouped_mm.default: _grouped,
     torch.ops.aten._ctc_loss_backward.Tensor: lambda gradient, scores, *_: torch.empty_like(scores),
 }
 _plans: dict[Any, Plan] = {}

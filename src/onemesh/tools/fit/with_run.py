@@ -1,14 +1,14 @@
 """What a fit changes in `om.Run`: no rank to meet, no checkpoint, no log, and the choices of a search."""
 
-import contextlib
 import dataclasses
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 from onemesh._torch.patches import Patches
 from onemesh.job.comm import versions
@@ -16,11 +16,9 @@ from onemesh.job.comm.group import Group
 from onemesh.job.deferred import Deferred
 from onemesh.run import Run
 from onemesh.state.checkpoint.tensor_io import Reader
-from onemesh.step.current import step as steps
 from onemesh.step.data.parts import PartLoop
-from onemesh.step.rows.attention import Attention
-from onemesh.step.rows.draws import Keyed
-from onemesh.step.rows.following import Following
+from onemesh.step.data.shares import Division
+from onemesh.tensor.random import attention
 from onemesh.tools.fit import hollow, saving
 from onemesh.tools.fit.answer import Choice
 from onemesh.tools.fit.ledger import Ledger
@@ -55,14 +53,6 @@ def _save(run: Run, path: Any, *args: Any, **kwargs: Any) -> Path:
 
 def _save_weights(run: Run, model: Any, path: Any, **options: Any) -> None:
     saving.leave_folder(os.path.dirname(path) or "." if str(path).endswith(".safetensors") else path)
-
-
-def _attend(original: Any, attention: Attention, function: Any, *args: Any, **kwargs: Any) -> Any:
-    """Keyed dropout stays on the fused kernels, unless the heads are split over ranks."""
-    rate, step = args[4] if len(args) > 4 else kwargs.get("dropout_p"), steps.active
-    plain = rate and step is not None and step.batch is not None and step.mesh.tensor.size > 1
-    with sdpa_kernel(SDPBackend.MATH) if plain else contextlib.nullcontext():
-        return function(*args, **kwargs)
 
 
 def _three_parts(loop: PartLoop, parts: Iterator[Any], ledger: Ledger) -> Iterator[Any]:
@@ -106,13 +96,14 @@ def install(patches: Patches, ledger: Ledger, forced: Choice | None) -> Seen:
             options["microbatch"] = forced.microbatch
         return original(run, *args, **options)
 
-    def microbatches(original: Any, run: Run, batch: Any, size: int) -> Any:
-        return original(run, batch, (forced and forced.microbatch) or size)
+    def microbatches(original: Any, run: Run, batch: Any, size: int | None = None, **options: Any) -> Any:
+        return original(run, batch, (size and forced and forced.microbatch) or size, **options)
 
-    def loop(original: Any, self: PartLoop, whole: Any, held: int, size: int, *args: Any) -> Any:
-        note(microbatch=min(size, held))
-        seen.rows = held
-        parts = original(self, whole, held, size, *args)
+    def loop(original: Any, self: PartLoop, whole: Any, rows: int, division: Division, make: Any) -> Any:
+        if division.size:  # another number of `parts=` would be another training
+            seen.rows = math.ceil(rows / self.step.rows_axis.size) if self.step.exact else rows
+            note(microbatch=min(division.size, seen.rows))
+        parts = original(self, whole, rows, division, make)
         return _three_parts(self, parts, ledger) if forced else parts
 
     patches.wrap(Run, "model", model)
@@ -123,10 +114,7 @@ def install(patches: Patches, ledger: Ledger, forced: Choice | None) -> Seen:
     patches.set(Run, save=_save, save_weights=_save_weights)
     patches.set(Run, save_adapter=lambda run, model, folder: saving.leave_folder(folder))
     patches.set(Reader, fill=_fill)
-    # The follower checks values, and the numbers of a draw do not matter here.
-    patches.set(Following, begin=lambda following: None)
-    patches.set(Keyed, batch=lambda *args: None)
-    patches.wrap(Attention, "__call__", _attend)
+    patches.set(attention, sdpa_kernel=sdpa_kernel)  # virtual GPUs have no fused kernels, but a fit has
     patches.wrap(Deferred, "check", _check)
     patches.set(versions, compare=lambda *args: None)
     patches.set(Group, fold=lambda group, value, merge, *args, **kwargs: merge([value] * group.size))
