@@ -65,9 +65,11 @@ def generator():
 
 if __name__ == "__main__":
     run = om.Run(precision="bf16")
-    model, data, collate, loss = globals()[sys.argv[1]]()
+    name, in_parts, _ = sys.argv[1].partition("_in_parts")
+    model, data, collate, loss = globals()[name]()
     opt = torch.optim.SGD(run.model(model).parameters())
     for batch in run.loader(data, ROWS * run.world_size, collate_fn=collate):
         opt.zero_grad()
-        loss(batch).backward()
+        for part in run.microbatches(batch, parts=2) if in_parts else [batch]:
+            run.backward(loss(part))
         opt.step()

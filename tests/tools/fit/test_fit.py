@@ -376,7 +376,7 @@ for step, parts in data.steps(100):
     for x in parts:
         loss = run.backward(model(x.expand(-1, 4096, 4096)).square().mean())
     opt.step()
-    run.print(run.mean(loss).item(), run.should_stop())
+    run.print(loss.item(), run.should_stop())
     (run.save("out", state) / "notes.txt").write_text("beside it")
 """
 
@@ -388,6 +388,40 @@ def test_a_run_is_fitted_on_any_mesh(tmp_path):
         assert answer.parts["optimizer"] == whole / parts
         assert answer.flops == 2 * 16 * 4096 * 4096 * 16384 * 23 / 8
     assert not (tmp_path / "out").exists()
+
+
+def held(answer):
+    return max(moment["parts"]["activations"] + moment["parts"]["other"] for moment in answer.timeline)
+
+
+@pytest.mark.parametrize("name", ["llama", "experts", "experts_in_parts", "images", "generator"])
+def test_a_rank_holds_as_much_on_256_gpus_as_on_8(name):
+    assert pytest.importorskip("transformers").MixtralForCausalLM  # each fit is forked from this process
+    script = Script(str(MODELS.with_name("scaled.py")), [name])
+    few, many = (fit(script, Question(ranks, gpus.named("h100"))) for ranks in (8, 256))
+    assert isinstance(few, Answer) and isinstance(many, Answer), f"{few}\n{many}"
+    assert held(many) == pytest.approx(held(few), rel=0.05) and held(few) > 2**21
+    assert many.flops == few.flops
+
+
+def test_the_other_ranks_rows_are_like_this_ones():
+    body = """
+run = om.Run()
+model = run.model(stack(depth=1))
+opt = torch.optim.SGD(model.parameters())
+masks = (torch.arange(8) < torch.tensor([[3], [5]])).repeat(128, 1)
+for mask in run.loader(masks, 128):
+    x = model(mask[..., None] * torch.ones(4096, device="cuda"))
+    assert len(x[mask]) == mask.sum() == 64 * 8 and mask.sum(1).max() == 5
+    assert mask[1].sum() == 5 and mask.sum(1)[-1] in (3, 5)
+    for part in run.microbatches(mask, 2):
+        assert len(part.nonzero()) == 32 * 8
+    model(x[x[:, 0, 0].argsort()]).mean().backward()  # sorted
+    opt.step()
+"""
+    answer = answered(body, 32)
+    assert answer.flops == 2 * 4 * 8 * 4096**2 * 5
+    assert f"The indices at {line('# sorted')} leave each rank its share" in " ".join(answer.assumptions)
 
 
 def test_memory_that_grows_with_each_step_is_told():
@@ -409,10 +443,10 @@ run = om.Run()
 model = run.model(nn.ModuleList([nn.BatchNorm1d(5), nn.GRU(4, 3, batch_first=True)]))
 opt, metric = torch.optim.SGD(model.parameters()), torchmetrics.Accuracy("multiclass", num_classes=3).cuda()
 for x in run.loader(torch.ones(16, 5, 4), 8):
-    y = model[1](nn.utils.rnn.pack_padded_sequence(model[0](x), [5, 4, 2, 1], True))[0].data
-    assert y.shape == (12, 3)
+    y = model[1](nn.utils.rnn.pack_padded_sequence(model[0](x), [5, 5, 4, 4, 2, 2, 1, 1], True))[0].data
+    assert y.shape == (24, 3)
     metric.update(y, y.argmax(1))
-    run.backward(y.mean())
+    y.mean().backward()
     opt.step()
 """
     assert answered(body, 2).steps == 2
@@ -435,7 +469,7 @@ with torch.device("meta"):
 run.load_weights(run.model(model, shard=True), "base.safetensors")
 opt = torch.optim.SGD(model.parameters())
 for x in run.loader(torch.ones(8, 4), 4):
-    run.backward(model(x).sum())
+    model(x).sum().backward()
     opt.step()
 """
     assert answered("WIDTH = 4" + body, 2).fits

@@ -53,8 +53,8 @@ def blank_of(tensor: torch.Tensor) -> Blank | None:
     return getattr(storage_of(tensor), "_onemesh_blank", None)
 
 
-def forget(tensor: torch.Tensor, blank: Blank = UNKNOWN) -> torch.Tensor:
-    """From now on, the tensor and its views have no values."""
+def forget(tensor: torch.Tensor, blank: Blank | None = UNKNOWN) -> torch.Tensor:
+    """From now on, the tensor and its views have no values. With None, they have them again."""
     if (storage := storage_of(tensor)) is not None:
         storage._onemesh_blank = blank
     return tensor

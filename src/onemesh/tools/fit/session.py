@@ -29,6 +29,7 @@ from onemesh.tools.fit import gpus, kernels, meters, origins, saving, summary, w
 from onemesh.tools.fit.answer import Answer, Attempt, Question, Refusal
 from onemesh.tools.fit.dispatch import Counting
 from onemesh.tools.fit.ledger import Ledger, assign
+from onemesh.tools.fit.others import Others
 from onemesh.tools.fit.values import Values
 from onemesh.tools.rehearsal.crashes import from_traceback
 from onemesh.tools.rehearsal.session import forget_cached_answers
@@ -52,7 +53,7 @@ class Session:
         self._steps = self._passes = self._world = 0
         self._notes: list[str] = []
         self._idle: list[str] = []
-        self._seen = with_run.Seen()
+        self._seen, self._others = with_run.Seen(), Others()
         self._leaving = threading.Lock()
 
     @contextlib.contextmanager
@@ -74,6 +75,7 @@ class Session:
         kernels.install(patches)
         self._values.install(patches)
         self._seen = with_run.install(patches, self._ledger, question.choice)
+        self._others.install(patches)
         saving.Saving(self.refuse).install(patches)
         patches.wrap(Optimizer, "__init__", self._make_optimizer)
         patches.wrap(torch.autograd, "_engine_run_backward", self._backward)
@@ -197,6 +199,9 @@ class Session:
             found.append("The script made no process group, so each GPU holds all that one would.")
         elif question.ranks > 1:
             found.append("All ranks are like rank 0.")
+        if question.ranks > 1 and self._others.indexed:
+            lines = ", ".join(self._others.indexed)
+            found.append(f"The indices at {lines} leave each rank its share, and move no rows between ranks.")
         if self._idle:
             found.append(f"The optimizer {some(self._idle)} never steps, so it has no state.")
         found += [

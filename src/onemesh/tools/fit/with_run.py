@@ -1,4 +1,4 @@
-"""What a fit changes in `om.Run`: no rank to meet, no checkpoint, no log, and the choices of a search."""
+"""What a fit changes in `om.Run`: no checkpoint, no log, and the choices of a search."""
 
 import dataclasses
 import math
@@ -12,7 +12,6 @@ from torch.nn.attention import sdpa_kernel
 
 from onemesh._torch.patches import Patches
 from onemesh.job.comm import versions
-from onemesh.job.comm.group import Group
 from onemesh.job.deferred import Deferred
 from onemesh.run import Run
 from onemesh.state.checkpoint.tensor_io import Reader
@@ -117,6 +116,4 @@ def install(patches: Patches, ledger: Ledger, forced: Choice | None) -> Seen:
     patches.set(attention, sdpa_kernel=sdpa_kernel)  # virtual GPUs have no fused kernels, but a fit has
     patches.wrap(Deferred, "check", _check)
     patches.set(versions, compare=lambda *args: None)
-    patches.set(Group, fold=lambda group, value, merge, *args, **kwargs: merge([value] * group.size))
-    patches.set(Group, collect=lambda group, value, *args, **kwargs: [value] * group.size)
     return seen
