@@ -47,6 +47,8 @@ HEADLINES = {
     "Token mean, ragged labels": "The same: token mean",
     "Dropout": "The same: dropout",
     "BatchNorm": "The same: BatchNorm",
+    "In-batch negatives": "The same: in-batch negatives",
+    "Balancing loss": "The same: a balancing loss",
     "Step, MLP, 2 ranks": "Step time, small MLP",
     "Step, 10M transformer, 2 ranks": "Step time, 10M transformer",
     "Step, MobileNetV2, 2 ranks": "Step time, MobileNetV2 (BatchNorm is exact under onemesh alone)",

@@ -32,7 +32,7 @@ def count(runtime, workload):
         def steps(n):
             for _ in range(n):
                 x, y = next(batches)
-                workloads.step(trainer, opt, x, y, (y != -100).sum())
+                workloads.step(trainer, opt, x, y)
 
         steps(4)
         with profile(activities=[ProfilerActivity.CPU]) as trace, HostReads() as reads:

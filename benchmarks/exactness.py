@@ -3,6 +3,7 @@
 import harness
 import peers
 import torch
+import torch.nn.functional as F
 import workloads
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -15,8 +16,25 @@ CASES = [
     "Token mean, ragged labels",
     "Dropout",
     "BatchNorm",
+    "In-batch negatives",
+    "Balancing loss",
 ]
 RUNTIMES = [peers.onemesh, peers.ddp, peers.accelerate, peers.fabric]
+
+
+def with_negatives(out, y):
+    halves = out.chunk(2, 1)
+    return F.cross_entropy(halves[0] @ halves[1].T, torch.arange(len(out), device=out.device))
+
+
+def with_balance(out, y):
+    """As a router's over four experts: how often each is chosen, times its mean chance."""
+    chances = out.softmax(1)
+    shares = F.one_hot(chances.argmax(1), 4).to(out.dtype).mean(0)
+    return F.cross_entropy(out, y) + 4 * (shares * chances.mean(0)).sum()
+
+
+LOSSES = {"In-batch negatives": with_negatives, "Balancing loss": with_balance}
 
 
 def train(runtime, case):
@@ -33,7 +51,7 @@ def train(runtime, case):
         opt = torch.optim.SGD(trainer.model.parameters(), lr=0.5)
         for _ in range(3):
             for x, y in trainer.loader:
-                workloads.step(trainer, opt, x, y, (y != -100).sum())
+                workloads.step(trainer, opt, x, y, LOSSES.get(case, workloads.cross_entropy))
     return nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
 
 

@@ -28,7 +28,7 @@ GPUS = torch.cuda.device_count()
 class Trainer:
     model: torch.nn.Module
     loader: Iterable
-    backward: Callable  # takes the loss and the number of items that it is a mean over
+    backward: Callable = torch.Tensor.backward
 
 
 def on_gpus():
@@ -70,14 +70,10 @@ def own_rows(dataset, batch_size, device):
     return OnDevice(loader, device)
 
 
-def plain_backward(loss, items):
-    loss.backward()
-
-
 @contextlib.contextmanager
 def onemesh(model, dataset, batch_size, shard=False):
     with om.Run(device=join().type) as run:
-        yield Trainer(run.model(model, shard=shard), run.loader(dataset, batch_size), run.backward)
+        yield Trainer(run.model(model, shard=shard), run.loader(dataset, batch_size))
 
 
 def onemesh_sharded(model, dataset, batch_size):
@@ -87,15 +83,13 @@ def onemesh_sharded(model, dataset, batch_size):
 @contextlib.contextmanager
 def plain(model, dataset, batch_size):
     device = join()
-    yield Trainer(model.to(device), OnDevice(DataLoader(dataset, batch_size), device), plain_backward)
+    yield Trainer(model.to(device), OnDevice(DataLoader(dataset, batch_size), device))
 
 
 @contextlib.contextmanager
 def ddp(model, dataset, batch_size):
     device = join()
-    yield Trainer(
-        DistributedDataParallel(model.to(device)), own_rows(dataset, batch_size, device), plain_backward
-    )
+    yield Trainer(DistributedDataParallel(model.to(device)), own_rows(dataset, batch_size, device))
 
 
 @contextlib.contextmanager
@@ -104,7 +98,7 @@ def fsdp2(model, dataset, batch_size):
     mesh = dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
     for block in model.layers:
         fully_shard(block, mesh=mesh)
-    yield Trainer(fully_shard(model, mesh=mesh), own_rows(dataset, batch_size, device), plain_backward)
+    yield Trainer(fully_shard(model, mesh=mesh), own_rows(dataset, batch_size, device))
 
 
 @contextlib.contextmanager
@@ -116,7 +110,7 @@ def accelerate(model, dataset, batch_size):
         cpu=not on_gpus(), dataloader_config=DataLoaderConfiguration(split_batches=True)
     )
     model, loader = accelerator.prepare(model, DataLoader(dataset, batch_size))
-    yield Trainer(model, loader, lambda loss, items: accelerator.backward(loss))
+    yield Trainer(model, loader, accelerator.backward)
 
 
 @contextlib.contextmanager
@@ -128,7 +122,7 @@ def fabric(model, dataset, batch_size):
     runtime = Fabric(accelerator=device.type, devices=ranks, strategy="ddp")
     runtime.launch()
     loader = runtime.setup_dataloaders(DataLoader(dataset, batch_size // ranks))
-    yield Trainer(runtime.setup_module(model), loader, lambda loss, items: runtime.backward(loss))
+    yield Trainer(runtime.setup_module(model), loader, runtime.backward)
 
 
 NAMES = {

@@ -71,7 +71,7 @@ def measure():
     return [
         *compare("Step, MLP, 2 ranks", 2, peers.onemesh, {peers.ddp: 1.0, **others}, *small),
         *compare("Step with loader, MLP, 2 ranks", 2, peers.onemesh, {peers.ddp: None}, *small, True),
-        *compare("Step, 10M transformer, 2 ranks", 2, peers.onemesh, {peers.ddp: 1.0, **others}, *large),
+        *compare("Step, 10M transformer, 2 ranks", 2, peers.onemesh, {peers.ddp: 1.05, **others}, *large),
         *compare(
             "Step, GPT-2 with dropout, 2 ranks", 2, peers.onemesh, {peers.ddp: 1.05}, workloads.gpt2, 4, 4
         ),

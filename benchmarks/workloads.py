@@ -60,8 +60,11 @@ def mobilenet():
     return mobilenet_v2(), TensorDataset(torch.randn(64, 3, 64, 64), torch.randint(10, (64,))), 32
 
 
-def step(trainer, opt, x, y, weight=None):
+def cross_entropy(out, y):
+    return F.cross_entropy(getattr(out, "logits", out).flatten(0, -2), y.flatten())
+
+
+def step(trainer, opt, x, y, loss=cross_entropy):
     opt.zero_grad()
-    out = trainer.model(x)
-    trainer.backward(F.cross_entropy(getattr(out, "logits", out).flatten(0, -2), y.flatten()), weight)
+    trainer.backward(loss(trainer.model(x), y))
     opt.step()

@@ -43,12 +43,12 @@ label = f"training on {run.world_size} rank(s)"
 for _ in track(data.epochs(args.epochs), label, total=args.epochs, disable=not run.is_main):
     for x, y in data:
         opt.zero_grad()
-        run.backward(F.cross_entropy(model(x), y))
+        F.cross_entropy(model(x), y).backward()
         opt.step()
 
 model.eval()
 with torch.no_grad():
-    correct = sum(run.sum((model(x).argmax(1) == y).sum()) for x, y in run.loader(test_set, batch_size=128))
+    correct = sum((model(x).argmax(1) == y).sum() for x, y in run.loader(test_set, batch_size=128))
 run.print(f"accuracy on {run.world_size} rank(s): {correct.item() / len(test_set):.2%}")
 if args.save:
     run.save_weights(model, args.save)

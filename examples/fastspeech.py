@@ -1,7 +1,7 @@
-"""A FastSpeech-like model: phonemes in, a spectrogram out, whose length differs by row and so by rank.
+"""A FastSpeech-like model: phonemes in, a spectrogram out, whose length differs by row.
 
-Its loss has two terms that are means over different things, frames and phonemes. Each is reduced with
-its own count. The utterances are synthetic: each phoneme has a fixed spectrum and a usual duration.
+Its loss has two terms that are means over different things, frames and phonemes. The utterances are
+synthetic: each phoneme has a fixed spectrum and a usual duration.
 """
 
 import argparse
@@ -66,12 +66,10 @@ for epoch in data.epochs(args.epochs):
     for _, phonemes, durations, target in data:
         mel, log_durations, frames = model(phonemes, durations)
         spoken, real = om.make_non_pad_mask(frames), phonemes != 0
-        mel_loss = run.sum((mel - target).abs().mean(2)[spoken].sum()) / run.sum(frames.sum())
-        duration_loss = run.mean(
-            (log_durations[real] - durations[real].log()).square().mean(), weight=real.sum()
-        )
+        mel_loss = (mel - target)[spoken].abs().mean()
+        duration_loss = (log_durations[real] - durations[real].log()).square().mean()
         opt.zero_grad()
-        run.backward(mel_loss + 0.5 * duration_loss)
+        (mel_loss + 0.5 * duration_loss).backward()
         opt.step()
     run.print(f"epoch {epoch}: mel loss {mel_loss.item():.4f}, duration loss {duration_loss.item():.4f}")
 
@@ -79,5 +77,4 @@ model.eval()
 with torch.no_grad():
     for names, phonemes, _, _ in run.loader(corpus[200:], batch_size=5, collate_fn=collate):
         mel, _, frames = model(phonemes)
-        names, mel, frames = run.gather((names, mel, frames))  # padded to the longest of all ranks
         run.print(f"spectrograms {list(mel.shape)}, frames: {dict(zip(names, frames.tolist(), strict=True))}")

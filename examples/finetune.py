@@ -76,16 +76,16 @@ def collate(rows):
 
 def token_mean(inputs, positions, labels):
     logits = model(input_ids=inputs, position_ids=positions if args.pack else None).logits
-    return F.cross_entropy(logits.flatten(0, 1), labels.flatten()), (labels != -100).sum()
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
 
 @torch.no_grad()
 def perplexity():
     model.eval()
     total = count = 0
-    for batch in held_out:
-        loss, tokens = token_mean(*batch)
-        total, count = total + run.sum(loss * tokens), count + run.sum(tokens)
+    for inputs, positions, labels in held_out:
+        tokens = (labels != -100).sum()
+        total, count = total + token_mean(inputs, positions, labels) * tokens, count + tokens
     model.train()
     return (total / count).exp().item()
 
@@ -107,7 +107,7 @@ model.train()
 for step, batch in data.steps(args.steps):
     opt.zero_grad()
     for part in run.microbatches(batch, args.microbatch):
-        loss = run.backward(*token_mean(*part))
+        loss = run.backward(token_mean(*part))
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     opt.step()
     schedule.step()

@@ -1,6 +1,6 @@
 """A contrastive two-tower model, as in CLIP: match the top half of a handwritten digit to its bottom half.
 
-Every other row of the global batch is a negative, so the towers' outputs are gathered, with gradients.
+Every other row of the batch is a negative, whichever rank holds it.
 
 The data: Alpaydin and Kaynak, Optical Recognition of Handwritten Digits, UCI Machine Learning Repository.
 """
@@ -30,8 +30,8 @@ class TwoTowers(nn.Module):
 
 
 def similarities(batch):
-    """Of each top to each bottom of the global batch, and the right answers."""
-    tops, bottoms = run.gather(model(*batch))
+    """Of each top to each bottom of the batch, and the right answers."""
+    tops, bottoms = model(*batch)
     return tops @ bottoms.T, torch.arange(len(tops), device=run.device)
 
 
@@ -51,7 +51,8 @@ for epoch in data.epochs(args.epochs):
     for batch in data:
         logits, answers = similarities(batch)
         opt.zero_grad()
-        loss = run.backward((F.cross_entropy(logits, answers) + F.cross_entropy(logits.T, answers)) / 2)
+        loss = (F.cross_entropy(logits, answers) + F.cross_entropy(logits.T, answers)) / 2
+        loss.backward()
         opt.step()
     run.print(f"epoch {epoch}: loss {loss.item():.4f}")
 

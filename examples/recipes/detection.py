@@ -20,7 +20,7 @@ def sample():
 
 def collate(samples):
     images, boxes = zip(*samples, strict=True)
-    return torch.stack(images), om.PerRow(boxes)
+    return torch.stack(images), list(boxes)
 
 
 def grid(boxes):
@@ -40,14 +40,15 @@ log = run.logger("runs/detection")
 for step, (images, boxes) in train.steps(20):
     opt.zero_grad()
     loss = F.binary_cross_entropy_with_logits(model(images), torch.stack([grid(each) for each in boxes]))
-    log(step, loss=run.backward(loss))
+    loss.backward()
     opt.step()
+    log(step, loss=loss)
 
-scores, found = run.metric(MetricCollection([BinaryPrecision(), BinaryRecall()])), []
+scores, found = MetricCollection([BinaryPrecision(), BinaryRecall()]).to(run.device), []
 with torch.no_grad():
     for images, boxes in valid:
         odds = model.eval()(images).sigmoid()
         scores.update(odds, torch.stack([grid(each) for each in boxes]))
-        found += run.gather(om.PerRow((each > 0.5).nonzero() for each in odds))
+        found += [(each > 0.5).nonzero() for each in odds]
 log(step, **scores.compute())
 run.print(f"{sum(map(len, found))} squares in {len(found)} images")

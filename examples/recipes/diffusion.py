@@ -38,11 +38,12 @@ for step, points in run.loader(F.normalize(torch.randn(512, 2)), 64, shuffle=Tru
     times, noise = torch.randint(TIMES, (len(points),), device=run.device), torch.randn_like(points)
     signal = model.signal[times, None]
     opt.zero_grad()
-    loss = run.backward(F.mse_loss(model(signal.sqrt() * points + (1 - signal).sqrt() * noise, times), noise))
+    loss = F.mse_loss(model(signal.sqrt() * points + (1 - signal).sqrt() * noise, times), noise)
+    loss.backward()
     opt.step()
     ema.update()
     log(step, loss=loss)
 
 with ema.applied():
-    samples = run.gather(sample(run.split(torch.randn(100, 2))))
+    samples = sample(run.split(torch.randn(100, 2)))
 run.print(f"median radius of the samples: {samples.norm(dim=1).median():.2f}")
