@@ -136,8 +136,14 @@ def test_mistakes_on_several_ranks_are_named():
         def clamp(layer, _):
             layer.weight.data.clamp_(0)
 
-        model.layers[1].out.register_forward_pre_hook(clamp)
-        said.append(error_of(lambda: model(torch.full((1, 3), 1))))
+        with model.layers[1].out.register_forward_pre_hook(clamp):
+            model(torch.full((1, 3), 1))
+        assert model.layers[1].out.weight.min() == 0
+        for write in (lambda w: w.data.view(-1)[:3].zero_(), lambda w: setattr(w, "data", 2 * w.data)):
+            with model.layers[1].out.register_forward_hook(
+                lambda layer, _, y, write=write: (write(layer.weight), y)[1]
+            ):
+                said.append(error_of(lambda: model(torch.full((1, 3), 1))))
         from torch.distributed.fsdp import fully_shard
         from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
@@ -153,7 +159,7 @@ def test_mistakes_on_several_ranks_are_named():
 
     said = "\n".join(line for lines in om.launch(main, 2) for line in lines)
     assert "shard=2,tensor=1 on rank 0; replicate=1,shard=1,tensor=2 on rank 1" in said
-    assert "split copy of the weight of a Linear in layers.1" in said
+    assert said.count("split copy of the weight of a Linear in layers.1") == 4
     assert said.count("no model is split along it") == 1
 
 

@@ -7,6 +7,7 @@ so is compared in every forward from then on.
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ from onemesh.errors import UnimplementedError
 from onemesh.step.current.step import Step
 
 _AFTERWARDS = "make the change outside the forward, after the optimizer's step"
+_COPIES = 4
 _WORDS = {1: torch.uint8, 2: torch.int16}
 
 
@@ -28,8 +30,10 @@ class _Watch:
     def __init__(self, whole: torch.Tensor) -> None:
         self.storage, self.version = whole.untyped_storage(), autograd.writes(whole)
         self.others: list[tuple[torch.Tensor, int, bool]] = []
+        self.joined: list[tuple[torch.Tensor, torch.Tensor]] = []  # copies, each with its first digest
         self.digest: torch.Tensor | None = None
-        self.hides_writes = False
+        self.hides_writes = self.copy_changed = False
+        vars(self.storage)["_watch"] = weakref.ref(self)
 
     def add(self, tensor: torch.Tensor, is_copy: bool) -> None:
         with wrappers.functions_off():  # a wrapper may gather itself to answer
@@ -38,6 +42,17 @@ class _Watch:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
+
+
+def note_join(piece: torch.Tensor, joined: torch.Tensor) -> None:
+    """`joined` was gathered along `tensor`. If from a view of a weight, a write to it would be lost."""
+    while hasattr(piece, "__tensor_flatten__"):
+        piece = getattr(piece, piece.__tensor_flatten__()[0][0])
+    watch = vars(piece.untyped_storage()).get("_watch", lambda: None)()
+    if watch is not None and joined.dim():
+        if len(watch.joined) == _COPIES:  # `generate` holds the root for all its tokens
+            watch.copy_changed |= bool(_changes([watch.joined.pop(0)]).any())
+        watch.joined.append((joined, _digest(joined)))
 
 
 class DataWatcher:
@@ -98,6 +113,9 @@ class Writes:
             watch: _Watch = vars(whole)["_watch"]
             copies = [is_copy for x, version, is_copy in watch.others if autograd.writes(x) != version]
             written = bool(copies) or autograd.writes(whole) != watch.version
+            if watch.copy_changed or (watch.joined and self._any(functools.partial(_changes, watch.joined))):
+                copies.append(True)
+            watch.joined, watch.copy_changed = [], False
             digest = self._digest(whole) if written or watch.digest is not None else None
             if not written and digest is not None and watch.digest is not None:
                 written = self._any(functools.partial(torch.ne, digest, watch.digest))
@@ -155,11 +173,19 @@ class Writes:
             return bool(flags().any())
 
     def _digest(self, whole: torch.Tensor) -> torch.Tensor:
-        """The wrapping sums of its rows' bits and of its columns'. A wider sum would copy the weight."""
         with self._quiet():
-            words = whole.detach().flatten().view(_WORDS.get(whole.element_size(), torch.int32))
-            words = words.view(len(whole), len(words) // max(len(whole), 1))
-            return torch.cat([words.sum(dim, dtype=words.dtype) for dim in (0, 1)])
+            return _digest(whole)
+
+
+def _digest(x: torch.Tensor) -> torch.Tensor:
+    """The wrapping sums of its rows' bits and of its columns'. A wider sum would copy the weight."""
+    words = x.detach().flatten().view(_WORDS.get(x.element_size(), torch.int32))
+    words = words.view(len(x), len(words) // max(len(x), 1))
+    return torch.cat([words.sum(dim, dtype=words.dtype) for dim in (0, 1)])
+
+
+def _changes(copies: list[tuple[torch.Tensor, torch.Tensor]]) -> torch.Tensor:
+    return torch.cat([_digest(copy) != digest for copy, digest in copies])
 
 
 def _name(path: str, member: fsdp.Member) -> str:

@@ -23,7 +23,7 @@ from onemesh.step.models.meta_tape import Tape
 from onemesh.step.models.pieces import Cut
 from onemesh.step.models.shard_ops import ShardOps
 from onemesh.step.models.shard_values import ShardValues
-from onemesh.step.models.shard_writes import DataWatcher
+from onemesh.step.models.shard_writes import DataWatcher, note_join
 from onemesh.step.rows.following import Following
 
 
@@ -39,7 +39,7 @@ class Sharder:
         if not dist.is_initialized():  # one rank that offloads. FSDP2 wants a group, but will not use it
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
             undo.callback(dist.destroy_process_group)
-        self._following, self._team = following, pieces.Team(step.mesh.tensor, following)
+        self._following, self._team = following, _Team(step.mesh.tensor, following)
         self.values = ShardValues(step, self._team)
         self._data = DataWatcher(undo)
         ShardOps(self.values, self._put_away).install(undo)
@@ -166,6 +166,12 @@ class Sharder:
             .flatten()[: like.numel()]
             .view(like.shape)
         )
+
+
+class _Team(pieces.Team):
+    def join(self, piece: torch.Tensor, cut: Cut) -> torch.Tensor:
+        note_join(piece, joined := super().join(piece, cut))
+        return joined
 
 
 class _Handout:
