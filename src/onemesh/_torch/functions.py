@@ -89,3 +89,5 @@ def body(func: Function) -> Function | None:
 
 # Whether `vmap`, `torch.func.grad` or their kin are running.
 transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
+# What `F.cross_entropy` calls.
+cross_entropy: Function = torch._C._nn.cross_entropy_loss

@@ -310,6 +310,8 @@ class AllToAll(Collective):
 
 
 class _Node(torch.autograd.Function):
+    takes_shards = True
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, call: Collective) -> Tensor:
         ctx.call, ctx.axes = call, (call.axis.base,)

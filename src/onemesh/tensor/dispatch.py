@@ -4,8 +4,9 @@ A function with a rule runs on the shards. Any other gathers its arguments first
 and never a number. `call` is the host's cost of every operator, so it is written for speed.
 """
 
-import operator
+import functools
 from collections.abc import Callable
+from operator import index
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from onemesh.tensor.sharded import (
     become,
     is_sharded,
     map_tensors,
+    peel,
     tensors_in,
 )
 
@@ -37,6 +39,8 @@ _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _UNEXPECTED = (TypeError, ValueError, IndexError, AttributeError, ArithmeticError, RuntimeError)
 
 _plans: dict[tuple[Any, ...], Plan] = {}
+# For calls that are more than that, but always go the same way: a function of `args` and `kwargs`.
+_ways: dict[tuple[Any, ...], Callable[[Any, dict[str, Any]], Any]] = {}
 _answers: dict[tuple[Any, ...], Any] = {}
 _new, _STRIDED, _known, _transforming = wrappers.make, torch.strided, leaves.known, functions.transforming
 
@@ -65,7 +69,9 @@ def call(func: Function, args: Any, kwargs: Any) -> Any:
         return _think(func, args, kwargs or {}, signature)
     result = plan.func(*inner, **named) if kwargs else plan.func(*inner)  # type: ignore[misc]
     layout = plan.layout
-    if layout is None or result is inner[0] or result is NotImplemented:
+    if inner and result is inner[0] and type(args[0]) is Sharded:
+        return args[0]
+    if layout is None or result is NotImplemented:
         return execution.finish(plan, result, args, kwargs)
     x = _new(Sharded, layout.shape, None, None, None, result.dtype, _STRIDED, result.device)
     x._local = result
@@ -84,18 +90,20 @@ def _open(arg: Any, key: list[Any]) -> Any:
     elif kind is bool:
         key.append(_TRUTH[arg])
     elif isinstance(arg, Tensor):
-        key.append(arg.shape)
+        key.append(arg.shape if kind in _PLAIN else (kind, arg.shape))
         if arg.requires_grad and id(arg) not in _known and not (_transforming() or compiler.is_tracing()):
             leaves.note(arg)
     elif isinstance(arg, list | tuple):
         key += kind, len(arg)
+        if _SIMPLE.issuperset(map(type, arg)):
+            key += arg
+            return arg
         members = [_open(member, key) for member in arg]
         return members if isinstance(arg, list) else arg if kind is torch.Size else tuple(members)
     elif kind is slice:
-        key += (
-            slice,
-            *(None if end is None else operator.index(end) for end in (arg.start, arg.stop, arg.step)),
-        )
+        ends = arg.start, arg.stop, arg.step
+        key.append(slice)
+        key += ends if _SIMPLE.issuperset(map(type, ends)) else [end if end is None else index(end) for end in ends]
     else:
         key += kind, arg if isinstance(arg, int | float | np.generic) else object()
     return arg
@@ -103,6 +111,9 @@ def _open(arg: Any, key: list[Any]) -> Any:
 
 def _think(func: Function, args: Any, kwargs: dict[str, Any], signature: tuple[Any, ...]) -> Any:
     """A call that is new, or is more than a call on the shards."""
+    if (way := _ways.get(signature)) and not (context.exposed or _transforming()):
+        result = way(args, kwargs)
+        return _without_a_rule(func, args, kwargs) if result is NotImplemented else result
     handles = [x for x in tensors_in((args, kwargs)) if type(x) is Sharded]
     if not handles or _transforming():  # `__torch_dispatch__` will meet them, one operator at a time
         with wrappers.functions_off():
@@ -129,16 +140,21 @@ def _think(func: Function, args: Any, kwargs: dict[str, Any], signature: tuple[A
         if isinstance(answer, Plan) and answer.direct:
             _plans[signature] = answer
     owners = [layout.owners for layout in layouts if layout.axis is axis]
-    result = NotImplemented
-    if all(one.kind is Kind.ITEM for one in owners) and not (isinstance(answer, Plan) and answer.local):
+    result, are_items = NotImplemented, all(one.kind is Kind.ITEM for one in owners)
+    if are_items and not (isinstance(answer, Plan) and answer.local):
         result = items.on_owner(func, args, kwargs, axis, owners)
     if result is NotImplemented and answer is not None:
-        if isinstance(answer, Plan):
-            result = execution.run(answer, args, kwargs)
-        else:
-            result = _compose(answer, func, args, kwargs)
-    if result is not NotImplemented:
-        return result
+        is_plan = isinstance(answer, Plan)
+        way = functools.partial(execution.run, answer) if is_plan else functools.partial(_compose, answer, func)
+        ordinary = all(type(peel(x)[0]) in _PLAIN for x in tensors_in((args, kwargs)))
+        if ordinary and not are_items and all(layout.axis.base is layout.axis for layout in layouts):
+            _ways[signature] = way
+        result = way(args, kwargs)
+    return _without_a_rule(func, args, kwargs) if result is NotImplemented else result
+
+
+def _without_a_rule(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Or with keywords that its rule does not expect."""
     given, named = functions.by_position(func, args, kwargs) if rules.find(func) else (args, kwargs)
     return fallback.gathered(func, args, kwargs) if named is kwargs else func(*given, **named)
 
@@ -181,7 +197,8 @@ def _ask(func: Function, args: Any, kwargs: dict[str, Any], axis: Axis) -> Any:
         nested = any(type(x) is Sharded and x._layout.axis is not axis for x in tensors_in((args, kwargs)))
         filled = all(axis.held(one.owners).everyone for one in (*plan.targets, *plan.outputs) if one)
         sized = any(not x.ndim and x not in plan.inputs for x in operands)  # as by a `k` that is a tensor
-        plan.direct = mine and filled and not (moves or nested or sized or plan.scales) and plan.draws is None
+        simple = not (moves or nested or sized or plan.scales) and plan.draws is None
+        plan.direct = (mine or (plan.sums and not plan.restores)) and filled and simple
     return plan
 
 
@@ -217,6 +234,7 @@ def from_cpp(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def forget() -> None:
     """Drop the remembered plans."""
     _plans.clear()
+    _ways.clear()
     _answers.clear()
 
 

@@ -49,9 +49,9 @@ def finish(plan: Plan, result: Any, args: Any, kwargs: Any) -> Any:
         return first
     if isinstance(result, Tensor):
         placed = _place(plan, 0, result)
-        if plan.direct and type(placed) is Sharded:
+        if plan.direct and not plan.sums:
             plan.layout = placed._layout
-        return placed
+        return placed if plan.then is None else plan.then(placed, first)
     numbers = iter(range(1 << 62))
     return map_tensors(lambda x: _place(plan, next(numbers), x), result)
 

@@ -76,6 +76,7 @@ class Plan:
         outputs: That of each resulting tensor, or None if it is whole. The last one serves all further ones.
         func: What to call on the shards, if not the function itself.
         sums: Whether the results are terms, which the ranks add up.
+        then: What to call with that sum and the first argument, for the result.
         restores: The placements to give the results afterwards, where their sizes allow.
         draws: If it draws random numbers: the dim of the draw that follows the sharded dim, if one does.
         needs_rows: Whether it cannot be trusted with an empty shard, and gets a made-up row instead.
@@ -86,6 +87,7 @@ class Plan:
     outputs: Sequence[Placement | None]
     func: Callable[..., Any] | None = None
     sums: bool = False
+    then: Callable[..., Any] | None = None
     restores: Sequence[Placement | None] = ()
     draws: Sequence[int] | None = None
     needs_rows: bool = False

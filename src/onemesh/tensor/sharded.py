@@ -18,6 +18,9 @@ from onemesh.tensor.owners import Held, Kind, Owners, Placement
 
 Tensor = torch.Tensor
 
+_SEQUENCES, _HOLDERS = (list, tuple), (list, tuple, dict)
+_SCALARS = frozenset({int, float, bool, str, type(None)})
+
 
 class Layout:
     """A tensor of `shape` whose dim `dim` is sharded along `axis`. Equal ones are mostly one object."""
@@ -129,9 +132,10 @@ def tensors_in(values: Any) -> Iterator[Tensor]:
     """The tensors among a call's arguments or results, also in lists."""
     if isinstance(values, Tensor):
         yield values
-    elif isinstance(values, list | tuple | dict):
+    elif isinstance(values, _HOLDERS):
         for value in values.values() if isinstance(values, dict) else values:
-            yield from tensors_in(value)
+            if type(value) not in _SCALARS:
+                yield from tensors_in(value)
 
 
 def map_tensors(function: Callable[[Any], Any], values: Any) -> Any:
@@ -140,7 +144,7 @@ def map_tensors(function: Callable[[Any], Any], values: Any) -> Any:
         return function(values)
     if type(values) is dict:
         return {name: map_tensors(function, value) for name, value in values.items()}
-    if isinstance(values, list | tuple) and type(values) is not torch.Size:
-        members = [map_tensors(function, value) for value in values]
+    if isinstance(values, _SEQUENCES) and type(values) is not torch.Size:
+        members = [value if type(value) in _SCALARS else map_tensors(function, value) for value in values]
         return type(values)(*members) if hasattr(values, "_fields") else type(values)(members)
     return values

@@ -83,6 +83,11 @@ def embedding(
     return None if by_frequency else match({weight: ["!word", "width"], indices: rows}, [*rows, "width"])
 
 
+@python_rule(F.embedding)
+def _embedding(func: Function, indices: Operand, weight: Operand, /, **options: Any) -> Plan | None:
+    return None if options["max_norm"] else embedding(func, weight, indices, -1, options["scale_grad_by_freq"])
+
+
 @rule("one_hot")
 def one_hot(func: Function, /, tensor: Operand, num_classes: Any = -1) -> Answer:
     if isinstance(num_classes, int) and num_classes < 0:

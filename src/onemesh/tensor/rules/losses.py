@@ -1,13 +1,15 @@
 """Losses. A mean is a sum over all ranks, divided by a count over all ranks, and both travel in one call."""
 
+import dataclasses
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from onemesh._torch import functions
-from onemesh.tensor.plans import Operand, elementwise, match
+from onemesh.tensor.plans import Operand, Plan, elementwise, match
 from onemesh.tensor.rules.pointwise import operands_in
-from onemesh.tensor.rules.table import Answer, Function, rule
+from onemesh.tensor.rules.table import Answer, Function, python_rule, rule
 
 Tensor = torch.Tensor
 
@@ -89,16 +91,31 @@ def _sum_and_count(func: Function) -> Function:
     return both
 
 
+@python_rule(F.cross_entropy)
+def _cross_entropy(func: Function, input: Operand, target: Operand, /, **options: Any) -> Answer:
+    """The usual mean, in one call."""
+    defaults = dict.fromkeys(("weight", "size_average", "reduce")) | {"reduction": "mean"}
+    if any(options[name] != value for name, value in defaults.items()) or input.axis.base is not input.axis:
+        return None
+    rest = None, _BOTH, options["ignore_index"], options["label_smoothing"]
+    plan = of_classes(native := functions.cross_entropy, input, target, *rest)
+    if not isinstance(plan, Plan) or not plan.sums:
+        return None
+    both = _sum_and_count(native)
+    return dataclasses.replace(plan, func=lambda x, y, **_: both(x, y, *rest), then=_quotient)
+
+
+def _quotient(both: Tensor, input: Tensor) -> Tensor:
+    total, count = both.unbind()
+    mean = total / count.detach()
+    keeps = mean.dtype == input.dtype or torch.is_autocast_enabled(input.device.type)
+    return mean if keeps else mean.to(input.dtype)
+
+
 def _mean_of_classes(
     func: Function, input: Tensor, target: Tensor, weight: Any, _: int, /, *rest: Any
 ) -> Tensor:
-    total, count = func(input, target, weight, _BOTH, *rest).unbind()
-    mean: Tensor = total / count.detach()
-    return (
-        mean
-        if mean.dtype == input.dtype or torch.is_autocast_enabled(input.device.type)
-        else mean.to(input.dtype)
-    )
+    return _quotient(func(input, target, weight, _BOTH, *rest), input)
 
 
 def _by_class(
