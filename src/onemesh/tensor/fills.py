@@ -235,5 +235,6 @@ def beside(x: Any, shape: Sequence[int], make: Callable[..., Tensor], options: A
         found = layout.axis, Placement(0, layout.owners)
     elif (found := guess(shape)) is None:
         return make(plain, shape)
-    sure = found[1] is not None and found[1].dim == layout.dim
+    # A mask of [tokens, tokens] is not to be sharded just because there are as many rows.
+    sure = found[1] is not None and found[1].dim == layout.dim and list(shape).count(shape[layout.dim]) == 1
     return _undecided(shape, Fill(lambda shape: make(plain, shape), *found, None, sure))

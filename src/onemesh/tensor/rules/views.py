@@ -12,7 +12,7 @@ import torch
 from onemesh._torch import wrappers
 from onemesh.tensor import aliases
 from onemesh.tensor.context import context
-from onemesh.tensor.owners import Owners, Placement
+from onemesh.tensor.owners import Kind, Owners, Placement
 from onemesh.tensor.plans import Operand, Plan, same
 from onemesh.tensor.rules.table import Answer, Function, composite, python_rule, rule
 from onemesh.tensor.sharded import become, from_local, map_tensors
@@ -58,8 +58,10 @@ def _reshaped(x: Operand, shape: Sequence[int], dim: int | None = None, may_copy
         if len(x.owners.holders) == 1
         else []
     )
+    one_row = others and x.axis.base is not x.axis and x.owners.kind is Kind.ROWS and (x.dim, shape[0]) == (0, 1)
     for at in [
         *([] if dim is None else [dim]),
+        *([0] if one_row else []),  # [1 * tokens, d] -> [1, tokens, d], as in GPT-2's layers
         *sorted(exact, key=lambda at: at != x.dim),
         *overlap,
         *others,
