@@ -4,10 +4,13 @@ import contextlib
 import functools
 
 import pytest
+import shards
 import torch
-from ranks import Cases, distance, error_of, on_ranks, plain, weights
+from ranks import Cases, distance, error_of, float64, on_ranks, plain, weights
 from torch import nn
 from torch.nn.functional import batch_norm
+
+import onemesh as om
 
 cases = Cases()
 
@@ -80,6 +83,21 @@ def on_rows_that_one_rank_holds(run):
 @cases.each()
 def test_ranks_match_plain_pytorch(case, n):
     assert all(distance(found, plain(case)) < 1e-9 for found in cases.results(case, n))
+
+
+def test_the_kernels_for_gpus_match_plain_pytorch():
+    chosen = one_dim, two_dims_without_weights_or_running_statistics, three_dims, gradient_penalty
+
+    def on_gpus():
+        found = []
+        for case in chosen:
+            with float64(), om.Run() as run:
+                found.append(shards.map_tensors(torch.Tensor.cpu, case(run)))
+        return found
+
+    with om.testing.virtual_gpus(3):
+        found = om.launch(on_gpus, 3)[0]
+    assert distance(found, [plain(case) for case in chosen]) < 1e-9
 
 
 def test_bf16_on_two_ranks_is_close_to_one_rank():

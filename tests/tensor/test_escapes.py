@@ -319,7 +319,9 @@ def test_a_large_gather_says_so_once_and_local_map_cures_it():
 def test_local_map_refuses_results_that_are_no_rows():
     def case(run):
         x = run.split(torch.arange(6.0).view(3, 2))
-        return [error_of(lambda f=f: om.local_map(f)(x)) for f in (torch.sum, lambda x: F.pad(x, (0, len(x))))]
+        return [
+            error_of(lambda f=f: om.local_map(f)(x)) for f in (torch.sum, lambda x: F.pad(x, (0, len(x))))
+        ]
 
     for summed, ragged in on_ranks(2, case):
         assert "with the rows on dim 0" in summed

@@ -158,7 +158,9 @@ class Program:
         if x.ndim < 2 or len(x) > 6:
             return None
         rows = [(row[: 1 + at % len(row)] * self.weight[2, 2]).sin() for at, row in enumerate(x)]
-        return self.one_of(torch.cat, pad_sequence, lambda rows: torch.stack([row.sum() for row in rows]))(rows)
+        return self.one_of(torch.cat, pad_sequence, lambda rows: torch.stack([row.sum() for row in rows]))(
+            rows
+        )
 
     def move_without_a_rule(self, x, dim):
         return self.one_of(

@@ -28,7 +28,16 @@ def arguments():
     x, y = (torch.arange(start, start + 15.0).view(5, 3).sin().abs() for start in (1, 20))
     square, index = x @ x.T + torch.eye(5), torch.tensor([3, 0, 4, 1, 1])
     yield from [(x,), (square,), (x[:, 0],), (index,), (x > 0.5,), (x.view(5, 1, 3),), ([x, y],)]
-    yield from [(x, y), (square, x), (x, 0), (x, 2), (x, [3, 5]), (index, index), (x, x > 0.5), (x, index % 3)]
+    yield from [
+        (x, y),
+        (square, x),
+        (x, 0),
+        (x, 2),
+        (x, [3, 5]),
+        (index, index),
+        (x, x > 0.5),
+        (x, index % 3),
+    ]
     yield from [(x, y, y), (x, 0, 1), (x, 0, index), (x, 0, index, y), (x > 0.5, x, y)]
 
 

@@ -35,7 +35,9 @@ class Elements(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
         if not any(each.alias_info for each in op._schema.returns):
-            self.count += sum(x.numel() for x in tensors_in(result) if type(x) is torch.Tensor and not x.is_meta)
+            self.count += sum(
+                x.numel() for x in tensors_in(result) if type(x) is torch.Tensor and not x.is_meta
+            )
         return result
 
 
@@ -58,7 +60,9 @@ def padded(run):
 
 def packed(run):
     rows = [{"input_ids": row["input_ids"][:20].tolist()} for row in texts()]
-    return of_hugging_face(run, hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT)), rows, hf.DataCollatorWithFlattening())
+    return of_hugging_face(
+        run, hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT)), rows, hf.DataCollatorWithFlattening()
+    )
 
 
 def experts(run, implementation="eager"):
@@ -71,8 +75,17 @@ def grouped_experts(run):
 
 
 def text_with_images(run):
-    vision = hf.CLIPVisionConfig(hidden_size=16, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2, image_size=16, patch_size=4)
-    config = hf.LlavaConfig(vision_config=vision, text_config=hf.LlamaConfig(**TEXT), image_token_index=2, image_seq_length=16)
+    vision = hf.CLIPVisionConfig(
+        hidden_size=16,
+        intermediate_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        image_size=16,
+        patch_size=4,
+    )
+    config = hf.LlavaConfig(
+        vision_config=vision, text_config=hf.LlamaConfig(**TEXT), image_token_index=2, image_seq_length=16
+    )
     rows = [{**row, "pixels": torch.randn(3, 16, 16)} for row in texts()]
     for row in rows:
         row["input_ids"][3:19] = 2
@@ -102,7 +115,9 @@ def images(run, loss):
 
 
 def a_generator(run):
-    return images(run, lambda first, rest, x: (rest(first(torch.randn(len(x), 4)).view_as(x)) - x).abs().mean())
+    return images(
+        run, lambda first, rest, x: (rest(first(torch.randn(len(x), 4)).view_as(x)) - x).abs().mean()
+    )
 
 
 def two_views(run):
@@ -157,11 +172,15 @@ def all_costs(folder, names):
 
 @pytest.fixture(scope="module")
 def costs(tmp_path_factory):
-    return {n: om.launch(all_costs, n, tmp_path_factory.mktemp("runs"), WORKLOADS, timeout=120) for n in (1, 4)}
+    return {
+        n: om.launch(all_costs, n, tmp_path_factory.mktemp("runs"), WORKLOADS, timeout=120) for n in (1, 4)
+    }
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_the_busiest_of_four_ranks_does_its_share(costs, name):
-    flops, elements = torch.tensor([each[name] for each in costs[4]]).amax(0) / torch.tensor(costs[1][0][name])
+    flops, elements = torch.tensor([each[name] for each in costs[4]]).amax(0) / torch.tensor(
+        costs[1][0][name]
+    )
     assert flops <= 0.35
     assert elements <= 0.45

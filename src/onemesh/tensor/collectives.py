@@ -248,7 +248,8 @@ class AllGather(Collective):
 
             def stack(data: Tensor) -> Tensor:
                 return torch.frombuffer(
-                    bytearray(meet(self.axis, data.clone().numpy().tobytes(), b"".join, about)), dtype=torch.uint8
+                    bytearray(meet(self.axis, data.clone().numpy().tobytes(), b"".join, about)),
+                    dtype=torch.uint8,
                 )
 
             return self._joined(x, stack)

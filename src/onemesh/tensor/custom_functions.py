@@ -6,6 +6,7 @@ calls code outside torch gets gathered tensors, unless it has a rule.
 
 import contextlib
 import functools
+import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -67,6 +68,8 @@ def _as_function(kind: Any) -> Callable[..., Any]:
             return kind.apply(*args, **kwargs)
 
     function.__name__ = function.rule_name = kind.__name__  # type: ignore[attr-defined]
+    names = list(inspect.signature(kind.forward).parameters.values())[not autograd.sets_up_context(kind) :]
+    function.parameters = {one.name: one.default if one.default is not one.empty else None for one in names}  # type: ignore[attr-defined]
     function.on_wholes = functools.partial(_on_wholes, kind)  # type: ignore[attr-defined]
     return function
 

@@ -103,7 +103,11 @@ def _open(arg: Any, key: list[Any]) -> Any:
     elif kind is slice:
         ends = arg.start, arg.stop, arg.step
         key.append(slice)
-        key += ends if _SIMPLE.issuperset(map(type, ends)) else [end if end is None else index(end) for end in ends]
+        key += (
+            ends
+            if _SIMPLE.issuperset(map(type, ends))
+            else [end if end is None else index(end) for end in ends]
+        )
     else:
         key += kind, arg if isinstance(arg, int | float | np.generic) else object()
     return arg
@@ -145,7 +149,9 @@ def _think(func: Function, args: Any, kwargs: dict[str, Any], signature: tuple[A
         result = items.on_owner(func, args, kwargs, axis, owners)
     if result is NotImplemented and answer is not None:
         is_plan = isinstance(answer, Plan)
-        way = functools.partial(execution.run, answer) if is_plan else functools.partial(_compose, answer, func)
+        way = (
+            functools.partial(execution.run, answer) if is_plan else functools.partial(_compose, answer, func)
+        )
         ordinary = all(type(peel(x)[0]) in _PLAIN for x in tensors_in((args, kwargs)))
         if ordinary and not are_items and all(layout.axis.base is layout.axis for layout in layouts):
             _ways[signature] = way

@@ -100,21 +100,21 @@ def _only_owner(tensors: Sequence[Any]) -> int | None:
 def points_into(indices: Any) -> Owners | None:
     """The dim whose indices these are, if each is known to point into its own holder's shard."""
     owners, version = getattr(indices, "_points_into", (None, None))
-    return owners if owners is not None and version == _version(indices) else None
+    return owners if owners is not None and version == version_of(indices) else None
 
 
 def mark_indices(indices: Any, owners: Owners) -> None:
-    indices._points_into = owners, _version(indices)
+    indices._points_into = owners, version_of(indices)
 
 
-def _version(x: Tensor) -> int | None:
+def version_of(x: Tensor) -> int | None:
     plain = peel(x)[0]
     return None if plain.is_inference() else autograd.writes(plain)
 
 
 def mark_arange(values: Tensor) -> None:
     """Know the values of `torch.arange(n)` without reading them: a GPU would hold up the host, a graph has none."""
-    _aranges[values] = _version(values)
+    _aranges[values] = version_of(values)
 
 
 def values_of(indices: Tensor) -> Numbers | None:
@@ -124,7 +124,7 @@ def values_of(indices: Tensor) -> Numbers | None:
         for size, stride in zip(indices.shape, indices.stride(), strict=True)
     ]
     base = indices if (base := dispatch.base_of(indices)) is None else base
-    if _aranges.get(base, ...) == _version(base) and base.dtype == indices.dtype:
+    if _aranges.get(base, ...) == version_of(base) and base.dtype == indices.dtype:
         steps = (
             axis * stride
             for axis, stride in zip(np.indices(sizes, sparse=True), indices.stride(), strict=True)

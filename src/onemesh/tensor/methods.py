@@ -109,10 +109,19 @@ class _Members:
 
     def is_contiguous(self, *args: Any, **kwargs: Any) -> bool:
         layout, dense = self._layout, bool(self._local.is_contiguous(*args, **kwargs))
-        if not dense or args or kwargs or layout.axis is None or layout.held.count > 1 or layout.owners.size < 2:
+        if (
+            not dense
+            or args
+            or kwargs
+            or layout.axis is None
+            or layout.held.count > 1
+            or layout.owners.size < 2
+        ):
             return dense
         stand_in = [max(size, 1) for size in self._local.shape], self._local.stride()
-        return torch.empty_strided(*stand_in, device="meta").is_contiguous() and aliases.adjoins(self._local, layout.dim)
+        return torch.empty_strided(*stand_in, device="meta").is_contiguous() and aliases.adjoins(
+            self._local, layout.dim
+        )
 
     def _is_view(self) -> bool:
         return False

@@ -10,13 +10,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from onemesh.step.rows import attention, fused
-from onemesh.step.rows.noise import Piece, Rows
 from ranks import distance, warnings_of
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 import onemesh as om
+from onemesh.tensor.random import attention, fused
 
 # `make test` puts Triton here. Beside torch, it would slow the start of every test's ranks.
 TRITON = Path(__file__).parents[3] / "build/triton"
@@ -49,35 +48,20 @@ def test_a_kernel_that_fails_its_proof_is_not_used_and_says_so_once():
     device = torch.device("meta")
     with (
         mock.patch("importlib.util.find_spec"),
-        mock.patch.object(fused, "_kernel", side_effect=OSError("no cc")),
+        mock.patch.object(fused, "_kernels", side_effect=OSError("no cc")),
     ):
         said = warnings_of(lambda: [fused.works(device) for _ in range(2)], UserWarning)
     assert ["OSError: no cc" in text for text in said] == [True]
     assert not fused.works(device)
 
 
-def test_a_draw_survives_the_table():
-    piece, shape = Piece(7, (0, 0, 3), Rows(1, 2**40, 2, 3)), (2, 6, 5)
-    for inner in None, -1:
-        decoded = fused.decode(fused.encode(piece, 3, inner), shape)
-        assert torch.equal(decoded.bits(shape, "cpu"), piece.bits(shape, "cpu"))
-
-
 def offsets_for_attention():
-    """With stand-ins for the fused kernels: the seed and the offset of each call, and the warnings."""
+    """With stand-ins for the fused kernels: the seed and the offset of each call."""
     starts = []
 
     def drawing_from(device, seed, offset):
         starts.append((seed, offset))
         return torch.no_grad()
-
-    def step():
-        x = run.split(torch.ones(5, 2, 3, 4))
-        for width in 3, 3 + run.rank:
-            backend = attention.FLASH if width == 3 else attention.EFFICIENT
-            with mock.patch.object(attention, "choose", lambda *_, backend=backend: backend):
-                F.scaled_dot_product_attention(*[x.repeat(1, 2, 1, 1)] * 3, dropout_p=0.5)
-        run.backward(model(x).mean())
 
     fakes = {
         "drawing_from": drawing_from,
@@ -85,53 +69,57 @@ def offsets_for_attention():
         "sdpa_kernel": lambda _: torch.no_grad(),
     }
     with om.Run() as run, mock.patch.multiple(attention, **fakes):
-        model = run.model(nn.Linear(4, 1))
-        return starts, warnings_of(step)
+        x = run.split(torch.ones(5, 4, 3, 4))
+        for backend in attention.FLASH, attention.CUDNN:
+            with mock.patch.object(attention, "choose", lambda *_, backend=backend: backend):
+                F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+        return starts
 
 
-def test_fused_attention_starts_at_each_ranks_first_row_and_other_kernels_on_other_ranks_are_noticed():
+def test_fused_attention_starts_at_each_ranks_first_row():
     with om.testing.virtual_gpus(2):
-        (first, said), (second, also_said) = om.launch(offsets_for_attention, 2)
-    assert [offset for _, offset in (first[0], second[0])] == [0, 3 * 4 * 32]
+        first, second = om.launch(offsets_for_attention, 2)
+    assert [offset for _, offset in first] == [0, 0, 36, 72]
+    assert [offset for _, offset in second] == [3 * 4 * 32, 108, 144]
     assert first[0][0] == second[0][0] != first[1][0]
-    assert ["whole_batch=True" in text for text in said + also_said] == [True]
 
 
-def with_a_kernel_of_its_own():
-    masks = []
+def test_no_call_of_the_efficient_kernel_counts_past_32_bits():
+    x, calls = torch.empty(5, 12, 8192, 64, device="meta"), []
 
-    def steps():
-        for x in run.loader(torch.ones(8, 64), 4):
-            x.neg()
-            generator = torch.cuda.default_generators[x.device.index]
-            with mock.patch.object(run._following, "_thread", None):  # as an extension draws, unseen
-                masks.append(torch.rand(64, device=x.device, generator=generator).tolist())
-            x.neg()
+    def call(query, key, value, mask):
+        calls[-1] += len(query), len(mask)
+        return query
 
-    with om.Run() as run:
-        return warnings_of(steps), masks, torch.rand(3, device=run.device).tolist()
+    with mock.patch.object(
+        attention, "drawing_from", lambda *start: calls.append(start[2:]) or torch.no_grad()
+    ):
+        assert attention.by_row(call, attention.EFFICIENT, (x, x, x, x[..., :1]), 0, 7).shape == x.shape
+    assert calls == [(row * 12 * 8192**2, rows, rows) for row, rows in ((7, 2), (9, 2), (11, 1))]
 
 
-def test_a_kernel_that_draws_from_the_gpus_generator_is_noticed_and_ranks_then_differ():
-    with om.testing.virtual_gpus(2):
-        (said, masks, after), (also_said, other_masks, other_after) = om.launch(with_a_kernel_of_its_own, 2)
-    assert ["GPU's generator" in text for text in said + also_said] == [True]
-    assert masks[1] != other_masks[1]
-    assert after == other_after
+def test_a_scripts_own_cuda_graph_gets_torchs_numbers():
+    with om.Run(device="cpu") as run:
+        x, position = run.split(torch.ones(64)), torch.initial_seed()
+        with mock.patch.multiple(
+            torch.cuda, is_initialized=lambda: True, is_current_stream_capturing=lambda: True
+        ):
+            assert F.dropout(x).min() == 0
+        assert torch.initial_seed() == position
 
 
 def attended(backend, microbatch):
     with om.Run(device="cuda") as run, warnings.catch_warnings(), sdpa_kernel(backend):
-        warnings.simplefilter("error", om.ExactnessWarning)
+        warnings.simplefilter("error", om.SpeedWarning)
         found = []
         for x in run.microbatches(run.split(torch.randn(5, 4, 200, 64).bfloat16()), microbatch):
             out = F.scaled_dot_product_attention(*[x.requires_grad_()] * 3, dropout_p=0.5, is_causal=True)
             found.append(torch.cat([out, *torch.autograd.grad(out.sum(), x)], 1).detach().cpu())
-        return torch.cat(found)
+        return run.gather(torch.cat(found))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION], ids=str)
+@pytest.mark.parametrize("backend", [attention.FLASH, attention.EFFICIENT], ids=str)
 def test_fused_attention_gives_a_row_the_same_mask_in_any_part(backend):
     ((whole, in_parts),) = om.launch(lambda: [attended(backend, size) for size in (5, 2)], 1)
     assert distance(in_parts, whole) < 1e-2

@@ -3,27 +3,27 @@
 import sys
 
 import torch
-from onemesh.step.rows import fused, noise
-from onemesh.step.rows.noise import Piece, Rows
+
+from onemesh.tensor.random import fused, noise
+from onemesh.tensor.random.noise import Piece
 
 PIECES = [
     ((), Piece(1)),
-    ((300,), Piece(2**63 - 1, (), Rows(0, 2**40 + 7, 5, 20))),
-    ((40, 130), Piece(3, (), Rows(None, 2**41))),
-    ((3, 12, 5), Piece(4, (0, 24), Rows(1, 2**40 + 9, 2, 3))),
-    ((1, 2, 9, 9), Piece(5, (0, 0, 0, 700), Rows(2, 2**40 + 700, 9))),
+    ((300,), Piece(2**63 - 1, (2**40 + 7,))),
+    ((40, 130), Piece(3, (2**41, 0))),
+    ((3, 12, 5), Piece(4, (0, 24, 3))),
+    ((1, 2, 9, 9), Piece(5, (0, 0, 700, 700))),
     ((2, 1, 3, 2, 2, 4), Piece(6, (1, 0, 2, 0, 5, 0))),
 ]
 
 
 def compare(device):
     assert fused.works(torch.device(device))
+    fused._MOST_LISTED = 200
     for shape, piece in PIECES:
-        table = torch.tensor(fused.encode(piece, len(shape)), device=device)
-        for kernel in fused.Fused(piece), fused.Fused(Piece(0), table):
-            assert torch.equal(kernel.bits(shape, device, 2).cpu(), piece.bits(shape, "cpu", 2))
-            assert torch.equal(kernel.below(-5, shape, device).cpu(), piece.below(-5, shape, "cpu").bool())
         kernel = fused.Fused(piece)
+        assert torch.equal(kernel.bits(shape, device, 2).cpu(), piece.bits(shape, "cpu", 2))
+        assert torch.equal(kernel.below(-5, shape, device).cpu(), piece.below(-5, shape, "cpu").bool())
         # The interpreter rounds to bfloat16 otherwise than a GPU does.
         for dtype in (torch.float32, torch.float64, torch.float16, *[torch.bfloat16] * (device != "cpu")):
             expected = noise.uniform(piece, shape, dtype, "cpu")
@@ -41,29 +41,36 @@ def compare(device):
         )
 
 
-def compile_for_gpus():
+def compiled(kernel, types, constants, capability):
+    """The number of its instructions. Pointers and the last dim are taken to be aligned, as they mostly are."""
     import triton
-    from onemesh.step.rows.triton_noise import fill
     from triton.backends.compiler import GPUTarget
+
+    signature = {each.name: each.annotation_type or "i32" for each in kernel.params}
+    signature |= types | dict.fromkeys(constants, "constexpr")
+    aligned = [name for name in kernel.arg_names if name in types or name == "columns"]
+    hints = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in aligned}
+    source = triton.compiler.ASTSource(kernel, signature, constants, hints)
+    result = triton.compile(source, target=GPUTarget("cuda", capability, 32))
+    assert f"sm_{capability}" in result.asm["ptx"]
+    return sum(line.rstrip().endswith(";") for line in result.asm["sass"].splitlines())
+
+
+def compile_for_gpus():
+    from onemesh.tensor.random.triton_noise import fill, hash_lines
 
     kinds = {
         "dropout": {"out": "*bf16", "mask": "*u1", "source": "*bf16"},
-        "below": {"out": "*u1", "mask": "*u1", "table": "*i64"},
+        "below": {"out": "*u1", "mask": "*u1"},
         "grid": {"out": "*fp32"},
         "bits": {"out": "*i32"},
     }
-    for (kind, pointers), capability in [
-        *((each, 90) for each in kinds.items()),
-        (next(iter(kinds.items())), 80),
-    ]:
-        constants = {name: None for name in fill.arg_names[:4] if name not in pointers}
-        constants |= {"KIND": kind, "DIMS": 4, "LINES": 32, "COLUMNS": 128}
-        signature = {each.name: each.annotation_type or "i32" for each in fill.params}
-        signature |= pointers | dict.fromkeys(constants, "constexpr")
-        source = triton.compiler.ASTSource(fill, signature, constants)
-        compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
-        assert f"sm_{capability}" in compiled.asm["ptx"]
-        assert compiled.asm["cubin"]
+    counts = {"lines": compiled(hash_lines, {"words": "*i64"}, {"DIMS": 4, "LINES": 128}, 90)}
+    for kind, capability in [*((kind, 90) for kind in kinds), ("dropout", 80)]:
+        constants = {name: None for name in fill.arg_names[:3] if name not in kinds[kind]}
+        constants |= {"KIND": kind, "LISTED": True, "LINES": 32, "COLUMNS": 128}
+        counts[kind, capability] = compiled(fill, kinds[kind] | {"words": "*i64"}, constants, capability)
+    assert 100 < min(counts.values()) <= max(counts.values()) < 1000, counts  # for 32 elements
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ starting it where this rank's first row would be gives one device's masks.
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,12 +21,23 @@ from onemesh.tensor.random import kernels, stream
 from onemesh.tensor.sharded import Sharded
 
 Tensor = torch.Tensor
-FLASH, EFFICIENT = SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
+FLASH, EFFICIENT, CUDNN = (
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.CUDNN_ATTENTION,
+)
+
+_FILLS_A_GPU = 1 << 14  # queries of all heads: a tile of 128 for each of an H100's multiprocessors
 
 
 def counters_per_row(backend: SDPBackend, heads: int, queries: int, keys: int) -> int:
     """How far a kernel's counter moves from one entry of dim 0 to the next."""
     return heads * (32 if backend == FLASH else queries * keys)
+
+
+def rows_per_call(backend: SDPBackend, counters: int) -> int:
+    """A kernel counts the rows of one call in 32 bits. How cuDNN counts them is not documented."""
+    return 1 if backend == CUDNN else max((2**31 - 1) // counters, 1)
 
 
 def install(patches: Patches) -> None:
@@ -55,13 +67,12 @@ def attend(
     by_rows = all(list(dims) == [0] for _, _, dims in stream.running.shards) and query.ndim == 4
     with dispatch.uncounted():
         fuses = backend and by_rows and proves_itself(backend, query.device, original)
-    if backend and fuses:
-        each = counters_per_row(backend, *query.shape[1:3], key.shape[-2])
+    if backend and fuses and not counters_per_row(backend, *query.shape[1:3], key.shape[-2]) % 4:
         state = torch.default_generator.get_state()
         piece = stream.piece(query.shape)
-        if isinstance(first := piece.offsets[0], int) and not each % 4:
-            with drawing_from(query.device, piece.key, first * each), sdpa_kernel(backend):
-                return run()
+        if isinstance(first := piece.offsets[0], int) and len(key) == len(value) == len(query):
+            call = functools.partial(original, dropout_p=dropout_p, is_causal=is_causal, **options)
+            return by_row(call, backend, given, piece.key, first)
         torch.default_generator.set_state(state)
     if cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled():
         context.warn(
@@ -69,6 +80,22 @@ def attend(
         )
     with sdpa_kernel(SDPBackend.MATH):
         return run()
+
+
+def by_row(call: Callable[..., Tensor], backend: SDPBackend, given: Any, seed: int, first: int) -> Tensor:
+    """`call(query, key, value, mask)`, on rows of the whole batch that begin at `first`."""
+    query, key, _, mask = given
+    each = counters_per_row(backend, *query.shape[1:3], key.shape[-2])
+    step, found = rows_per_call(backend, each), []
+    by_rows = [True, True, True, mask is not None and mask.ndim == 4 and len(mask) > 1]
+    pieces = [
+        x.split(step) if cut and step < len(query) else itertools.repeat(x)
+        for x, cut in zip(given, by_rows, strict=True)
+    ]
+    for start, *tensors in zip(range(0, len(query), step), *pieces, strict=False):
+        with drawing_from(query.device, seed, (first + start) * each), sdpa_kernel(backend):
+            found.append(call(*tensors))
+    return torch.cat(found) if found[1:] else found[0]
 
 
 def _as_autocast_would(tensor: Tensor | None) -> Tensor | None:
@@ -83,6 +110,14 @@ def choose(tensors: list[Any], rate: float, causal: bool, grouped: bool) -> SDPB
     if any(type(each) is not Tensor or each.is_nested for each in tensors[:3]):
         return None
     arguments = cuda.SDPAParams(*tensors, rate, causal, grouped)  # type: ignore[call-arg]
+    query = tensors[0]
+    large = query.ndim == 4 and query.shape[1] * query.shape[2] >= _FILLS_A_GPU
+    if (
+        large
+        and torch.cuda.get_device_capability(query.device)[0] == 9
+        and cuda.can_use_cudnn_attention(arguments)
+    ):
+        return CUDNN
     if cuda.can_use_flash_attention(arguments):
         return FLASH
     return EFFICIENT if cuda.can_use_efficient_attention(arguments) else None
@@ -106,9 +141,9 @@ def proves_itself(backend: SDPBackend, device: torch.device, attend: Callable[..
     x = torch.linspace(0, 999, 160 * 64, device=device).sin().view(160, 64).expand(shape).half().contiguous()
     try:
         for start, stop in (0, 3), (0, 1), (1, 3):
-            offset = (5 + start) * counters_per_row(backend, 2, 160, 160)
-            with drawing_from(device, 1, offset), sdpa_kernel(backend), torch.autocast("cuda", enabled=False):
-                found.append(attend(*[x[start:stop]] * 3, dropout_p=0.5))
+            with torch.autocast("cuda", enabled=False):
+                given = *[x[start:stop]] * 3, None
+                found.append(by_row(functools.partial(attend, dropout_p=0.5), backend, given, 1, 5 + start))
     except RuntimeError:
         return False
     together, apart = found[0], torch.cat(found[1:])

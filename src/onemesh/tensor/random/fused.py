@@ -1,4 +1,4 @@
-"""Keyed draws on a GPU as one kernel each, where Triton is installed and its kernel has proved itself."""
+"""Keyed draws on a GPU as one pass over the tensor, where Triton is installed and its kernel has proved itself."""
 
 import functools
 import importlib.util
@@ -14,10 +14,10 @@ from onemesh.tensor.random import noise
 from onemesh.tensor.random.noise import Device, Grid, Piece
 
 MOST_DIMS = 6
-_TILE, _WIDEST = 4096, 128
+_TILE, _WIDEST, _MOST_LISTED = 4096, 128, 1 << 18
 
 
-def encode(piece: Piece, dims: int) -> list[Any]:
+def _encode(piece: Piece, dims: int) -> list[Any]:
     """The key, and each dim's offset, counted from the last."""
     return [piece.key, *[*[*piece.offsets, *[0] * dims][:dims][::-1], *[0] * MOST_DIMS][:MOST_DIMS]]
 
@@ -59,10 +59,16 @@ class Fused:
         lines, width = math.prod(sizes[1:]), min(1 << (sizes[0] - 1).bit_length(), _WIDEST)
         height = min(_TILE // width, 1024)
         if out.numel():
-            _kernel()[-(-lines // height) * -(-sizes[0] // width),](
-                *(out, mask, source, *encode(self.piece, out.dim()), *sizes, lines, salt),
+            key, first, *offsets = _encode(self.piece, out.dim())
+            listed, kernels = sizes[0] * (sizes[0] <= _MOST_LISTED), _kernels()
+            words = torch.empty(lines + listed, dtype=torch.int64, device=out.device)
+            kernels.hash_lines[-(-max(lines, listed) // _WIDEST),](
+                words, key, first, *offsets, *sizes[1:], lines, listed, salt, max(out.dim(), 1), _WIDEST
+            )
+            kernels.fill[-(-lines // height) * -(-sizes[0] // width),](
+                *(out, mask, source, words, key, first, sizes[0], lines, salt),
                 *(threshold, grid.shift, grid.odd, float(grid.step), float(grid.middle)),
-                *(kind, max(out.dim(), 1), height, width),
+                *(kind, bool(listed), height, width),
             )
         return out
 
@@ -75,10 +81,10 @@ def fits(piece: Piece, shape: Sequence[int], device: torch.device) -> bool:
 
 
 @functools.cache
-def _kernel() -> Any:
-    from onemesh.tensor.random.triton_noise import fill
+def _kernels() -> Any:
+    from onemesh.tensor.random import triton_noise
 
-    return fill
+    return triton_noise
 
 
 @functools.cache

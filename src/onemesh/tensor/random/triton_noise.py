@@ -1,4 +1,4 @@
-"""The numbers of `noise.py`, bit for bit, as one Triton kernel. Only `fused.py` imports this."""
+"""The numbers of `noise.py`, bit for bit, as Triton kernels. Only `fused.py` imports this."""
 
 import triton
 import triton.language as tl
@@ -9,8 +9,15 @@ _GOLDEN, _STRIDE = tl.constexpr(noise.GOLDEN), tl.constexpr(noise.STRIDE)
 _FIRST, _SECOND = map(tl.constexpr, noise.MULTIPLIERS)
 _BASE = tl.constexpr(noise.BASE)
 # These change from call to call, and must not make Triton compile again.
-_VARYING = ["key", "salt", "lines", "threshold", "shift", "odd"]
-_VARYING += [f"{name}{dim}" for name in "so" for dim in range(1, 6)] + ["o0"]
+_OF_LINES = [
+    "key",
+    "salt",
+    "lines",
+    "listed",
+    "o0",
+    *(f"{name}{dim}" for name in "so" for dim in range(1, 6)),
+]
+_OF_TILES = ["key", "salt", "lines", "o0", "threshold", "shift", "odd"]
 
 
 @triton.jit
@@ -29,11 +36,9 @@ def _add(low: tl.tensor, high: tl.tensor, words: tl.tensor) -> tl.tuple:
     return low + words.to(tl.int32), high + ((words >> 32).to(tl.int32) & -2)
 
 
-@triton.jit(do_not_specialize=_VARYING)
-def fill(
-    out: tl.tensor,
-    mask: tl.tensor,
-    source: tl.tensor,
+@triton.jit(do_not_specialize=_OF_LINES)
+def hash_lines(
+    words: tl.tensor,
     key: tl.int64,
     o0: tl.int64,
     o1: tl.int64,
@@ -41,12 +46,41 @@ def fill(
     o3: tl.int64,
     o4: tl.int64,
     o5: tl.int64,
-    columns: tl.tensor,
     s1: tl.int32,
     s2: tl.int32,
     s3: tl.int32,
     s4: tl.int32,
     s5: tl.int32,
+    lines: tl.int32,
+    listed: tl.int32,
+    salt: tl.int32,
+    DIMS: tl.constexpr,
+    LINES: tl.constexpr,
+) -> None:
+    """The two words of each line and of `listed` columns, which each thread of a tile would else work out again.
+
+    Sizes `s` and offsets `o` are counted from the last dim.
+    """
+    line, seed = tl.program_id(0) * LINES + tl.arange(0, LINES), key.to(tl.uint64)
+    nothing = tl.zeros([LINES], tl.int32)
+    low, high = _add(nothing, nothing + 1, _hash(seed, salt + _BASE, tl.full([], 1, tl.int64)))
+    rest, sizes, offsets = line, (s1, s2, s3, s4, s5), (o1, o2, o3, o4, o5)
+    for at in tl.static_range(DIMS - 1):
+        low, high = _add(low, high, _hash(seed, salt + at + 1, (rest % sizes[at]).to(tl.int64) + offsets[at]))
+        rest = rest // sizes[at]
+    tl.store(words + line, high.to(tl.int64) << 32 | low.to(tl.uint32).to(tl.int64), line < lines)
+    tl.store(words + lines + line, _hash(seed, salt, line.to(tl.int64) + o0).to(tl.int64), line < listed)
+
+
+@triton.jit(do_not_specialize=_OF_TILES)
+def fill(
+    out: tl.tensor,
+    mask: tl.tensor,
+    source: tl.tensor,
+    words: tl.tensor,
+    key: tl.int64,
+    o0: tl.int64,
+    columns: tl.tensor,
     lines: tl.int32,
     salt: tl.int32,
     threshold: tl.int32,
@@ -55,24 +89,22 @@ def fill(
     scale: tl.float64,
     middle: tl.float32,
     KIND: tl.constexpr,
-    DIMS: tl.constexpr,
+    LISTED: tl.constexpr,
     LINES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Fill a tile of a contiguous tensor. Sizes `s` and offsets `o` are counted from the last dim."""
+    """Fill a tile of a contiguous tensor, whose last dim has `columns` and begins at `o0`."""
     across = tl.cdiv(columns, COLUMNS)
     line = tl.program_id(0) // across * LINES + tl.arange(0, LINES)
     column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
-    seed = key.to(tl.uint64)
-
-    nothing = tl.zeros([LINES], tl.int32)
-    low, high = _add(nothing, nothing + 1, _hash(seed, salt + _BASE, tl.full([], 1, tl.int64)))
-    rest, sizes, offsets = line, (s1, s2, s3, s4, s5), (o1, o2, o3, o4, o5)
-    for at in tl.static_range(DIMS - 1):
-        low, high = _add(low, high, _hash(seed, salt + at + 1, (rest % sizes[at]).to(tl.int64) + offsets[at]))
-        rest = rest // sizes[at]
+    seed, both = key.to(tl.uint64), tl.load(words + line, line < lines)
+    low, high = both.to(tl.int32), (both >> 32).to(tl.int32)
     blank = tl.zeros([COLUMNS], tl.int32)
-    column_low, column_high = _add(blank, blank, _hash(seed, salt, column.to(tl.int64) + o0))
+    if LISTED:
+        hashes = tl.load(words + lines + column, column < columns).to(tl.uint64)
+    else:
+        hashes = _hash(seed, salt, column.to(tl.int64) + o0)
+    column_low, column_high = _add(blank, blank, hashes)
     factor = high[:, None] + column_high[None, :]
     bits = ((low[:, None] + column_low[None, :]) * factor ^ factor) * factor
 

@@ -9,6 +9,7 @@ from onemesh.tensor.rules import (  # noqa: F401  (they enter their rules)
     draws,
     indexing,
     joins,
+    kernels,
     layers,
     losses,
     pointwise,

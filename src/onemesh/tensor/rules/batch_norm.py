@@ -33,6 +33,12 @@ def _train(func: Function, input: Any, /, *args: Any) -> Tensor:
             "BatchNorm takes its statistics from each one alone", more="use GroupNorm or LayerNorm; or "
         )
     x, count = redistribute.whole(input._local), int(input.numel()) // input.shape[1]
+    gather = AllGather(axis, Placement(0, axis.even(axis.size)), checked=not x.is_cuda)
+    context.collectives += 1
+    if x.is_cuda and layout.held.everyone and not compiler.is_tracing():
+        counts = tuple(count // layout.owners.size * rows for rows in layout.held.counts)
+        state = gather, counts, running_mean, running_var, momentum, eps
+        return from_local(_OnGpus.apply(x, weight, bias, *state), layout.axis, layout.placement)
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
         values = wide(x)
         mean = variance = values.new_zeros(x.shape[1])
@@ -40,14 +46,12 @@ def _train(func: Function, input: Any, /, *args: Any) -> Tensor:
             variance, mean = torch.var_mean(values, across(x), correction=0)
         elif x.numel():
             mean, variance = torch.batch_norm_update_stats(values, None, None, 0.0)
-        gather = AllGather(axis, Placement(0, axis.even(axis.size)), checked=not x.is_cuda)
         means, variances = gather(torch.stack([mean, variance])[None]).unbind(1)
         shares = [[rows / layout.owners.size] for rows in layout.held.counts]
         mean, variance = merge(
             means, variances, torch.tensor(shares, dtype=mean.dtype).to(x.device, non_blocking=True)
         )
         update_running(running_mean, running_var, mean, variance, count, momentum)
-    context.collectives += 1
     result = _Normalize.apply(x, weight, bias, mean, variance, count, eps, AllReduce(axis))
     redistribute.note_idle(layout.held, result)
     return from_local(result, layout.axis, layout.placement)
@@ -55,6 +59,8 @@ def _train(func: Function, input: Any, /, *args: Any) -> Tensor:
 
 class _Normalize(torch.autograd.Function):
     """The gradients of weight and bias are partial sums, as any other parameter's are."""
+
+    takes_shards = True
 
     @staticmethod
     def forward(
@@ -71,22 +77,65 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        x, weight, mean, variance = ctx.saved_tensors
-        x, gradient, dims = wide(x), wide(gradient), across(x)
-        # A gradient penalty differentiates all this, statistics included, which the fused kernels cannot.
-        fused = not torch.is_grad_enabled() and x.numel() > 0
+        return *_gradients(ctx, gradient, *ctx.saved_tensors), *[None] * 5
+
+
+def _gradients(ctx: Any, gradient: Tensor, x: Tensor, weight: Any, mean: Tensor, variance: Any) -> Any:
+    x, gradient, dims = wide(x), wide(gradient), across(x)
+    # A gradient penalty differentiates all this, statistics included, which the fused kernels cannot.
+    fused = not torch.is_grad_enabled() and x.numel() > 0
+    if torch.is_grad_enabled():
+        mean = ctx.total(x.sum(dims)) / ctx.count
+        variance = ctx.total((x - along(mean, x)).square().sum(dims)) / ctx.count
+    inverse = (variance + ctx.eps).rsqrt()
+    if fused:
+        _, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward(
+            gradient, x, inverse, None, None, mean, inverse, True, ctx.eps, [False, True, True]
+        )
+    else:
+        of_weight, of_bias = (gradient * (x - along(mean, x))).sum(dims) * inverse, gradient.sum(dims)
+    of_x, needs = None, ctx.needs_input_grad
+    if needs[0]:
+        averages = ctx.total(torch.stack([of_weight, of_bias])) / ctx.count
+        of_x = input_gradient(gradient, x, mean, inverse, weight, averages, fused=fused)
+    return of_x, of_weight if needs[1] else None, of_bias if needs[2] else None
+
+
+class _OnGpus(torch.autograd.Function):
+    """The same with the kernels of `SyncBatchNorm`, which take no empty shard."""
+
+    takes_shards = True
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, *state: Any) -> Tensor:
+        gather, ctx.counts, running_mean, running_var, momentum, ctx.eps = state
+        ctx.count, ctx.total, dense = sum(ctx.counts), AllReduce(gather.axis), _dense(x)
+        means, inverses = gather(torch.stack(torch.batch_norm_stats(dense, ctx.eps))[None]).unbind(1)
+        counts = _counts(ctx.counts, (means if running_mean is None else running_mean).dtype, x.device)
+        mean, inverse = torch.batch_norm_gather_stats_with_counts(
+            dense, means, inverses, running_mean, running_var, momentum, ctx.eps, counts
+        )
+        ctx.save_for_backward(x, weight, mean, inverse)
+        return torch.batch_norm_elemt(dense, weight, bias, mean, inverse, ctx.eps)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        x, weight, mean, inverse = ctx.saved_tensors
         if torch.is_grad_enabled():
-            mean = ctx.total(x.sum(dims)) / ctx.count
-            variance = ctx.total((x - along(mean, x)).square().sum(dims)) / ctx.count
-        inverse = (variance + ctx.eps).rsqrt()
-        if fused:
-            _, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward(
-                gradient, x, inverse, None, None, mean, inverse, True, ctx.eps, [False, True, True]
-            )
-        else:
-            of_weight, of_bias = (gradient * (x - along(mean, x))).sum(dims) * inverse, gradient.sum(dims)
-        of_x, needs = None, ctx.needs_input_grad
+            return *_gradients(ctx, gradient, x, weight, mean, None), *[None] * 6
+        given, needs, of_x = (_dense(gradient), _dense(x), mean, inverse, weight), ctx.needs_input_grad, None
+        *sums, of_weight, of_bias = torch.batch_norm_backward_reduce(*given, *needs[:3])
         if needs[0]:
-            averages = ctx.total(torch.stack([of_weight, of_bias])) / ctx.count
-            of_x = input_gradient(gradient, x, mean, inverse, weight, averages, fused=fused)
-        return of_x, of_weight if needs[1] else None, of_bias if needs[2] else None, *[None] * 5
+            given = *given[:4], None if weight is None else weight.to(mean.dtype)
+            counts = _counts(ctx.counts, torch.int32, x.device)
+            of_x = torch.batch_norm_backward_elemt(*given, *ctx.total(torch.stack(sums)), counts)
+        return of_x, of_weight if needs[1] else None, of_bias if needs[2] else None, *[None] * 6
+
+
+def _dense(x: Tensor) -> Tensor:
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return x if x.ndim in formats and x.is_contiguous(memory_format=formats[x.ndim]) else x.contiguous()
+
+
+def _counts(counts: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(counts, dtype=dtype, device="cpu").to(device, non_blocking=True)

@@ -85,7 +85,9 @@ def embedding(
 
 @python_rule(F.embedding)
 def _embedding(func: Function, indices: Operand, weight: Operand, /, **options: Any) -> Plan | None:
-    return None if options["max_norm"] else embedding(func, weight, indices, -1, options["scale_grad_by_freq"])
+    return (
+        None if options["max_norm"] else embedding(func, weight, indices, -1, options["scale_grad_by_freq"])
+    )
 
 
 @rule("one_hot")

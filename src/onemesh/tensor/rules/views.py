@@ -58,7 +58,9 @@ def _reshaped(x: Operand, shape: Sequence[int], dim: int | None = None, may_copy
         if len(x.owners.holders) == 1
         else []
     )
-    one_row = others and x.axis.base is not x.axis and x.owners.kind is Kind.ROWS and (x.dim, shape[0]) == (0, 1)
+    one_row = (
+        others and x.axis.base is not x.axis and x.owners.kind is Kind.ROWS and (x.dim, shape[0]) == (0, 1)
+    )
     for at in [
         *([] if dim is None else [dim]),
         *([0] if one_row else []),  # [1 * tokens, d] -> [1, tokens, d], as in GPT-2's layers
