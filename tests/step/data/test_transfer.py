@@ -47,7 +47,7 @@ class Watched(om.DeviceGPU):
         self.copies = []
 
     def tensor_to_device(self, tensor):
-        if not tensor.is_cuda:
+        if not tensor.is_cuda and tensor.numel():
             aside = torch.cuda.current_stream() != torch.cuda.default_stream()
             self.copies.append((tensor.flatten()[0].item(), tensor.is_pinned(), aside))
         return super().tensor_to_device(tensor)
@@ -118,6 +118,20 @@ def test_the_step_waits_for_the_copy_and_holds_its_memory():
 
     with om.testing.virtual_gpus(1):
         assert om.launch(script, 1) == [[True]]
+
+
+def test_each_rank_copies_only_its_shard():
+    def script():
+        run = om.Run(device=(gpu := Watched()))
+        samples = [torch.full((1024,), float(n)) for n in range(4)]
+        for collate in None, lambda rows: [torch.stack(rows)], list:
+            for batch in run.loader(samples, 4, collate_fn=collate, num_workers=1):
+                x = torch.stack(list(batch)).view(4, -1)
+                assert (x.device, x[:, 0].tolist()) == (run.device, [0, 1, 2, 3])
+        return [first for first, _, aside in gpu.copies if aside]
+
+    with om.testing.virtual_gpus(2):
+        assert om.launch(script, 2) == [[0, 0, 0, 1], [2, 2, 2, 3]]
 
 
 @pytest.mark.gpu(1)
