@@ -170,7 +170,10 @@ def a_tower_that_only_some_ranks_need(run):
         for name in frozen:
             getattr(model, name).requires_grad_(False)
         opt = torch.optim.AdamW(run.model(model, shard=True).parameters(), 0.01)
-        fit(run, opt, lambda x, model=model: model(x).square().mean(), rows)
+        for x in run.loader(rows, 5):
+            opt.zero_grad()
+            seen.append(run.backward(model(x).square().mean()))  # a rank's own rows may reach no weight
+            opt.step()
         with torch.no_grad():
             seen += [run.gather(model(run.split(rows[:5]))), weights(model)]
     return seen

@@ -129,7 +129,7 @@ def test_mistakes_on_several_ranks_are_named():
         os.environ["ONEMESH_MESH"] = "tensor=2"
         run = om.Run(device="cpu", mesh="shard=2")
         model = run.model(nn.Linear(2, 2))
-        said += warnings_of(lambda: model(torch.ones(2)).sum().backward(), UserWarning)
+        said += warnings_of(lambda: model(torch.ones(2)).sum().backward(), om.SpeedWarning)
         model = run.model(Handwritten(), shard=True)
         assert "their inputs differ" in error_of(lambda: model(torch.full((1, 3), rank)))
         from torch.distributed.fsdp import fully_shard

@@ -13,8 +13,9 @@ from onemesh._util.shards import is_shard, local
 from onemesh.errors import InvalidArgumentError
 from onemesh.job.devices import Device
 from onemesh.step.current.step import Step
-from onemesh.step.models import adapters, operators, replicas
+from onemesh.step.models import adapters, replicas
 from onemesh.step.models.meta_tape import Status, Tape, is_unset, unset
+from onemesh.tensor.sharded import tensors_in
 
 _RESETS = ("reset_parameters", "_reset_parameters")
 # Their `reset_parameters` and `_init_weights` are known to give what their `__init__` gives.
@@ -39,7 +40,7 @@ class _Place(NamedTuple):
     status: Status
 
     def is_unset(self) -> bool:
-        return any(is_unset(local(x)) for x in operators.tensors([getattr(self.owner, self.name, None)]))
+        return any(is_unset(local(x)) for x in tensors_in(getattr(self.owner, self.name, None)))
 
 
 def to_device(

@@ -19,6 +19,7 @@ from onemesh._torch import dispatch, wrappers
 from onemesh._util.strides import is_expanded
 from onemesh.job.devices import Device
 from onemesh.step.models import operators
+from onemesh.tensor.sharded import tensors_in
 
 _ALLOCATE = operators.names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 _READ_NO_SELF = operators.names("""
@@ -127,8 +128,8 @@ class Tape:
         if about.view:
             return result
         named = dict(zip(about.arguments, args, strict=False)) | kwargs
-        written = list(operators.tensors(named.get(name) for name in about.written))
-        results = list(operators.tensors([result]))
+        written = list(tensors_in([named.get(name) for name in about.written]))
+        results = list(tensors_in(result))
         if not any(map(_is_meta, [*written, *results])):
             return result
         if about.name in _COPY and _is_meta(args[0]) and self.status(args[0]) is Status.UNSEEN:
@@ -137,7 +138,7 @@ class Tape:
         unread = "out" if about.written == ("out",) else "self" if blind else None
         if written and not all(map(_fills_storage, written)):
             unread = None
-        read = list(operators.tensors(value for name, value in named.items() if name != unread))
+        read = list(tensors_in([value for name, value in named.items() if name != unread]))
         call = self._add(op, args, kwargs, read, [*written, *results], moves=about.name == "_to_copy")
         if about.name in _ALLOCATE or (about.name in _COPY and self.status(args[0]) is Status.EMPTY):
             call.status = Status.EMPTY
@@ -261,7 +262,7 @@ class Tape:
         for home, moved in used:  # a generator on the CPU draws there
             if moved is not home and not is_expanded(home):
                 home.copy_(moved)
-        return list(operators.tensors([result]))
+        return list(tensors_in(result))
 
     def _tensor(self, view: _View, buffers: dict[_Memory, torch.Tensor]) -> torch.Tensor:
         if view.memory not in buffers:

@@ -22,7 +22,7 @@ from onemesh.step.gradients.parameters import gradient_hooks
 from onemesh.step.models import operators
 from onemesh.step.models.shard_values import ShardValues
 from onemesh.tensor import redistribute
-from onemesh.tensor.sharded import Sharded, map_tensors
+from onemesh.tensor.sharded import Sharded, map_tensors, tensors_in
 
 _DESCRIBE = operators.names("""
     size dim numel stride storage_offset element_size data get_device requires_grad_ retain_grad detach_
@@ -99,7 +99,7 @@ class ShardOps:
             handle = RemovableHandle(hooks)
             hooks[handle.id] = args[1] if args[1:] else kwargs["hook"]
             return handle
-        given = list(operators.tensors((*args, *kwargs.values()))) if _needs_values(name) else []
+        given = list(tensors_in((args, kwargs))) if _needs_values(name) else []
         shards = list(filter(self._values.owns, given))
         if not shards:
             return func(*args, **kwargs)
@@ -212,8 +212,10 @@ class ShardOps:
             local_parts.after_write(shard)
 
     def _set(self, func: Any, x: torch.Tensor, value: Any) -> None:
-        attribute = getattr(func.__self__, "__name__", "")
-        if not (attribute in ("data", "grad") and isinstance(value, torch.Tensor) and self._values.owns(x)):
+        attribute = next(
+            (name for name in ("data", "grad") if func.__self__ is getattr(torch.Tensor, name)), None
+        )
+        if not (attribute and isinstance(value, torch.Tensor) and self._values.owns(x)):
             func(x, value)
         elif attribute == "grad":
             func(x, self._values.like(value, x) if value.shape == x.shape else value)
@@ -253,7 +255,7 @@ class _Lent(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = list(operators.tensors((*args, *(kwargs or {}).values())))
+        given = list(tensors_in((args, kwargs)))
         if any(type(x) not in (cls, torch.Tensor, torch.nn.Parameter) for x in given):
             return NotImplemented
         with wrappers.functions_off():
