@@ -101,6 +101,8 @@ USES = {
     "a write through the pointer of a view": _then(lambda weight: memory(weight[2:5]).add_(0.25)),
     "a write in place": _then(lambda weight: weight.mul_(0.75)),
     "a write through data": _then(lambda weight: weight.data[5].zero_()),
+    "a write through a gathered view": _then(lambda weight: weight.data.view(-1)[3:19].zero_()),
+    "a write by a function without a rule": _then(lambda weight: weight.data.cumsum_(0).mul_(0.25)),
     "a kernel in a custom function": lambda layer, x: Kernel.apply(x, layer.weight),
     "float32 on one row": _in_float32,
 }
@@ -132,10 +134,18 @@ def _uses(precision, mesh):
     return results
 
 
-def _refusal():
-    with om.Run(device="cpu", precision="bf16") as run:
-        model = run.model(Using(lambda layer, x: layer(x) + layer.weight.data.zero_().sum()), shard=True)
+def _refusal(use, **options):
+    with om.Run(device="cpu", **options) as run:
+        model = run.model(Using(use), tensor_plan={"up": "columns", "down": "rows"})
         return error_of(lambda: model(torch.ones(4)))
+
+
+def _refusals():
+    replace = _then(lambda weight: setattr(weight, "data", 2 * weight.data))
+    return [
+        _refusal(lambda layer, x: layer(x) + layer.weight.data.zero_().sum(), precision="bf16"),
+        _refusal(replace, mesh="tensor=2"),
+    ]
 
 
 def _freed():
@@ -153,7 +163,7 @@ SETTINGS = [("bf16", "shard=2"), ("fp32", "tensor=2"), ("bf16", "tensor=2")]
 
 def _all():
     uses = {each: _uses(*each) for each in SETTINGS}
-    return {"fp32": _step("fp32"), "bf16": _step("bf16"), "refusal": _refusal(), "freed": _freed(), **uses}
+    return {"fp32": _step("fp32"), "bf16": _step("bf16"), "refusals": _refusals(), "freed": _freed(), **uses}
 
 
 @functools.cache
@@ -173,8 +183,10 @@ def one_rank(precision):
     return _uses(precision, None)
 
 
-def test_a_write_that_would_change_what_backward_gets_is_refused():
-    assert "uses in half precision, and then changes, the weight" in sharded()["refusal"]
+def test_writes_that_the_shards_cannot_keep_are_refused():
+    late, replacing = sharded()["refusals"]
+    assert "uses in half precision, and then changes, the weight" in late
+    assert "puts another tensor in the place of the weight" in replacing
 
 
 def test_a_dropped_model_is_freed():

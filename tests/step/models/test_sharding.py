@@ -75,9 +75,9 @@ CHANGES = (
 @cases
 def a_forward_changes_its_weights(run):
     seen = []
-    for options in ({}, {"recompute": True}):
+    for options, changes in ({}, CHANGES), ({"recompute": True}, CHANGES[:1]):
         model = Changing(CHANGES[1])
-        model.layer = nn.Sequential(*map(Changing, CHANGES))
+        model.layer = nn.Sequential(*map(Changing, changes))
         model.change = lambda root: root.average.add_(0.1)
         opt = torch.optim.SGD(run.model(model, shard=True, **options).parameters(), 0.01)
         for _, x in run.loader(torch.randn(7, 5), 4).steps(4):
@@ -232,6 +232,15 @@ def test_on_a_batch_the_hosts_meet_once_for_the_model():
         return counts
 
     assert on_ranks(2, case) == [[1, 3]] * 2
+
+
+@pytest.mark.parametrize(("n", "precision"), [(1, "fp32"), (2, "fp32"), (2, "bf16")])
+def test_recomputing_refuses_to_change_a_weight_twice(n, precision):
+    def case(run):
+        model = run.model(nn.Sequential(Changing(CHANGES[1])), shard=True, recompute=True)
+        return error_of(model(torch.ones(5)).sum().backward)
+
+    assert all("would change its layer.weight twice" in x for x in on_ranks(n, case, precision=precision))
 
 
 def test_a_meta_tensor_that_nothing_sets_is_named():

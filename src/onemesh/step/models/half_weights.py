@@ -34,6 +34,11 @@ def widened(half: Tensor, wide: Float32) -> Tensor:
     return _StandIn.apply(half, lambda: _wrap(half.detach(), wide, lambda values: values))  # type: ignore[no-any-return]
 
 
+def memory_of(weight: Tensor) -> Tensor | None:
+    """What a write to a weight changes. One that was gathered in half precision may have none yet."""
+    return weight._wide.values if isinstance(weight, _Widened) else weight
+
+
 class _Widened(Tensor):
     """A weight or a view of it: `rounded` in half precision, and `_part` of the values of `_wide`."""
 
@@ -44,6 +49,14 @@ class _Widened(Tensor):
 
     def _lent(self) -> Tensor:
         return self._part(self._wide.lend()).detach()
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        self._lent().copy_(values.detach())
 
     def data_ptr(self) -> int:
         return self._lent().data_ptr()

@@ -10,7 +10,12 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from onemesh.errors import InvalidArgumentError
+from onemesh._torch import dispatch
+from onemesh._util.seeds import now_and_then
+from onemesh.errors import InvalidArgumentError, UnimplementedError
+from onemesh.step.models import half_weights
+from onemesh.step.models.shard_writes import digest_of
+from onemesh.tensor.sharded import peel
 
 Buffers = list[tuple[nn.Module, str, torch.Tensor]]
 
@@ -30,6 +35,8 @@ def attach(root: nn.Module, blocks: Mapping[str, nn.Module]) -> None:
 class _Recomputed:
     """A `forward` that follows its block into a copy."""
 
+    _replays = 0
+
     def __init__(self, block: nn.Module, forward: Callable[..., Any] | None) -> None:
         self._block, self._forward = block, forward
 
@@ -38,10 +45,39 @@ class _Recomputed:
         return self._forward or functools.partial(type(self._block).forward, self._block)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return _forward(self._block, self.__wrapped__, *args, **kwargs)
+        return _forward(self, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def keeping_weights(self) -> Iterator[None]:
+        """Now and then, raise if the second run changes a weight once more. A clamp, for one, does not."""
+        self._replays += 1
+        before = _digests(self._block) if now_and_then(self._replays) else {}
+        try:
+            yield
+        finally:  # torch ends a second run early, by an exception
+            for name, digest in _digests(self._block).items() if before else ():
+                if not torch.equal(digest, before.get(name, digest)):
+                    raise UnimplementedError(
+                        f"recompute=True runs each {type(self._block).__name__} twice, and so would "
+                        f"change its {name} twice",
+                        hint="make the change outside the forward, or keep the value in a buffer",
+                    )
 
 
-def _forward(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+@torch.no_grad()  # or `checkpoint` would count what it saves
+def _digests(block: nn.Module) -> dict[str, torch.Tensor]:
+    found = {}
+    for path, owner in block.named_modules():
+        for name, _ in owner.named_parameters(recurse=False):
+            values: Any = half_weights.memory_of(peel(getattr(owner, name))[0])
+            plain = type(values) in (torch.Tensor, nn.Parameter) and values.layout == torch.strided
+            if plain and dispatch.has_values(values):
+                found[f"{path}.{name}".lstrip(".")] = digest_of(torch.atleast_1d(values.detach()))
+    return found
+
+
+def _forward(recomputed: _Recomputed, /, *args: Any, **kwargs: Any) -> Any:
+    block, forward = recomputed._block, recomputed.__wrapped__
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     # The second run must find what the first found, and leave no trace: in a cache, or in running statistics.
@@ -55,10 +91,10 @@ def _forward(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwa
 
         if not replaying:
             return forward(*inputs, **kwargs)
-        with _copies_of(buffers):
+        with _copies_of(buffers), recomputed.keeping_weights():
             return forward(*map(earlier, inputs), **{name: earlier(value) for name, value in kwargs.items()})
 
-    if not (caches or buffers):  # so that torch.compile can follow it
+    if torch.compiler.is_compiling() and not (caches or buffers):  # so that it can follow
         return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
     output = checkpoint(run, *args, use_reentrant=False)
     replaying = True

@@ -52,7 +52,7 @@ class Float32:
 
     def lend(self) -> Tensor:
         if self.before is None:
-            self.before = _digest(self.read())
+            self.before = digest_of(self.read())
         return self.read()
 
 
@@ -108,7 +108,7 @@ class Writes:
             whole: Any = member.whole
             watch: _Watch = vars(whole).get("_watch") or vars(whole).setdefault("_watch", _Watch(whole))
             watch.version = autograd.writes(whole)
-            watch.digest = _digest(whole) if compares or watch.hides_writes else None
+            watch.digest = digest_of(whole) if compares or watch.hides_writes else None
             if member.is_cast:
                 watch.wide = watch.wide or Float32(functools.partial(self._gather, path, member, number))
                 self._in_use.add(watch.wide)
@@ -133,7 +133,7 @@ class Writes:
             lent = _take_back(whole)
             written = autograd.writes(whole) != watch.version
             written |= any(autograd.writes(alias) != version for alias, version in watch.aliases)
-            digest = _digest(whole) if written or watch.digest is not None else None
+            digest = digest_of(whole) if written or watch.digest is not None else None
             if not written and digest is not None and watch.digest is not None:
                 written = not torch.equal(digest, watch.digest)
                 watch.hides_writes |= written
@@ -160,7 +160,7 @@ class Writes:
         if wide.values is None or wide.before is None or member.whole is None:
             return False
         _take_back(wide.values)
-        before, wide.before = wide.before, _digest(wide.values)
+        before, wide.before = wide.before, digest_of(wide.values)
         if torch.equal(before, wide.before):
             return False
         if wide.was_cast:  # backward would get the new values where one device has kept the old
@@ -230,7 +230,7 @@ def _take_back(values: Tensor) -> bool:
     return bool(exposures)
 
 
-def _digest(whole: Tensor) -> Tensor:
+def digest_of(whole: Tensor) -> Tensor:
     """The wrapping sums of its rows' bits and of its columns'. A wider sum would copy the weight."""
     words = whole.detach().flatten().view(_WORDS.get(whole.element_size(), torch.int32))
     words = words.view(len(whole), len(words) // max(len(whole), 1))
