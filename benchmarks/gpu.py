@@ -1,7 +1,7 @@
-"""`make gpu`: the tests and benchmarks that need a GPU, within 8 minutes, into one report.
+"""`python benchmarks/gpu.py FILE`: the tests and benchmarks that need a GPU, within 8 minutes, into one report.
 
 It needs torch, pytest and transformers, and neither a network nor an installed onemesh. A part that fails or
-runs out of time is reported, and the others go on. `--virtual` runs it at a small size on a virtual GPU.
+runs out of time is reported, and the others go on. `--virtual` runs it at a small size, without a GPU.
 """
 
 import argparse
@@ -19,43 +19,50 @@ from pathlib import Path
 import harness
 
 ROOT = Path(__file__).resolve().parents[1]
-TESTS, BENCHMARKS = 190, 260  # seconds
+TESTS, EAGER, COMPILED = 190, 90, 170  # seconds
+TIMING = 30  # of those, what is left for timing once the parts that are not warm yet have been ended
 MODELS = ("GPT-2", "BERT", "ResNet-50")
 
 
-def run_all(commands, seconds, folder):
-    """Run `commands` side by side. For each: its exit status, or None if time ran out, and its output."""
-    deadline, started, found = time.monotonic() + seconds, {}, {}
+def run_all(commands, seconds, folder, warm_by=None):
+    """Run `commands` side by side. For each: its exit status, or None if time ran out, and its output.
+
+    One that has not printed `warm` after `warm_by` seconds is ended, since the others wait for it.
+    """
+    start, started, found = time.monotonic(), {}, {}
     for name, command in commands.items():
         with open(folder / f"{name}.log", "w") as log:
             options = {"cwd": ROOT, "stdout": log, "stderr": log, "start_new_session": True}
             started[name] = subprocess.Popen([sys.executable, *map(str, command)], **options)
-    for name, process in started.items():
-        code = None
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            code = process.wait(max(deadline - time.monotonic(), 0))
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        found[name] = code, (folder / f"{name}.log").read_text(errors="replace")
-    return found
+    while len(found) < len(started):
+        time.sleep(0.1)
+        for name in started.keys() - found.keys():
+            code, output = started[name].poll(), (folder / f"{name}.log").read_text(errors="replace")
+            limit = seconds if warm_by is None or "warm" in output.splitlines() else warm_by
+            if code is not None or time.monotonic() - start > limit:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(started[name].pid, signal.SIGKILL)
+                started[name].wait()
+                found[name] = code, output
+    return {name: found[name] for name in commands}
 
 
 def tests(virtual):
+    """Without a GPU they are skipped. Their twins on virtual GPUs are part of `make test`."""
     files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in path.read_text()]
-    command = ["-m", "pytest", "-p", "onemesh.pytest_plugin", "-m", "gpu", "-q", "--tb=short", "-rf"]
-    if virtual:  # their twins on virtual GPUs are part of `make test`
-        command.append("--collect-only")
-    elif importlib.util.find_spec("xdist"):
+    command = [ROOT / "benchmarks/gpu_tests.py", "-p", "onemesh.pytest_plugin", "-m", "gpu", "-q"]
+    if importlib.util.find_spec("xdist") and not virtual:
         command += ["-n", min(len(os.sched_getaffinity(0)), 8), "--dist", "loadfile"]
-    return {"tests": [*command, "--continue-on-collection-errors", *files]}
+    return {"tests": [*command, "--tb=short", "--continue-on-collection-errors", *files]}
 
 
-def benchmarks(virtual, folder):
-    parts = [*((model, runtime) for model in MODELS for runtime in ("onemesh", "plain")), ("dropout", "both")]
-    script, small = ROOT / "benchmarks/gpu_steps.py", ["--small"] * virtual
+def benchmarks(way, virtual, folder):
+    parts = [f"{model}:{runtime}" for model in MODELS for runtime in ("onemesh", "plain")]
+    parts += ["dropout:both"] * (way == "eager")
+    command = [ROOT / "benchmarks/gpu_steps.py", folder, way]
     if virtual:  # in one process, which is all that a small machine has time for
-        return {"benchmarks": [script, folder, *small, *(f"{model}:{runtime}" for model, runtime in parts)]}
-    return {f"{model} {runtime}": [script, folder, f"{model}:{runtime}"] for model, runtime in parts}
+        return {way: [*command, *parts, "--small"]}
+    return {f"{part.replace(':', ', ')}, {way}": [*command, part] for part in parts}
 
 
 def results(folder, virtual):
@@ -72,6 +79,18 @@ def results(folder, virtual):
     return found
 
 
+def report(parts, folder, virtual):
+    title = "# Without a GPU, so the figures mean nothing" if virtual else "# On a GPU"
+    lines = [title, "", harness.table(results(folder, virtual))]
+    for name, (code, output) in parts.items():
+        verdict = (
+            "passed" if code == 0 else "ran out of time" if code is None else f"failed with status {code}"
+        )
+        tail = output.splitlines()[-3 if code == 0 else -500 :]
+        lines += ["", f"## {name}: {verdict}", "", *(f"    {line}" for line in tail)]
+    return "\n".join(lines) + "\n"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("report", type=Path)
@@ -81,26 +100,22 @@ def main():
         filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")])
     )
     os.environ |= {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
-    about = "import torch; print('torch', torch.__version__, 'on', torch.cuda.get_device_name())"
+    virtual, parts = arguments.virtual, {}
+    card = "'no GPU'" if virtual else "torch.cuda.get_device_name()"
+    about = f"import torch, onemesh.cli, onemesh.run; print('torch', torch.__version__, 'on', {card})"
+    arguments.report.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        parts = {} if arguments.virtual else run_all({"machine": ["-c", about]}, 20, folder)
-        parts |= run_all(tests(arguments.virtual), TESTS, folder)
-        parts |= run_all(benchmarks(arguments.virtual, folder), BENCHMARKS, folder)
-        lines = [
-            "# On a virtual GPU, whose figures mean nothing" if arguments.virtual else "# On a GPU",
-            "",
-            harness.table(results(folder, arguments.virtual)),
-        ]
-    for name, (code, output) in parts.items():
-        verdict = (
-            "passed" if code == 0 else "ran out of time" if code is None else f"failed with status {code}"
-        )
-        tail = output.splitlines()[-3 if code == 0 else -200 :]
-        lines += ["", f"## {name}: {verdict}", "", *(f"    {line}" for line in tail)]
-    arguments.report.parent.mkdir(parents=True, exist_ok=True)
-    arguments.report.write_text(report := "\n".join(lines) + "\n")
-    print(report)
+        # What is quick and sure comes first. The report is whole after each stage, should the machine go.
+        for commands, seconds, warm_by in (
+            ({"machine": ["-c", about]}, 30, None),
+            (benchmarks("eager", virtual, folder), EAGER, EAGER - TIMING),
+            (tests(virtual), TESTS, None),
+            (benchmarks("compiled", virtual, folder), COMPILED, COMPILED - TIMING),
+        ):
+            parts |= run_all(commands, 600, folder) if virtual else run_all(commands, seconds, folder, warm_by)
+            arguments.report.write_text(text := report(parts, folder, virtual))
+    print(text)
     sys.exit(any(code != 0 for code, _ in parts.values()))
 
 

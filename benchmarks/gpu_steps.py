@@ -1,6 +1,6 @@
-"""For `make gpu`: time and peak memory of steps in bf16 on one GPU, with exactness on, and in plain PyTorch.
+"""For gpu.py: time and peak memory of steps in bf16 on one GPU, with exactness on, and in plain PyTorch.
 
-Each MODEL:RUNTIME may have a process of its own. They compile side by side, and are timed one at a time.
+Each MODEL:RUNTIME may have a process of its own. They warm up side by side, and are timed one at a time.
 """
 
 import argparse
@@ -46,73 +46,77 @@ def lock(folder, kind):
 
 
 def keep(folder, name, runtime, unit, values):
-    (folder / f"{name} {unit} {runtime}.json").write_text(json.dumps([name, runtime, unit, values]))
+    (draft := folder / f"{name} {unit} {runtime}").write_text(json.dumps([name, runtime, unit, values]))
+    draft.rename(f"{draft}.json")  # this process may be ended at any time
 
 
-def timed(step, small):
+def timed(step, device, small):
+    """The seconds of each round, and the peak of memory in MiB."""
+    if device == "cpu":
+        return harness.interleave({"": step}, 1)[""], [0]
     torch.cuda.reset_peak_memory_stats()
     seconds = harness.interleave({"": step}, *((1, 1) if small else (7, 6)), torch.cuda.synchronize)[""]
     return seconds, [torch.cuda.max_memory_allocated() / 2**20]
 
 
-def steps(folder, name, runtime, small):
+def steps(folder, name, runtime, way, device, small):
     with contextlib.ExitStack() as stack:
         with lock(folder, fcntl.LOCK_SH):
-            run = (
-                stack.enter_context(om.Run(device="cuda", precision="bf16")) if runtime == "onemesh" else None
-            )
+            ours = runtime == "onemesh"
+            run = stack.enter_context(om.Run(device=device, precision="bf16")) if ours else None
             model, batch = workload(name, small)
-            model = run.model(model) if run else model.cuda()
-            batch = {field: tensor.cuda() for field, tensor in batch.items()}
+            model = run.model(model) if run else model.to(device)
+            batch = {field: tensor.to(device) for field, tensor in batch.items()}
             opt = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+            if way == "compiled":
+                model = torch.compile(model, backend="aot_eager" if small else "inductor")
 
-            def step(forward):
+            def step():
                 opt.zero_grad()
-                if run:
-                    run.backward(forward(**run.split(batch)).loss)
-                else:
-                    with torch.autocast("cuda", torch.bfloat16):
-                        loss = forward(**batch).loss
-                    loss.backward()
+                with contextlib.nullcontext() if run else torch.autocast(device, torch.bfloat16):
+                    loss = model(**run.split(batch) if run else batch).loss
+                loss.backward()
                 opt.step()
 
-            ways = {"eager": model, "compiled": torch.compile(model)}
-            for forward in list(ways.values()) * (
-                1 if small else 66
-            ):  # past the last of the early steps that are followed
-                step(forward)
-            torch.cuda.synchronize()
+            for _ in range(1 if small else 10):
+                step()
+            torch.get_device_module(device).synchronize()
+            print("warm")
         with lock(folder, fcntl.LOCK_EX):
-            for way, forward in ways.items():
-                seconds, memory = timed(functools.partial(step, forward), small)
-                keep(folder, f"Step, {name}, {way}", runtime, "s", seconds)
-                keep(folder, f"Peak memory, {name}, {way}", runtime, "MiB", memory)
+            seconds, memory = timed(step, device, small)
+            keep(folder, f"Step, {name}, {way}", runtime, "s", seconds)
+            keep(folder, f"Peak memory, {name}, {way}", runtime, "MiB", memory)
 
 
 def dropout(folder, small):
     x = torch.ones((4, 8) if small else (32, 1024, 1024), dtype=torch.bfloat16, device="cuda")
-    drop = nn.Dropout(0.1)
+    name, drop = "Dropout, 32M elements", functools.partial(nn.functional.dropout, x, 0.1)
+    with lock(folder, fcntl.LOCK_SH), om.Run(device="cuda") as run:
+        run.split(x)
+        drop()
+        print("warm")
     with lock(folder, fcntl.LOCK_EX):
-        keep(folder, "Dropout, 32M elements", "plain", "s", timed(functools.partial(drop, x), small)[0])
+        keep(folder, name, "plain", "s", timed(drop, "cuda", small)[0])
         with om.Run(device="cuda") as run:
-            run.model(drop)
-            for _ in range(3):  # the first two batches are followed, and the third is not
-                seconds, _ = timed(functools.partial(drop, run.split(x)), small)
-            keep(folder, "Dropout, 32M elements", "onemesh", "s", seconds)
+            run.split(x)  # draws are keyed while a batch is current
+            keep(folder, name, "onemesh", "s", timed(drop, "cuda", small)[0])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--small", action="store_true", help="tiny models on a virtual GPU")
-    parser.add_argument("parts", nargs="+")
+    parser.add_argument("way", choices=["eager", "compiled"])
+    parser.add_argument("parts", nargs="+", metavar="MODEL:RUNTIME")
+    parser.add_argument("--small", action="store_true", help="tiny models, without a GPU")
     arguments = parser.parse_args()
-    with om.testing.virtual_gpus(1) if arguments.small else contextlib.nullcontext():
+    folder, way, small = arguments.folder, arguments.way, arguments.small
+    device = "cpu" if small and way == "compiled" else "cuda"  # virtual GPUs compile nothing
+    with om.testing.virtual_gpus(1) if small and device == "cuda" else contextlib.nullcontext():
         for name, runtime in (part.split(":") for part in arguments.parts):
             if name == "dropout":
-                dropout(arguments.folder, arguments.small)
+                dropout(folder, small)
             else:
-                steps(arguments.folder, name, runtime, arguments.small)
+                steps(folder, name, runtime, way, device, small)
 
 
 if __name__ == "__main__":
