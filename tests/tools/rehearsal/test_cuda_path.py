@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from ranks import distance, float64, whole
+from ranks import distance, error_of, float64, warnings_of, whole
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
@@ -17,7 +17,7 @@ from torch.utils.data import TensorDataset
 import onemesh as om
 from onemesh._util import nest
 
-pytestmark = pytest.mark.filterwarnings("ignore:exact attention dropout")
+pytestmark = pytest.mark.filterwarnings("ignore:this attention's dropout")
 
 CASES = {}
 
@@ -61,7 +61,8 @@ def train(run, model, optimizer, batches, ema=None):
     for x, y in batches:
         assert x.device == y.device == run.device
         optimizer.zero_grad()
-        losses.append(run.backward(F.cross_entropy(model(x), y)))
+        (loss := F.cross_entropy(model(x), y)).backward()
+        losses.append(loss.detach())
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         if ema:
@@ -89,7 +90,7 @@ def microbatches_recomputation_and_reductions(run, folder, shard):
         for x, y in run.microbatches(batch, 2):
             run.backward(F.cross_entropy(checkpoint(model, x, use_reentrant=False), y))
         out = model(batch[0])
-        results.append(run.backward(run.gather(out).logsumexp(0).mean() + run.sum(out.square().sum()) / 99))
+        results.append(run.backward(out.logsumexp(0).mean() + out.square().sum() / 99))
         optimizer.step()
         totals = run.sum({"rows": len(out), "cpu": batch[1].cpu().sum()}), run.mean(out.detach().mean())
         results.append([torch.as_tensor(total) for _, total in nest.leaves(totals)])
@@ -97,6 +98,33 @@ def microbatches_recomputation_and_reductions(run, folder, shard):
     results.append(run.broadcast(torch.full((2,), run.rank + 1.0, device=run.device)))
     assert results[-1].device == run.device
     return results, weights(model)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x - x.mean(0)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient.clamp(-0.1, 0.1)
+
+
+@case()
+def rows_that_meet(run, folder, shard):
+    model, found = run.model(nn.Linear(4, 4), shard=shard), []
+    for x, y in run.loader(rows(11), batch_size=5):
+        scale = torch.ones(4, device=x.device, requires_grad=True)
+        out = model(torch.cat([x, x + torch.randn(len(x), 4, device=x.device)])) * scale
+        out.register_hook(lambda gradient: gradient / gradient.norm())
+        first, second = Reversed.apply(out.tanh()).chunk(2)
+        loss = F.cross_entropy(first @ second.T, torch.arange(len(x), device=x.device))
+        loss = loss + out[out > 0].sum() + first[y.argsort(stable=True)].cumsum(0).sum() + out[-1].norm()
+        loss = loss + om.local_map(torch.sin)(first).std() + torch.as_tensor(x).flip(0).mul(second).mean()
+        found += torch.autograd.grad(loss, scale, retain_graph=True)
+        loss.backward()
+        found += [scale.grad, whole(model.weight.grad), torch.tensor(y.tolist())]
+    return found
 
 
 @case()
@@ -219,3 +247,26 @@ def test_gpus_give_the_cpus_answer(name, n, virtual):
     expected = results(1, "cpu", False)[0][name]
     for found in results(n, "auto", virtual):
         assert distance(found[name], expected) <= CASES[name][2]
+
+
+def test_a_rank_that_takes_a_mean_by_itself_gets_no_number():
+    def main():
+        with om.Run() as run:
+            out = run.model(nn.Linear(4, 1))(run.split(torch.ones(4, 4)))
+            if run.is_main:
+                return out.sum().isnan().item(), error_of(run.close)
+            return out.sum().isnan().item(), error_of(run.close)
+
+    with om.testing.virtual_gpus(2):
+        found = om.launch(main, 2)
+    assert all(nan and "must read a sharded tensor together" in error for nan, error in found)
+
+
+def test_attention_dropout_warns_only_where_a_gpu_would_take_the_math_kernel(virtual_gpus):
+    with om.Run() as run:
+        x = run.split(torch.ones(2, 2, 4, 8))
+
+        def attend(x):
+            return lambda: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+
+        assert [len(warnings_of(attend(y), om.SpeedWarning)) for y in (x, x.double())] == [0, 1]

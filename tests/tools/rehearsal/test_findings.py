@@ -32,6 +32,11 @@ class Net(torch.nn.Linear):
 net = Net(1, 1).cuda(); net.table = torch.ones(3).cuda()
 torch.nn.DataParallel(net)(torch.ones(4, 3))
 """
+BATCH = """import torch, onemesh as om
+x = om.Run().split(torch.ones(4, 3))
+stray = {}
+(x * stray).sum().item()
+"""
 OBJECTS = NCCL + "dist.all_gather_object([None, None], torch.ones(1).cuda())"
 UNEVEN = """
 def full(size, value): return torch.full((size, 2), float(value), device="cuda")
@@ -66,6 +71,10 @@ CASES = {
     "copy in a worker": (WORKER.format("self.x.cpu()"), None, 1, "forked", 5, "on the CPU"),
     "optimizer state": (RESUME, None, 1, "mismatch", 4, "move the model first"),
     "attribute of a replica": (REPLICA, None, 2, "mismatch", 3, "register_buffer"),
+    "table beside a batch": (BATCH.format("torch.ones(3)"), 2, 2, "mismatch", 4, "made at train.py:3"),
+    "new rows": (BATCH.format("torch.randn(len(x), 3)"), 2, 2, "mismatch", 4, "made at train.py:3"),
+    "rows on the host": (BATCH.format("x.cpu()"), 2, 2, "mismatch", 4, "made at train.py:3"),
+    "rows in NumPy": (BATCH.format("x.numpy()"), 2, 2, "mismatch", 3, ".cpu()"),
     "objects": (OBJECTS, 2, 2, "foreign-gpu", 3, ".cpu()"),
 }
 
