@@ -94,5 +94,5 @@ def train(name, run, **options):
 def outcomes(n, names):
     hf.logging.set_verbosity_error()
     for name in names:
-        KINDS[name]._model_mapping[type(hf.AutoConfig.for_model(name))]  # imported once, before the ranks are forked
+        KINDS[name]._model_mapping[type(hf.AutoConfig.for_model(name))]  # imports it before the forks
     return dict(zip(names, on_world(n, [functools.partial(train, name) for name in names]), strict=True))

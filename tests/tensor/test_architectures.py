@@ -1,4 +1,4 @@
-"""Unchanged Hugging Face models, with padding, dropout and their balancing losses, are exact on three ranks."""
+"""Unchanged Hugging Face models, with padding, dropout and balancing losses, are exact on three ranks."""
 
 import functools
 

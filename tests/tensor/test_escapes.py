@@ -1,4 +1,4 @@
-"""The ways past `__torch_function__`, and the places where a partial gradient could show, give one device's result."""
+"""The ways past `__torch_function__`, and the places where a gradient shows, give one device's result."""
 
 import copy
 import ctypes

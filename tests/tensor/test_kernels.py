@@ -1,4 +1,4 @@
-"""Kernels of flash-attn and Liger run on the shards. These stand-ins have their names, and need real memory."""
+"""Kernels of flash-attn and Liger run on the shards. These stand-ins have their names."""
 
 import inspect
 

@@ -58,7 +58,7 @@ def sets_up_context(kind: Any) -> bool:
 
 
 def wrap_apply(patches: Patches, replacement: Callable[..., Any]) -> None:
-    """Make every custom Function call `replacement(original, kind, args, kwargs)`, also by an earlier alias."""
+    """Make every custom Function call `replacement(original, kind, args, kwargs)`, also by an alias."""
     base = torch.autograd.function._SingleLevelFunction
 
     def original(kind: Any, *args: Any, **kwargs: Any) -> Any:
@@ -87,7 +87,7 @@ def on_old_module_hooks(patches: Patches, listener: Callable[[Any], None]) -> No
 
 
 def wrap_engine(patches: Patches, replacement: Callable[..., Any]) -> None:
-    """Make `backward` and `grad` call `replacement(engine, roots, gradients, retain, create, inputs, ...)`."""
+    """Make `backward` and `grad` call `replacement(engine, *its arguments)`."""
     patches.wrap(torch.autograd, "_engine_run_backward", replacement)
 
 

@@ -70,7 +70,7 @@ def _modes() -> list[Any]:
 
 
 def uncounted() -> contextlib.AbstractContextManager[Any]:
-    """A block whose operators selective checkpointing does not count, since a recomputation may run others."""
+    """A block whose operators selective checkpointing does not count: a recomputation may run others."""
     return _without_checkpoints_modes() if torch._C._len_torch_dispatch_stack() else _NOTHING
 
 
@@ -93,17 +93,6 @@ def _without_checkpoints_modes() -> Iterator[None]:
         yield
     finally:
         restack(kept, modes)
-
-
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """A block whose operators this thread's `Observer` does not see."""
-    with contextlib.ExitStack() as stack:
-        for mode in _modes():
-            if isinstance(mode, Observer):
-                mode.stop()
-                stack.callback(mode.start)
-        yield
 
 
 class Operator(NamedTuple):

@@ -159,7 +159,7 @@ class Unit:
             self._complete()
         self._due = False
         method(*args)
-        # Else a reentrant checkpoint that runs it once more gets no hooks, and its gradients are never reduced.
+        # Else a reentrant checkpoint that runs it once more gets no hooks, and loses its gradients.
         self._state._training_state = type(self._state._training_state).IDLE
 
     def _complete(self) -> None:

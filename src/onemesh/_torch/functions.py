@@ -51,7 +51,9 @@ def by_position(func: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
     packet, best = getattr(torch.ops.aten, native_name(func) or "?", None), (args, kwargs)
     for overload in getattr(packet, "overloads", list)():
         schema = getattr(packet, overload)._schema
-        names = ["input" if one.name == "self" else one.name for one in schema.arguments if not one.kwarg_only]
+        names = [
+            "input" if one.name == "self" else one.name for one in schema.arguments if not one.kwarg_only
+        ]
         moved = list(itertools.takewhile(kwargs.__contains__, names[len(args) :]))
         if len(args) + len(moved) > len(best[0]):
             best = (*args, *map(kwargs.get, moved)), {k: v for k, v in kwargs.items() if k not in moved}
@@ -91,3 +93,6 @@ def body(func: Function) -> Function | None:
 transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
 # What `F.cross_entropy` calls.
 cross_entropy: Function = torch._C._nn.cross_entropy_loss
+# The functions and the methods as C++ has them, whatever stands in their place.
+NATIVE_FUNCTIONS: Any = torch._C._VariableFunctions
+NATIVE_METHODS = dir(torch._C.TensorBase)

@@ -76,7 +76,7 @@ def edit_graphs(patches: Patches, editor: Editor, wrapper: type[torch.Tensor]) -
     _before_compiling(patches, hook)
 
 
-def _as_plain(wrapper: type, original: Any, x: Any, tx: Any, *, source: Any, **options: Any) -> Any:
+def _as_plain(wrapper: Any, original: Any, x: Any, tx: Any, *, source: Any, **options: Any) -> Any:
     from torch._dynamo import guards
     from torch._dynamo.source import AttrSource
 
@@ -122,9 +122,9 @@ def recompile(graph: fx.GraphModule) -> None:
 
 
 def floats(graph: fx.GraphModule) -> list[int]:
-    """The places of the inputs that are Python floats, which dynamo passes as tensors, and that must be known.
+    """The places of the Python floats whose values must be known. Dynamo passes them as tensors.
 
-    One that only meets tensors in arithmetic, as a temperature does, stays a tensor, and so may change freely.
+    One that only meets tensors in arithmetic, as a temperature does, stays a tensor, and so may change.
     """
     places = []
     for at, node in enumerate(graph.graph.find_nodes(op="placeholder")):
@@ -139,7 +139,7 @@ def floats(graph: fx.GraphModule) -> list[int]:
             places.append(at)
             continue
         for user, x in dict(zip(users, values, strict=True)).items():
-            redirect(user, lambda function, args, _, dtype=x.dtype: function(*args).to(dtype))  # type: ignore[union-attr]
+            redirect(user, lambda function, args, _, dtype=x.dtype: function(*args).to(dtype))
         for item in items:
             item.replace_all_uses_with(node)
             graph.graph.erase_node(item)

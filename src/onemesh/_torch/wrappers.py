@@ -13,7 +13,7 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 functions_off: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 map_only: Callable[..., Any] = _pytree.tree_map_only
 functions_on: Callable[[], Any] = torch._C._EnableTorchFunction
-# `make(kind, shape, strides, offset, memory_format, dtype, layout, device)`. Keywords would cost a third more.
+# `make(kind, shape, strides, offset, memory_format, dtype, layout, device)`. Keywords cost a third more.
 make: Callable[..., Any] = torch._C.TensorBase._make_wrapper_subclass
 # Exchanges what two tensors are to C++, and keeps what they are to Python.
 swap: Callable[[Any, Any], None] = torch._C._swap_tensor_impl

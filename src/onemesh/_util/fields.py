@@ -43,7 +43,7 @@ def attributes(node: Any) -> dict[str, Any]:
 
 
 def map_fields(function: Callable[[Any], Any], node: Any, is_leaf: nest.IsLeaf, depth: int = 0) -> Any:
-    """`node` with `function` applied to each tensor and to each container that `is_leaf`. It changes no object."""
+    """`node` with `function` applied to each tensor and each container that `is_leaf`, as a copy."""
     if type(node) in _PLAIN:
         return node
     if isinstance(node, torch.Tensor) or is_leaf(node):

@@ -36,7 +36,7 @@ class Axis:
         return Held(owners, self._ranks[owners.holders], self.rank, self.size)
 
     def _by_row(self, ranks: Sequence[int]) -> "Axis":
-        """The axis of a microbatch. Each row is an owner, so that rows which meet are seen on one rank too."""
+        """The axis of a microbatch. Each row is an owner, so rows that meet show on one rank too."""
         axis = Axis(self.name, self.depth, self.group)
         axis.base, axis._ranks = self, np.array(ranks)
         return axis

@@ -52,7 +52,7 @@ def meet(axis: Axis, value: T, merge: Callable[[list[T]], T], about: object = No
         lines = axis.group.exchange(place(*line) if line else "backward", READ)
         found = f"are at {by_rank(lines)}" if len(set(lines)) > 1 else "have other tensors or batches at hand"
         raise RankError(f"all ranks must read a sharded tensor together, but they {found}", hint=LONE_READ)
-    return result  # type: ignore[no-any-return]
+    return result
 
 
 def exchange(axis: Axis, value: T) -> list[T]:

@@ -1,8 +1,8 @@
 """`torch.compile` on sharded tensors.
 
 Dynamo traces the script with whole shapes, as for one device. Its graph then runs through the rules while the
-back end traces, which gives one graph on the shards, with the collectives in it. That happens at the first call
-with each set of layouts.
+back end traces, which gives one graph on the shards, with the collectives in it. That happens at the
+first call with each set of layouts.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from onemesh.tensor.axis import Axis
 from onemesh.tensor.context import context
 from onemesh.tensor.random import in_graphs
 from onemesh.tensor.redistribute import settle
-from onemesh.tensor.sharded import Sharded, Whole, axes_of, dress, is_sharded, map_tensors, peel, wrap
+from onemesh.tensor.sharded import HOLE, Sharded, Whole, axes_of, dress, is_sharded, map_tensors, peel, wrap
 
 Tensor = torch.Tensor
 
@@ -120,7 +120,9 @@ class _Version:
 
     def __init__(self, forward: graphs.Compiled, backend: graphs.Backend, args: Sequence[Any]) -> None:
         self._forward, self._backend = forward, backend
-        self._inputs = [peel(settle(x))[1] if isinstance(x, Tensor) else _Constant(x) for x in args]
+        self._inputs: list[Any] = [
+            peel(settle(x))[1] if isinstance(x, Tensor) else _Constant(x) for x in args
+        ]
         found = {axis for one in self._inputs if type(one) is tuple for axis in axes_of(one)}
         self.axes: list[Axis] = sorted(found, key=lambda axis: axis.depth)
         self._compiled: dict[Any, graphs.Compiled] = {}
@@ -207,12 +209,9 @@ def _outline(x: Any, counts: list[Tensor]) -> Any:
         return layouts
     if layouts[0].mirror is not None:
         raise NotImplementedError("it returns a view of a gathered tensor")
-    return _with_tensors(layouts[0].tally, lambda count: counts.append(peel(count)[0]) or _HOLE, None)  # type: ignore[func-returns-value]
+    return _with_tensors(layouts[0].tally, lambda count: counts.append(peel(count)[0]) or HOLE, None)  # type: ignore[func-returns-value]
 
 
 def _with_tensors(tally: Any, replace: Callable[[Tensor], Tensor], part: Any) -> Any:
     members = {field.name: getattr(tally, field.name) for field in dataclasses.fields(tally)}
     return type(tally)(**map_tensors(replace, members) | {"part": part})
-
-
-_HOLE = torch.empty(0, device="meta")

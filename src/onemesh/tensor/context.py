@@ -22,7 +22,7 @@ class Context:
         rows_dim: The hint of `run.rows`: a dim, None for no dim, or `...` for no hint.
         rows_copies: How often that dim runs through the rows.
         guesses: Whether new tensors may be sharded by their sizes now.
-        item_axis: Once a row's own tensor was written into a whole one: its axis. New tensors then wait for one.
+        item_axis: That of an item which was written into a whole tensor. New tensors then wait for one.
         mark: A number that is alike on ranks that work on the same batch.
         irregular: Whether the ranks' graphs may have come to differ since the last backward pass.
         collectives: How many nodes that call other ranks were recorded since then.

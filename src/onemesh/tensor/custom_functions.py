@@ -87,7 +87,7 @@ def unmapped(axes: Any) -> Iterator[None]:
 
 @functools.cache
 def _calls_foreign_code(kind: Any) -> bool:
-    """Whether its code names a compiled extension or a kernel. A wrong no ends in an error, never in a number."""
+    """Whether its code names a compiled extension or a kernel. A wrong no costs only gathers."""
     todo, seen = [kind.forward, kind.backward], set[int]()
     for thing in todo:
         if id(thing) in seen:

@@ -13,7 +13,7 @@ from onemesh.tensor.owners import Placement
 from onemesh.tensor.plans import Plan
 from onemesh.tensor.random import stream
 from onemesh.tensor.rules.table import writes
-from onemesh.tensor.sharded import Sharded, from_local, is_sharded, map_tensors, peel, tensors_in
+from onemesh.tensor.sharded import Sharded, from_local, is_sharded, map_tensors, peel, replacing, tensors_in
 
 Tensor = torch.Tensor
 
@@ -48,7 +48,7 @@ def finish(plan: Plan, result: Any, args: Any, kwargs: Any) -> Any:
     if type(first) is Sharded and result is first._local:
         return first
     if isinstance(result, Tensor):
-        placed = _place(plan, 0, result)
+        placed: Any = _place(plan, 0, result)
         if plan.direct and not plan.sums:
             plan.layout = placed._layout
         return placed if plan.then is None else plan.then(placed, first)
@@ -72,7 +72,7 @@ def _nth(placements: Sequence[Placement | None], number: int) -> Placement | Non
 
 
 def _without_rows(plan: Plan, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The call on a rank whose shards are empty. Where torch cannot do that, a made-up row shows the shapes."""
+    """The call on a rank whose shards are empty. If torch cannot do that, a made-up row shows the shapes."""
     func = plan.func
     assert func is not None
     if not plan.needs_rows and plan.draws is None:
@@ -93,8 +93,7 @@ def _without_rows(plan: Plan, args: Any, kwargs: dict[str, Any]) -> Any:
     for number, shape in enumerate(shapes):
         if (placement := _nth(plan.outputs, number)) is not None:
             shape[placement.dim] = 0
-    zeros = iter(redistribute.zeros_after(inputs, results, shapes))
-    return map_tensors(lambda _: next(zeros), tried)
+    return replacing(redistribute.zeros_after(inputs, results, shapes), tried)
 
 
 def made_up(x: Tensor, placement: Placement | None, least: int = 0) -> Tensor:

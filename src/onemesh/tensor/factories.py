@@ -1,4 +1,4 @@
-"""Stand-ins for `torch.zeros`, `torch.randn` and their kin, which get no sharded tensor and so meet no rule."""
+"""Stand-ins for `torch.zeros`, `torch.randn` and their kin, which get no tensor and so meet no rule."""
 
 import functools
 import os
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from onemesh._torch import compiler, graphs
+from onemesh._torch import compiler, functions, graphs
 from onemesh._torch.patches import Patches
 from onemesh._util.callsite import is_library
 from onemesh.tensor import fills
@@ -64,7 +64,7 @@ def _stand_in(original: Function) -> Function:
 
 @functools.cache
 def _stand_ins() -> dict[str, Function]:
-    return {name: _stand_in(getattr(torch._C._VariableFunctions, name)) for name in NAMES}
+    return {name: _stand_in(getattr(functions.NATIVE_FUNCTIONS, name)) for name in NAMES}
 
 
 def install(patches: Patches) -> None:

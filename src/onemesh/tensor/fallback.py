@@ -41,8 +41,9 @@ def warn_of_gather(func: Function | str, tensors: Sequence[Tensor]) -> None:
     if large and name not in _READS:
         context.warn(
             "gather",
-            f"`{name}` gathers a tensor {list(map(int, large[0].shape))}, so every rank holds all of it and does "
-            "all the work on it. The result is right. If the call keeps the rows apart, wrap it in `om.local_map`.",
+            f"`{name}` gathers a tensor {list(map(int, large[0].shape))}, so every rank holds all of "
+            "it and does all the work on it. The result is right. If the call keeps the rows apart, wrap it "
+            "in `om.local_map`.",
         )
 
 
@@ -59,7 +60,7 @@ def with_weights(func: Any, args: Any, kwargs: dict[str, Any], is_kernel: bool =
 
 
 def gathered(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The call on whole tensors. What it writes reaches the shards, also later, through a view that it returns."""
+    """The call on whole tensors. What it writes reaches the shards, also later through a view."""
     if hasattr(func, "on_wholes"):  # a custom Function whose rule has declined
         return func.on_wholes(args, kwargs)
     handles = {id(x): x for x in tensors_in((args, kwargs)) if type(x) is Sharded}
@@ -178,9 +179,9 @@ def with_wholes(func: Function, args: Any, kwargs: dict[str, Any], name: str = "
 def _require_harmless(name: str, sums: Sequence[Any]) -> None:
     """Sums over a microbatch may pick among its rows, as those of experts do, but not enter their values."""
     for x in sums if context.part.checks else ():
-        if x.is_floating_point() or rules.is_pointwise(name):
-            if name.removesuffix("_") not in ("type_as", "to", "expand_as", "view_as"):
-                raise changed("a value that comes of all its rows is used on each of them here")
+        enters = x.is_floating_point() or rules.is_pointwise(name)
+        if enters and name.removesuffix("_") not in ("type_as", "to", "expand_as", "view_as"):
+            raise changed("a value that comes of all its rows is used on each of them here")
 
 
 def _number(value: Any, tally: tallies.Tally, name: str) -> Any:

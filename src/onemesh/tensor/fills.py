@@ -1,12 +1,11 @@
 """New tensors of a batch's size, such as `torch.zeros(len(x), d)`, which would cost each rank all of it.
 
-Such a tensor gets no memory until its first use, which says whether to make a shard or the whole. Either gives
-the same values, so a wrong guess costs only a gather.
+Such a tensor gets no memory until its first use, which says whether to make a shard or the whole. Either
+gives the same values, so a wrong guess costs only a gather.
 """
 
 import functools
 import math
-import numbers
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -113,7 +112,7 @@ def version_of(x: Tensor) -> int | None:
 
 
 def mark_arange(values: Tensor) -> None:
-    """Know the values of `torch.arange(n)` without reading them: a GPU would hold up the host, a graph has none."""
+    """Know the values of `torch.arange(n)` unread: a GPU would hold up the host, and a graph has none."""
     _aranges[values] = version_of(values)
 
 
@@ -145,7 +144,7 @@ def read_size(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[tuple[int, 
         sizes, rest = tuple(args[0]), tuple(args[1:])
     else:
         sizes, rest = tuple(args), ()
-    plain = all(isinstance(size, numbers.Integral) and size > 0 for size in sizes)
+    plain = all(isinstance(size, int | np.integer) and size > 0 for size in sizes)
     return tuple(
         n if isinstance(n, int) else int(n) for n in sizes
     ) if sizes and plain and "size" not in kwargs else None, rest
@@ -175,7 +174,7 @@ def draw_all() -> None:
 
 
 def _guess_in_part(shape: Sequence[int], part: Any) -> tuple[Axis, Placement | None]:
-    """By the sizes that the script has read from the microbatch. Rows that are guessed wrongly end in an error."""
+    """By the sizes that the script has read from the microbatch. A wrong guess ends in an error."""
     read = [dim for dim, size in enumerate(shape) if type(size) is Count]
     read = read or [dim for dim, size in enumerate(shape) if part.likeness(size)]
     known = {size: owners for size, (axis, owners) in context.sizes.items() if axis is part.axis}

@@ -1,7 +1,7 @@
 """Give scripts true gradients, though backward carries partial sums: in hooks, and from `autograd.grad`.
 
-A pass starts from each rank's share of the gradient. Wherever a script's own code gets to see one, the ranks add
-theirs up first, and each goes on with its share of what that code gives back.
+A pass starts from each rank's share of the gradient. Wherever a script's own code gets to see one, the
+ranks add theirs up first, and each goes on with its share of what that code gives back.
 """
 
 import contextlib
@@ -23,7 +23,8 @@ from onemesh.tensor.sharded import Sharded, axes_of, dress, peel
 Tensor = torch.Tensor
 Engine = Callable[..., Any]
 
-_register_hook, _retain_grad = Tensor.register_hook, Tensor.retain_grad
+_register_hook: Any = Tensor.register_hook
+_retain_grad = Tensor.retain_grad
 
 
 def partial_along(layouts: Sequence[Any], unmapped: frozenset[Axis] = frozenset()) -> list[Axis]:
@@ -68,7 +69,7 @@ def is_torchs(function: Any) -> bool:
 
 
 def register_hook(x: Tensor, hook: Callable[[Tensor], Any]) -> Any:
-    """`x.register_hook(hook)`. The hooks of whole leaves are called later, by whoever sums their gradients."""
+    """`x.register_hook(hook)`. The hooks of whole leaves are called by whoever sums their gradients."""
     plain = peel(x)[0]
     if is_torchs(hook) or (plain is x and x.is_leaf) or not (context.axes or plain is not x):
         return _register_hook(plain, hook)
@@ -200,8 +201,8 @@ def grad(
             reached = collectives.meet(axis, reached, lambda lists: list(map(any, zip(*lists, strict=True))))
         if not (unused or all(reached)):
             raise RuntimeError(
-                f"The differentiated Tensor at index {reached.index(False)} appears to not have been used in the "
-                "graph. Set allow_unused=True if this is the desired behavior."
+                f"The differentiated Tensor at index {reached.index(False)} appears to not have been used "
+                "in the graph. Set allow_unused=True if this is the desired behavior."
             )
         for axis in axes:
             axis.alike = False
@@ -224,7 +225,7 @@ def _result(x: Any, gradient: Tensor | None) -> Any:
 def nested(engine: Engine, roots: Any, gradients: Any, retain: bool, create: bool, inputs: Any) -> None:
     """A `backward` inside another, as a reentrant checkpoint makes.
 
-    The leaves that it brings along get their true gradients. Those known before the running node are the outer pass's.
+    The leaves that it brings along get their true gradients. Those known before are the outer pass's.
     """
     axes = [axis for axis in context.partial or () if axis not in context.unmapped]
     found = leaves.survey(roots)
@@ -238,8 +239,8 @@ def nested(engine: Engine, roots: Any, gradients: Any, retain: bool, create: boo
             True,
             accumulate_grad=True,
         )
-        for leaf in found.leaves:
-            leaves.add(leaf)
+        for met in found.leaves:
+            leaves.add(met)
         for name, (alive, own) in list(leaves.free.items()):
             leaf = None if name in leaves.earlier[-1] else alive()
             if leaf is not None and not isinstance(leaf, torch.nn.Parameter):

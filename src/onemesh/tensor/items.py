@@ -17,7 +17,7 @@ from onemesh.tensor.axis import Axis
 from onemesh.tensor.context import context
 from onemesh.tensor.owners import Owners, Placement
 from onemesh.tensor.rules.table import writes
-from onemesh.tensor.sharded import from_local, is_sharded, map_tensors, peel, tensors_in
+from onemesh.tensor.sharded import from_local, is_sharded, map_tensors, peel, replacing, tensors_in
 
 Tensor = torch.Tensor
 
@@ -73,13 +73,13 @@ def on_owner(func: Callable[..., Any], args: Any, kwargs: Any, axis: Axis, owner
         else redistribute.total(local, axis)
         for x, local in zip(shapes, mine, strict=True)
     )
-    return map_tensors(lambda _: next(placed), outline)
+    return replacing(placed, outline)
 
 
 def _nothing(
     inputs: list[Tensor], results: list[Tensor], bases: Sequence[int | None], axis: Axis
 ) -> list[Tensor]:
-    """What a rank that is not the owner holds of the `results`. A view stays a view, and so counts its writes."""
+    """What the other ranks hold of the `results`. A view stays a view, and so counts its writes."""
     shapes = [[0, *x.shape[1:]] if x.ndim else [] for x in results]
     inputs = sorted(inputs, key=lambda x: not is_sharded(x, axis)) if not any(bases) else inputs
     zeros = redistribute.zeros_after(inputs, results, shapes)
@@ -102,7 +102,7 @@ def _on_meta(func: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, lis
     metas = [_meta(x) for x in inputs]
     try:
         with wrappers.unwatched():
-            given, named = map_tensors(lambda _, each=iter(metas): next(each), (args, kwargs))  # type: ignore[misc]
+            given, named = replacing(metas, (args, kwargs))
             result = func(*given, **named)
     except Exception:  # a fault in the arguments is raised again, by the real call
         return NotImplemented, []

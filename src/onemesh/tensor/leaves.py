@@ -19,7 +19,7 @@ Tensor = torch.Tensor
 
 # The ids of the leaves that need no further look: placed parameters, and those in `free`.
 known: set[int] = set()
-# By id, each other leaf that was met, with the axes along which it is a shard. The order is that of all ranks.
+# By id, each other leaf that was met, with the axes along which it is a shard. All ranks have one order.
 free: dict[int, tuple[weakref.ref[Tensor], list[Axis]]] = {}
 # For each custom Function whose backward is running: the ids that `free` had before.
 earlier: list[set[int]] = [set()]
@@ -61,10 +61,11 @@ def drop(leaf: Tensor) -> None:
 
 def note(whole: Tensor) -> None:
     """Enter the leaves behind a plain tensor that takes a gradient."""
-    if (node := whole.grad_fn) is None:
+    node: Any = whole.grad_fn
+    if node is None:
         add(whole)
         return
-    todo = [node]
+    todo: list[Any] = [node]
     for node in todo:
         if type(node) is autograd.LEAF_NODE:
             add(node.variable)
@@ -101,7 +102,8 @@ class Survey:
 
 def survey(roots: Iterable[Any], everything: bool = False) -> Survey:
     """Walk the graph under `roots`: `everything`, or only as far as tensors are whole along the rows."""
-    found, todo = Survey(), []
+    found, todo = Survey(), list[Any]()
+    node: Any
     for root in roots:
         plain, layouts = peel(root) if isinstance(root, Tensor) else (root, ())
         found.axes.update(axes := axes_of(layouts))

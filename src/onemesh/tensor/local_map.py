@@ -26,9 +26,9 @@ T = TypeVar("T")
 def local_map(function: Callable[P, T]) -> Callable[P, T]:
     """A function that runs on this rank's shards as plain tensors: for kernels that onemesh has no rule for.
 
-    The caller vouches that it keeps the rows apart. Its sharded arguments are placed as the first is, and so are
-    its results, which must agree among the ranks in their other dims. As a `collate_fn` it gets only this rank's
-    samples, which suits one that decodes them.
+    The caller vouches that it keeps the rows apart. Its sharded arguments are placed as the first is, and
+    so are its results, which must agree among the ranks in their other dims. As a `collate_fn` it gets only
+    this rank's samples, which suits one that decodes them.
 
     Example:
         ```py
@@ -53,7 +53,7 @@ class LocalMap(Generic[P, T]):
 
     def __reduce__(self) -> tuple[Any, ...] | str:
         decorated = getattr(self.function, "__globals__", {}).get(getattr(self, "__qualname__", "")) is self
-        return self.__qualname__ if decorated else (LocalMap, (self.function,))  # type: ignore[attr-defined, no-any-return]
+        return self.__qualname__ if decorated else (LocalMap, (self.function,))  # type: ignore[attr-defined]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         if not (context.axes or context.part):
@@ -67,9 +67,8 @@ def _on_shards(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     for x in tensors:
         if type(x) is Sharded and x._layout.axis is None and x._layout.fill is not None:
             x._layout.fill.decide(x, "", False, True, tensors)
-    sharded: list[Any] = [
-        x for x in tensors if is_sharded(redistribute.settle(x)) and not x._layout.axis.depth
-    ]  # type: ignore[attr-defined]
+    settled: list[Any] = list(map(redistribute.settle, tensors))
+    sharded = [x for x in settled if is_sharded(x) and not x._layout.axis.depth]
     if not sharded:  # the other axes divide what a row holds, which nobody has vouched for
         given, named = nest.map_tensors(redistribute.whole, (args, kwargs))
         return function(*given, **named)
@@ -118,7 +117,8 @@ def _placed(result: Any, layout: Any, inputs: list[Tensor]) -> Any:
     for x in results:
         if x.ndim <= dim:
             raise ShapeMismatchError(
-                f"a function of om.local_map must return tensors with the rows on dim {dim}, but one is {list(x.shape)}",
+                f"a function of om.local_map must return tensors with the rows on dim {dim}, "
+                f"but one is {list(x.shape)}",
                 hint="return a value for each row, and take their sum or mean outside",
             )
     state = torch.default_generator.get_state().numpy().tobytes() if not layout.held.everyone else None
@@ -152,7 +152,8 @@ def _one(x: Tensor, outlines: list[Any], layout: Any, inputs: list[Tensor]) -> T
         return from_local(x, layout.axis, Placement(layout.dim, layout.owners.merged(1, each)))
     if not held.in_order:
         raise ShapeMismatchError(
-            f"a function of om.local_map gave {counts} entries for {held.counts} rows, whose order is then unknown",
+            f"a function of om.local_map gave {counts} entries for {held.counts} rows, "
+            "whose order is then unknown",
             hint="return as many entries for each row, with a mask for those that count",
         )
     firsts = [int(layout.owners.holders[(held.ranks == rank).argmax()]) for rank in range(len(counts))]

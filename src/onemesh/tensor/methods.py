@@ -21,8 +21,8 @@ Tensor = torch.Tensor
 # These say the same of the shard as of the whole, and need no memory.
 _OF_THE_SHARD = """
     dtype device layout is_cuda is_cpu is_meta is_sparse is_quantized is_nested is_mkldnn itemsize is_leaf
-    output_nr _version is_floating_point is_complex is_signed is_conj is_neg element_size get_device is_inference
-    is_pinned is_shared record_stream
+    output_nr _version is_floating_point is_complex is_signed is_conj is_neg element_size get_device
+    is_inference is_pinned is_shared record_stream
 """.split()  # noqa: SIM905
 
 
@@ -91,7 +91,7 @@ class _Members:
     def __iter__(self: Any) -> Iterator[Tensor]:
         if not self._layout.shape:
             raise TypeError("iteration over a 0-d tensor")
-        return iter(self.unbind(0))
+        return iter(torch.unbind(self))
 
     def stride(self: Any, dim: int | None = None) -> Any:
         if self._layout.axis is None and self._layout.fill is None:
@@ -273,8 +273,8 @@ def _direct(func: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _install() -> None:
-    for name in dir(torch._C.TensorBase):
-        func = getattr(Tensor, name, None)
+    for name in functions.NATIVE_METHODS:
+        func: Any = getattr(Tensor, name, None)
         # With a `__getitem__` in Python, C++ would take a single number for a sequence.
         if name != "__getitem__" and functions.native_name(func) == name and rules.find(func) is not None:
             setattr(Sharded, name, _direct(func))

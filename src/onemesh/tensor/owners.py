@@ -4,7 +4,7 @@ import enum
 import functools
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -29,7 +29,7 @@ class Owners:
     """
 
     __slots__ = ("__weakref__", "ends", "holders", "key", "kind", "size")
-    _made: "weakref.WeakValueDictionary[tuple[bytes, Kind], Owners]" = weakref.WeakValueDictionary()
+    _made: ClassVar["weakref.WeakValueDictionary[tuple[bytes, Kind], Owners]"] = weakref.WeakValueDictionary()
 
     def __init__(self, ends: Numbers, holders: Numbers, key: bytes, kind: Kind) -> None:
         self.ends, self.holders, self.key, self.kind = ends, holders, key, kind

@@ -50,7 +50,7 @@ def local_as(x: Any, axis: Axis, placement: Placement | None) -> Tensor:
     if is_sharded(x) and x._layout.axis is not axis and x._layout.axis.base is axis.base:
         x = whole(x)  # one of the two belongs to a microbatch
     if not is_sharded(x, axis):
-        return x if placement is None else take(x, placement.dim, axis.held(placement.owners))  # type: ignore[no-any-return]
+        return x if placement is None else take(x, placement.dim, axis.held(placement.owners))
     source: Placement = x._layout.placement
     if placement is not None and source.owners.key == placement.owners.key and source.dim == placement.dim:
         return x._local  # type: ignore[no-any-return]
@@ -84,18 +84,15 @@ def shard(x: Tensor, axis: Axis, placement: Placement) -> Tensor:
     return from_local(local if is_sharded(x, axis) else local.clone(), axis, placement)
 
 
-def conform(x: Tensor, layouts: Sequence[Any]) -> Tensor:
+def conform(x: Any, layouts: Sequence[Any]) -> Tensor:
     """The plain tensor that this rank holds of `x`, if that is sharded as `layouts` say."""
     for layout in layouts:
         if layout.axis is not None:
             x = settle(x)
-            if is_sharded(x) and x._layout.axis.depth < layout.axis.depth:  # type: ignore[attr-defined]
+            own = x._layout.axis if is_sharded(x) else None
+            if own is not None and own.depth < layout.axis.depth:
                 x = whole(x)
-            if (
-                is_sharded(x)
-                and x._layout.axis.base is layout.axis.base
-                and x._layout.axis is not layout.axis
-            ):  # type: ignore[attr-defined]
+            elif own is not None and own.base is layout.axis.base and own is not layout.axis:
                 layout = layout_of(layout.axis.base, layout.shape, _on_base(layout))
             x = local_as(x, layout.axis, layout.placement)
     return whole(x)
@@ -108,7 +105,7 @@ def _on_base(layout: Any) -> Placement:
 def total(term: Tensor, axis: Axis) -> Tensor:
     """The sum of each rank's `term`."""
     result = AllReduce(axis)(whole(term))
-    return result if axis.base is axis else context.part.summed(result)  # type: ignore[no-any-return]
+    return result if axis.base is axis else context.part.summed(result)
 
 
 def anywhere(flag: Tensor, axis: Axis) -> bool:

@@ -6,7 +6,7 @@ behaviour.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from onemesh.tensor.owners import Held, Kind, Owners, Placement
 
 Tensor = torch.Tensor
 
+HOLE = torch.empty(0, device="meta")  # in place of a tensor that `replacing` will bring
 _SEQUENCES, _HOLDERS = (list, tuple), (list, tuple, dict)
 _SCALARS = frozenset({int, float, bool, str, type(None)})
 
@@ -126,6 +127,12 @@ def become(x: Tensor, other: Tensor) -> Tensor:
     x._local, x._layout = new._local, new._layout  # type: ignore[attr-defined]
     wrappers.swap(x, new)
     return x
+
+
+def replacing(tensors: Iterable[Tensor], values: Any) -> Any:
+    """`values` with these in place of `tensors_in(values)`."""
+    each = iter(tensors)
+    return map_tensors(lambda _: next(each), values)
 
 
 def tensors_in(values: Any) -> Iterator[Tensor]:

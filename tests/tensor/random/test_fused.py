@@ -73,14 +73,16 @@ def offsets_for_attention():
         for backend in attention.FLASH, attention.CUDNN:
             with mock.patch.object(attention, "choose", lambda *_, backend=backend: backend):
                 F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+        with mock.patch.object(attention, "choose", lambda *_: attention.FLASH):
+            F.scaled_dot_product_attention(*[torch.cat([x, x])] * 3, dropout_p=0.5)
         return starts
 
 
 def test_fused_attention_starts_at_each_ranks_first_row():
     with om.testing.virtual_gpus(2):
         first, second = om.launch(offsets_for_attention, 2)
-    assert [offset for _, offset in first] == [0, 0, 36, 72]
-    assert [offset for _, offset in second] == [3 * 4 * 32, 108, 144]
+    assert [offset for _, offset in first] == [0, 0, 36, 72, 0, 5 * 128]
+    assert [offset for _, offset in second] == [3 * 4 * 32, 108, 144, 3 * 128, 8 * 128]
     assert first[0][0] == second[0][0] != first[1][0]
 
 

@@ -42,7 +42,7 @@ def compare(device):
 
 
 def compiled(kernel, types, constants, capability):
-    """The number of its instructions. Pointers and the last dim are taken to be aligned, as they mostly are."""
+    """The number of its instructions. Pointers and the last dim are aligned, as they mostly are."""
     import triton
     from triton.backends.compiler import GPUTarget
 

@@ -6,10 +6,10 @@ starting it where this rank's first row would be gives one device's masks.
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -30,9 +30,9 @@ FLASH, EFFICIENT, CUDNN = (
 _FILLS_A_GPU = 1 << 14  # queries of all heads: a tile of 128 for each of an H100's multiprocessors
 
 
-def counters_per_row(backend: SDPBackend, heads: int, queries: int, keys: int) -> int:
+def counters_per_row(backend: SDPBackend, query: Tensor, key: Tensor) -> int:
     """How far a kernel's counter moves from one entry of dim 0 to the next."""
-    return heads * (32 if backend == FLASH else queries * keys)
+    return query.shape[1] * (32 if backend == FLASH else query.shape[2] * key.shape[2])
 
 
 def rows_per_call(backend: SDPBackend, counters: int) -> int:
@@ -56,25 +56,28 @@ def attend(
 ) -> Tensor:
     """Stands in for `F.scaled_dot_product_attention` on a GPU. Sharded tensors come back here as shards."""
     run = functools.partial(original, query, key, value, attn_mask, dropout_p, is_causal, **options)
-    given = query, key, value, attn_mask
+    given: Any = query, key, value, attn_mask
     if not (dropout_p and query.is_cuda and kernels.is_ours()) or any(
         type(each) is Sharded for each in given
     ):
         return run()
-    backend = choose(
-        list(map(_as_autocast_would, given)), dropout_p, is_causal, options.get("enable_gqa", False)
-    )
-    by_rows = all(list(dims) == [0] for _, _, dims in stream.running.shards) and query.ndim == 4
-    with dispatch.uncounted():
-        fuses = backend and by_rows and proves_itself(backend, query.device, original)
-    if backend and fuses and not counters_per_row(backend, *query.shape[1:3], key.shape[-2]) % 4:
-        state = torch.default_generator.get_state()
-        piece = stream.piece(query.shape)
-        if isinstance(first := piece.offsets[0], int) and len(key) == len(value) == len(query):
-            call = functools.partial(original, dropout_p=dropout_p, is_causal=is_causal, **options)
-            return by_row(call, backend, given, piece.key, first)
-        torch.default_generator.set_state(state)
-    if cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled():
+    backend = None
+    if query.ndim == key.ndim == value.ndim == 4:
+        rows = max(len(query), len(key), len(value))
+        given = (*(x.expand(rows, -1, -1, -1) for x in (query, key, value)), attn_mask)
+        backend = choose(
+            list(map(_as_autocast_would, given)), dropout_p, is_causal, options.get("enable_gqa", False)
+        )
+    if backend is not None:
+        by_rows = all(list(dims) == [0] for _, _, dims in stream.running.shards)
+        with dispatch.uncounted():
+            fuses = by_rows and proves_itself(backend, query.device, original)
+        if fuses and not counters_per_row(backend, query, key) % 4:
+            piece, call = (
+                stream.piece(given[0].shape),
+                functools.partial(original, dropout_p=dropout_p, is_causal=is_causal, **options),
+            )
+            return by_row(call, backend, given, piece.key, piece.offsets[0])
         context.warn(
             "attention", "this attention's dropout takes the math kernel, so that it is the same on any ranks"
         )
@@ -82,18 +85,21 @@ def attend(
         return run()
 
 
-def by_row(call: Callable[..., Tensor], backend: SDPBackend, given: Any, seed: int, first: int) -> Tensor:
-    """`call(query, key, value, mask)`, on rows of the whole batch that begin at `first`."""
+def by_row(call: Callable[..., Tensor], backend: SDPBackend, given: Any, seed: int, rows: Any) -> Tensor:
+    """`call(query, key, value, mask)` on some `rows` of the whole batch: their numbers, or the first."""
     query, key, _, mask = given
-    each = counters_per_row(backend, *query.shape[1:3], key.shape[-2])
-    step, found = rows_per_call(backend, each), []
-    by_rows = [True, True, True, mask is not None and mask.ndim == 4 and len(mask) > 1]
+    each, found = counters_per_row(backend, query, key), []
+    numbers = np.arange(len(query)) + rows if isinstance(rows, int) else rows
+    most = rows_per_call(backend, each)
+    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1)
+    calls = [run[at : at + most] for run in runs for at in range(0, len(run), most)]
+    has_rows = [True, True, True, mask is not None and mask.ndim == 4 and len(mask) > 1]
     pieces = [
-        x.split(step) if cut and step < len(query) else itertools.repeat(x)
-        for x, cut in zip(given, by_rows, strict=True)
+        x.split(list(map(len, calls))) if cut and calls[1:] else [x] * len(calls)
+        for x, cut in zip(given, has_rows, strict=True)
     ]
-    for start, *tensors in zip(range(0, len(query), step), *pieces, strict=False):
-        with drawing_from(query.device, seed, (first + start) * each), sdpa_kernel(backend):
+    for run, *tensors in zip(calls, *pieces, strict=True):
+        with drawing_from(query.device, seed, int(run[0]) * each), sdpa_kernel(backend):
             found.append(call(*tensors))
     return torch.cat(found) if found[1:] else found[0]
 

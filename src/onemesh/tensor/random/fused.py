@@ -1,4 +1,4 @@
-"""Keyed draws on a GPU as one pass over the tensor, where Triton is installed and its kernel has proved itself."""
+"""Keyed draws on a GPU in one pass, where Triton is installed and its kernel has proved itself."""
 
 import functools
 import importlib.util

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from onemesh._torch import compiler, dispatch, graphs
 from onemesh.tensor.context import context
 from onemesh.tensor.random import samplers, stream
-from onemesh.tensor.sharded import map_tensors, tensors_in
+from onemesh.tensor.sharded import HOLE, map_tensors, replacing, tensors_in
 
 Tensor = torch.Tensor
 
@@ -79,33 +79,23 @@ def _trace(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             if (result := composite(*args, **options)) is not NotImplemented:
                 return result
     elif name in samplers.FILLS or name == "bernoulli_.Tensor":
-        x, call = args[0], _with_other_tensors(args[1:], options)
+        x, rest = args[0], _outline(args[1:])
         empty = functools.partial(torch.empty, dtype=x.dtype, device=x.device)
         return x.copy_(
-            _draw(lambda ts, size: call(functools.partial(op, empty(size)), ts), given[1:], x.shape)
+            _draw(lambda ts, size: op(empty(size), *replacing(ts, rest), **options), args[1:], x.shape)
         )
     elif name == "randperm":
         return _draw(lambda _, size: op(*size, **options), (), args)
     elif name in samplers.SAMPLERS:
-        return _draw(lambda ts, _, call=_with_other_tensors(args, options): call(op, ts), given, ())  # type: ignore[misc]
+        rest = _outline(args)
+        return _draw(lambda tensors, _: op(*replacing(tensors, rest), **options), args, ())
     return op(*args, **kwargs)
 
 
-def _with_other_tensors(args: Any, kwargs: dict[str, Any]) -> Callable[[Any, Sequence[Tensor]], Any]:
-    """What calls a function with these arguments, but other tensors. It keeps nothing of the tracer's."""
-    fixed = [
-        float(x) if isinstance(x, torch.SymFloat) else int(x) if isinstance(x, torch.SymInt) else x
-        for x in args
-    ]
-    outline = map_tensors(lambda _: _HOLE, fixed)
-
-    def call(function: Any, tensors: Sequence[Tensor]) -> Any:
-        return function(*map_tensors(lambda _, each=iter(tensors): next(each), outline), **kwargs)  # type: ignore[misc]
-
-    return call
-
-
-_HOLE = torch.empty(0, device="meta")
+def _outline(args: Any) -> Any:
+    """Some arguments, with nothing of the tracer's in them."""
+    kinds: dict[type, Any] = {torch.SymFloat: float, torch.SymInt: int}
+    return map_tensors(lambda _: HOLE, [kinds[type(x)](x) if type(x) in kinds else x for x in args])
 
 
 def _draw(
@@ -119,12 +109,12 @@ def _draw(
 def _operators() -> tuple[Any, Any]:
     define = functools.partial(torch.library.custom_op, mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 
-    @define("onemesh::next_key")  # type: ignore[untyped-decorator]
+    @define("onemesh::next_key")
     def take() -> Tensor:
         name = stream.next_key() if stream.is_keyed() else int(torch.randint(1 << 62, (), device="cpu"))
         return torch.tensor(name, device="cpu")
 
-    @define("onemesh::draw")  # type: ignore[untyped-decorator]
+    @define("onemesh::draw")
     def draw(key: Tensor, number: int, tensors: Sequence[Tensor], size: Sequence[int]) -> Tensor:
         make, shards = _traced[number]
         with stream.reserved(int(key)), stream.within(shards):

@@ -26,7 +26,7 @@ def install(patches: Patches, device: torch.device) -> None:
 
 
 def is_ours(*args: Any, **kwargs: Any) -> bool:
-    """Whether a draw is keyed. One with a generator is not, nor one that a script's CUDA graph would repeat."""
+    """Whether a draw is keyed. One with a generator is not, nor one that a CUDA graph would repeat."""
     if not stream.is_keyed() or any(isinstance(arg, torch.Generator) for arg in (*args, *kwargs.values())):
         return False
     return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
@@ -39,11 +39,6 @@ def _inside() -> Iterator[None]:
         yield
     finally:
         stream.running.inside = False
-
-
-def _tell(operator: str, result: torch.Tensor) -> None:
-    for listener in stream.listeners:
-        listener(operator, result)
 
 
 def sample(operator: str, kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
@@ -62,7 +57,6 @@ def sample(operator: str, kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
             result = kernel(*args, generator=samplers.generator(piece, x.device))
             if operator == "binomial" and context.part is not None and context.part.checks:
                 raise changed("each would draw the same binomial numbers", more="add up Bernoulli draws; or ")
-    _tell(operator, result)
     return result
 
 
@@ -78,9 +72,7 @@ def _permute(kernel: Kernel, n: int, *, generator: Any, out: torch.Tensor) -> An
         return kernel(n, generator=generator, out=out)
     own = samplers.generator(noise.Piece(stream.next_key()), out.device)
     with _inside():
-        result = kernel(n, generator=own, out=out)
-    _tell("randperm", result)
-    return result
+        return kernel(n, generator=own, out=out)
 
 
 def _dropout(kernel: Kernel, x: torch.Tensor, p: float, train: bool | None) -> Any:
@@ -94,5 +86,4 @@ def _dropout(kernel: Kernel, x: torch.Tensor, p: float, train: bool | None) -> A
     else:
         mask = piece.below(noise.threshold(1 - p), x.shape, x.device).bool()
         out = (x * mask).mul_(1 / (1 - p))
-    _tell("bernoulli_", mask)
     return out, mask

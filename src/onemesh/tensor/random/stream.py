@@ -41,8 +41,6 @@ class _Running(threading.local):
 running = _Running()
 # Whether the running code belongs to a step, in which all draws are keyed. None if draws are never keyed.
 in_step: Callable[[], bool | None] = lambda: None  # noqa: E731
-# Tells of each keyed draw: its operator and its result.
-listeners: list[Callable[[str, torch.Tensor], object]] = []
 
 
 def seed(name: int) -> None:
@@ -148,7 +146,8 @@ def piece(shape: Sequence[int]) -> Piece:
 def _require_rows(name: int, shape: Sequence[int], dim: int, count: int, shards: object) -> None:
     if len(shape) <= dim or (count and shape[dim] != count):
         raise UnimplementedError(
-            f"a draw inside om.local_map must have this rank's {count} rows on dim {dim}, but it is {list(shape)}",
+            f"a draw inside om.local_map must have this rank's {count} rows on dim {dim}, "
+            f"but it is {list(shape)}",
             hint="draw outside the function, and pass it the numbers",
         )
     if len(_foreign) > 4096:

@@ -57,7 +57,7 @@ def hash_lines(
     DIMS: tl.constexpr,
     LINES: tl.constexpr,
 ) -> None:
-    """The two words of each line and of `listed` columns, which each thread of a tile would else work out again.
+    """The two words of each line and of `listed` columns, which each thread would else work out again.
 
     Sizes `s` and offsets `o` are counted from the last dim.
     """

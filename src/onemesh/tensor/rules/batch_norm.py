@@ -1,4 +1,4 @@
-"""Batch normalisation, with statistics over all ranks' rows: one small call in forward, and one in backward."""
+"""Batch normalisation, with statistics over all ranks' rows: one small call in each direction."""
 
 from typing import Any
 
@@ -128,7 +128,7 @@ class _OnGpus(torch.autograd.Function):
         if needs[0]:
             given = *given[:4], None if weight is None else weight.to(mean.dtype)
             counts = _counts(ctx.counts, torch.int32, x.device)
-            of_x = torch.batch_norm_backward_elemt(*given, *ctx.total(torch.stack(sums)), counts)
+            of_x = torch.batch_norm_backward_elemt(*given, *ctx.total(torch.stack(sums)), counts)  # type: ignore[call-arg]
         return of_x, of_weight if needs[1] else None, of_bias if needs[2] else None, *[None] * 6
 
 

@@ -1,4 +1,4 @@
-"""Functions that draw. Each runs on its shard, and `random.stream` tells the kernel where that lies in the whole."""
+"""Functions that draw. Each runs on its shard, and `random.stream` tells the kernel where that lies."""
 
 from typing import Any
 
@@ -18,8 +18,8 @@ def _drawing(plan: Plan | None, x: Operand, kwargs: dict[str, Any]) -> Plan | No
 
 
 @rule(
-    """uniform_ normal_ bernoulli_ exponential_ cauchy_ log_normal_ geometric_ random_ bernoulli normal rand_like
-    randn_like randint_like poisson _standard_gamma"""
+    """uniform_ normal_ bernoulli_ exponential_ cauchy_ log_normal_ geometric_ random_ bernoulli normal
+    rand_like randn_like randint_like poisson _standard_gamma"""
 )
 def fill(func: Function, /, *args: Any, **kwargs: Any) -> Answer:
     if kwargs.get("requires_grad"):

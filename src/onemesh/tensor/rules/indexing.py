@@ -1,7 +1,7 @@
 """Reading and writing at indices. An index into the sharded dim is served by the rank that holds its target.
 
-Sharded indices mostly point into their own rank's shard, as a graph's edges do, and then nothing moves. Whether
-they do is checked, never assumed.
+Sharded indices mostly point into their own rank's shard, as a graph's edges do, and then nothing moves.
+Whether they do is checked, never assumed.
 """
 
 import operator
@@ -135,7 +135,7 @@ def _strays(indices: Any, target: Owners) -> bool:
     return collectives.pinned(found)
 
 
-def _stray(local: Tensor, layout: Any, target: Owners) -> Tensor:
+def _stray(local: Tensor, layout: Any, target: Owners) -> Any:
     mine = _compact(redistribute.whole(local), layout.dim)
     mine = mine.where(mine >= 0, mine + target.size)
     held = layout.axis.held(target)
@@ -144,7 +144,7 @@ def _stray(local: Tensor, layout: Any, target: Owners) -> Tensor:
     ends, holders = np.append(0, target.ends), np.concatenate([[-1], target.holders, [-1]])
     runs = torch.searchsorted(collectives.index(ends, mine), mine.long().contiguous(), right=True)
     own = collectives.index(layout.owners.at(layout.held.indices), mine)
-    return collectives.index(holders, mine)[runs] != own.view(-1, *[1] * (mine.ndim - layout.dim - 1))
+    return collectives.index(holders, mine)[runs].ne(own.view(-1, *[1] * (mine.ndim - layout.dim - 1)))
 
 
 def _beside_targets(indices: Any, axis: Axis, target: Owners) -> Any:
@@ -217,7 +217,7 @@ class _Access(NamedTuple):
 
 def _access(x: Any, indices: Indices, values: Any = None) -> _Access | None:
     given = {dim: entry for dim, entry in enumerate(indices) if entry is not None}
-    sharded = [one for one in (x, *given.values(), values) if is_sharded(one)]
+    sharded: list[Any] = [one for one in (x, *given.values(), values) if is_sharded(one)]
     if not sharded or not given:
         return None
     axis = min((one._layout.axis for one in sharded), key=lambda axis: (axis.depth, axis.base is axis))
@@ -230,7 +230,8 @@ def _access(x: Any, indices: Indices, values: Any = None) -> _Access | None:
         whole = [None if entry is None else redistribute.local_as(entry, axis, None) for entry in indices]
         return _Access(axis, x._local, whole, Placement(at + len(shape) * (at >= first), layout.owners), ndim)
     if layout is not None:
-        lead = given[layout.dim] = _beside_targets(given[layout.dim], axis, layout.owners)
+        lead: Any = _beside_targets(given[layout.dim], axis, layout.owners)
+        given[layout.dim] = lead
     else:
         lead = max((one for one in given.values() if is_sharded(one, axis)), key=Tensor.numel, default=None)
     if lead is not None:
@@ -299,16 +300,9 @@ def setitem(func: Function, x: Any, index: Any, values: Any, /) -> Any:
 def put(func: Function, x: Any, /, indices: Indices, values: Any, accumulate: bool = False) -> Any:
     given = [(dim, entry) for dim, entry in enumerate(indices) if entry is not None]
     (dim, mask), single = given[0], not isinstance(values, Tensor) or not values.ndim
-    if (
-        mask.dtype == torch.bool
-        and len(given) == 1
-        and single
-        and not accumulate
-        and is_sharded(x)
-        and writes(func)
-    ):
-        if mask.shape == x.shape[dim : dim + mask.ndim]:
-            return x.masked_fill_(mask.to(x.device)[(..., *[None] * (x.ndim - dim - mask.ndim))], values)
+    fills_in = mask.dtype == torch.bool and len(given) == 1 and single and not accumulate
+    if fills_in and is_sharded(x) and writes(func) and mask.shape == x.shape[dim : dim + mask.ndim]:
+        return x.masked_fill_(mask.to(x.device)[(..., *[None] * (x.ndim - dim - mask.ndim))], values)
     numbered = _numbered(x, indices) if is_sharded(x) or accumulate else None
     access = numbered and _access(x, numbered, values)
     if not access:
@@ -319,7 +313,7 @@ def put(func: Function, x: Any, /, indices: Indices, values: Any, accumulate: bo
         if not accumulate:
             shard[_as_index(access.indices)] = mine
             return shard
-        return shard.index_put_(tuple(access.indices), mine, accumulate)  # type: ignore[arg-type]
+        return shard.index_put_(tuple(access.indices), mine, accumulate)
 
     return _written(func, x, access.axis, write, accumulate)
 

@@ -80,7 +80,7 @@ def _by_sequence(func: Any, /, *args: Any) -> Any:
     """Sequences end to end, of which each rank holds some whole ones."""
     given = _named(func, args)
     names = [name for name in ("q", "k", "v", "kv", "qkv") if name in given]
-    axis, changes, spans = given[names[0]]._layout.axis, {}, set()
+    axis, changes, spans = given[names[0]]._layout.axis, dict[str, Tensor](), set()
     for name in names:
         held = given[name]._layout.held
         key = "cu_seqlens" + {"q": "_q", "qkv": ""}.get(name, "_k")

@@ -1,4 +1,4 @@
-"""The functions of `torch.nn`'s layers: convolutions, pooling, norms, embeddings, attention and recurrence."""
+"""What `torch.nn`'s layers call: convolutions, pooling, norms, embeddings, attention and recurrence."""
 
 import re
 from collections.abc import Sequence
@@ -110,8 +110,10 @@ def attention(
     **options: Any,
 ) -> Plan | None:
     """Sharded queries meet gathered keys. Under a causal mask, the heads are dealt out instead."""
-    batch = list(range(max(query.ndim, key.ndim, value.ndim) - 2))
+    batch: list[Any] = list(range(max(query.ndim, key.ndim, value.ndim) - 2))
     queries = "!query" if is_causal else "query"
+    if dropout_p and query.axis.group.device.type == "cuda" and query.axis.base is query.axis:
+        batch[1:], queries = fixed(*batch[1:]), "!query"  # the fused kernels' masks can start only at a row
     plan = match(
         {
             query: [*batch, queries, "!width"],

@@ -83,7 +83,7 @@ def as_leaf(func: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _undecided(func: Function, /, input: Any) -> Any:
-    """Picked items are often put back in the rows' order through such a tensor, which then takes their layout."""
+    """Picked items are often put back in the rows' order through such a tensor, in the rows' layout."""
     name = f"new_{func.__name__.removesuffix('_like')}"
     return fills.beside(input, input.shape, lambda plain, shape: getattr(plain, name)(shape))
 

@@ -137,7 +137,7 @@ def of_matrices(func: Function, x: Operand, /, *args: Any, **kwargs: Any) -> Pla
 
 @composite("_grouped_mm transformers::grouped_mm_fallback")
 def grouped(func: Function, x: Any, weights: Tensor, /, offs: Tensor | None = None, **options: Any) -> Any:
-    """Tokens that are sorted by expert. `offs` are the ends of the experts' stretches among all ranks' tokens."""
+    """Tokens, sorted by expert. `offs` are the ends of the experts' stretches among all ranks' tokens."""
     if not is_sharded(x) or offs is None or (x.ndim, x._layout.dim, weights.ndim) != (2, 0, 3):
         return NotImplemented
     axis, held, local = x._layout.axis, x._layout.held, x._local

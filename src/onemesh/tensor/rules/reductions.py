@@ -1,4 +1,4 @@
-"""Functions that work along dims. Over the sharded dim, a reduction ends at once in a value that all ranks have."""
+"""Functions that work along dims. Over the sharded dim, a reduction ends at once in a whole value."""
 
 import dataclasses
 import functools
@@ -105,7 +105,7 @@ def variance(
 
 
 def _in_two_steps(x: Any, dims: Sequence[int], keepdim: bool, reduce: Function) -> Any:
-    """`reduce(x, dims)`, which keeps the dims, for a reduction that may be applied to the ranks' own results."""
+    """`reduce(x, dims)`, which keeps the dims, and may be applied again to the ranks' results."""
     layout = x._layout
     if not x.numel():
         return NotImplemented
@@ -133,7 +133,7 @@ def _in_two_steps(x: Any, dims: Sequence[int], keepdim: bool, reduce: Function) 
     )
 
 
-def _extreme(name: str, x: Tensor, dims: Sequence[int], keepdim: bool) -> Any:
+def _extreme(name: str, x: Tensor, dims: list[int], keepdim: bool) -> Any:
     """`amax` or `amin`. Equal elements share the gradient, also on different ranks."""
     best = _in_two_steps(x.detach(), dims, True, lambda shard, dims: getattr(shard, name)(dims, True))
     if best is not NotImplemented and x.requires_grad and torch.is_grad_enabled():
@@ -234,7 +234,7 @@ def norm(
     )
 
 
-def _shifted(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
+def _shifted(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor]:
     """`x` less its largest element, and that. Without a gradient, since it cancels."""
     largest = x.detach().amax(dims, True)
     largest = largest.where(largest.isfinite(), 0)

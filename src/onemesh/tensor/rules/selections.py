@@ -25,7 +25,7 @@ _MOST_KEYS = 1 << 12
 def _tallied(
     layout: Any, groups: Tensor, count: int, places: Tensor, weights: Tensor | None = None
 ) -> Numbers:
-    """For each of `count` groups and each of this rank's runs: how many of `places` in the shard lie in both."""
+    """For each of `count` groups and of this rank's runs: how many `places` in the shard lie in both."""
     runs, total = len(layout.held.runs), len(places) if weights is None else int(weights.sum())
     if count * runs <= 1:
         return np.full((count, runs), total)
@@ -34,11 +34,11 @@ def _tallied(
     ends = np.minimum(
         run.new_zeros(count * runs).scatter_add_(0, groups * runs + run, ones).cumsum(0).tolist(), total
     )
-    return np.diff(ends[:-1], prepend=0, append=total).reshape(count, runs)  # type: ignore[no-any-return]
+    return np.diff(ends[:-1], prepend=0, append=total).reshape(count, runs)
 
 
 def _owners(layout: Any, tables: list[Numbers], starts: list[int] | None = None) -> Owners:
-    """The map of a dim that holds, group by group, what each run has. Rank r's table begins at group `starts[r]`."""
+    """The map of a dim that holds, group by group, what each run has. Rank r's begin at `starts[r]`."""
     starts = starts or [0] * len(tables)
     groups = max(start + len(table) for start, table in zip(starts, tables, strict=True))
     counts = np.zeros((groups, len(layout.owners.holders)), np.int64)
@@ -87,7 +87,7 @@ def masked_select(func: Function, /, input: Tensor, mask: Tensor) -> Any:
 
 @composite("masked_scatter masked_scatter_")
 def masked_scatter(func: Function, x: Any, /, mask: Tensor, source: Tensor) -> Any:
-    """As image patches go between text tokens. A mask that is only expanded over the last dim picks vectors."""
+    """As image patches go between text tokens. A mask that is alike along the last dim picks vectors."""
     if not is_sharded(x) or mask.dtype != torch.bool or source.dtype != x.dtype:
         return NotImplemented
     if torch.broadcast_shapes(x.shape, mask.shape) != x.shape:
@@ -159,7 +159,8 @@ def _by_key(func: Function, /, input: Any, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     keys = redistribute.whole(input._local)
     values, order = keys.sort(stable=True)
-    least, most = values[[0, -1]].tolist() if len(keys) else (None, None)
+    ends: Any = values[[0, -1]].tolist() if len(keys) else (None, None)
+    least, most = ends
     table: Numbers | None = np.zeros((0, 0), np.int64)
     if len(keys):
         table = (

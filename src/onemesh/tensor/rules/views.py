@@ -46,7 +46,7 @@ def with_plain_sizes(func: Function, x: Any, /, *args: Any, **kwargs: Any) -> An
 
 
 def _reshaped(x: Operand, shape: Sequence[int], dim: int | None = None, may_copy: bool = True) -> Plan | None:
-    """[rows, tokens, d] -> [rows * tokens, d] and the like, with no call. `dim` is where the rows should go."""
+    """[rows, tokens, d] -> [rows * tokens, d] and the like, with no call. The rows should go to `dim`."""
     before, after = math.prod(x.shape[: x.dim]), math.prod(x.shape[x.dim + 1 :])
     starts = [1, *itertools.accumulate(shape, operator.mul)]
     exact = [at for at, size in enumerate(shape) if (starts[at], size) == (before, x.owners.size)]
