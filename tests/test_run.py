@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from ranks import Cases, error_of, on_ranks, warnings_of, weights
+from ranks import Cases, error_of, on_ranks, weights
 from torch import nn
 
 import onemesh as om
@@ -57,12 +57,6 @@ def added_parameters_need_another_call(run):
 
 
 @cases
-def a_plain_backward_says_what_to_call(run):
-    model = run.model(nn.Linear(2, 1))
-    assert "call `run.backward(loss)`" in error_of(lambda: model(torch.ones(2)).sum().backward())
-
-
-@cases
 def bad_input_gets_one_clear_error(run):
     model = run.model(nn.Linear(2, 1))
     loss = model(torch.ones(2)).sum()
@@ -88,24 +82,17 @@ def bad_input_gets_one_clear_error(run):
 
 
 @cases
-def a_microbatch_takes_one_backward_and_no_reduction(run):
+def a_microbatch_takes_one_backward_and_no_split(run):
     model = run.model(nn.Linear(2, 1))
     opt = torch.optim.SGD(model.parameters())
     for x in run.microbatches(run.split(torch.ones(12, 2)), 2):
+        assert "call `run.backward(loss)`" in error_of(model(x).mean().backward)
         run.backward(model(x).mean())
-        for action in (lambda: run.backward(model.bias.sum()), lambda: run.sum(1), lambda: run.gather(1)):
+        for action in (lambda: run.backward(model.bias.sum()), lambda: run.split(torch.ones(2))):
             assert "inside a microbatch" in error_of(action)
         break
     assert model.weight.grad is None
     assert "before the last microbatch" in error_of(opt.step)
-
-
-@cases
-def two_batches_in_one_loss_are_warned_of(run):
-    model = run.model(nn.Linear(2, 1))
-    loss = model(run.split(torch.ones(5, 2))).mean() + model(run.split(torch.ones(7, 2))).mean()
-    said = warnings_of(lambda: run.backward(loss))
-    assert ["run.using" in text for text in run.gather(said)] == [True]
 
 
 @cases
@@ -118,9 +105,10 @@ def a_nan_from_a_weightless_rank_names_the_cure(run):
         run.backward(loss)
     except om.InvalidArgumentError as error:
         said = [error.hint]
-    assert ["/ run.sum(mask.sum())" in hint for hint in run.gather(said)] == [True] * (
-        3 if run.world_size > 1 else 0
-    )
+    assert ["/ run.sum(mask.sum())" in hint for hint in said] == [True] * (run.world_size > 1)
+    model.zero_grad()
+    run.backward(run.sum((model(torch.ones(1, 2)) * mask).sum()) / run.sum(mask.sum()))
+    assert model.bias.grad.item() == pytest.approx(1)
 
 
 @cases
@@ -128,7 +116,8 @@ def ranks_that_are_out_of_step_are_told(run):
     if run.world_size > 1:
         model, batches = run.model(nn.Linear(2, 1)), iter(run.loader(torch.ones(20, 2), 4))
         x = [next(batches) for _ in range(1 + run.is_main)][-1]
-        assert "on the same batch" in error_of(lambda: run.backward(model(x).mean()))
+        assert "other tensors or batches" in error_of(lambda: model(x).mean())
+        assert "on the same batch" in error_of(lambda: model(x).backward(torch.ones_like(x[:, :1])))
         assert "on the same batch" in error_of(lambda: run.sum(1))
 
 

@@ -1,35 +1,57 @@
-"""Numbers that depend on the rows of a microbatch, so that a loss which divides by one can be weighed."""
+"""Ints that depend on the rows of a microbatch, so that a loss which divides by one can be weighed."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
+from onemesh.tensor import origins
 from onemesh.tensor.context import context
+from onemesh.tensor.owners import Kind, Owners
 
 
 class Count(int):
     """The size of a microbatch's sharded dim, a count of its items, or a multiple of either."""
 
     def __mul__(self, other: Any) -> Any:
-        if type(other) is int:
-            return Count(int.__mul__(self, other))
-        return left(int.__int__(self) * other) if isinstance(other, int | float) else NotImplemented
+        return type(self)(int.__mul__(self, other)) if type(other) is int else _times(self, other)
 
     __rmul__ = __mul__
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return int, (int.__int__(self),)
+        return int, (self.real,)
 
 
-def left(number: Any) -> Any:
-    """Note a plain number that depends on the microbatch, by its value, since its type cannot tell."""
-    if context.part is not None and isinstance(number, int | float):
-        context.part.note(number)
-    return number
+class Rows(Count):
+    """One to which each row adds as much."""
 
 
-def _leaving(name: str) -> Callable[..., Any]:
-    return lambda count, *others: left(getattr(int, name)(count, *others))
+def size_of(owners: Owners) -> Count:
+    """That of a microbatch's sharded dim."""
+    return (Rows if owners.kind in (Kind.ROWS, Kind.SLICED) else Count)(owners.size)
 
 
-for _name in "add radd sub truediv rtruediv floordiv float".split():  # noqa: SIM905
-    setattr(Count, f"__{_name}__", _leaving(f"__{_name}__"))
+def _origin(number: Any) -> origins.Origin:
+    return origins.counted(number.real) if isinstance(number, Count) else origins.UNKNOWN
+
+
+def _noting(name: str, operator: str, depth: int = 1) -> Callable[..., Any]:
+    """A method that gives a plain number, and tells the microbatch what that is."""
+
+    def method(count: Count, *others: Any) -> Any:
+        if others and not isinstance(others[0], int | float):
+            return NotImplemented
+        if context.part is not None and (frame := sys._getframe(depth)) is origins.caller():
+            sides = [_origin(count), *map(_origin, others)][:: -1 if name.startswith("__r") else 1]
+            context.part.origins.note(origins.combined(operator, *sides) if others else sides[0], frame)
+        number = float(count.real) if others and isinstance(others[0], float) else count.real
+        return getattr(number, name)(*others)
+
+    return method
+
+
+_times = _noting("__mul__", "*", depth=2)
+for _name, _operator in {"add": "+", "sub": "-", "truediv": "/", "floordiv": "//", "pow": "**"}.items():
+    for _method in f"__{_name}__", f"__r{_name}__":
+        setattr(Count, _method, _noting(_method, _operator))
+for _method in "__int__", "__float__":
+    setattr(Count, _method, _noting(_method, ""))

@@ -1,8 +1,9 @@
 """How a value comes of the rows of a microbatch: as a sum, as a mean, or in a way that the cut has changed.
 
-That says how the parts' losses add up to the loss of the uncut batch. Pure bookkeeping: nothing here calls a rank.
+That says how the parts' losses add up to the loss of the uncut batch. Nothing here calls a rank.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -10,36 +11,62 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from onemesh._util.callsite import user_line
-from onemesh.tensor.counts import Count
+from onemesh.tensor import leaves, origins
+from onemesh.tensor.counts import Count, Rows
+from onemesh.tensor.sharded import peel
 
 Tensor = torch.Tensor
 
+# What a mean of nothing divides by, and so weighs. With 0 its gradient would be NaN.
+TINY = 2.0**-60
+
 _KEEP = frozenset(
-    """to type type_as float double half bfloat16 long int cpu cuda clone detach contiguous view reshape squeeze
-    unsqueeze flatten""".split()  # noqa: SIM905
+    """to type type_as float double half bfloat16 long int cpu cuda clone detach contiguous view reshape
+    squeeze unsqueeze flatten nan_to_num requires_grad""".split()  # noqa: SIM905
 )
 _LINEAR = frozenset("neg sum mean __getitem__ select unbind expand t transpose permute".split())  # noqa: SIM905
 _ADDS = frozenset("add sub rsub subtract stack cat".split())  # noqa: SIM905
-_DIVIDES = frozenset("div true_divide divide".split())  # noqa: SIM905
+_MULTIPLIES = frozenset("mul multiply dot matmul".split())  # noqa: SIM905
+DIVIDES = frozenset("div true_divide divide".split())  # noqa: SIM905
+_FLOORS = frozenset("clamp clip clamp_min max maximum".split())  # noqa: SIM905
 
 
 class Divisor(NamedTuple):
     """What a part's loss divided by: `max(count + offset, floor)`. All parts' counts add up.
 
     Attributes:
-        doubt: If it may also be a constant that only looks like a count, the line and the number that it is like.
+        by_row: Whether each row adds as much to the count.
     """
 
     count: Any
-    offset: Any = 0
+    offset: float = 0
     floor: float | None = None
-    doubt: tuple[str | None, float] | None = None
+    by_row: bool = False
 
     def of(self, count: Any) -> Any:
-        value = count + self.offset
+        value = count + self.offset if self.offset else count
         if self.floor is None:
             return value
         return value.clamp(min=self.floor) if isinstance(value, Tensor) else max(value, self.floor)
+
+    def repeats(self, other: "Divisor") -> bool:
+        if isinstance(self.count, Tensor) or isinstance(other.count, Tensor):
+            return self.count is other.count
+        return self == other
+
+
+class Constant(NamedTuple):
+    """A factor that was taken for a constant, and so must be the same in all parts.
+
+    Attributes:
+        doubt: It may be a count of each part all the same: `always`, or if each has made it `anew`.
+        own: It scales a single row, and so may differ.
+    """
+
+    value: Any
+    where: str | None
+    doubt: Literal["always", "anew", None] = None
+    own: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,90 +75,242 @@ class Tally:
 
     Attributes:
         part: The microbatch that it comes from.
-        kind: `mixed` if the cut has changed it; `unknown` if only the script can say what it weighs.
+        kind: A `row` comes of one row's own tensors, and an `inverse` is 1 over a count. It is `mixed` if the
+            cut has changed it, and `unknown` if only the script can say what it weighs.
+        divisors: The counts that its terms were divided or multiplied by. All must grow in step.
         guard: Of a sum: itself, and what was added to it or put under it, as for a safe division.
-        divisors: Of a mean: that of each of its terms.
-        what: Of the other two: what was done, and `where`.
+        extra: Of a mean: whether a term without rows was added, such as a penalty on the weights.
+        rows: Those that it comes of, if not all.
+        terms: How many values of single rows a loop has added or stacked.
+        what: Of a mixed or unknown one: what was done, and `where`.
     """
 
     part: Any
-    kind: Literal["sum", "mean", "mixed", "unknown"]
-    guard: Divisor | None = None
+    kind: Literal["sum", "mean", "row", "inverse", "zero", "mixed", "unknown"]
     divisors: tuple[Divisor, ...] = ()
+    constants: tuple[Constant, ...] = ()
+    guard: Divisor | None = None
+    extra: bool = False
+    rows: frozenset[int] | None = None
+    terms: int = 0
     what: str = ""
     where: str | None = None
 
     def lost(self, what: str, kind: Literal["mixed", "unknown"] = "mixed") -> "Tally":
         return Tally(self.part, kind, what=what, where=user_line())
 
+    def of_all_rows(self) -> "Tally":
+        """Itself, unless it leaves out some rows by their places, which the cut has changed."""
+        if self.rows is None or len(self.rows) == len(self.part.rows):
+            return self
+        if self.terms:
+            return self.lost("a loop leaves out some of the rows", "unknown")
+        return self.lost("some of the rows are picked by their places")
 
-def derive(
-    name: str, values: Sequence[Any], tallies: Sequence[Tally | None], options: dict[str, Any]
-) -> Tally:
-    """The tally of a function's result, from its arguments and theirs."""
+
+def derive(name: str, values: Sequence[Any], tallies: Sequence[Tally | None], options: Any) -> Tally:
+    """The tally of a function's result, from its arguments and theirs. At least one has a tally."""
     known = [tally for tally in tallies if tally is not None]
-    first = known[0]
+    first, others = known[0], [value for value, tally in zip(values, tallies, strict=True) if tally is None]
     for kind in "mixed", "unknown":
         if bad := next((tally for tally in known if tally.kind == kind), None):
             return bad
-    if name in _KEEP and tallies[0] is not None:
+    if any(map(hides_rows, others)):
+        return first.lost("a term of it has left onemesh's sight, as in `losses[0] = ...`", "unknown")
+    if name in _KEEP:
         return first
     if name in _ADDS:
-        return _added(name, values, tallies, options)
-    if name in ("clamp", "clip", "clamp_min") and first.kind == "sum" and len(known) == 1:
-        floor, *ceiling = [*values[1:], options.get("min"), options.get("max")]
-        guard = first.guard or Divisor(values[0].detach().clone())
-        if isinstance(floor, int | float) and not any(ceiling) and guard.floor is None:
-            return replace(first, guard=guard._replace(floor=floor))
-    if name in _DIVIDES and tallies[0] is not None and not options.get("rounding_mode") and not first.guard:
-        return _divided(first, values[1], tallies[1])
-    if len(known) == 1 and first.guard is None:
-        if name in _LINEAR and tallies[0] is not None:
-            return first
-        if name in ("mul", "multiply"):
-            other = values[tallies[0] is not None]
-            depends = isinstance(other, Count) or first.part.likeness(other, inverse=True) is not None
-            return first.lost("a count of the microbatch multiplies it", "unknown") if depends else first
+        return _added(name, values, known, others)
+    divides = name in DIVIDES and tallies[0] is not None and not options.get("rounding_mode")
+    if len(known) == 1 and (divides or name in _MULTIPLIES) and not first.guard:
+        return scaled(first, others[0], divides)
+    if _of_one_row(known):
+        return first
+    if divides and len(known) == 2:
+        return _divided(first, known[1], values[1])
+    if name in _MULTIPLIES and len(known) == 2:
+        return _multiplied(known, values)
+    if len(known) == 1 and name == "reciprocal" and (divisor := as_divisor(first, values[0])):
+        return Tally(first.part, "inverse", (divisor,), first.constants)
+    if len(known) == 1 and name in _FLOORS and first.kind == "sum":
+        limits = [one for one in (*others, options.get("min"), options.get("max")) if one is not None]
+        guard = as_divisor(first, values[tallies[0] is None])
+        lower = others[0] if others else options.get("min")
+        if guard and guard.floor is None and len(limits) == 1 and limits[0] is lower and _is_number(lower):
+            return replace(first, guard=guard._replace(floor=float(limits[0])))
+    if len(known) == 1 and name in _LINEAR and tallies[0] is not None and not first.guard:
+        return _of_loop(name, first, values[0]) if first.terms else first
     return first.lost(f"a sum over the rows goes into `{name.strip('_')}`")
 
 
-def _divided(top: Tally, by: Any, bottom: Tally | None) -> Tally:
-    if bottom is not None:
-        if top.kind == bottom.kind == "sum" and by.numel() == 1 and not by.requires_grad:
-            return Tally(top.part, "mean", divisors=(bottom.guard or Divisor(by.detach().clone()),))
-        return top.lost("two sums over the rows are divided")
-    divisor: Divisor | None = Divisor(int.__int__(by)) if isinstance(by, Count) else None
-    if divisor is None and (like := top.part.likeness(by)) is not None:
-        divisor = Divisor(by, doubt=None if like[1] else (user_line(), like[0]))
-    if divisor is None or (top.kind == "mean" and divisor.doubt):
+def hides_rows(x: Any) -> bool:
+    """Whether a tensor without a tally has a gradient that leads to sharded rows."""
+    trains = isinstance(x, Tensor) and x.requires_grad
+    return trains and any(not axis.depth for axis in leaves.survey([x]).axes)
+
+
+def _is_number(x: Any) -> bool:
+    return x.numel() == 1 and not x.requires_grad if isinstance(x, Tensor) else isinstance(x, int | float)
+
+
+def _of_one_row(known: Sequence[Tally]) -> bool:
+    return all(tally.kind == "row" and tally.rows == known[0].rows for tally in known)
+
+
+def _of_loop(name: str, stacked: Tally, x: Tensor) -> Tally:
+    if name in ("sum", "neg"):
+        return stacked
+    if name == "mean" and stacked.rows and x.shape == (stacked.terms,) == (len(stacked.rows),):
+        return _over(stacked, Divisor(stacked.terms))
+    return stacked.lost(f"the values of a loop over the rows go into `{name.strip('_')}`", "unknown")
+
+
+def as_divisor(tally: Tally, x: Tensor) -> Divisor | None:
+    """A sum, as a count."""
+    if tally.kind != "sum" or tally.divisors or tally.of_all_rows() is not tally or not _is_number(x):
+        return None
+    return tally.guard or Divisor(peel(x)[0].to(torch.float64, copy=True).reshape(()))
+
+
+def _with(divisors: Sequence[Divisor], more: Sequence[Divisor]) -> tuple[Divisor, ...]:
+    found = list(divisors)
+    for divisor in more:
+        if not any(map(divisor.repeats, found)):
+            found.append(divisor)
+    return tuple(found)
+
+
+def _over(top: Tally, divisor: Divisor, constants: tuple[Constant, ...] = ()) -> Tally:
+    """`top`, divided by a count. What looked like one before was then a constant."""
+    top = top if top.terms else top.of_all_rows()  # a loop may divide each row's term
+    if top.kind in ("zero", "mixed"):
         return top
-    if top.kind == "mean":
+    if top.kind not in ("sum", "row") or top.guard:
         return top.lost("a mean over the rows is divided by a count of the microbatch", "unknown")
-    return Tally(top.part, "mean", divisors=(divisor,))
+    settled = tuple(one._replace(doubt=None) for one in (*top.constants, *constants))
+    return replace(top, kind="mean", divisors=_with([divisor], top.divisors), constants=settled)
 
 
-def _added(
-    name: str, values: Sequence[Any], tallies: Sequence[Tally | None], options: dict[str, Any]
-) -> Tally:
-    known = [tally for tally in tallies if tally is not None]
-    first = known[0]
-    others = [value for value, tally in zip(values, tallies, strict=True) if tally is None]
-    others = others[: len(others) - (name in ("stack", "cat") and type(values[-1]) is int)]
-    if len({tally.kind for tally in known}) > 1:
+def _times(mean: Tally, divisor: Divisor, constants: tuple[Constant, ...] = ()) -> Tally:
+    """`mean`, multiplied by a count."""
+    if mean.kind == "zero":
+        return mean
+    if mean.kind != "mean" or mean.extra or divisor.offset or divisor.floor is not None:
+        return mean.lost("a count of the microbatch multiplies it", "unknown")
+    divisors = _with(mean.divisors, [divisor])
+    return replace(mean, kind="sum", divisors=divisors, constants=(*mean.constants, *constants))
+
+
+def _divided(top: Tally, bottom: Tally, by: Tensor) -> Tally:
+    both = (*top.divisors, *bottom.divisors)
+    if top.kind == bottom.kind == "mean" and not (top.extra or bottom.extra) and _is_number(by):
+        if all(one.by_row for one in both):  # their counts cancel
+            count = peel(by)[0].double().reshape(()) * bottom.divisors[0].count
+            return _over(replace(top, kind="sum", divisors=()), Divisor(count), bottom.constants)
+    elif top.terms and len(top.part.rows) == 1:
+        return top.lost("a loop over one row divides two sums, which may be of that row or of all", "unknown")
+    elif divisor := as_divisor(bottom, by):
+        return _over(top, divisor, bottom.constants)
+    return top.lost("two sums over the rows are divided")
+
+
+def _multiplied(known: Sequence[Tally], values: Sequence[Any]) -> Tally:
+    for (one, other), x in zip((known, known[::-1]), values[1::-1], strict=True):
+        if other.kind == "inverse":
+            return _over(one, other.divisors[0], other.constants)
+        if one.kind == "mean" and (divisor := as_divisor(other, x)):
+            return _times(one, divisor, other.constants)
+    return known[0].lost("two sums over the rows are multiplied")
+
+
+def scaled(tally: Tally, by: Any, divides: bool) -> Tally:
+    """`tally`, divided or multiplied by something that has none."""
+    frame = origins.caller()
+    origin = tally.part.origins.of_operand(frame)
+    if isinstance(by, Count):
+        return (_over if divides else _times)(tally, Divisor(by.real, by_row=isinstance(by, Rows)))
+    if origin.power is None or (origin.power and isinstance(by, Tensor)):
+        return tally.lost("it is scaled by a number that comes of the microbatch's rows")
+    if origin.power:
+        divisor, constants = _counted_by(origin, by)
+        return (_over if divides == (origin.power > 0) else _times)(tally, divisor, constants)
+    if isinstance(by, Tensor):
+        if origin.fixed or not _is_number(by):
+            return tally
+        constant = Constant(by, user_line(), "anew" if tally.kind == "sum" else None, tally.kind == "row")
+    elif not (by or divides):
+        return Tally(tally.part, "zero")
+    else:
+        doubt = None if origin.fixed else doubt_of(by, tally.kind, tally.part.counts, origins.in_graph(frame))
+        constant = Constant(by, user_line(), doubt, tally.kind == "row")
+    return replace(tally, constants=(*tally.constants, constant))
+
+
+def _counted_by(origin: origins.Origin, number: float) -> tuple[Divisor, tuple[Constant, ...]]:
+    """The count in a number, and the constant that it was multiplied by."""
+    number, count = number if origin.power == 1 else 1 / number, origin.count
+    if origin.form == "plus":
+        return Divisor(count, number - float(count)), ()
+    if origin.form == "larger":
+        return Divisor(count, floor=number if number != count else None), ()
+    return Divisor(number), (Constant(number / count, user_line()),) if count else ()
+
+
+def doubt_of(number: Any, kind: str, counts: set[int], in_graph: bool) -> Literal["always", "anew", None]:
+    """Whether a number of unknown origin, which scales a value of that `kind`, may be one of `counts`."""
+    shared = in_graph or (type(number) is int and abs(number) <= 256)  # Python has one object for each
+    if kind == "sum" and not (shared or isinstance(number, int)):
+        return "anew"
+    forms = (number,) if kind == "mean" or not number else (number, 1 / number)
+    ratios = [abs(form) / count for form in forms for count in counts if math.isfinite(form)]
+    alike = any(math.isclose(ratio, round(ratio) or 1 if kind == "sum" else 1) for ratio in ratios)
+    return None if not alike else "always" if shared else "anew"
+
+
+def _is_zero(x: Any) -> bool:
+    """As what a script begins to add its terms to."""
+    if isinstance(x, Tensor):
+        return x.is_leaf and not isinstance(x, torch.nn.Parameter) and not peel(x)[0].any()
+    return bool(x == 0)
+
+
+def _added(name: str, values: Sequence[Any], known: list[Tally], others: list[Any]) -> Tally:
+    first, joins = known[0], name in ("stack", "cat")
+    trains = any(getattr(one, "requires_grad", False) for one in others)
+    if trains and first.part.origins.scales_a_term(origins.caller()):
+        return first.lost("a term without rows is scaled by a count of the microbatch")
+    origin = first.part.origins.of_operand(origins.caller()) if first.part.origins.reads else origins.UNKNOWN
+    known = [tally for tally in known if tally.kind != "zero"]
+    if not known:
+        return (
+            replace(first, kind="unknown", what="it has no term that comes of the rows") if others else first
+        )
+    kinds = {"sum" if tally.kind == "row" else tally.kind for tally in known}
+    if kinds not in ({"sum"}, {"mean"}):
         return first.lost("a sum over the rows is added to a mean")
-    if first.kind == "mean":
-        divisors = list(first.divisors)
-        for divisor in (divisor for tally in known[1:] for divisor in tally.divisors):
-            if not any(divisor.count is other.count for other in divisors):
-                divisors.append(divisor)
-        return replace(first, divisors=tuple(divisors))
-    others = [value for value in others if not (isinstance(value, int | float) and value == 0)]
-    if any(tally.guard for tally in known) or any(getattr(value, "requires_grad", False) for value in others):
+    given = len(others)
+    others = [one for one in others if (isinstance(one, Tensor) and "mean" in kinds) or not _is_zero(one)]
+    if _of_one_row(known) and not joins and len(others) == given:
+        return replace(known[0], constants=tuple(one for tally in known for one in tally.constants))
+    if len(known) == 1 and not others and known[0].guard:
+        return known[0]
+    rows = [tally.rows for tally in known if tally.rows is not None]
+    total = Tally(
+        first.part,
+        kinds.pop(),
+        _with((), [one for tally in known for one in tally.divisors]),
+        tuple(one for tally in known for one in tally.constants),
+        extra=any(tally.extra for tally in known),
+        rows=frozenset().union(*rows) if rows else None,
+        terms=sum(tally.terms for tally in known),
+    )
+    if total.kind == "mean":
+        return replace(total, extra=total.extra or any(getattr(one, "requires_grad", True) for one in others))
+    if any(tally.guard for tally in known) or not all(map(_is_number, others)):
         return first.lost("a term that each microbatch would add again is added to a sum over the rows")
     if not others:
-        return first
-    if name != "add" or options or len(known) > 1:
-        return first.lost("a constant is added to a sum over the rows", "unknown")
-    count = values[tallies[0] is None].detach().clone()
-    offset = others[0].detach().clone() if isinstance(others[0], Tensor) else others[0]
-    return replace(first, guard=Divisor(count, offset))
+        return total
+    guard = as_divisor(total, next(one for one in values if one is not others[0]))
+    if guard is None or name != "add" or origin.power != 0:
+        return first.lost("a constant is added to a sum over the rows")
+    return replace(total, guard=guard._replace(offset=float(others[0])))

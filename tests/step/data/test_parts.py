@@ -1,20 +1,24 @@
-"""A loader with `microbatch=` collates each part by itself, and says where the rows are in what it gives."""
+"""A loader with `microbatch=` collates each part by itself."""
 
+import math
 from types import SimpleNamespace
 
 import pytest
 import torch
-from onemesh.step.current.given import fields
 from ranks import Cases, distance, error_of, plain, weights
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
-cases = Cases()
+cases, own_rows = Cases(), Cases(exact=False)
 TEXTS = [torch.arange(n % 4 + 2) + n for n in range(12)]
 
 
 def pack(texts):
     return {"ids": torch.cat(texts)[None]}
+
+
+def pad(texts):
+    return pad_sequence(texts, True), pad_sequence([torch.ones_like(text) for text in texts], True).bool()
 
 
 def new_model():
@@ -32,20 +36,21 @@ def on_one_device(run):
     return weights(model)
 
 
-def train_packed(run, dataset=TEXTS, shard=False, **options):
+def train_packed(run, dataset=TEXTS, shard=False, weighs=True, **options):
     model = run.model(new_model(), shard=shard)
     opt = torch.optim.SGD(model.parameters(), 0.1)
     for parts in run.loader(dataset, 10, collate_fn=pack, microbatch=3, **options):
         opt.zero_grad()
         for batch in parts:
             ids = batch.pop("ids")
-            assert ids.numel() <= 3 + 4 + 5
-            run.backward(model(ids).square().mean(), weight=ids.numel())
+            assert ids.numel() <= (3 + 4 + 5) * run.world_size
+            run.backward(model(ids).square().mean(), weight=ids.numel() if weighs else None)
         opt.step()
     assert distance(weights(model), plain(on_one_device)) < 1e-12
 
 
 @cases
+@own_rows
 def packed_parts_train_as_one_device_does(run):
     train_packed(run)
     train_packed(run, lambda: iter(TEXTS))
@@ -53,11 +58,18 @@ def packed_parts_train_as_one_device_does(run):
 
 
 @cases
-def under_sharding_some_parts_are_fillers(run):
+def packed_parts_are_weighed_by_their_tokens(run):
+    train_packed(run, weighs=False)
+
+
+@cases
+@own_rows
+def under_sharding_some_ranks_have_no_rows_in_a_part(run):
     train_packed(run, shard=True)
 
 
 @cases
+@own_rows
 def the_parts_hold_each_row_once_and_can_be_read_again(run):
     numbers = torch.arange(11)
     loaders = [
@@ -71,28 +83,25 @@ def the_parts_hold_each_row_once_and_can_be_read_again(run):
             mine = [x.tolist() for (x,) in parts]
             assert mine == [x.tolist() for (x,) in parts]
             assert [(run.batch.start, len(x)) for (x,) in parts] == [(x[0] % 10, len(x)) for x in mine]
-            assert max(map(len, mine)) <= 3
+            assert max(map(len, mine)) <= 3 * (run.world_size if run.batch.rows == 10 else 1)
             found += run.gather([n for part in mine for n in part])
         assert found == numbers.tolist()
 
 
 @cases
+@own_rows
 def a_batch_that_cannot_be_cut_is_refused(run):
     collates = [
         pack,
         lambda texts: {**pack(texts), "y": torch.ones(len(texts))},
-        lambda texts: {"ids": torch.cat(texts)[:6].view(1, -1) if len(texts) > 2 else 1 / 0},
         lambda texts: (torch.cat(texts), torch.ones(len(texts))),
         lambda texts: (SimpleNamespace(x=torch.cat(texts)), torch.ones(len(texts))),
-        lambda texts: torch.ones(12 // run.world_size, len(texts)),
     ]
     for collate in collates:
         for batch in run.loader(TEXTS, 12, collate_fn=collate):
             assert "microbatch=" in error_of(lambda batch=batch: list(run.microbatches(batch, 2)))
-    if run.world_size > 1:
-        assert "microbatch=" in error_of(
-            lambda: list(run.loader(TEXTS, 6, collate_fn=pack, whole_batch=True))
-        )
+    parts = run.microbatches((torch.ones(6, 5), torch.arange(5)[None], torch.tensor([0.5])), 1)
+    assert {(*positions.shape, share.item()) for _, positions, share in parts} == {(1, 5, 0.5)}
     assert "positive integer, not 0" in error_of(lambda: run.loader(TEXTS, microbatch=0))
     for parts in run.loader(TEXTS, 12, collate_fn=pack, microbatch=2):
         with pytest.raises(AttributeError, match="loop over them"):
@@ -101,28 +110,33 @@ def a_batch_that_cannot_be_cut_is_refused(run):
 
 
 @cases
-def listeners_learn_along_which_dim_each_tensor_grows(run):
-    def collate(texts):
-        graph = SimpleNamespace(atoms=torch.cat(texts), edges=torch.cat(texts).expand(2, -1))
-        return {
-            **pack(texts),
-            "graph": graph,
-            "time": pad_sequence(texts),
-            "scale": torch.ones(3),
-            "each": texts,
-        }
+def a_mean_over_each_parts_own_padding_is_refused_and_a_mask_cures_it(run):
+    model = run.model(new_model())
 
-    told = []
-    run._state.events.rows_given.listen(
-        lambda batch, given: told.append((given.number, given.cut, given.dims))
-    )
-    run._state.events.rows_end.listen(lambda: told.append("end"))
-    for parts in run.loader(TEXTS[: 2 * run.world_size], 12, collate_fn=collate, microbatch=1):
-        assert ["['each'][0]" in fields(part) for part in parts] == [True, True]
-    dims = {"['ids']": 1, "['graph'].atoms": 0, "['graph'].edges": 1, "['time']": 1, "['scale']": None}
-    assert told == ["end", (None, False, dims), (0, True, dims), (1, True, dims), "end", "end", "end"]
-    run.split((torch.ones(6, 2), torch.ones(1, 2)))
-    assert told[-1] == (0, False, {"[0]": 0, "[1]": None})
+    def trimmed(parts):
+        for ids, mask in parts:
+            run.backward(model(ids[:, : mask.sum(1).max()]).square().mean())
+
+    for parts in run.loader(sorted(TEXTS, key=len), 12, collate_fn=pad, microbatch=1):
+        said = error_of(lambda parts=parts: trimmed(parts))
+        assert "by a mask" in said and "parts=" in said and model[1].bias.grad is None
+        for ids, mask in parts:
+            loss = run.backward(model(ids)[mask].square().mean())
+    assert distance(loss, model(torch.cat(TEXTS)).square().mean()) < 1e-12
+
+
+@cases
+def a_part_without_backward_is_refused_and_weight_0_cures_it(run):
+    model, x = run.model(new_model()), torch.arange(6)
+
+    def step(weight):
+        for number, part in enumerate(run.microbatches(x, 1)):
+            if number or weight is not None:
+                run.backward(model(part).mean() * (1.0 if number else math.nan), None if number else weight)
+
+    assert "weight=0" in error_of(lambda: step(None)) and model[1].bias.grad is None
+    step(0)
+    assert model[1].bias.grad.item() == pytest.approx(1)
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -131,3 +145,10 @@ def listeners_learn_along_which_dim_each_tensor_grows(run):
 def test_on_ranks(case, n):
     plain(on_one_device)  # before any Run is active
     assert cases.results(case, n) == [None] * n
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@own_rows.each()
+def test_on_each_ranks_own_rows(case):
+    plain(on_one_device)
+    assert own_rows.results(case, 3) == [None] * 3

@@ -1,4 +1,7 @@
-"""After 20 steps in float64, any number of ranks holds the weights of plain PyTorch on one device."""
+"""After 20 steps in float64, any number of ranks holds the weights of plain PyTorch on one device.
+
+These steps say what each rank's loss weighs, and combine its values. So they hold under `exact=False` too.
+"""
 
 import copy
 
@@ -10,7 +13,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
-cases = Cases()
+cases, own_rows = Cases(), Cases(exact=False)
+own_rows.all = cases.all
 
 
 def mlp(outputs=3, inputs=4):
@@ -384,9 +388,11 @@ def many_buckets_under_reentrant_checkpoints(run):
     return many_buckets(run, loss_of)
 
 
-@pytest.mark.parametrize("n", [1, 2, 3, 5])
+@pytest.mark.parametrize(
+    ("world", "n"), [(cases, 1), (cases, 3), (own_rows, 1), (own_rows, 4)], ids=["1", "3", "own-1", "own-4"]
+)
 @cases.each()
-def test_ranks_match_plain_pytorch(case, n):
-    results = cases.results(case, n)
+def test_ranks_match_plain_pytorch(case, world, n):
+    results = world.results(case, n)
     assert distance(results[0], plain(case)) < 1e-9
     assert all(distance(result, results[0]) == 0 for result in results)

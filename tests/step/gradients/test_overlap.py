@@ -1,9 +1,11 @@
-"""Buckets start during backward in models with BatchNorm, and factors are not rounded to bf16."""
+"""What a step costs: buckets start during backward, and a token mean is one small call with no wait."""
 
 import functools
 
 import torch
+import torch.nn.functional as F
 from ranks import Plain, distance, float64
+from shards import calls
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -34,8 +36,8 @@ def _gradients(run, early):
     model, x = run.model(Network()), torch.randn(7, 4)
     x[:, 0] = torch.tensor([1, 2, -1, -2, -3, -1, -2])
     x = run.split(x).requires_grad_()
-    model.layers[0].weight.register_hook(lambda _: early())
-    run.backward(model(x).sin().mean())
+    (x := x * 1).register_hook(lambda _: early())
+    model(x).sin().mean().backward()
     return [p.grad for p in model.parameters()]
 
 
@@ -43,7 +45,7 @@ def test_buckets_start_between_the_calls_of_batch_norm():
     def main():
         started, early = [], []
         with float64(), Patches() as patches, om.Run(device="cpu") as run:
-            patches.set(bucket_plan, plan=functools.partial(bucket_plan.plan, limit=1))
+            patches.set(bucket_plan, plan=functools.partial(bucket_plan.plan, limit=1), BUCKET_BYTES=1)
             patches.wrap(buckets.Reduction, "_start", lambda start, *args: started.append(start(*args)))
             return _gradients(run, lambda: early.append(len(started))), early, len(started)
 
@@ -52,6 +54,30 @@ def test_buckets_start_between_the_calls_of_batch_norm():
     for gradients, early, count in om.launch(main, 3):
         assert distance(gradients, expected) < 1e-9
         assert count == 18 and early[0] >= 16
+
+
+def test_a_token_mean_is_one_small_call_and_buckets_start_in_the_last_microbatch():
+    def main():
+        started, early = [], []
+        with Patches() as patches, om.Run(device="cpu") as run:
+            patches.set(bucket_plan, plan=functools.partial(bucket_plan.plan, limit=1), BUCKET_BYTES=1)
+            patches.wrap(buckets.Reduction, "_start", lambda start, *args: started.append(start(*args)))
+            model = run.model(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 3)))
+            batch = run.split((torch.randn(8, 4), torch.tensor([0, -100, 1, 2, -100, -100, 0, 1])))
+
+            def loss_of(x, y):
+                (hidden := model[0](x)).register_hook(lambda _: early.append(len(started)))
+                return F.cross_entropy(model[1:](hidden), y)
+
+            with calls() as whole:
+                loss_of(*batch).backward()
+            started.clear()
+            with calls() as parts:
+                for part in run.microbatches(batch, 2):
+                    run.backward(loss_of(*part))
+        return whole, [call for call in parts if call[0] != "AllToAll"], early, len(started)
+
+    assert om.launch(main, 2) == [([("AllReduce", 2)], [("AllReduce", 2)] * 2, [4, 0, 4], 6)] * 2
 
 
 def test_a_factor_on_the_device_is_not_rounded_to_the_gradients_dtype():

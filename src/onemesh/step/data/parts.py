@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from onemesh._util.seeds import key
-from onemesh.errors import InvalidArgumentError
 from onemesh.step.current.batch import Batch, Draws, Part
 from onemesh.step.current.current_batch import Holder
 from onemesh.step.current.step import Step
 from onemesh.step.data.cutting import Cutting
 from onemesh.step.data.shares import Division
-from onemesh.step.gradients.backward import Backward
+from onemesh.step.gradients.backward import Backward, skipped_part
 from onemesh.tensor import microbatch
 from onemesh.tensor.owners import Owners
 
@@ -37,10 +36,7 @@ class PartLoop:
                     step.events.part_given(batch, data)
                     yield data
                 if part.number and part.backwards != backwards:
-                    raise InvalidArgumentError(
-                        "run.backward was called on some microbatches of this batch, but not on all",
-                        hint="call it once per part; a part with nothing to learn from takes `weight=0`",
-                    )
+                    raise skipped_part()
                 backwards = part.backwards
         finally:
             self.backward.abandon()  # the gradient of a loop that is left early

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from onemesh._util import nest
+from onemesh._util.fields import fields
 from onemesh._util.seeds import key, now_and_then
-from onemesh.errors import Error, InvalidArgumentError
+from onemesh.errors import Error, InvalidArgumentError, ShapeMismatchError
 from onemesh.job.comm.agreement import require_same
 from onemesh.step.current.batch import Batch, Draws
 from onemesh.step.current.current_batch import Holder
@@ -81,19 +82,13 @@ class Splitter:
             )
         whole = self._step.current.batch_of(data)
         rows = self._rows_of(data, whole)
-        if (
-            whole is not None and not self._step.exact and rows != whole.held
-        ):  # such as several rollouts of each
-            each = rows / whole.held
-            whole = Batch(
-                rows * bool(whole.rows),
-                round(whole.global_rows * each),
-                round(whole.start * each),
-                whole.draws,
-                whole.name,
-                rows,
-            )
+        if whole is not None and not self._step.exact and rows != whole.held:
+            each = rows / whole.held  # such as four rollouts for each prompt
+            total, start = round(whole.global_rows * each), round(whole.start * each)
+            whole = Batch(rows * bool(whole.rows), total, start, whole.draws, whole.name, rows)
         cutter = shares.Cutter(rows, self._memory)
+        if rows > 1:
+            _refuse_packed(cutter(data, range(1)), cutter(data, range(1, 2)))
         yield from self.parts(whole, rows, division, lambda span: (cutter(data, span), ()))
 
     def _rows_of(self, data: Any, whole: Batch | None) -> int:
@@ -102,4 +97,19 @@ class Splitter:
             with contextlib.suppress(Error):
                 shares.Cutter(whole.held, dict(self._memory))(data, range(1))
                 return whole.held
-        return shares.count(data)
+        rows = shares.count(data)
+        return rows if rows > 1 or whole is None else whole.held
+
+
+def _refuse_packed(first: Any, second: Any) -> None:
+    """What every part gets whole must be shared by the rows, as `[1, length]` positions are."""
+    given, cut = fields(first), fields(second)
+    shared = {path: x for path, x in cut.items() if x is given.get(path)}
+    sizes = {1, *(size for path, x in cut.items() if path not in shared for size in x.shape[1:])}
+    for path in (path for path, x in shared.items() if not set(x.shape) <= sizes):
+        raise ShapeMismatchError(
+            f"expected rows on dim 0, but batch{path} has the shape {list(shared[path].shape)}, as if its "
+            "samples were packed",
+            hint="let the loader collate each part by itself, `run.loader(..., microbatch=k)`; or keep a "
+            "tensor that all rows share out of the batch",
+        )

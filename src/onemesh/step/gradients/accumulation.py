@@ -20,6 +20,8 @@ from onemesh.tensor.axis import Axis
 
 Tensor = torch.Tensor
 
+_GONE = torch.empty(0, device="cpu")
+
 
 class Gradients:
     """Keeps a batch's gradients apart from those already in `.grad`, which are reduced and unscaled.
@@ -41,6 +43,7 @@ class Gradients:
         self._earlier: dict[int, Tensor] = {}
         self._flats: list[Tensor] = []
         self._others: list[Any] = []  # the parameters in no bucket
+        self._hooked = self._wide = False
         self._set_aside(self.parameters)
 
     def include_free(self, leaves: Sequence[tuple[Tensor, list[Axis]]]) -> None:
@@ -54,7 +57,7 @@ class Gradients:
 
     @contextlib.contextmanager
     def hooks_held(self) -> Iterator[None]:
-        """A block in which the script's hooks on the leaves are silent. `merge` calls them, with the whole gradient."""
+        """A block in which the script's hooks on the leaves are silent. `merge` calls them."""
         held = [
             (hooks, dict(hooks))
             for hooks in autograd.hooks_of(self._leaves)
@@ -95,7 +98,10 @@ class Gradients:
             alike: Whether all ranks have used the same parameters.
             counts: Whether this rank's use of one counts. That of a filler does not.
         """
-        group, parameters = self._step.mesh.gradients, self.parameters
+        group = self._step.mesh.gradients
+        # A dropped model keeps its places, since each rank collects it at another time.
+        parameters = [members[at] for placed, members in self._models for at in placed.trained]
+        parameters = [_GONE if p is None else p for p in parameters]
         flags = [gradient is not None for gradient in map(gradient_of, parameters)]
         if (sent := reduction.sent()) or (self._step.mesh.job.size > 1 and self._others):
             flags = [
@@ -140,16 +146,12 @@ class Gradients:
                 (None if axis in own else leaf.shape, flag)
                 for (leaf, own), flag in zip(leaves, reached, strict=True)
             ]
-            everyone = axis.group.exchange(mine, "backward")
-            columns = [each for each in zip(*everyone, strict=False)]
-            leaves = [
-                one
-                for one, each in zip(leaves, columns, strict=False)
-                if len({shape for shape, _ in each}) == 1
-            ]
-            reached = [
-                any(flag for _, flag in each) for each in columns if len({shape for shape, _ in each}) == 1
-            ]
+            columns = zip(leaves, zip(*axis.group.exchange(mine, "backward"), strict=False), strict=False)
+            shared = [(one, each) for one, each in columns if len({shape for shape, _ in each}) == 1]
+            leaves, reached = (
+                [one for one, _ in shared],
+                [any(flag for _, flag in each) for _, each in shared],
+            )
         for leaf, own in itertools.compress(leaves, reached):
             gradient = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
             for axis in (axis for axis in axes if axis not in own):
@@ -176,8 +178,8 @@ class Gradients:
         for tensor in self._others:
             if (new := tensor.grad) is not None and new.dtype != tensor.dtype:  # summed with wider ones
                 tensor.grad = new.to(tensor.dtype)
-        hooked = self._leaves if self._hooked else filter(is_shard, self._others)
-        hooked = [leaf for leaf in hooked if leaf.grad is not None]
+        leaves = self._leaves if self._hooked else filter(is_shard, self._others)
+        hooked: list[Any] = [leaf for leaf in leaves if leaf.grad is not None]
         for tensor in hooked:
             hooks = gradient_hooks(tensor) if is_shard(tensor) else autograd.gradient_hooks(tensor)
             for hook in [hook for hook in hooks.values() if not is_ours(hook)]:

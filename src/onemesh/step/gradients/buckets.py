@@ -19,7 +19,7 @@ gradient_of = operator.attrgetter("grad")
 
 
 class Reduction:
-    """One backward pass's buckets. The last of each model waits for the end, and one carries a tail of figures."""
+    """One backward pass's buckets. The last of each model waits for the end, and one carries figures."""
 
     def __init__(self, group: Group, models: list[list[Load]], start: Start) -> None:
         self._group, self._in_turn = group, start == "in turn"
@@ -28,7 +28,7 @@ class Reduction:
         self._early = early
         self._bucket_of = {id(p): number for number, (_, members) in enumerate(early) for p in members}
         self._missing = [{id(p) for p in members} for _, members in early]
-        self._started: dict[int, tuple[torch.Tensor, list[Any], list[Any], Callable[[], None]]] = {}
+        self._started: dict[int, tuple[torch.Tensor, list[Any], Any, Callable[[], None]]] = {}
 
     def arrived(self, parameter: torch.Tensor) -> None:
         """Note that a parameter has its gradient."""

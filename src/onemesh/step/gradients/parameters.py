@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import torch
@@ -129,6 +129,20 @@ class Parameters:
     def owns(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._owners
 
+    def refuse_unplaced(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Raise if one of some leaves is a parameter of no placed model, and so may differ by rank."""
+        for leaf in (leaf for leaf in tensors if isinstance(leaf, nn.Parameter) and not self.owns(leaf)):
+            for model in self.live():
+                for name in (name for name, member in model.named_parameters() if member is leaf):
+                    raise InvalidArgumentError(
+                        f"{name} was added to the {type(model).__name__} after run.model",
+                        hint="call `run.model(model)` again after adding or replacing parameters",
+                    )
+            raise InvalidArgumentError(
+                f"the loss depends on a parameter {list(leaf.shape)} that belongs to no placed model",
+                hint="pass its module to `run.model`, or freeze it with `requires_grad_(False)`",
+            )
+
     def stand_ins(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """`tensors`, and for each shard the whole parameter that autograd meets in a forward."""
         wholes = {name: whole for shards in self.shards for name, whole in shards.stand_ins().items()}
@@ -145,7 +159,7 @@ class Parameters:
             self.watch(parameter, number, large)
 
     def watch(self, parameter: torch.Tensor, number: int, hooked: bool = True) -> None:
-        """Take on a parameter. One that is `hooked` tells of its gradients, also if it is unfrozen only later."""
+        """Take on a parameter. One that is `hooked` tells of its gradients, also if it is frozen now."""
         if self.owner(parameter) is not None:
             return
         name, owners = id(parameter), self._owners
