@@ -93,7 +93,7 @@ class ExactnessWarning(UserWarning):
 
 
 class SpeedWarning(UserWarning):
-    """The result is right, but every rank does or holds much of the whole batch's work."""
+    """The result is right, but every rank does much of the whole batch's work. See `om.local_map`."""
 
 
 class CheckpointWarning(UserWarning):

@@ -191,7 +191,7 @@ class Run:
 
     @property
     def batch(self) -> Batch | None:
-        """The batch that a loader, `split` or `microbatches` gave last. A loop's ends with the loop."""
+        """The batch that a loader, `split` or `microbatches` gave last, until its loop ends."""
         return self._state.batch
 
     def model(
@@ -268,13 +268,15 @@ class Run:
     def microbatches(self, batch: T, size: int | None = None, *, parts: int | None = None) -> Iterator[T]:
         """Cut tensors that share their first dim into parts, for gradient accumulation.
 
-        Call `backward` once per part, on its undivided loss. The last call reduces the whole batch's gradient
-        and returns its loss; the others return their part's.
+        Call `run.backward` once per part, on its undivided loss. The last call completes the whole batch's
+        gradient and returns its loss; the others return their part's.
 
         Args:
             batch: Tensors, arrays and lists with an entry per row, also in tuples, dicts and dataclasses.
-            size: The most rows on a rank at a time. The result is the uncut batch's, or an error.
-            parts: In its place, the number of parts, whatever the ranks. Each is a batch of its own.
+            size: The most rows on a rank at a time. The result is the uncut batch's. A step that a cut would
+                change, as BatchNorm or in-batch negatives do, is an error that names `parts`.
+            parts: In its place, the number of parts, whatever the ranks. Each is a batch of its own, and
+                weighs its `weight`, else its loss's one divisor, else its rows.
         """
         self._step.forbid_in_part("run.microbatches")
         return self._splitter.microbatches(batch, Division.of(size, parts, "the size of a microbatch"))
@@ -291,8 +293,8 @@ class Run:
 
         Args:
             loss: That of the batch, or of a microbatch. Under `exact=False`, of this rank's rows.
-            weight: What such a part's mean is over. By default, what it was divided by; under `exact=False`,
-                its rows.
+            weight: How many items such a part's mean is over. By default, what it was divided by; under
+                `exact=False`, its rows. A whole batch needs none, and with 0 gets no gradient.
             inputs: As for `Tensor.backward`.
             retain_graph: As for `Tensor.backward`.
 
@@ -303,28 +305,37 @@ class Run:
         return self._backward(loss, weight, inputs, retain_graph)
 
     def mean(self, x: T, weight: float | torch.Tensor | None = None) -> T:
-        """The elementwise mean of the ranks' own tensors or numbers. A value of the whole batch stays as it is."""
+        """The elementwise mean of the ranks' own tensors or numbers, by `weight`.
+
+        While a batch is current, `x` is of all its rows already, and stays as it is. See `sum`.
+        """
         result: T = combining.mean(self._step, x, weight, self._weights)
         return result
 
     def sum(self, x: T) -> T:
-        """The elementwise sum of the ranks' own tensors or numbers. A value of the whole batch counts once."""
+        """The elementwise sum of the ranks' own tensors or numbers. A batch's tensor counts once.
+
+        While a batch is current it gives what one rank gives, and refuses a value that differs among the
+        ranks. After a loop it refuses one that is alike on all and not zero, since that is a total already.
+        Under `using(None)`, and with `exact=False`, it adds whatever it gets.
+        """
         result: T = combining.total(self._step, x)
         return result
 
     def gather(self, x: Any, *, pad_value: float = 0) -> Any:
-        """All of `x` as plain tensors, which any one rank can then read.
+        """`x` with a batch's tensors whole on every rank, so that one rank alone can read them.
 
-        The ranks' own values are joined: tensors and arrays on dim 0, padded with `pad_value` on the others, and
-        so are an `om.PerRow`, a list without tensors and a tuple of strings. Numbers and 0-dim tensors are
-        stacked by rank. Other lists, tuples, mappings and dataclasses are walked, and keep their type.
+        The ranks' own values are joined where `sum` would add them: tensors and arrays on dim 0, padded with
+        `pad_value` on the others, and so are an `om.PerRow`, a list without tensors and a tuple of strings.
+        Numbers and 0-dim tensors are stacked by rank. Other containers are walked, and keep their type.
         """
         return combining.gathered(self._step, x, pad_value)
 
     def metric(self, metric: M) -> M:
         """The same torchmetrics `Metric` or `MetricCollection`, on the device, counting each row once.
 
-        All ranks update it, in microbatches too, and all call `compute()`.
+        A metric that is updated from batches needs only `.to(run.device)`. This call also merges what each
+        rank has counted by itself, under `using(None)` or `exact=False`; all ranks then call `compute()`.
         """
         metrics.adopt(self._step, metric)
         return metric
@@ -379,7 +390,8 @@ class Run:
     def alone(self) -> AbstractContextManager[None]:
         """A block for work that one rank does by itself: a world of one, with whole batches.
 
-        Random state, buffers and loaders' positions are as before when it ends.
+        To use a batch's tensors in it, `gather` them before. Random state, buffers and loaders' positions are
+        as before when it ends.
         """
         return contexts.alone(self._step, self._backward.parameters.live())
 
@@ -388,7 +400,10 @@ class Run:
         return contexts.together(self._step)
 
     def using(self, batch: Batch | None) -> AbstractContextManager[None]:
-        """A block in which an earlier value of `run.batch`, or None, is the current batch."""
+        """A block in which an earlier value of `run.batch`, or None, is the current batch.
+
+        Under None, plain values are each rank's own, such as times, and `sum` and its kin combine them.
+        """
         if batch is not None and not isinstance(batch, Batch):
             raise InvalidArgumentError(
                 f"run.using takes a value of `run.batch`, or None, not a {type(batch).__name__}",
@@ -401,8 +416,8 @@ class Run:
         """A hint for how to shard the tensors that are made inside the block. It changes only the speed.
 
         Args:
-            dim: The dim that has the rows, which may be longer, as in `[rows * heads, ...]`. With None they stay
-                whole, and under `exact=False` all ranks draw the same numbers.
+            dim: The dim that has the rows, which may be longer, as in `[rows * heads, ...]`. With None they
+                stay whole, and under `exact=False` all ranks draw the same numbers.
             copies: How often that dim runs through the rows: 2 for `torch.cat([x, x])`.
         """
         if dim is not None and not isinstance(dim, int):

@@ -7,8 +7,16 @@ import torch
 from ranks import Cases, error_of, warnings_of
 
 import onemesh as om
+from onemesh._torch.patches import Patches
+from onemesh.job.comm import wire
 
-cases = Cases()
+cases, own_rows = Cases(), Cases(exact=False)
+
+
+def both(case):
+    return cases(own_rows(case))
+
+
 TARGETS = [
     {"boxes": torch.full((n % 4, 4), float(n)), "id": torch.tensor(n), "file": f"{n}"} for n in range(13)
 ]
@@ -18,7 +26,7 @@ def plain(targets):
     return [(one["boxes"].tolist(), one["id"].item(), one["file"]) for one in targets]
 
 
-@cases
+@both
 def a_per_row_is_joined_without_fillers(run):
     found = []
     for targets in run.loader(TARGETS, 4, collate_fn=list):
@@ -31,13 +39,22 @@ def a_per_row_is_joined_without_fillers(run):
     assert plain(found) == plain(TARGETS)
 
 
-@cases
+@both
 def with_no_batch_ranks_may_bring_any_number_of_items(run):
     found = run.gather(om.PerRow(torch.ones(2, dtype=torch.bfloat16) * run.rank for _ in range(run.rank)))
     assert [one.tolist() for one in found] == [[r, r] for r in range(run.world_size) for _ in range(r)]
 
 
-@cases
+@own_rows
+def ranks_that_share_no_secret_send_items_as_plain_data(run):
+    with Patches() as patches:
+        patches.set(wire, _key=None)
+        found = run.gather(om.PerRow([SimpleNamespace(boxes=torch.ones(run.rank, 4))]))
+        assert [len(one.boxes) for one in found] == [0, 1, 2]
+        assert "ONEMESH_SECRET" in error_of(lambda: run.gather(om.PerRow([print])))
+
+
+@both
 def a_per_row_is_differentiable(run):
     model = run.model(torch.nn.Linear(1, 1, bias=False))
     for rows in run.loader([torch.ones(n + 1, 1) for n in range(7)], 5, collate_fn=list):
@@ -47,19 +64,22 @@ def a_per_row_is_differentiable(run):
         assert model.weight.grad.item() == pytest.approx(sum(place * len(y) for place, y in enumerate(whole)))
 
 
-@cases
+@both
 def split_and_microbatches_cut_a_per_row(run):
     images = om.PerRow(torch.full((6, 2), n) for n in range(6))
     mine = run.split({"images": images, "classes": torch.tensor(3)})
     parts = [part["images"] for part in run.microbatches(mine, 1)]
-    assert [(type(part), len(part)) for part in parts] == [(om.PerRow, 1)] * run.batch.rows
+    count = 6 // run.world_size
+    assert [(type(part), len(part)) for part in parts] == [(om.PerRow, run.batch.rows // count)] * count
     assert torch.equal(torch.stack(run.gather(mine["images"])), torch.stack(images))
-    assert "PerRow batch[1] has 2" in error_of(lambda: run.split((images, om.PerRow([1, 2]))))
+    assert "PerRow batch[1] has 2" in error_of(
+        lambda: list(run.microbatches((images, om.PerRow([1, 2]), None), 1))
+    )
 
 
 @cases
 def lists_from_a_collate_function_are_known_whatever_their_sizes(run):
-    for rows in (1, 2, 3):
+    for rows in (1, 2, 3) if run.world_size > 1 else (1,):  # a square of samples could be fields
         total = rows * run.world_size
         samples = [(torch.full((rows, 2), n), {"boxes": torch.full((rows, 4), n)}) for n in range(total)]
         for whole_batch in (False, True):
@@ -67,13 +87,14 @@ def lists_from_a_collate_function_are_known_whatever_their_sizes(run):
                 samples, total, collate_fn=lambda s: tuple(zip(*s, strict=True)), whole_batch=whole_batch
             )
             for batch in loader:
-                assert [len(part[0]) for part in run.microbatches(batch, 1)] == [1] * rows
+                sizes = [len(part[0]) for part in run.microbatches(batch, 1)]
+                assert sizes == [len(batch[0]) // rows] * rows
                 images, targets = run.gather(batch)
                 assert [x.tolist() for x in images] == [x.tolist() for x, _ in samples]
                 assert [t["boxes"].tolist() for t in targets] == [t["boxes"].tolist() for _, t in samples]
 
 
-@cases
+@both
 def a_models_detections_are_not_merged(run):
     for size in (3, 6, 7):
         found = []
@@ -83,21 +104,21 @@ def a_models_detections_are_not_merged(run):
         assert found == list(range(13))
 
 
-@cases
+@both
 def fields_that_are_as_many_as_the_rows_stay_fields(run):
     for x in run.loader(torch.arange(2.0 * run.world_size), 2 * run.world_size):
         for fields in ([x, -x], (x.repeat_interleave(3), x.repeat_interleave(3)), (x.sum(), x)):
             found = run.gather(fields)
-            assert (len(found), len(found[1])) == (2, len(fields[1]) * run.world_size)
+            assert (len(found), len(found[1])) == (2, len(fields[1]) * run.batch.global_rows // len(x))
 
 
-@cases
+@both
 def fields_that_were_as_many_for_other_rows_stay_fields(run):
     for x in run.loader(torch.ones(7 * run.world_size), 4 * run.world_size):
         assert len(run.gather([x.repeat(2)] * 3)) == 3
 
 
-@cases
+@own_rows
 def a_doubtful_list_is_warned_of(run):
     found, several = [], run.world_size > 1
     for x in run.loader(torch.arange(2 * run.world_size), 2 * run.world_size):
@@ -109,8 +130,9 @@ def a_doubtful_list_is_warned_of(run):
     kept = [one for targets in run.loader(TARGETS[:12], 6, collate_fn=list) for one in targets]
     said = warnings_of(lambda: found.append(run.gather(kept)))
     assert (len(found[-1]), len(run.gather(said))) == (12, several)
-    said = warnings_of(lambda: run.gather(om.PerRow(kept)))
-    assert ["inside the loop" in text for text in run.gather(said)] == [True] * several
+    for images in run.loader([torch.ones(3, n + 1) for n in range(9)], 9, collate_fn=list):
+        assert len(run.gather(warnings_of(lambda images=images: run.gather(images)))) == 1
+        assert len(run.gather(om.PerRow(images))) == 9
     if several:
         assert "om.PerRow" in error_of(lambda: run.gather([torch.ones(1)] * (run.rank + 1)))
 
@@ -119,3 +141,8 @@ def a_doubtful_list_is_warned_of(run):
 @cases.each()
 def test_on_ranks(case, n):
     assert cases.results(case, n) == [None] * n
+
+
+@own_rows.each()
+def test_on_each_ranks_own_rows(case):
+    assert own_rows.results(case, 3) == [None] * 3

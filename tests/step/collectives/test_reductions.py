@@ -1,4 +1,4 @@
-"""`mean`, `sum` and `gather` count each row once."""
+"""`mean`, `sum` and `gather` count each row once, whether a rank sees all rows or its own."""
 
 import collections
 import dataclasses
@@ -7,12 +7,13 @@ import time
 import numpy as np
 import pytest
 import torch
-from ranks import Cases, error_of, warnings_of
+from ranks import Cases, error_of
 from torch import nn
 
 import onemesh as om
 
-cases = Cases()
+cases, own_rows = Cases(), Cases(exact=False)
+own_rows.all = cases.all
 ROWS = [(torch.tensor([row, -row]), f"utterance {row}") for row in range(21)]
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -89,7 +90,8 @@ def a_result_requires_grad_on_all_ranks_if_one_input_does(run):
 @cases
 def autograd_grad_through_a_reduction_is_refused(run):
     x = torch.ones(2, requires_grad=True)
-    assert "only run.backward" in error_of(lambda: torch.autograd.grad(run.mean(x).sum(), x))
+    if run.world_size > 1:
+        assert "call `run.backward(loss)`" in error_of(lambda: torch.autograd.grad(run.mean(x).sum(), x))
 
 
 @cases
@@ -106,7 +108,7 @@ def values_that_do_not_fit_are_named(run):
 @cases
 def a_rank_that_skipped_a_batch_is_named(run):
     for skipper in range(run.world_size > 1 and 2):
-        batches = iter(run.loader(ROWS, 4))
+        batches = iter(run.loader(torch.arange(20), 4))
         for _ in range(1 + (run.rank == skipper)):
             next(batches)
         for call in (run.sum, run.mean, run.gather):
@@ -115,28 +117,9 @@ def a_rank_that_skipped_a_batch_is_named(run):
 
 
 @cases
-def a_counted_filler_is_warned_of_once(run):
-    said = warnings_of(lambda: [sum([len(x) for x, _ in run.loader(ROWS, 10)]) for _ in range(2)])
-    assert run.sum(len(said)) == (run.world_size > 1)
-    assert all("own counts include them" in text for text in said)
-
-
-@cases
-def a_total_that_was_kept_while_training_on_fillers_is_warned_of(run):
-    model, count = run.model(nn.Linear(2, 1)), 0
-    for x, _ in run.loader(ROWS, 10):
-        run.backward(model(x.double()).mean())
-        count += len(x)
-    said = warnings_of(lambda: run.sum(count))
-    assert ["Reduce inside the loop" in text for text in run.gather(said)] == [True] * (run.world_size > 1)
-
-
-@cases
-def collated_fields_of_strings_are_joined_and_lists_of_row_tensors_are_warned_of(run):
+def collated_fields_of_strings_are_joined(run):
     for batch in run.loader([(f"q{n}", f"a{n}") for n in range(12)], 12):
         assert run.gather(batch) == [tuple(f"{kind}{n}" for n in range(12)) for kind in "qa"]
-        said = warnings_of(lambda: run.gather([torch.ones(2)] * run.batch.rows))
-    assert ["one per row" in text for text in run.gather(said)] == [True]
 
 
 @cases
@@ -183,10 +166,11 @@ def alone_is_a_world_of_one_that_leaves_no_trace(run):
             torch.rand(5)
     assert model[0].running_mean.tolist() == [0, 0]
     assert loader.state_dict()["epoch"] == 0
-    assert len(set(run.gather(torch.rand(())).tolist())) == 1
+    with run.using(None):
+        assert len(set(run.gather(torch.rand(())).tolist())) == 1
 
 
-@pytest.mark.parametrize("n", [1, 2, 4])
+@pytest.mark.parametrize(("world", "n"), [(cases, 1), (cases, 2), (own_rows, 4)], ids=["1", "2", "own-4"])
 @cases.each()
-def test_on_ranks(case, n):
-    assert cases.results(case, n) == [None] * n
+def test_on_ranks(case, world, n):
+    assert world.results(case, n) == [None] * n

@@ -1,4 +1,4 @@
-"""`run.sum`, `run.mean` and `run.gather`: whether they are of the whole batch, or of the ranks' own values."""
+"""`run.sum`, `run.mean` and `run.gather`: of the whole batch, or of the ranks' own values."""
 
 import contextlib
 from collections.abc import Callable
@@ -7,17 +7,13 @@ from typing import Any
 import torch
 
 from onemesh._util import nest
+from onemesh._util.nest import PerRow
 from onemesh.step.collectives import gather, reduce, whole_values
 from onemesh.step.collectives.weights import Weights
 from onemesh.step.current.step import Step
 from onemesh.tensor import redistribute
+from onemesh.tensor.context import context
 from onemesh.tensor.sharded import Sharded, is_sharded
-
-_CURE = "If the values are each rank's own, call it under `with run.using(None):`"
-
-
-def _of_whole_batch(step: Step) -> bool:
-    return step.exact and (step.batch is not None or step.part is not None)
 
 
 def total(step: Step, x: Any) -> Any:
@@ -28,30 +24,37 @@ def mean(step: Step, x: Any, weight: Any, weights: Weights) -> Any:
     return _reduced(step, "mean", x, lambda own: reduce.mean(step, own, weight, weights))
 
 
+def _of_whole_batch(step: Step) -> bool:
+    return step.exact and (step.batch is not None or step.part is not None)
+
+
+def _company(step: Step, kind: str, x: Any) -> contextlib.AbstractContextManager[None]:
+    """The block in which to combine `x`: a world of one if it is of the whole batch, else all ranks."""
+    if _of_whole_batch(step):
+        whole_values.require_alike(step, f"run.{kind}", x)
+        return step.company.by_itself()
+    if kind != "mean" and step.totals_are_whole and step.mesh.rows.size > 1:
+        whole_values.refuse_totals(step, step.mesh.rows, f"run.{kind}", x)
+    return contextlib.nullcontext()
+
+
 def _reduced(step: Step, kind: str, x: Any, combine: Callable[[Any], Any]) -> Any:
     """A sharded tensor stands for all ranks already, and counts once."""
     whole, leaves = _of_whole_batch(step), [leaf for _, leaf in nest.leaves(x)]
-    once = [type(leaf) is Sharded and (whole or is_sharded(redistribute.settle(leaf))) for leaf in leaves]
-    own = nest.with_leaves(
-        x, [None if counted else _plain(leaf) for leaf, counted in zip(leaves, once, strict=True)]
-    )
-    if not whole and kind == "sum" and step.totals_are_whole and step.mesh.rows.size > 1:
-        whole_values.refuse_totals(step.mesh.rows, "run.sum", own, _CURE)
-    with whole_values.as_on_one_rank(step, kind, x) if whole else contextlib.nullcontext():
+    once = [type(leaf) is Sharded and (whole or _has_rows(leaf)) for leaf in leaves]
+    pairs = list(zip(leaves, once, strict=True))
+    own = nest.with_leaves(x, [None if counted else redistribute.settle(leaf) for leaf, counted in pairs])
+    with _company(step, kind, x):
         results = [leaf for _, leaf in nest.leaves(combine(own))]
-    result = nest.with_leaves(
-        x,
-        [
-            _widened(leaf, kind) if counted else new
-            for leaf, new, counted in zip(leaves, results, once, strict=True)
-        ],
-    )
-    step.events.values_reduced(kind, result)
+    results = [
+        _widened(old, kind) if counted else new for (old, counted), new in zip(pairs, results, strict=True)
+    ]
+    step.events.values_reduced(kind, result := nest.with_leaves(x, results))
     return result
 
 
-def _plain(leaf: Any) -> Any:
-    return redistribute.settle(leaf) if type(leaf) is Sharded else leaf
+def _has_rows(node: Any) -> bool:
+    return any(is_sharded(redistribute.settle(x)) for x in nest.tensors(node))
 
 
 def _widened(x: torch.Tensor, kind: str) -> torch.Tensor:
@@ -61,13 +64,28 @@ def _widened(x: torch.Tensor, kind: str) -> torch.Tensor:
 
 
 def gathered(step: Step, x: Any, pad_value: float) -> Any:
-    sharded = [is_sharded(redistribute.settle(tensor)) for tensor in nest.tensors(x)]
-    if step.part is not None and step.part.tensors is not None and any(sharded):
-        step.part.tensors.require_apart(next(filter(is_sharded, nest.tensors(x)))._layout.owners)  # type: ignore[attr-defined]
-    if _of_whole_batch(step) or (step.exact and any(sharded)):
-        whole = nest.map_tensors(redistribute.whole, x)
-        with whole_values.as_on_one_rank(step, "gather", x):
-            return gather.gather(step, whole, pad_value, quiet=True)
-    if step.totals_are_whole and step.mesh.rows.size > 1:
-        whole_values.refuse_totals(step.mesh.rows, "run.gather", x, _CURE)
-    return gather.gather(step, nest.map_tensors(redistribute.whole, x), pad_value)
+    for tensor in nest.tensors(x) if context.part is not None else ():
+        if is_sharded(tensor, context.part.axis):
+            context.part.require_apart(tensor._layout.owners)  # type: ignore[attr-defined]
+    if _of_whole_batch(step) or not (step.exact and _has_rows(x)):
+        company = _company(step, "gather", x)
+        x = nest.map_tensors(redistribute.whole, x)
+        with company:
+            return gather.gather(step, x, pad_value, quiet=_of_whole_batch(step))
+
+    # A batch's tensors count once, and so do the rows' items. What lies beside them is each rank's own.
+    def is_leaf(node: Any) -> bool:
+        return (
+            isinstance(node, PerRow)
+            or not _has_rows(node)
+            or (type(node) is list and all(map(_has_rows, node)))
+        )
+
+    leaves = dict(nest.leaves(x, is_leaf))
+    own = {path: leaf for path, leaf in leaves.items() if not _has_rows(leaf)}
+    found = gathered(step, own, pad_value) if own else {}
+    results = [
+        found[path] if path in own else nest.map_tensors(redistribute.whole, leaf)
+        for path, leaf in leaves.items()
+    ]
+    return nest.with_leaves(x, results, is_leaf)

@@ -10,32 +10,33 @@ import torch
 
 from onemesh._torch import collectives
 from onemesh._torch.patches import Patches
+from onemesh._util import nest
 from onemesh.step.collectives.whole_values import refuse_totals
 from onemesh.step.current.step import Step
 from onemesh.tensor.fallback import not_own
-from onemesh.tensor.sharded import Sharded
+from onemesh.tensor.redistribute import settle
+from onemesh.tensor.sharded import is_sharded
 
-_CURE = (
-    "If the values are each rank's own, call it under `with run.using(None):`; or have each rank see only its "
-    "own rows, with `om.Run(exact=False)`"
-)
+_EXACT = "; or have each rank see only its own rows, with `om.Run(exact=False)`"
 
 
 def watch(step: Step, patches: Patches) -> None:
+    """Until `patches` are closed."""
     if step.mesh.job.size == 1 or not step.exact:
         return
     collectives.listen(patches, lambda: step.totals_are_whole, functools.partial(_called, step))
+    muted: list[bool] = []
 
     def mute_torchmetrics(*_: object) -> None:
-        if library := sys.modules.get("torchmetrics"):
-            patches.wrap(library.Metric, "sync", functools.partial(_sync, step))
-            step.events.batch_given.listeners.remove(mute_torchmetrics)
+        if not muted and (library := sys.modules.get("torchmetrics")):
+            muted.append(True)
+            patches.wrap(library.Metric, "sync", _sync)
 
     step.events.batch_given.listen(mute_torchmetrics)
 
 
-def _sync(step: Step, original: Callable[..., None], metric: Any, *args: Any, **kwargs: Any) -> None:
-    if "_sync_dist" in vars(metric) or not step.totals_are_whole:  # `run.metric` knows when to
+def _sync(original: Callable[..., None], metric: Any, *args: Any, **kwargs: Any) -> None:
+    if "_sync_dist" in vars(metric):  # `run.metric` knows when to
         original(metric, *args, **kwargs)
 
 
@@ -43,8 +44,16 @@ def _called(step: Step, name: str, ranks: int, tensors: list[torch.Tensor], call
     # transformers keeps the ranks of a sharded `generate` in step with a flag, which counts no rows.
     if caller.f_code.co_name == "_has_unfinished_sequences":
         return
-    if any(type(tensor) is Sharded for tensor in tensors):
+    x: Any = tensors[0] if len(tensors) == 1 else tensors
+    frame: Any = sys._getframe()
+    while frame is not caller and frame.f_code.co_name not in ("all_gather_object", "gather_object"):
+        frame = frame.f_back
+    if frame is not caller:  # it sends the size of a pickle, and then its bytes. Neither shows the value
+        if x.dtype == torch.uint8:
+            return
+        name, x = frame.f_code.co_name, frame.f_locals["obj"]
+    if any(is_sharded(settle(tensor)) for tensor in nest.tensors(x)):
         raise not_own(name)
     group = next((one for one in (step.mesh.job, step.mesh.rows) if one.size == ranks), None)
     if group is not None and ranks > 1:
-        refuse_totals(group, f"torch.distributed.{name}", tensors[0] if len(tensors) == 1 else tensors, _CURE)
+        refuse_totals(step, group, f"torch.distributed.{name}", x, _EXACT)

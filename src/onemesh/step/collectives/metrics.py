@@ -1,7 +1,7 @@
 """`run.metric`: make a torchmetrics metric count each row once.
 
-Every rank counts all rows of a batch that it sees whole, and needs no other. Where rows are each rank's own, as
-under `exact=False`, torchmetrics asks for all ranks' states when it computes, and gets them here.
+Every rank counts all rows of a batch that it sees whole, and needs no other. Where rows are each rank's own,
+as under `exact=False`, torchmetrics asks for all ranks' states when it computes, and gets them here.
 """
 
 import contextlib
@@ -14,16 +14,18 @@ from typing import Any
 
 import torch
 
-from onemesh._util import nest, packing
+from onemesh._util import nest
 from onemesh._util.seeds import key
 from onemesh.errors import InvalidArgumentError, UnimplementedError
-from onemesh.step.collectives import nodes
+from onemesh.step.collectives import nodes, sending, whole_values
 from onemesh.step.current import step as steps
 from onemesh.step.current.batch import Batch
 from onemesh.step.current.step import Step
+from onemesh.tensor.context import context
 from onemesh.tensor.sharded import Sharded
 
-_OWN_ROWS = "update it with this rank's rows, inside the loop over the loader, without `run.gather`"
+_IN_THE_LOOP = "update it inside the loop over the loader"
+_OWN_ROWS = f"{_IN_THE_LOOP}, with this rank's rows and without `run.gather`"
 # When entries of a list were added: the batch, which update of it, and the first row.
 _When = tuple[int, int, int]
 
@@ -59,7 +61,7 @@ class _Counter:
         self._inside = False  # whether `forward` is running, which updates by itself
         self._ends: dict[str, list[tuple[_When, int]]] = {}  # by list, its length after each update
         self._last: tuple[int | None, int, int, int] = None, 0, 0, 0  # a batch's name, and its `_When`
-        self._unowned: int | None = None  # a checksum of the first update with no batch current
+        self._unowned: int | None = None  # a checksum of the updates with no batch current
         self._kinds: set[bool] = set()  # for each update since a reset, whether its rows were whole
         own = {name: copy.deepcopy(getattr(metric, name)) for name in metric._defaults}  # a group shares them
         vars(metric).update(
@@ -74,11 +76,14 @@ class _Counter:
             compute_with_cache=False,  # or a rank that was not updated would not call the others
         )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_kinds": set()} | state)  # what 0.2 pickled has none
+
     def _has_company(self) -> bool:
         if len(self._kinds) > 1 and _has_company():
             raise InvalidArgumentError(
-                f"this {type(self._metric).__name__} has counted both whole batches and each rank's own values",
-                hint="update it inside the loop over the loader alone, or under `run.using(None)` alone",
+                f"this {type(self._metric).__name__} has counted both whole batches and own values",
+                hint=f"{_IN_THE_LOOP} alone, or outside it alone",
             )
         return _has_company() and True not in self._kinds
 
@@ -121,37 +126,29 @@ class _Counter:
             return call(*args, **kwargs)
         metric, batch, inputs = self._metric, step.batch, [*args, *kwargs.values()]
         if batch is not None and self._averages and len(inputs) == 1 and not getattr(inputs[0], "ndim", 0):
-            kwargs = {
-                **kwargs,
-                "weight": batch.held / batch.global_rows,
-            }  # a mean over the rows that it has seen
+            kwargs = kwargs | {"weight": batch.held / batch.global_rows}  # a mean over the rows at hand
         if not metric._update_count:
             self._ends, self._unowned, self._kinds = {}, None, set()
         sharded = any(type(tensor) is Sharded for tensor in nest.tensors(inputs))
-        self._kinds.add(whole := sharded or (step.exact and (batch is not None or step.totals_are_whole)))
+        self._kinds.add(whole := sharded or (step.exact and (batch is not None or step.part is not None)))
+        if whole and not sharded:
+            whole_values.require_alike(step, "run.metric", inputs[0] if len(inputs) == 1 else inputs)
         if whole:
-            return self._count_whole(step, call, args, kwargs)
+            return self._call(call, args, kwargs)
         _refuse_gathered(metric, batch, inputs)
-        if batch is None and self._unowned is None and step.mesh.rows.size > 1 and not self._averages:
-            self._unowned = _checksum(inputs)
-        self._inside = True
-        try:
-            result = call(*args, **kwargs)
-        finally:
-            self._inside = False
-        when = self._when(batch)
+        unowned = batch is None and step.mesh.rows.size > 1 and not (self._averages or step.current.chosen)
+        if unowned and (checksum := _checksum(inputs, step.totals_are_whole)) is not None:
+            self._unowned = key(self._unowned or 0, checksum)
+        result, when = self._call(call, args, kwargs), self._when(batch)
         for name in metric._defaults:
             if isinstance(state := getattr(metric, name), list) and (batch is None or batch.rows):
                 self._ends.setdefault(name, []).append((when, len(state)))
         return result
 
-    def _count_whole(self, step: Step, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        part = step.part and step.part.tensors
-        self._inside = True
+    def _call(self, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        part, self._inside = context.part, True
         try:
-            with (
-                part.leniently() if part else contextlib.nullcontext()
-            ):  # it merges its parts' figures itself
+            with part.leniently() if part else contextlib.nullcontext():
                 return call(*args, **kwargs)
         finally:
             self._inside = False
@@ -181,17 +178,17 @@ class _Counter:
         }
         ends, unowned = ({}, None) if self._inside else (self._ends, self._unowned if counted else None)
         with torch.no_grad():
-            mine = packing.pack(states), ends, counted, unowned, with_grad
+            mine = sending.pack(states), ends, counted, unowned, with_grad
         everyone = step.mesh.rows.exchange(mine, f"compute() of {type(metric).__name__}")
         if unowned is not None and all(one[3] == unowned for one in everyone):
             raise InvalidArgumentError(
                 f"this {type(metric).__name__} would count each row {len(everyone)} times, since all ranks "
                 "have updated it with the same rows",
-                hint=_OWN_ROWS,
+                hint=f"{_IN_THE_LOOP}; or do without `run.metric`" if step.totals_are_whole else _OWN_ROWS,
             )
         device = step.device.device
         ranks = [
-            (packing.unpack(data, {dtype: flat.to(device) for dtype, flat in flats.items()}), their_ends)
+            (sending.unpack(data, {dtype: flat.to(device) for dtype, flat in flats.items()}), their_ends)
             for (data, flats), their_ends, *_ in [one for one in everyone if one[2]] or everyone[:1]
         ]
         for name, reduce in metric._reductions.items():
@@ -199,9 +196,8 @@ class _Counter:
             if isinstance(defaults[name], list):
                 merged: Any = _in_order([(theirs[name], its.get(name, [])) for theirs, its in ranks])
             elif adds:
-                merged = sum(theirs[name] for theirs, _ in ranks) - (len(ranks) - 1) * defaults[name].to(
-                    device
-                )
+                start = defaults[name].to(device)
+                merged = sum(theirs[name] for theirs, _ in ranks) - (len(ranks) - 1) * start
             else:
                 merged = _reduced([theirs[name] for theirs, _ in ranks], reduce)
             if any(name in one[4] for one in everyone):
@@ -222,9 +218,11 @@ def _refuse_gathered(metric: Any, batch: Batch | None, inputs: list[Any]) -> Non
         )
 
 
-def _checksum(inputs: list[Any]) -> int | None:
-    flats = [tensor.detach().flatten() for tensor in nest.tensors(inputs) if tensor.numel() > 1]
-    return key([flat[:: len(flat) // 1024 + 1].tolist() for flat in flats]) if flats else None
+def _checksum(inputs: list[Any], of_totals: bool) -> int | None:
+    """Of some rows, and where those may be `of_totals`, of single numbers and of texts too."""
+    flats = [x.detach().flatten() for x in nest.tensors(inputs) if x.numel() > 1 or of_totals]
+    plain = [one for _, one in nest.leaves(inputs) if of_totals and isinstance(one, int | float | str)]
+    return key([flat[:: len(flat) // 1024 + 1].tolist() for flat in flats], plain) if flats or plain else None
 
 
 def _in_order(lists: list[tuple[list[Any], list[tuple[_When, int]]]]) -> list[Any]:

@@ -12,7 +12,7 @@ import torch
 from onemesh._util import nest, packing
 from onemesh._util.callsite import here
 from onemesh._util.nest import PerRow
-from onemesh.step.collectives import nodes
+from onemesh.step.collectives import nodes, sending
 from onemesh.step.current.step import Step
 
 _IN_DOUBT = (
@@ -32,6 +32,7 @@ class Suspect:
     some_fit: bool
     ragged: bool  # its members differ in their entries
     scalars: bool  # its tensors have no dims
+    alike: bool  # its members have the same tensors, of as many dims
     fixed: bool = False  # at this line, it was as long for another number of rows
 
 
@@ -68,7 +69,8 @@ def _suspect(items: Any, held: int) -> Suspect | None:
     scalars = not any(a.ndim for one in arrays for a in one.values())
     if not (records or len(forms) == 1 or not any(fit)) or not (held or (records and ragged)):
         return None
-    return Suspect(len(items), isinstance(items, list), records, all(fit), any(fit), ragged, scalars)
+    fits = all(fit), any(fit)
+    return Suspect(len(items), isinstance(items, list), records, *fits, ragged, scalars, len(forms) == 1)
 
 
 def judge(step: Step, by_rank: list[dict[str, Suspect]], quiet: bool) -> list[str]:
@@ -99,7 +101,8 @@ def _verdict(found: list[Suspect]) -> tuple[bool, bool]:
         return False, True
     quiet = len(found) == 1 and first.length < 3  # on one rank both readings give the same
     if all(one.all_fit for one in found):
-        return False, len(found) == 1 or not (first.records and first.is_list)
+        items = (first.records and first.is_list) or (first.alike and first.length > 2)  # as 3 images in RGB
+        return False, len(found) == 1 or not items
     if first.records and (first.is_list or any(one.ragged for one in found)):
         return True, not all(one.some_fit for one in found) or any(one.ragged for one in found) or quiet
     if not first.is_list:
@@ -113,7 +116,7 @@ class Items:
 
     def __init__(self, items: Any, device: torch.device) -> None:
         self._kind, self._length = type(items), len(items)
-        self._data, self._flats = packing.pack(list(items), device)
+        self._data, self._flats = sending.pack(list(items), device)
         self._sizes = {dtype: (len(flat), flat.requires_grad) for dtype, flat in self._flats.items()}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -131,7 +134,7 @@ class Items:
             for theirs, flat in zip(flats, joined.split(counts), strict=True):
                 theirs[dtype] = flat
         lists = [
-            packing.unpack(one._data, f)
+            sending.unpack(one._data, f)
             for one, f, counted in zip(everyone, flats, real, strict=True)
             if counted
         ]

@@ -8,7 +8,10 @@ from onemesh.errors import RankError
 from onemesh.job.comm.group import Group
 from onemesh.step.current.step import Step
 
-_HINT = "look for a `continue` or `break` that only some ranks take; decide with `run.sum(flag) > 0`"
+_HINT = (
+    "look for a `continue` or `break` that only some ranks take; decide on one rank, as "
+    "`if run.broadcast(skip):`, or from the batch or the loss, where all ranks see those whole"
+)
 _PATIENCE = 5  # seconds
 
 
