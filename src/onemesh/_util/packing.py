@@ -7,9 +7,12 @@ import io
 import math
 import pickle
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from onemesh._util import nest
 
 Flats = dict[torch.dtype, torch.Tensor]
 
@@ -42,14 +45,31 @@ class _Unpacker(pickle.Unpickler):
         )
 
 
-def pack(obj: Any, device: torch.device | str = "cpu") -> tuple[bytes, Flats]:
-    """The pickle of `obj` without its tensors, and their elements on `device`."""
+class _Slot:
+    """A tensor's place in the flats."""
+
+    def __init__(self, pid: Any) -> None:
+        self.pid = pid
+
+
+def pack(
+    obj: Any, device: torch.device | str = "cpu", dumps: Callable[[Any], bytes] | None = None
+) -> tuple[bytes, Flats]:
+    """The pickle of `obj` without its tensors, and their elements on `device`. `dumps` replaces pickle."""
     packer = _Packer(file := io.BytesIO())
-    packer.dump(obj)
+    if dumps is None:
+        packer.dump(obj)
+    else:
+        file.write(
+            dumps(nest.map_tensors(lambda t: _Slot(pid) if (pid := packer.persistent_id(t)) else t, obj))
+        )
     flats = {dtype: torch.cat([t.reshape(-1).to(device) for t in ts]) for dtype, ts in packer.tensors.items()}
     return file.getvalue(), flats
 
 
-def unpack(data: bytes, flats: Flats) -> Any:
+def unpack(data: bytes, flats: Flats, loads: Callable[[bytes], Any] | None = None) -> Any:
     """What was packed. Tensors that were not on the CPU come to the device of `flats`."""
-    return _Unpacker(data, flats).load()
+    unpacker = _Unpacker(data, flats)
+    if loads is None:
+        return unpacker.load()
+    return nest.map_leaves(lambda x: unpacker.persistent_load(x.pid) if type(x) is _Slot else x, loads(data))

@@ -8,6 +8,7 @@ import enum
 import json
 import os
 import pickle
+import sys
 import threading
 from pathlib import Path
 
@@ -124,7 +125,12 @@ def test_a_pickle_that_is_not_signed_is_not_read(tmp_path):
             os.environ["HOME"] = str(tmp_path / home)
             agree()
             case(run, signed)
+        sys.addaudithook(lambda event, _: event == "pickle.find_class" and (tmp_path / "ran").touch())
         assert (run.sum(run.rank + 1), run.gather(torch.ones(run.rank + 1)).tolist()) == (3, [1, 1, 1])
+        assert run.broadcast(Box((torch.tensor(run.rank + 1),))) == Box((1,))
+        assert run.gather(om.PerRow([Box((torch.tensor(run.rank),))])) == [Box((0,)), Box((1,))]
+        with pytest.raises(KeyError, match="row"), run.together():
+            {"row": 0}["row"] if run.rank else {}["row"]
         state = {"model": run.model(torch.nn.Linear(2, 3), shard=True)}
         for x in run.loader(torch.ones(3, 2), 2):
             run.backward(state["model"](x).mean())

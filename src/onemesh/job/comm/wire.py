@@ -9,6 +9,9 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
+from onemesh._util import packing
 from onemesh._util.wording import name_ranks
 from onemesh.errors import RankError
 from onemesh.job.comm import plain_data, secret
@@ -52,3 +55,12 @@ def loads(data: bytes | bytearray, unpickler: Callable[[Any], Any] = pickle.load
             hint="something else than this job's ranks reaches its ports; use a private network",
         )
     return unpickler(body)
+
+
+def pack(value: Any, device: torch.device | str = "cpu") -> tuple[bytes, packing.Flats]:
+    """`packing.pack`, for bytes that travel inside a message, whose signature covers them."""
+    return packing.pack(value, device, None if _key else plain_data.dumps)
+
+
+def unpack(data: bytes, flats: packing.Flats) -> Any:
+    return packing.unpack(data, flats, None if _key else plain_data.loads)

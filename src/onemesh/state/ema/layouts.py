@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from onemesh._torch import local_parts
 from onemesh._torch.local_parts import local
+from onemesh.job.join import any_job
 
 
 def layout(tensor: torch.Tensor) -> Any:
@@ -32,8 +33,9 @@ def assign(target: torch.Tensor, source: torch.Tensor) -> None:
 def _gathered(tensor: DTensor) -> torch.Tensor:
     mesh = tensor.device_mesh
     on_device: Any = local_parts.around(local(tensor).detach().to(mesh.device_type), tensor)
-    whole: list[torch.Tensor] = [on_device.full_tensor()]
+    whole: torch.Tensor = on_device.full_tensor()
     if dist.is_initialized() and mesh.size() < dist.get_world_size():
-        whole = [whole[0].cpu().clone()]  # as an object, since the backend may not serve this device
-        dist.broadcast_object_list(whole, int(mesh.mesh.flatten()[0]))
-    return whole[0]
+        job, holder = any_job(), int(mesh.mesh.flatten()[0])
+        mine = whole.cpu().clone() if job.rank == holder else torch.empty(0, device="cpu")
+        whole = job.exchange(mine, "a tensor from another placement")[holder]
+    return whole

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import pickle
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 
 from onemesh._util.strides import is_expanded
 from onemesh.errors import RankError
+from onemesh.job.comm import wire
 from onemesh.step.current import generators
 from onemesh.step.current.step import Step
 
@@ -20,16 +20,20 @@ def broadcast(step: Step, obj: Any) -> Any:
     job = step.mesh.job
     if job.size == 1:
         return obj
-    buffer = io.BytesIO()
-    if job.rank == 0:
-        torch.save(obj, buffer, pickle_module=cloudpickle)
-    size = job.fold(buffer.tell(), max, "broadcast")
-    data = bytearray(buffer.getbuffer() if job.rank == 0 else size)
+    data = bytearray(wire.dumps(obj, _save) if job.rank == 0 else 0)
+    data = data.ljust(job.fold(len(data), max, "broadcast"), b"\0")
     job.broadcast(torch.frombuffer(data, dtype=torch.uint8), "broadcast")
     if job.rank == 0:
         return obj
     places = {f"cuda:{index}": str(job.device) for index in range(torch.cuda.device_count())}
-    return torch.load(io.BytesIO(data), map_location=places, weights_only=False)
+    return wire.loads(
+        data, lambda body: torch.load(io.BytesIO(body), map_location=places, weights_only=False)
+    )
+
+
+def _save(obj: Any) -> bytes:
+    torch.save(obj, buffer := io.BytesIO(), pickle_module=cloudpickle)
+    return buffer.getvalue()
 
 
 @contextlib.contextmanager
@@ -87,7 +91,7 @@ def together(step: Step) -> Iterator[None]:
         error = caught
     mine = None if error is None else (job.rank, _pack(error, job.rank))
     if lowest := job.fold(mine, lambda found: next(filter(None, found), None), "together", error):
-        rank, first = lowest[0], pickle.loads(lowest[1])
+        rank, first = lowest[0], wire.loads(lowest[1])
         if error is not None and (rank == job.rank or type(error) is type(first)):
             raise error
         first.raised_by_rank = rank
@@ -98,10 +102,10 @@ def _pack(error: Exception, rank: int) -> bytes:
     """The exception, pickled. One that would not unpickle keeps its class and its text."""
     for form in (error, _Bare(error)):
         with contextlib.suppress(Exception):
-            data: bytes = cloudpickle.dumps(form)
-            pickle.loads(data)
+            data = wire.dumps(form, cloudpickle.dumps)
+            wire.loads(data)
             return data
-    return pickle.dumps(RankError(f"rank {rank} raised {type(error).__name__}: {error}"))
+    return wire.dumps(RankError(f"rank {rank} raised {type(error).__name__}: {error}"))
 
 
 class _Bare:

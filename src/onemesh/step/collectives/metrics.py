@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
-from onemesh._util import nest, packing
+from onemesh._util import nest
 from onemesh._util.seeds import key
 from onemesh.errors import InvalidArgumentError, UnimplementedError
+from onemesh.job.comm import wire
 from onemesh.step.collectives.nodes import ANCHOR, Sum
 from onemesh.step.current import marks
 from onemesh.step.current import step as steps
@@ -154,7 +155,7 @@ class _Counter:
         }
         ends, unowned = ({}, None) if self._inside else (self._ends, self._unowned if counted else None)
         with torch.no_grad():
-            mine = packing.pack(states), ends, counted, unowned, with_grad
+            mine = wire.pack(states), ends, counted, unowned, with_grad
         everyone = step.mesh.rows.exchange(mine, f"compute() of {type(metric).__name__}")
         if unowned is not None and all(one[3] == unowned for one in everyone):
             raise InvalidArgumentError(
@@ -164,7 +165,7 @@ class _Counter:
             )
         device = step.device.device
         ranks = [
-            (packing.unpack(data, {dtype: flat.to(device) for dtype, flat in flats.items()}), their_ends)
+            (wire.unpack(data, {dtype: flat.to(device) for dtype, flat in flats.items()}), their_ends)
             for (data, flats), their_ends, *_ in [one for one in everyone if one[2]] or everyone[:1]
         ]
         for name, reduce in metric._reductions.items():

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from onemesh._util import nest, packing
 from onemesh._util.callsite import here
 from onemesh._util.nest import PerRow
+from onemesh.job.comm import wire
 from onemesh.step.collectives.nodes import ANCHOR, Join
 from onemesh.step.current import marks
 from onemesh.step.current.step import Step
@@ -122,7 +123,7 @@ class Items:
 
     def __init__(self, items: Any, device: torch.device) -> None:
         self._kind, self._length = type(items), len(items)
-        self._data, self._flats = packing.pack(list(items), device)
+        self._data, self._flats = wire.pack(list(items), device)
         self._sizes = {dtype: (len(flat), flat.requires_grad) for dtype, flat in self._flats.items()}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -144,7 +145,7 @@ class Items:
             for theirs, flat in zip(flats, joined.split(counts), strict=True):
                 theirs[dtype] = flat
         lists = [
-            packing.unpack(one._data, f)
+            wire.unpack(one._data, f)
             for one, f, counted in zip(everyone, flats, real, strict=True)
             if counted
         ]

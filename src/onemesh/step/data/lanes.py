@@ -14,6 +14,7 @@ from onemesh._torch.workers import hide_worker
 from onemesh._util import packing
 from onemesh._util.seeds import key, now_and_then
 from onemesh.errors import CheckpointError, InvalidArgumentError, RankError, require_integer
+from onemesh.job.comm import wire
 from onemesh.job.comm.group import Group
 from onemesh.step.current.generators import Seeder
 from onemesh.step.data import shares
@@ -260,6 +261,6 @@ def _checksum(notes: dict[int, _Note], number: int) -> str:
 def _first_row(ranks: Group, counts: list[int], samples: list[Any]) -> Any:
     """The first sample of the global batch, for ranks that have none."""
     holder = next(rank for rank, count in enumerate(counts) if count)
-    packed = ranks.exchange(packing.pack(samples[0]) if ranks.rank == holder else None, _CALL)[holder]
+    packed = ranks.exchange(wire.pack(samples[0]) if ranks.rank == holder else None, _CALL)[holder]
     assert packed is not None
-    return packing.unpack(*packed)
+    return wire.unpack(*packed)
