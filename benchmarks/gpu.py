@@ -113,7 +113,9 @@ def main():
             (tests(virtual), TESTS, None),
             (benchmarks("compiled", virtual, folder), COMPILED, COMPILED - TIMING),
         ):
-            parts |= run_all(commands, 600, folder) if virtual else run_all(commands, seconds, folder, warm_by)
+            parts |= (
+                run_all(commands, 600, folder) if virtual else run_all(commands, seconds, folder, warm_by)
+            )
             arguments.report.write_text(text := report(parts, folder, virtual))
     print(text)
     sys.exit(any(code != 0 for code, _ in parts.values()))

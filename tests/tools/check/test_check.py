@@ -64,7 +64,12 @@ PARTS[".backward()"] = ")"
 # By fault: the changes, the cause, what differs first, and a piece of its line.
 FAULTS = {
     "scaled rate": ({"lr=0.01": "lr=0.01 * run.world_size"}, "world size", "the learning rate", "opt.step"),
-    "seed": ({"model = ": "np.random.seed(RANK)\nmodel = ", "# in the loop": MIXING}, "seed", "input", "tanh"),
+    "seed": (
+        {"model = ": "np.random.seed(RANK)\nmodel = ", "# in the loop": MIXING},
+        "seed",
+        "input",
+        "tanh",
+    ),
     "rank": ({"# in the loop": "x = x + RANK"}, "rank", "the input of Sequential", "backward("),
     "rank in parts": (PARTS | {"# in the loop": "x = x + RANK"}, "rank", "the input of Seq", "backward("),
     "local_map": (

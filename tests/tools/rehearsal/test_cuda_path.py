@@ -269,4 +269,4 @@ def test_attention_dropout_warns_only_where_a_gpu_would_take_the_math_kernel(vir
         def attend(x):
             return lambda: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
 
-        assert [len(warnings_of(attend(y), om.SpeedWarning)) for y in (x, x.double())] == [0, 1]
+        assert [len(warnings_of(attend(y), om.SpeedWarning)) for y in (x, x[:, :1, :3])] == [0, 1]
