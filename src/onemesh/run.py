@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import dataclasses
 import functools
 import itertools
 import os
@@ -230,6 +231,7 @@ class Run:
         parts: int | None = None,
         name: str | None = None,
         resume: str = "replay",
+        sequence_dim: int | None = None,
         **dataloader_args: Any,
     ) -> Loader:
         """A loader of global batches. Each rank sees all of one, and holds its shard on its device.
@@ -247,6 +249,7 @@ class Run:
             resume: How a stream or a lane goes on in mid-epoch: `replay` reads the earlier samples again, and
                 is exact; `state` uses its own `state_dict`, at once. With `epoch`, any loader begins that
                 epoch again, and so may have other settings than at the save.
+            sequence_dim: The dim that the mesh's `context` axis shards. By default the longest of the token ids.
             **dataloader_args: As for `DataLoader`. A `sampler` or `batch_sampler` describes global batches.
         """
         plan = arguments.plan(
@@ -254,7 +257,10 @@ class Run:
         )
         generator = dataloader_args.get("generator") or getattr(dataset, "generator", None)
         generator = None if plan.seed is None else generator
-        return Loader(self._step, self._loaders, self._resuming, self._splitter.parts, plan, generator)
+        if sequence_dim is not None:
+            require_integer("sequence_dim", sequence_dim, -64, 63)
+        loop = dataclasses.replace(self._splitter.parts, sequence_dim=sequence_dim)
+        return Loader(self._step, self._loaders, self._resuming, loop, plan, generator)
 
     def split(self, batch: Any) -> Any:
         """A global batch that no loader made, sharded as a loader's is. It becomes the current batch.

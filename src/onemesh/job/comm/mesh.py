@@ -30,12 +30,13 @@ class Mesh:
         gradients: The ranks over which the gradient of a parameter that is not sharded is summed. These are
             all, so the sum counts each row `tensor.size` times, and comes out alike on all to the last bit.
         replicas: The ranks that hold the same piece of a sharded model.
-        shards: The ranks among which a block's weights are divided between its uses.
+        shards: The ranks among which a block's weights are divided between its uses: along `shard` and `context`.
+        context: The ranks that hold different stretches of the same rows.
         tensor: The ranks that hold the same rows, and divide the work of a layer.
     """
 
     def __init__(self, job: Job, shape: Shape | None = None, backend: str = "gloo") -> None:
-        self.job, self.shape, self._backend = job, shape or Shape(1, 1, 1), backend
+        self.job, self.shape, self._backend = job, shape or Shape(), backend
         self._grid = np.arange(job.size).reshape(self.shape)
         groups = functools.cache(functools.partial(_subgroup, job, backend))
 
@@ -45,13 +46,15 @@ class Mesh:
             return groups(tuple(map(tuple, teams.tolist())))
 
         self.gradients: Group = job
-        self.replicas, self.shards, self.tensor = along(0), along(1), along(2)
-        self.rows = along(0, 1)
+        self._axes = [along(axis) for axis in range(len(self.shape))]
+        self.replicas, _, self.context, self.tensor = self._axes
+        self.rows, self.shards = along(0, 1), along(1, 2)
 
     @functools.cached_property
     def devices(self) -> DeviceMesh:
         """The same as torch's `DeviceMesh`."""
-        return self._device_mesh({"replicate": 0, "shard": 1, "tensor": 2})
+        groups = dict(zip(self.shape._fields, self._axes, strict=True))
+        return self._device_mesh({name: groups[name] for name in self.shape.axes}, self._grid)
 
     @functools.cached_property
     def weights(self) -> DeviceMesh:
@@ -59,13 +62,13 @@ class Mesh:
 
         It has no idle axis but `shards`, since each axis costs DTensor time.
         """
-        axes = {"replicas": 0, "tensor": 2, "shards": 1}
-        return self._device_mesh({name: at for name, at in axes.items() if at == 1 or self.shape[at] > 1})
+        groups = {"replicas": self.replicas, "tensor": self.tensor, "shards": self.shards}
+        grid = self._grid.reshape(self.replicas.size, self.shards.size, self.tensor.size).swapaxes(1, 2)
+        return self._device_mesh({name: one for name, one in groups.items() if name == "shards" or one.size > 1}, grid)
 
-    def _device_mesh(self, axes: dict[str, int]) -> DeviceMesh:
-        groups = [(self.replicas, self.shards, self.tensor)[at].tensors or self._own for at in axes.values()]
-        grid = np.moveaxis(self._grid, list(axes.values()), range(len(axes)))
-        ranks = grid.reshape(grid.shape[: len(axes)]).tolist()
+    def _device_mesh(self, axes: dict[str, Group], grid: Any) -> DeviceMesh:
+        ranks = grid.reshape([group.size for group in axes.values()]).tolist()
+        groups = [group.tensors or self._own for group in axes.values()]
         return DeviceMesh.from_group(groups, self.job.device.type, ranks, mesh_dim_names=tuple(axes))
 
     @functools.cached_property

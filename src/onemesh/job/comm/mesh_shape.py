@@ -16,12 +16,18 @@ _EXAMPLE = "as in `replicate=2,shard=4,tensor=2`"
 class Shape(NamedTuple):
     """The size of each axis, the outermost first."""
 
-    replicate: int
-    shard: int
-    tensor: int
+    replicate: int = 1
+    shard: int = 1
+    context: int = 1
+    tensor: int = 1
+
+    @property
+    def axes(self) -> dict[str, int]:
+        """By name, with `context` only where it is in use."""
+        return {name: size for name, size in self._asdict().items() if name != "context" or size > 1}
 
     def __str__(self) -> str:
-        return _text(self._asdict())
+        return _text(self.axes)
 
 
 def parse(mesh: str | Mapping[str, int] | None) -> dict[str, int]:
@@ -40,7 +46,7 @@ def parse(mesh: str | Mapping[str, int] | None) -> dict[str, int]:
     for name, size in pairs:
         if name not in Shape._fields:
             raise InvalidArgumentError(
-                f"a mesh has the axes replicate, shard and tensor, not {name!r:.80}", hint=_EXAMPLE
+                f"a mesh has the axes replicate, shard, context and tensor, not {name!r:.80}", hint=_EXAMPLE
             )
         if name in named:
             raise InvalidArgumentError(f"the mesh {mesh!r} names the axis {name} twice", hint=_EXAMPLE)
@@ -59,7 +65,7 @@ def choose(mesh: str | Mapping[str, int] | None) -> dict[str, int]:
 def fill(named: Mapping[str, int], ranks: int) -> Shape:
     """Give the ranks that are left over to the first unnamed of `shard` and `replicate`."""
     if ranks == 1:
-        return Shape(1, 1, 1)
+        return Shape()
     product = math.prod(named.values())
     free = next((name for name in ("shard", "replicate") if name not in named), None)
     if ranks % product or (free is None and product != ranks):

@@ -26,6 +26,7 @@ class Step:
     """Each `Run` has one. Its members are never replaced, and each alone writes its own fields.
 
     Attributes:
+        context_axis: That of the stretches of long rows.
         tensor_axis: That of split layers.
         own_axis: The ranks with different rows, for sums of values that are each rank's own.
     """
@@ -34,7 +35,8 @@ class Step:
         self.device, self.precision, self.exact = device, precision, exact
         self.company = Company(mesh)
         self.current = CurrentBatch()
-        self.keys = Keys(self.current, device.device, exact, exact or mesh.tensor.size > 1)
+        self._keyed = exact or mesh.rows.size < mesh.job.size
+        self.keys = Keys(self.current, device.device, exact, self._keyed)
         self.seeding = Seeding(seed)
         self.passes = Passes()
         self.notices = Notices(mesh.job)
@@ -42,6 +44,7 @@ class Step:
         self.events = Events()
         self.pace = Pace(self.current, self.events)
         self._rows, self.tensor_axis = Axis("rows", 0, mesh.rows), Axis("tensor", 2, mesh.tensor)
+        self.context_axis = Axis("context", 1, mesh.context)
         self.own_axis = Axis("ranks", 0, mesh.rows)
         self._stepped = self._hooked = False
         self._undo = Patches()
@@ -51,13 +54,13 @@ class Step:
         self._undo = undo
         context.reset()
         context.axes = tuple(
-            axis for axis in (self._rows, self.tensor_axis)[not self.exact :] if axis.size > 1
+            axis for axis in (self._rows, self.context_axis, self.tensor_axis)[not self.exact :] if axis.size > 1
         )
         context.deferred, context.require_company = self.deferred, self._require_company
         context.warn = functools.partial(self.notices.warn, category=SpeedWarning)
         undo.callback(context.reset)
         undo.set(stream, in_step=self.keys.in_step)
-        if self.exact or self.mesh.tensor.size > 1:
+        if self._keyed:
             hooks.key_draws(undo, self.device.device)
         if context.axes:
             self.expect_shards()

@@ -25,6 +25,7 @@ from onemesh.step.data.digest import digest_dataset, outline
 from onemesh.step.data.holdings import gather_sharded
 from onemesh.step.data.indexed import Indexed
 from onemesh.step.data.parts import PartLoop, Parts
+from onemesh.step.data.sequences import shard_sequences
 from onemesh.step.data.register import Register
 from onemesh.step.data.resuming import Resuming
 from onemesh.step.data.sources import Pass, refuse_sharded
@@ -204,7 +205,7 @@ class Loader:
                 if plan.division is not None:
                     data: Any = Parts(self._parts, batch, plan.division, share.part)
                 else:
-                    data = transfer.on_device(step, share)
+                    data = shard_sequences(step, transfer.on_device(step, share), self._parts.sequence_dim)
                     if not step.exact:
                         step.current.note_origin(data, batch)
                 position.batch, position.step = number + 1, position.step + 1

@@ -9,6 +9,7 @@ from onemesh.step.current.batch import Batch, Draws, Part
 from onemesh.step.current.current_batch import Holder
 from onemesh.step.current.step import Step
 from onemesh.step.data.cutting import Cutting
+from onemesh.step.data.sequences import shard_sequences
 from onemesh.step.data.shares import Division
 from onemesh.step.gradients.backward import Backward, skipped_part
 from onemesh.tensor import microbatch
@@ -24,6 +25,7 @@ class PartLoop:
 
     step: Step
     backward: Backward
+    sequence_dim: int | None = None
 
     def __call__(self, whole: Batch | None, rows: int, division: Division, make: Make) -> Iterator[Any]:
         """The parts of `rows` rows: those of the batch, or under `exact=False` of this rank."""
@@ -33,8 +35,9 @@ class PartLoop:
             for part, batch, data in parts(whole, rows, division, make):
                 with step.current.in_part(part):
                     step.current.give(holder, batch)
-                    step.events.part_given(batch, data)
-                    yield data
+                    given = shard_sequences(step, data, self.sequence_dim)
+                    step.events.part_given(batch, given)
+                    yield given
                 if part.number and part.backwards != backwards:
                     raise skipped_part()
                 backwards = part.backwards

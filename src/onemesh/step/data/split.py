@@ -16,6 +16,7 @@ from onemesh.step.data import shares
 from onemesh.step.data.cutting import Cutting
 from onemesh.step.data.digest import digest
 from onemesh.step.data.parts import PartLoop, Parts
+from onemesh.step.data.sequences import shard_sequences
 from onemesh.step.data.shares import Division
 from onemesh.step.gradients.backward import Backward
 
@@ -66,7 +67,7 @@ class Splitter:
         elif axis.size > 1:
             data = (cutting := Cutting(axis, axis.even(total)))(data)
             batch.sizes = cutting.sizes
-        data = step.device.nest_to_device(data)
+        data = shard_sequences(step, step.device.nest_to_device(data))
         self._last = self._last if step.alone else batch
         if not step.exact:
             step.current.note_origin(data, batch)

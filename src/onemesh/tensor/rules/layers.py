@@ -1,15 +1,20 @@
 """What `torch.nn`'s layers call: convolutions, pooling, norms, embeddings, attention and recurrence."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
+from onemesh.tensor import redistribute
+from onemesh.tensor.owners import Kind, Owners, Placement
 from onemesh.tensor.plans import Operand, Plan, along, fixed, match, same
 from onemesh.tensor.rules.products import balanced
 from onemesh.tensor.rules.table import Answer, Function, python_rule, rule
+from onemesh.tensor.sharded import from_local, is_sharded
 
 Tensor = torch.Tensor
 
@@ -28,10 +33,48 @@ def _by_sample(x: Operand, *others: Any, **options: Any) -> Plan | None:
 @rule(" ".join(_SPATIAL.format(n=n) for n in (1, 2, 3)))
 @rule("upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d")
 @rule("_upsample_bilinear2d_aa _upsample_bicubic2d_aa")
-def spatial(func: Function, /, input: Operand, *args: Any, **kwargs: Any) -> Plan | None:
+def spatial(func: Function, /, input: Operand, *args: Any, **kwargs: Any) -> Answer:
+    if func.__name__ == "conv1d" and input.placement and (input.ndim, input.dim) == (3, 2):
+        return _conv_on_stretches
     dims = int(re.findall(r"(\d)d", func.__name__)[0])
     paired = args[:1] if "unpool" in func.__name__ else ()
     return balanced(_by_sample(input, *paired), input) if input.ndim == dims + 2 else None
+
+
+def _conv_on_stretches(
+    func: Function,
+    /,
+    input: Any,
+    weight: Tensor,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Any:
+    """An output belongs to the owner of its window's last position, who gets the few before it that it lacks."""
+    layout, axis = input._layout, input._layout.axis
+    step, sides, gap = (one[0] if isinstance(one, list | tuple) else one for one in (stride, padding, dilation))
+    reach = gap * (weight.shape[-1] - 1)
+    if isinstance(sides, str):
+        before, after = (reach // 2, reach - reach // 2) if sides == "same" else (0, 0)
+    else:
+        before = after = sides
+    if axis.base is not axis or not layout.held.in_order or min(layout.held.counts) < reach + step:
+        return NotImplemented
+    ends = np.cumsum(layout.held.counts) + before
+    ends[-1] += after
+    lasts = (ends - 1 - reach) // step + 1  # of each rank's outputs
+    counts, rank = np.diff(lasts, prepend=0), axis.rank
+    mine = F.pad(input._local, (before * (rank == 0), after * (rank == axis.size - 1)))
+    if reach:
+        tail = from_local(input._local[..., -reach:], axis, Placement(2, axis.even(reach * axis.size)))
+        tails = redistribute.local_as(tail, axis, None)
+        mine = torch.cat([tails[..., max(rank - 1, 0) * reach : rank * reach], mine], 2)
+    skipped = int(lasts[rank - 1] * step - (ends[rank - 1] - reach)) if rank else 0
+    weight, bias = (None if x is None else redistribute.local_as(x, axis, None) for x in (weight, bias))
+    result = func(mine[..., skipped:], weight, bias, step, 0, gap, groups)
+    return from_local(result, axis, Placement(2, Owners.of(counts)))
 
 
 @rule("pixel_shuffle pixel_unshuffle im2col channel_shuffle")
@@ -108,10 +151,19 @@ def attention(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     **options: Any,
-) -> Plan | None:
-    """Sharded queries meet gathered keys. Under a causal mask, the heads are dealt out instead."""
+) -> Answer:
+    """Stretches of rows are dealt out by heads, which evens out causal work, and leaves the kernel as it is.
+
+    A mask of queries by keys would then be whole on every rank. So there sharded queries meet gathered keys.
+    """
     batch: list[Any] = list(range(max(query.ndim, key.ndim, value.ndim) - 2))
-    queries = "!query" if is_causal else "query"
+    stretched = query.ndim > 2 and any(x.placement and x.dim == x.ndim - 2 for x in (query, key, value))
+    masked = attn_mask is not None and attn_mask.shape[-2:-1] == query.shape[-2:-1]
+    joined = bool(query.placement) and query.owners.kind is Kind.JOINED and query.axis.base is not query.axis
+    by_heads = is_causal or (stretched and not (masked or joined) and query.shape[-3] >= query.axis.size)
+    if by_heads and stretched and options.get("enable_gqa") and key.shape[-3] % query.axis.size:
+        return _with_more_key_heads
+    queries = "!query" if by_heads else "query"
     if dropout_p and query.axis.group.device.type == "cuda" and query.axis.base is query.axis:
         batch[1:], queries = fixed(*batch[1:]), "!query"  # the fused kernels' masks can start only at a row
     plan = match(
@@ -131,6 +183,15 @@ def attention(
         plan.draws = [dim, -1] if dim == len(batch) else [dim]
         plan.func = lambda *args, **kwargs: F.scaled_dot_product_attention(*args, **kwargs)  # keyed, on a GPU
     return plan
+
+
+def _with_more_key_heads(func: Function, /, query: Any, key: Any, value: Any, *args: Any, **options: Any) -> Any:
+    """Each rank needs the keys of its queries' heads."""
+    ranks = next(x._layout.axis.size for x in (query, key, value) if is_sharded(x))
+    heads, own = query.shape[-3], key.shape[-3]
+    more = math.lcm(own, ranks) if heads % ranks == 0 else heads
+    key, value = (x.repeat_interleave(more // own, -3) for x in (key, value))
+    return F.scaled_dot_product_attention(query, key, value, *args, **options | {"enable_gqa": more < heads})
 
 
 @rule("lstm gru rnn_tanh rnn_relu")
