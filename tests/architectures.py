@@ -25,12 +25,15 @@ EXPERTS = {"output_router_logits": True, "experts_implementation": "eager"}
 PYRAMID = {"image_size": 8, "depths": [1, 1], "hidden_sizes": [4, 8]}
 MODELS = {
     hf.AutoModelForCausalLM: {
-        **{name: {} for name in ("gpt2", "llama", "mistral", "qwen3", "gemma2", "phi", "gpt_neox", "gptj")},
+        **{name: {} for name in ("gpt2", "qwen3", "phi", "gpt_neox", "gptj")},
+        "llama": {"num_key_value_heads": 2},
+        **{name: {"sliding_window": 3} for name in ("mistral", "gemma2")},
         **{name: {} for name in ("opt", "bloom", "falcon", "starcoder2", "olmo2", "xglm")},
         "mixtral": {**EXPERTS, "router_jitter_noise": 0.1},
         "qwen2_moe": {**EXPERTS, "shared_expert_intermediate_size": 8},
         **dict.fromkeys(("qwen3_moe", "olmoe", "granitemoe", "gpt_oss"), EXPERTS),
         "mamba": {"state_size": 4},
+        "jamba": {**EXPERTS, "attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     },
     hf.AutoModelForMaskedLM: {
         **{name: {} for name in ("bert", "roberta", "distilbert", "albert", "electra", "mpnet", "roformer")},
@@ -79,20 +82,28 @@ def samples(kind, config):
         yield sample | ({"labels": row % 2} if "Classification" in kind.__name__ else {})
 
 
-def train(name, run, **options):
+def packed(rows):
+    """End to end, with positions that start again. Models that know no packing see one long row."""
+    texts = [row["input_ids"][row["attention_mask"].bool()] for row in rows]
+    ids, positions = torch.cat(texts)[None], torch.cat([torch.arange(len(text)) for text in texts])[None]
+    return {"input_ids": ids, "labels": ids.where(positions > 0, -100), "position_ids": positions}
+
+
+def train(name, run, collate=None, **options):
     """Two steps, the second on fewer rows than three ranks."""
     kind, config = KINDS[name], configured(name, MODELS[KINDS[name]][name])
     model = run.model(kind.from_config(config).double(), **options).train()
-    opt = torch.optim.SGD(model.parameters(), 0.1)
-    for batch in run.loader(list(samples(kind, config)), BATCH):
+    opt, rows = torch.optim.SGD(model.parameters(), 0.1), list(samples(kind, config))
+    for batch in run.loader(rows[:3], 2, collate_fn=collate) if collate else run.loader(rows, BATCH):
         opt.zero_grad()
         model(**batch).loss.backward()
         opt.step()
     return model
 
 
-def outcomes(n, names):
+def outcomes(n, names, mesh=None, **options):
     hf.logging.set_verbosity_error()
     for name in names:
         KINDS[name]._model_mapping[type(hf.AutoConfig.for_model(name))]  # imports it before the forks
-    return dict(zip(names, on_world(n, [functools.partial(train, name) for name in names]), strict=True))
+    trainers = [functools.partial(train, name, **options) for name in names]
+    return dict(zip(names, on_world(n, trainers, mesh=mesh), strict=True))

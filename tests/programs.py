@@ -55,13 +55,13 @@ def in_plain_pytorch(program, batch_size):
         return Outcome(weights(train(program, batch_size, None, Plain())), [])
 
 
-def _all(trainers):
-    return [outcome(each) for each in trainers]
+def _all(trainers, options):
+    return [outcome(each, **options) for each in trainers]
 
 
-def on_world(n, trainers):
+def on_world(n, trainers, **options):
     """For each function of `run`: rank 0's weights, and what all ranks said."""
-    by_rank = [_all(trainers)] if n == 1 else om.launch(_all, n, trainers, timeout=120)
+    by_rank = [_all(trainers, options)] if n == 1 else om.launch(_all, n, trainers, options, timeout=120)
     return [
         Outcome(each[0].weights, [s for one in each for s in one.said]) for each in zip(*by_rank, strict=True)
     ]

@@ -24,6 +24,8 @@ def run(plan: Plan, args: Any, kwargs: dict[str, Any]) -> Any:
     assert func is not None
     if plan.draws is not None and not stream.is_keyed():
         return NotImplemented
+    if plan.shortcut and (result := plan.shortcut(*args, **kwargs)) is not NotImplemented:
+        return result
     if plan.scales and context.part is not None and any(x.requires_grad for x in tensors_in(args)):
         context.part.scales([arg for arg in args if isinstance(arg, int | float)])
     if not plan.inputs:

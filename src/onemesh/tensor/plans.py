@@ -76,6 +76,7 @@ class Plan:
         outputs: That of each resulting tensor, or None if it is whole. The last one serves all further ones.
         func: What to call on the shards, if not the function itself.
         sums: Whether the results are terms, which the ranks add up.
+        shortcut: What to try first on the tensors themselves. It may return NotImplemented.
         then: What to call with that sum and the first argument, for the result.
         restores: The placements to give the results afterwards, where their sizes allow.
         draws: If it draws random numbers: the dim of the draw that follows the sharded dim, if one does.
@@ -87,6 +88,7 @@ class Plan:
     outputs: Sequence[Placement | None]
     func: Callable[..., Any] | None = None
     sums: bool = False
+    shortcut: Callable[..., Any] | None = None
     then: Callable[..., Any] | None = None
     restores: Sequence[Placement | None] = ()
     draws: Sequence[int] | None = None
@@ -210,4 +212,20 @@ def along(x: Operand, dims: Any, *others: Any, keepdim: bool = True, **options: 
 def elementwise(operands: Sequence[Operand], writes: bool = False, **options: Any) -> Plan | None:
     """The plan for a function whose operands broadcast."""
     labels = range(max(x.ndim for x in operands))
+    if not (writes or options.get("scales")) and (plan := _mask_by_queries(operands)):
+        return plan
     return match(dict.fromkeys(operands, labels), labels, writes=operands[0] if writes else None, **options)
+
+
+def _mask_by_queries(operands: Sequence[Operand]) -> Plan | None:
+    """[queries, keys] from a vector that is sharded by keys. Attention needs it by queries, in every layer."""
+    sharded = [x for x in operands if x.placement]
+    lead = sharded[0]
+    size, by_keys = lead.owners.size, all(x.dim == x.ndim - 1 and x.shape[-2:-1] == (1,) for x in sharded)
+    tall = [x for x in operands if x.shape[-2:-1] == (size,)]
+    if not (
+        by_keys and tall and size > 1 and (lead.axis.base is lead.axis or lead.owners.kind is Kind.JOINED)
+    ):
+        return None
+    inputs = {x: Placement(x.ndim - 2, lead.owners) for x in tall}
+    return Plan(inputs, [Placement(max(x.ndim for x in operands) - 2, lead.owners)])

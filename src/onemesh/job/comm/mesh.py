@@ -64,7 +64,9 @@ class Mesh:
         """
         groups = {"replicas": self.replicas, "tensor": self.tensor, "shards": self.shards}
         grid = self._grid.reshape(self.replicas.size, self.shards.size, self.tensor.size).swapaxes(1, 2)
-        return self._device_mesh({name: one for name, one in groups.items() if name == "shards" or one.size > 1}, grid)
+        return self._device_mesh(
+            {name: one for name, one in groups.items() if name == "shards" or one.size > 1}, grid
+        )
 
     def _device_mesh(self, axes: dict[str, Group], grid: Any) -> DeviceMesh:
         ranks = grid.reshape([group.size for group in axes.values()]).tolist()

@@ -54,7 +54,9 @@ class Step:
         self._undo = undo
         context.reset()
         context.axes = tuple(
-            axis for axis in (self._rows, self.context_axis, self.tensor_axis)[not self.exact :] if axis.size > 1
+            axis
+            for axis in (self._rows, self.context_axis, self.tensor_axis)[not self.exact :]
+            if axis.size > 1
         )
         context.deferred, context.require_company = self.deferred, self._require_company
         context.warn = functools.partial(self.notices.warn, category=SpeedWarning)

@@ -25,7 +25,9 @@ def shard_sequences(step: Step, data: Any, dim: int | None = None) -> Any:
         )
     # Token ids show the length best. Beside them a batch may hold images.
     ids = [x for x in tensors if not x.is_floating_point()]
-    lengths = [x.shape[at] for x in ids for at in _dims(x, dim)] or [x.shape[_dims(x, dim)[0]] for x in tensors]
+    lengths = [x.shape[at] for x in ids for at in _dims(x, dim)] or [
+        x.shape[_dims(x, dim)[0]] for x in tensors
+    ]
     length = max(lengths, default=0)
 
     def sharded(x: Any) -> Any:

@@ -93,7 +93,7 @@ class OwnRows(Weighing):
         return float(self._batch.rows if self._batch else 1)
 
     def weigh(self, loss: Tensor | None, given: Weight | None) -> Weight:
-        rows, copies, value = self.rows, self._step.mesh.tensor.size, number(loss)
+        rows, copies, value = self.rows, self._step.mesh.job.size // self._step.mesh.rows.size, number(loss)
         weight = given if given is not None and rows else rows
         mine = weight, times(value, weight / self.nominal), times(value, rows / self._whole)
         self.figures = [old + new / copies for old, new in zip(self.figures, mine, strict=True)]

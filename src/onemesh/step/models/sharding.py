@@ -14,7 +14,9 @@ from torch.distributed.tensor import Replicate, Shard
 
 from onemesh._torch import fsdp, local_parts
 from onemesh._torch.patches import Patches
+from onemesh._util.shards import is_shard
 from onemesh.job.devices import HALF_DTYPES
+from onemesh.step.current import step as steps
 from onemesh.step.current.step import Step
 from onemesh.step.gradients.parameters import Parameters, gradient_hooks
 from onemesh.step.models import half_weights, materialize, shard_units, tensor_plan
@@ -56,8 +58,10 @@ class Sharder:
         plan = tensor_plan.make(root, blocks, given_plan, ranks) if ranks > 1 else tensor_plan.Plan()
         if ranks > 1 and self._mesh.job.rank == 0:
             print(f"onemesh: in {type(root).__name__}, tensor={ranks} {plan}", file=sys.stderr, flush=True)
-        self.splits |= bool(plan.cuts)
-        shards = Shards(step, type(root).__name__, self._parameters, bool(plan.cuts))
+        self.splits |= bool(plan.split)
+        shards = Shards(step, type(root).__name__, self._parameters, bool(plan.split))
+        for head in plan.heads:
+            head.forward = functools.partial(_by_vocabulary, head)
         paths = {block: path for path, block in blocks.items()} | {root: ROOT}
 
         # Backward begins with these, so it would gather them again at once.
@@ -135,7 +139,7 @@ class Sharder:
                 mine, shape = local_parts.local(member.shard).detach(), shapes.get(place, member.shard.shape)
                 member.describe_as(local_parts.laid_out(mine, mesh.weights, placements, shape))
             gradient_hooks(member.shard).update(hooks[place])
-            if place not in tied and half_weights.is_cast(*place):
+            if place not in tied and member.module not in plan.heads and half_weights.is_cast(*place):
                 member.half = HALF_DTYPES.get(self._step.precision)
             if cut or member.half:
                 _Handout(member, functools.partial(self._as_whole, member, cut), cut is not None)
@@ -164,6 +168,17 @@ class Sharder:
             return weight
         axis = self._step.tensor_axis
         return from_local(weight, axis, _placement(cut, member.shard.shape[cut.dim], axis.size))
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _by_vocabulary(head: nn.Linear, x: Tensor) -> Tensor:
+    """For a head that is tied, or whose width `tensor` does not divide: each rank takes its part of the weight."""
+    weight, step = head.weight, steps.active
+    if step is not None and not step.alone and not is_shard(weight):
+        axis = step.tensor_axis
+        placement = _placement(Cut(0), len(weight), axis.size)
+        weight = from_local(take(weight, 0, axis.held(placement.owners)), axis, placement)
+    return nn.functional.linear(x, weight, head.bias)
 
 
 class _Handout:

@@ -38,6 +38,7 @@ class Plan:
     """The `cuts` of parameters by module and name, and what to tell the user of them."""
 
     cuts: dict[tuple[nn.Module, str], Cut] = field(default_factory=dict)
+    heads: list[nn.Module] = field(default_factory=list)  # stored whole, but used by columns
     split: dict[str, list[str]] = field(default_factory=dict)  # paths by style
     whole: dict[str, list[str]] = field(default_factory=dict)  # paths by reason
 
@@ -63,13 +64,18 @@ def make(root: nn.Module, blocks: Mapping[str, nn.Module], given: Any, ranks: in
             inside = list(linear_layers.find(block, path)) if path or not styles else []
             if not any(layer.path in styles for layer in inside):
                 styles |= _found(inside)
-    plan = Plan()
+    plan, heads = Plan(), _heads(root, layers, blocks) if given is None else []
+    styles |= {layer.path: COLUMNS for layer in heads}
     uses = Counter(id(p) for _, p in root.named_parameters(remove_duplicate=False))
-    for team in _teams([layer for layer in layers if layer.path in styles], styles):
+    others = [layer for layer in layers if layer.path in styles and layer not in heads]
+    for team in [*_teams(others, styles), *([head] for head in heads)]:
         runs = {layer.path: _runs(layer, team, styles) for layer in team}
         why = _obstacle(root, team, styles, runs, ranks, uses)
         for layer in team:
-            if why:
+            if why and layer in heads and type(layer.module) is nn.Linear:
+                plan.split.setdefault(COLUMNS, []).append(layer.path)
+                plan.heads.append(layer.module)
+            elif why:
                 plan.whole.setdefault(f" ({why})", []).append(layer.path)
             else:
                 plan.split.setdefault(styles[layer.path], []).append(layer.path)
@@ -120,6 +126,17 @@ def _own(root: nn.Module, layers: list[Linear]) -> dict[str, str]:
                 full = f"{prefix}.{pattern}".lstrip(".")
                 styles |= {layer.path: kind for layer in layers if fnmatch.fnmatchcase(layer.path, full)}
     return styles
+
+
+def _heads(root: nn.Module, layers: list[Linear], blocks: Mapping[str, nn.Module]) -> list[Linear]:
+    """The layers that give logits for a vocabulary, which are a language model's largest tensors."""
+    tables = {(x.embedding_dim, x.num_embeddings) for x in root.modules() if isinstance(x, nn.Embedding)}
+    outside = [layer for layer in layers if not layer.path.startswith(tuple(f"{path}." for path in blocks))]
+    return [
+        layer
+        for layer in outside
+        if (layer.inputs, layer.outputs) in tables and layer.inputs != layer.outputs
+    ]
 
 
 def _found(layers: list[Linear]) -> dict[str, str]:

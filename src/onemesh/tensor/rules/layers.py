@@ -12,9 +12,10 @@ import torch.nn.functional as F
 from onemesh.tensor import redistribute
 from onemesh.tensor.owners import Kind, Owners, Placement
 from onemesh.tensor.plans import Operand, Plan, along, fixed, match, same
+from onemesh.tensor.random import stream
 from onemesh.tensor.rules.products import balanced
 from onemesh.tensor.rules.table import Answer, Function, python_rule, rule
-from onemesh.tensor.sharded import from_local, is_sharded
+from onemesh.tensor.sharded import dress, from_local, is_sharded, layout_of, peel
 
 Tensor = torch.Tensor
 
@@ -54,7 +55,9 @@ def _conv_on_stretches(
 ) -> Any:
     """An output belongs to the owner of its window's last position, who gets the few before it that it lacks."""
     layout, axis = input._layout, input._layout.axis
-    step, sides, gap = (one[0] if isinstance(one, list | tuple) else one for one in (stride, padding, dilation))
+    step, sides, gap = (
+        one[0] if isinstance(one, list | tuple) else one for one in (stride, padding, dilation)
+    )
     reach = gap * (weight.shape[-1] - 1)
     if isinstance(sides, str):
         before, after = (reach // 2, reach - reach // 2) if sides == "same" else (0, 0)
@@ -177,6 +180,7 @@ def attention(
         scaled=batch[-1] if batch and options.get("enable_gqa") else None,
         deals=batch[::-1],
         needs_rows=True,
+        shortcut=_on_own_heads if stretched else None,
     )
     if plan and plan.outputs[0] and dropout_p:
         dim = plan.outputs[0].dim
@@ -185,7 +189,35 @@ def attention(
     return plan
 
 
-def _with_more_key_heads(func: Function, /, query: Any, key: Any, value: Any, *args: Any, **options: Any) -> Any:
+def _on_own_heads(*args: Any, **kwargs: Any) -> Any:
+    """Where `tensor` shards the heads of the stretches, its ranks must not gather them to move the stretches."""
+    peeled = [peel(x) for x in args[:3]]
+    if len(peeled) < 3 or any(len(layouts) != 2 or layouts[1].dim != x.ndim - 3 for x, layouts in peeled):
+        return NotImplemented
+    heads, mask = peeled[0][1][1], kwargs.get("attn_mask", args[3] if args[3:] else None)
+    even = all(len(set(inner.held.counts)) == 1 and inner.held.in_order for _, (_, inner) in peeled)
+    if (
+        not even
+        or (mask is not None and mask.shape[-3:-2] not in ((), (1,)))
+        or (heads.axis.group.device.type == "cuda" and (kwargs.get("dropout_p") or any(args[4:5])))
+    ):
+        return NotImplemented
+    own = (from_local(x, outer.axis, outer.placement) for x, (outer, _) in peeled)
+    with stream.at(heads.axis, heads.placement, [heads.dim]):
+        result = F.scaled_dot_product_attention(*own, *args[3:], **kwargs)
+    plain, layouts = peel(result)
+    return dress(
+        from_local(plain, heads.axis, heads.placement),
+        [
+            layout_of(one.axis, [*plain.shape[:-3], heads.owners.size, *plain.shape[-2:]], one.placement)
+            for one in layouts
+        ],
+    )
+
+
+def _with_more_key_heads(
+    func: Function, /, query: Any, key: Any, value: Any, *args: Any, **options: Any
+) -> Any:
     """Each rank needs the keys of its queries' heads."""
     ranks = next(x._layout.axis.size for x in (query, key, value) if is_sharded(x))
     heads, own = query.shape[-3], key.shape[-3]

@@ -249,7 +249,7 @@ def logsumexp(func: Function, /, input: Operand, dim: Any, keepdim: bool = False
         if not (input.is_floating_point() and input.numel()) or context.part is not None:
             return NotImplemented
         x, largest = _shifted(_wide(input), dims)
-        result = (x.exp().sum(dims, True).log() + largest).to(input.dtype)
+        result = (x.exp_().sum(dims, True).log() + largest).to(input.dtype)
         return result if keepdim else result.squeeze(dims)
 
     return of_all if input.dim in dims else _shrunk(input, dims, keepdim)
@@ -275,8 +275,23 @@ def _softmax(func: Function, /, input: Operand, dim: Any = None, **options: Any)
 
 
 @rule("cumsum cumprod cummax cummin logcumsumexp cumsum_ cumprod_")
-def running(func: Function, /, input: Operand, dim: int, **options: Any) -> Plan | None:
+def running(func: Function, /, input: Operand, dim: int, **options: Any) -> Answer:
+    held = input.axis.held(input.owners)
+    in_stretches = held.everyone and held.in_order and input.axis.base is input.axis
+    if func.__name__ == "cumsum" and input.wrap(dim) == input.dim and in_stretches:
+        return _cumsum
     return along(input, [dim], writes=input if writes(func) else None)
+
+
+def _cumsum(func: Function, /, input: Any, dim: int, **options: Any) -> Tensor:
+    """Each stretch goes on from the totals of those before it."""
+    layout, axis = input._layout, input._layout.axis
+    narrow = input.dtype in (torch.float16, torch.bfloat16) and not options.get("dtype")
+    mine = func(input._local, dim, **({"dtype": torch.float32} if narrow else options))
+    totals = from_local(mine.narrow(dim, -1, 1), axis, Placement(layout.dim, axis.even(axis.size)))
+    mine = mine + redistribute.whole(totals).narrow(dim, 0, axis.rank).sum(dim, True, dtype=mine.dtype)
+    widens = input.is_cuda and torch.is_autocast_enabled("cuda")
+    return from_local(mine.to(input.dtype) if narrow and not widens else mine, axis, layout.placement)
 
 
 @rule("glu")
