@@ -1,6 +1,7 @@
-"""A Llama step on two meshes, against the same written by hand; and six models on four, against one rank."""
+"""A Llama step on three meshes, against the same written by hand; and six models on four, against one rank."""
 
 import contextlib
+import copy
 import sys
 import time
 import warnings
@@ -11,9 +12,11 @@ import harness
 import psutil
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 import transformers as hf
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.nn.functional import all_to_all_single
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -34,21 +37,26 @@ CONFIG = hf.LlamaConfig(
 MESHES = {"tensor=2": 2, "shard=2,tensor=2": 4, "replicate=2,shard=2": 4, "replicate=2,shard=2,tensor=2": 8}
 
 
-def tokens():
-    return torch.randint(1024, (ROWS, LENGTH), generator=torch.Generator().manual_seed(0))
+def tokens(mesh=""):
+    return torch.randint(
+        1024, (1, 2048) if "context" in mesh else (ROWS, LENGTH), generator=torch.Generator().manual_seed(0)
+    )
 
 
 @contextlib.contextmanager
 def ours(mesh, precision="fp32"):
     with om.Run(device="cpu", mesh=mesh, precision=precision) as run:
         model = run.model(hf.LlamaForCausalLM(CONFIG), shard=True)
-        opt, batches = torch.optim.AdamW(model.parameters()), run.loader(list(tokens()) * 7, ROWS)
+        opt, batches = (
+            torch.optim.AdamW(model.parameters()),
+            run.loader(list(tokens(mesh)) * 7, len(tokens(mesh))),
+        )
         batches = iter(batches)
 
         def step():
             ids = next(batches)
             opt.zero_grad()
-            run.backward(model(ids, labels=ids).loss)
+            model(ids, labels=ids).loss.backward()
             opt.step()
 
         yield step
@@ -75,6 +83,39 @@ def by_hand(mesh):
         opt.zero_grad()
         loss = model(share, labels=share).loss
         loss.backward()
+        dist.all_reduce(loss.detach())  # to log it
+        opt.step()
+
+    yield step
+
+
+def swapped(x, scattered, gathered):
+    """From all of the dim `scattered` and a part of `gathered`, to the reverse."""
+    pieces = torch.stack(x.chunk(dist.get_world_size(), scattered))
+    return torch.cat(all_to_all_single(torch.empty_like(pieces), pieces).unbind(), gathered)
+
+
+def attend_by_heads(module, query, key, value, mask, scaling=None, **_):
+    given = (swapped(x, 1, 2) for x in (query, key, value))
+    result = F.scaled_dot_product_attention(*given, is_causal=True, scale=scaling, enable_gqa=True)
+    return swapped(result, 2, 1).transpose(1, 2).contiguous(), None
+
+
+@contextlib.contextmanager
+def ulysses(mesh):
+    hf.AttentionInterface.register("by_heads", attend_by_heads)
+    model, ids = hf.LlamaForCausalLM(copy.deepcopy(CONFIG)), tokens(mesh)
+    model.set_attn_implementation("by_heads")
+    whole = ids, F.pad(ids[:, 1:], (0, 1), value=-100), torch.arange(ids.shape[1])[None]
+    inputs, labels, positions = (x.chunk(dist.get_world_size(), 1)[dist.get_rank()] for x in whole)
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    opt = torch.optim.AdamW(model.parameters())
+
+    def step():
+        opt.zero_grad()
+        loss = F.cross_entropy(model(inputs, position_ids=positions).logits[0], labels[0], reduction="sum")
+        (loss * dist.get_world_size() / (ids.numel() - 1)).backward()
         dist.all_reduce(loss.detach())  # to log it
         opt.step()
 
@@ -127,20 +168,21 @@ def peak(contender, *args):
 
 def compare(mesh):
     warnings.filterwarnings("ignore", "FSDP2-wrapped module")
-    rounds = [[cost(contender, mesh) for contender in (ours, by_hand)] for _ in range(ROUNDS)]
-    return rounds, [peak(contender, mesh) for contender in (ours, by_hand)]
+    contenders = ours, ulysses if "context" in mesh else by_hand
+    rounds = [[cost(contender, mesh) for contender in contenders] for _ in range(ROUNDS)]
+    return rounds, [peak(contender, mesh) for contender in contenders]
 
 
 def costs():
     results = []
-    for mesh in ("shard=2,tensor=2", "replicate=2,shard=2"):
-        ranks = om.launch(compare, 4, mesh)
+    for mesh in ("shard=2,tensor=2", "replicate=2,shard=2", "context=2"):
+        ranks, leeway = om.launch(compare, 2 ** mesh.count("="), mesh), 0.05 * ("context" in mesh)
         seconds = [[each[who][0] for each in ranks[0][0]] for who in (0, 1)]
         sent = [[sum(rounds[-1][who][1] for rounds, _ in ranks)] for who in (0, 1)]
         memory = [[max(peaks[who] for _, peaks in ranks)] for who in (0, 1)]
         results += [
-            harness.Result(f"Llama step, `{mesh}`", "by hand", *seconds, 1.05),
-            harness.Result(f"Sent per step by all ranks, `{mesh}`", "by hand", *sent, 1.0, "MiB"),
+            harness.Result(f"Llama step, `{mesh}`", "by hand", *seconds, 1.05 + leeway),
+            harness.Result(f"Sent per step by all ranks, `{mesh}`", "by hand", *sent, 1.0 + leeway, "MiB"),
             harness.Result(f"Peak of tensors per rank, `{mesh}`", "by hand", *memory, 1.0, "MiB"),
         ]
     return results
