@@ -225,6 +225,8 @@ def samples_that_cannot_be_sent_are_read_by_all(run):
         assert spelled([*ours, *ours]) == spelled([*theirs, *theirs])
     lanes = om.Lanes(lambda lane, _: map(locked, range(lane, 8, 4)), 4)
     assert [x.tolist() for x in run.loader(lanes, 4, collate_fn=collate)] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    lanes = om.Lanes(lambda lane, _: map(locked, [lane, 5] if lane == 2 else [lane]), 3)
+    assert [x.tolist() for x in run.loader(lanes, 3, collate_fn=om.local_map(collate))] == [[0, 1, 2], [5]]
     for loader in (run.loader(Batched(), 4, collate_fn=list), data.DataLoader(Batched(), 4, collate_fn=list)):
         assert [y.tolist() for _, y in loader] == [[0, -1, -2, -3], [-4, -5, -6, -7], [-8, -9, -10]]
     weights = torch.ones(COUNT, 2, requires_grad=True)

@@ -137,7 +137,8 @@ class Assembly:
         """From the samples of all ranks. It returns the weight of what this rank has held whole of them."""
         axis, (_, messages) = self._step.rows_axis, self._meet(share, cut, cause)
         if fault := _fault(messages):
-            self._fault, share.refused = fault, True
+            self._fault = fault
+            self._refuse(share, f"its samples cannot be sent: {fault}")
             return 0
         assert share.parcel is not None
         delivery, counts = parcels.Delivery(axis, share.parcel, messages), axis.group.call_log.counts

@@ -196,7 +196,10 @@ class LaneSource(Source):
             recent = [number, share.mark] if due else recent
             states = [notes[lane].state for lane in sorted(notes)] if self._by_state else None
             share.cursor = {"checksum": recent, "states": states, "seeds_own": seeds_own}
-            yield share
+            if share.refused:  # no filler could be sent, so all read all for the rest of this epoch
+                reading = replace(reading, cut=replace(cut, form=Form.WHOLE))
+            else:
+                yield share
             if share.refused:
                 all_pieces.close()
                 yield from self.read(replace(reading, first=number, cursor=cursor, resumes=False))
@@ -222,7 +225,8 @@ class LaneSource(Source):
         if sum(counts) < least:
             return None
         if cut.form is Form.OWN and not all(counts):
-            filler = _first_row(ranks, counts, samples)
+            if not (filler := _first_row(ranks, counts, samples)):
+                return Share(None, cut.form, sum(counts), seed, refused=True)
             share = share or collate(filler, self._size)
         assert share is not None
         share.global_rows, share.rows, share.messages = (
@@ -280,13 +284,8 @@ def _checksum(notes: dict[int, _Note], number: int) -> str:
 
 
 def _first_row(ranks: Group, counts: list[int], samples: dict[int, Any]) -> dict[int, Any]:
-    """The first sample of the global batch, for ranks that have none."""
+    """The first sample of the global batch, for ranks that have none. Nothing if it cannot be sent."""
     holder = next(rank for rank, count in enumerate(counts) if count)
     parcel = Parcel(list(samples.items())[: ranks.rank == holder])
     message = ranks.exchange(parcel.message(None), _CALL)[holder]
-    if isinstance(message, str):
-        raise InvalidArgumentError(
-            f"a rank whose lanes have ended needs another's sample, which cannot be sent: {message}",
-            hint="yield tensors, numbers and strings, or pass `drop_last=True`",
-        )
-    return dict(opened(message))
+    return {} if isinstance(message, str) else dict(opened(message))
