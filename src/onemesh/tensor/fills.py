@@ -1,12 +1,11 @@
 """New tensors of a batch's size, such as `torch.zeros(len(x), d)`, which would cost each rank all of it.
 
-Such a tensor gets no memory until its first use, which says whether to make a shard or the whole. Either gives
-the same values, so a wrong guess costs only a gather.
+Such a tensor gets no memory until its first use, which says whether to make a shard or the whole. Either
+gives the same values, so a wrong guess costs only a gather.
 """
 
 import functools
 import math
-import numbers
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -100,21 +99,21 @@ def _only_owner(tensors: Sequence[Any]) -> int | None:
 def points_into(indices: Any) -> Owners | None:
     """The dim whose indices these are, if each is known to point into its own holder's shard."""
     owners, version = getattr(indices, "_points_into", (None, None))
-    return owners if owners is not None and version == _version(indices) else None
+    return owners if owners is not None and version == version_of(indices) else None
 
 
 def mark_indices(indices: Any, owners: Owners) -> None:
-    indices._points_into = owners, _version(indices)
+    indices._points_into = owners, version_of(indices)
 
 
-def _version(x: Tensor) -> int | None:
+def version_of(x: Tensor) -> int | None:
     plain = peel(x)[0]
     return None if plain.is_inference() else autograd.writes(plain)
 
 
 def mark_arange(values: Tensor) -> None:
-    """Know the values of `torch.arange(n)` without reading them: a GPU would hold up the host, a graph has none."""
-    _aranges[values] = _version(values)
+    """Know the values of `torch.arange(n)` unread: a GPU would hold up the host, and a graph has none."""
+    _aranges[values] = version_of(values)
 
 
 def values_of(indices: Tensor) -> Numbers | None:
@@ -124,7 +123,7 @@ def values_of(indices: Tensor) -> Numbers | None:
         for size, stride in zip(indices.shape, indices.stride(), strict=True)
     ]
     base = indices if (base := dispatch.base_of(indices)) is None else base
-    if _aranges.get(base, ...) == _version(base) and base.dtype == indices.dtype:
+    if _aranges.get(base, ...) == version_of(base) and base.dtype == indices.dtype:
         steps = (
             axis * stride
             for axis, stride in zip(np.indices(sizes, sparse=True), indices.stride(), strict=True)
@@ -145,7 +144,7 @@ def read_size(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[tuple[int, 
         sizes, rest = tuple(args[0]), tuple(args[1:])
     else:
         sizes, rest = tuple(args), ()
-    plain = all(isinstance(size, numbers.Integral) and size > 0 for size in sizes)
+    plain = all(isinstance(size, int | np.integer) and size > 0 for size in sizes)
     return tuple(
         n if isinstance(n, int) else int(n) for n in sizes
     ) if sizes and plain and "size" not in kwargs else None, rest
@@ -175,7 +174,7 @@ def draw_all() -> None:
 
 
 def _guess_in_part(shape: Sequence[int], part: Any) -> tuple[Axis, Placement | None]:
-    """By the sizes that the script has read from the microbatch. Rows that are guessed wrongly end in an error."""
+    """By the sizes that the script has read from the microbatch. A wrong guess ends in an error."""
     read = [dim for dim, size in enumerate(shape) if type(size) is Count]
     read = read or [dim for dim, size in enumerate(shape) if part.likeness(size)]
     known = {size: owners for size, (axis, owners) in context.sizes.items() if axis is part.axis}
@@ -235,5 +234,6 @@ def beside(x: Any, shape: Sequence[int], make: Callable[..., Tensor], options: A
         found = layout.axis, Placement(0, layout.owners)
     elif (found := guess(shape)) is None:
         return make(plain, shape)
-    sure = found[1] is not None and found[1].dim == layout.dim
+    # A mask of [tokens, tokens] is not to be sharded just because there are as many rows.
+    sure = found[1] is not None and found[1].dim == layout.dim and list(shape).count(shape[layout.dim]) == 1
     return _undecided(shape, Fill(lambda shape: make(plain, shape), *found, None, sure))

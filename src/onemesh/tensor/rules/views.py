@@ -12,7 +12,7 @@ import torch
 from onemesh._torch import wrappers
 from onemesh.tensor import aliases
 from onemesh.tensor.context import context
-from onemesh.tensor.owners import Owners, Placement
+from onemesh.tensor.owners import Kind, Owners, Placement
 from onemesh.tensor.plans import Operand, Plan, same
 from onemesh.tensor.rules.table import Answer, Function, composite, python_rule, rule
 from onemesh.tensor.sharded import become, from_local, map_tensors
@@ -46,7 +46,7 @@ def with_plain_sizes(func: Function, x: Any, /, *args: Any, **kwargs: Any) -> An
 
 
 def _reshaped(x: Operand, shape: Sequence[int], dim: int | None = None, may_copy: bool = True) -> Plan | None:
-    """[rows, tokens, d] -> [rows * tokens, d] and the like, with no call. `dim` is where the rows should go."""
+    """[rows, tokens, d] -> [rows * tokens, d] and the like, with no call. The rows should go to `dim`."""
     before, after = math.prod(x.shape[: x.dim]), math.prod(x.shape[x.dim + 1 :])
     starts = [1, *itertools.accumulate(shape, operator.mul)]
     exact = [at for at, size in enumerate(shape) if (starts[at], size) == (before, x.owners.size)]
@@ -58,8 +58,12 @@ def _reshaped(x: Operand, shape: Sequence[int], dim: int | None = None, may_copy
         if len(x.owners.holders) == 1
         else []
     )
+    one_row = (
+        others and x.axis.base is not x.axis and x.owners.kind is Kind.ROWS and (x.dim, shape[0]) == (0, 1)
+    )
     for at in [
         *([] if dim is None else [dim]),
+        *([0] if one_row else []),  # [1 * tokens, d] -> [1, tokens, d], as in GPT-2's layers
         *sorted(exact, key=lambda at: at != x.dim),
         *overlap,
         *others,
