@@ -62,9 +62,10 @@ class Microbatches(WholeBatch):
         else:
             divisor = self._of_own_batch(part, tally) if not part.strict else _first_divisor(tally)
         term = _Term(value, current.rows, divisor, tally, given is not None)
-        weight: Any = _weight(term)
+        weight = _weight(term)
         if divisor is not None and not self._terms:  # it keeps the gradients near their final size
-            self.nominal = ratio(abs(weight), (abs(weight) > TINY) * 1.0, 1.0) * current.count
+            size: Any = abs(weight)
+            self.nominal = ratio(size, (size > TINY) * 1.0, 1.0) * current.count
         self._terms.append(term)
         self._by_rows = self._by_rows + value * current.share
         self._add(loss, weight)
