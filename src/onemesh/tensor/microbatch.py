@@ -79,6 +79,7 @@ class Part:
         self._lengths: set[int] = set()
         self._divided: tuple[Any, Tally, Tally | None, Tally | None] | None = None
         self.taken: set[int] = set()
+        self._rewritten: dict[torch.UntypedStorage, Tally] = {}  # what the last write has made of a value
         self._lenient = 0
         self._sum = Tally(self, "sum")
         self._drawn, self._starts = drawn, dict[int, int]()
@@ -104,8 +105,11 @@ class Part:
 
     def tally_of(self, x: Any) -> Tally | None:
         tally: Tally | None = getattr(x._layout, "tally", None) if type(x) is Sharded else None
-        if tally is None or tally.part is self:
-            return tally
+        if tally is None:
+            return None
+        if tally.part is self:
+            stale = self._rewritten and self._rewritten.get(x._local.untyped_storage(), tally) is not tally
+            return tally.lost("it was changed through a view", "unknown") if stale else tally
         return self.mixed("a value of an earlier part is used") if tally.part._drawn is self._drawn else None
 
     def summed(self, total: Tensor, owners: Owners | None) -> Tensor:
@@ -133,6 +137,7 @@ class Part:
         self, func: Function, name: str, args: Any, kwargs: dict[str, Any], pointwise: bool
     ) -> tuple[Tally | None, Function]:
         """For a call on whole tensors: the tally of its result, and what to call."""
+        writes = name == "__setitem__" or (name[-1:] == "_" and name[-2:] != "__")
         tensors, name = list(tensors_in((args, kwargs))), name if name[-2:] == "__" else name.rstrip("_")
         sums = [x for x in tensors if self.tally_of(x) and not (name in _LIKE_LATER and x is not tensors[0])]
         if not sums or name in _LIKE_FIRST or (name in _SIZED and not sums[0].is_floating_point()):
@@ -147,6 +152,8 @@ class Part:
         if name in ("gt", "lt") and found[0] is self._sum:  # as `max(count, 1)` does
             self.origins.note(origins.counted(values[0]._local.clone()), origins.caller())
         tally = tallies.derive(name, values, found, kwargs)
+        if writes and found[0] and not compiler.is_tracing():
+            self._rewritten[values[0]._local.untyped_storage()] = tally
         divides = name in tallies.DIVIDES and tally.kind == "mean" and args[1:] and args[0].requires_grad
         return tally, functools.partial(_safely, func) if divides or tally.kind == "inverse" else func
 

@@ -258,7 +258,9 @@ class Origins:
         if kind == "binary":
             return read or combined(argument, *found)
         if kind != "call":
-            return UNKNOWN if any(step[1:3] == ("store", argument) for step in steps) else fixed
+            return (
+                UNKNOWN if fixed.fixed and kind == "attribute" and self._assigns(frame, argument) else fixed
+            )
         if callee in ("len", ".item"):
             return read or (fixed if found else UNKNOWN)
         if callee in ("int", "float") and len(found) == 1:
@@ -283,8 +285,21 @@ class Origins:
             stores = stores[-1:]
         if not stores:
             return FIXED if begun is not None or name == "self" else UNKNOWN
-        first_found, *others = (self._of_operands(home, store)[1][-1] for store in stores)
-        return first_found if all(one is first_found for one in others) else UNKNOWN
+        return UNKNOWN if stores[1:] else self._of_operands(home, stores[0])[1][-1]
+
+    def _assigns(self, frame: FrameType | None, name: Any) -> bool:
+        """Whether a function that runs in the microbatch sets an attribute of that name."""
+        while frame is not None:
+            code, begun = frame.f_code, self._begun.get((id(frame), frame.f_code))
+            stores = (
+                [step for step in _steps(code) if step[1:3] == ("store", name)]
+                if name in code.co_names
+                else ()
+            )
+            if any(step.offset > (begun or -1) for step in stores):
+                return True
+            frame = frame.f_back if begun is None else None
+        return False
 
 
 def _home(frame: FrameType, name: str) -> FrameType | None:

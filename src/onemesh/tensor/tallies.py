@@ -56,7 +56,7 @@ class Divisor(NamedTuple):
 
 
 class Constant(NamedTuple):
-    """A factor that was taken for a constant, and so must be the same in all parts.
+    """A factor or a term that was taken for a constant, and so must be the same in all parts.
 
     Attributes:
         doubt: It may be a count of each part all the same: `always`, or if each has made it `anew`.
@@ -274,6 +274,16 @@ def _is_zero(x: Any) -> bool:
     return bool(x == 0)
 
 
+def _means_added(total: Tally, means: Sequence[Tally], others: Sequence[Any]) -> Tally:
+    constants = list(total.constants)
+    if not all(any(one.doubt for one in mean.constants) for mean in means):  # a count would have made a sum
+        constants = [one._replace(doubt=None) for one in constants]
+    trained = [x for x in others if isinstance(x, Tensor) and x.requires_grad]
+    constants += [Constant(peel(x)[0].detach().sum(), user_line()) for x in trained]
+    extra = total.extra or any(getattr(one, "requires_grad", True) for one in others)
+    return replace(total, constants=tuple(constants), extra=extra)
+
+
 def _added(name: str, values: Sequence[Any], known: list[Tally], others: list[Any]) -> Tally:
     first, joins = known[0], name in ("stack", "cat")
     trains = any(getattr(one, "requires_grad", False) for one in others)
@@ -305,7 +315,7 @@ def _added(name: str, values: Sequence[Any], known: list[Tally], others: list[An
         terms=sum(tally.terms for tally in known),
     )
     if total.kind == "mean":
-        return replace(total, extra=total.extra or any(getattr(one, "requires_grad", True) for one in others))
+        return _means_added(total, known, others)
     if any(tally.guard for tally in known) or not all(map(_is_number, others)):
         return first.lost("a term that each microbatch would add again is added to a sum over the rows")
     if not others:

@@ -156,6 +156,33 @@ def penalty_over_rows(m, x, y):
     return m(x).square().mean() + penalty(m) / rows
 
 
+def counted_in_a_loop(m, x, y):
+    total = count = 0
+    for row in x:
+        total, count = total + m(row).square().mean(), count + 1
+    return total / count
+
+
+def counted_in_an_attribute(m, x, y):
+    def mean(self):
+        return self(x).square().sum() / self.rows
+
+    m.rows = len(x)
+    return mean(m)
+
+
+def divided_through_a_view(m, x, y):
+    losses = m(x).square().sum().view(1)
+    loss = losses[0]
+    losses /= len(x)
+    return loss
+
+
+def weighed_by_a_dict(m, x, y):
+    losses, weights = {"a": entropy(m, x, y), "b": entropy(m, -x, y)}, dict(zip("ab", (1, 4), strict=True))
+    return sum(losses[name] * weights[name] for name in losses)
+
+
 def running_center(m, x, y):
     m.center.mul_(0.9).add_(x.mean((0, 1)), alpha=0.1)
     return m(x).square().mean()
@@ -243,6 +270,7 @@ EXACT = {
     "stacked means": lambda m, x, y: torch.stack([entropy(m, x, y), entropy(m, -x, y)]).mean(),
     "learnt weights of terms": lambda m, x, y: entropy(m, x, y) * (-m.spread).exp() + m.spread,
     "a penalty beside a size": lambda m, x, y: m(x).square().sum() / x.size(0) + penalty(m) / 2,
+    "weighed by a dict": weighed_by_a_dict,
     "a penalty": lambda m, x, y: entropy(m, x, y) + penalty(m),
     "a term times 0": lambda m, x, y: entropy(m, x, y) + 0.0 * m(x).sum(),
     "read for a log": lambda m, x, y: [x.std().item(), x.mean().item(), (m(x) * m.beta).square().mean()][-1],
@@ -306,6 +334,12 @@ CHANGED = {
 # These are exact, or refused where onemesh cannot tell. `weight=` then makes them exact.
 UNCLEAR = {
     "len as an argument": lambda m, x, y: over(m(x).square().sum(), len(x)),
+    "counted in a loop": counted_in_a_loop,
+    "counted in an attribute": counted_in_an_attribute,
+    "divided through a view": divided_through_a_view,
+    "a term of rows that left torch": lambda m, x, y: (
+        m(x).mean() + m(torch.tensor(x.tolist())).square().mean()
+    ),
     "len of a list": lambda m, x, y: m(x).square().sum() / len(y.tolist()),
     "a list of rows": lambda m, x, y: over(sum(each := [m(row).square().sum() for row in x]), len(each)),
     "a float times a size": lambda m, x, y: m(x).square().sum() / (math.log(2) * x.shape[0]),

@@ -1,6 +1,8 @@
 """What a step costs: buckets start during backward, and a token mean is one small call with no wait."""
 
 import functools
+import itertools
+import sys
 
 import torch
 import torch.nn.functional as F
@@ -11,8 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import onemesh as om
 from onemesh._torch.patches import Patches
-from onemesh._util import bucket_plan
+from onemesh._util import bucket_plan, nest
 from onemesh.step.gradients import accumulation, buckets
+from onemesh.tools.virtual_gpu import arrivals
 
 
 class Network(nn.Module):
@@ -78,6 +81,48 @@ def test_a_token_mean_is_one_small_call_and_buckets_start_in_the_last_microbatch
         return whole, [call for call in parts if call[0] != "AllToAll"], early, len(started)
 
     assert om.launch(main, 2) == [([("AllReduce", 2)], [("AllReduce", 2)] * 2, [4, 0, 4], 6)] * 2
+
+
+def test_a_token_mean_makes_the_host_wait_for_no_gpu():
+    losses = [
+        lambda out, y: F.cross_entropy(out, y),
+        lambda out, y: (out.square().sum(1) * (y >= 0)).sum() / (y >= 0).sum().clamp(min=1),
+    ]
+
+    def gradients(run, model, batch):
+        found = []
+        for loss_of, size in itertools.product(losses, (None, 2)):
+            model.zero_grad()
+            for x, y in run.microbatches(batch, size) if size else [batch]:
+                run.backward(loss_of(model(x), y))
+            found.append(model.weight.grad)
+        return found
+
+    def main():
+        waits = []
+
+        def wait(until=None):
+            """To be safe, virtual GPUs also count each backward, `where` and index that is no int."""
+            name, args = map(sys._getframe(1).f_locals.get, ("name", "args"))
+            by_slices = name in ("__getitem__", "__setitem__") and not nest.tensors([args[1]])
+            waits.extend([name] * (until is None and name not in ("backward", "where") and not by_slices))
+
+        with float64(), om.Run() as run, Patches() as patches:
+            model = run.model(nn.Linear(4, 3))
+            batch = run.split((torch.randn(8, 4), torch.tensor([-100] * 4 + [1, -100, 0, 2])))
+            for _ in range(4):  # the first steps compare the ranks' weights
+                gradients(run, model, batch)
+            patches.set(arrivals, wait=wait)
+            model.bias.to("cpu", non_blocking=True)  # they watch for waits while a copy is under way
+            found, during = gradients(run, model, batch), list(waits)
+            found[0].sum().item()
+            return during, waits[len(during) :], [x.cpu() for x in found]
+
+    with om.testing.virtual_gpus(2):
+        results = om.launch(main, 2)
+    for during, after, found in results:
+        assert (during, after[:1]) == ([], ["item"])
+        assert distance(found[1::2], found[::2]) < 1e-9
 
 
 def test_a_factor_on_the_device_is_not_rounded_to_the_gradients_dtype():

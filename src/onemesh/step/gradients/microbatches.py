@@ -231,8 +231,10 @@ def _require_constant(terms: list[_Term]) -> None:
             what = "a number that scales this loss may be a count of each part, or a constant"
             raise changed(what, where, _SPELL)
         for one in (one for each in anew for one in each if not one.own):
-            if not any(math.isclose(float(one.value), float(old.value), rel_tol=1e-12) for old in first):
-                raise changed("a number that scales this loss differs among the parts", where, _SPELL)
+            close = 1e-6 if isinstance(one.value, Tensor) else 1e-12
+            if not any(math.isclose(float(one.value), float(old.value), rel_tol=close) for old in first):
+                what = "a factor or a term of this loss differs among the parts, and is no known count"
+                raise changed(what, where, _SPELL)
 
 
 def _is(a: Constant, b: Constant) -> bool:

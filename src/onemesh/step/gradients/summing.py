@@ -66,9 +66,6 @@ class Summing:
         self._weighing = self._weighing_for(given)
         self._counts = False  # whether this rank has had rows
         self._reduction: buckets.Reduction | None = None
-        for placed in parameters.placed if step.mesh.gradients.size > 1 else ():
-            placed.refresh()
-            placed.verify(step.mesh.gradients)
         self._gradients = Gradients(step, parameters.placed)
 
     def _weighing_for(self, given: Weight | None) -> Weighing:
@@ -94,6 +91,8 @@ class Summing:
     def add(self, asked: Pass, found: leaves.Survey, loss: Tensor | None, given: Weight | None) -> Any:
         """Run one more pass. The last gives the batch's loss, and the others their own."""
         part, gradients, weighing, whole = self._step.part, self._gradients, self._weighing, self._whole
+        for placed in self._parameters.placed if self._step.mesh.gradients.size > 1 else ():
+            placed.verify(self._step.mesh.gradients)
         last, weight = part is None or part.is_last, weighing.weigh(loss, given)
         self._include_free(found)
         self._counts |= not isinstance(weighing, OwnRows) or weighing.rows > 0
@@ -104,15 +103,14 @@ class Summing:
         alike = whole and not context.irregular
         if last:
             self._reduction = gradients.reduction("end" if drops else self._start(alike, found))
-        kept: list[Any] = (
-            [(leaf, leaf.grad) for leaf in leaves.survey(asked.roots, True).leaves] if drops else []
-        )
+        kept = [(x, x.grad) for x in leaves.survey(asked.roots, True).leaves] if drops else []
         for leaf, _ in kept:
             leaf.grad = None
         with gradients.hooks_held():
             self._autograd(asked, found, weight / weighing.nominal * self._scale)
         for leaf, before in kept:
-            leaf.grad = leaf.grad.zero_() if before is None and leaf.grad is not None else before
+            new = leaf.grad
+            leaf.grad = new.zero_() if before is None and new is not None else before
         own = value_of(loss)
         if not last:
             return own
