@@ -132,7 +132,7 @@ class Summing:
                 self._gradients.used.add(id(leaf))
             elif not self._parameters.owns(leaf):
                 leaves.add(leaf)
-        free = [(leaf, axes) for alive, axes in list(leaves.free.values()) if (leaf := alive()) is not None]
+        free = [(x, axes) for alive, axes in list(leaves.free.values()) if (x := alive()) is not None]
         self._gradients.include_free([(x, axes) for x, axes in free if x.is_leaf and not is_shard(x)])
 
     def _autograd(self, asked: Pass, found: leaves.Survey, factor: Weight) -> None:
