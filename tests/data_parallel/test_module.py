@@ -317,3 +317,12 @@ def test_force_gatherable_lets_torchs_data_parallel_gather(virtual_gpus):
     )
     loss.sum().backward()
     assert model.layer.bias.grad.tolist() == [3, 3]
+
+
+def test_a_runs_microbatches_give_the_whole_batchs_gradient(virtual_gpus):
+    with om.Run(device="cuda") as run:
+        model, rows = run.model(nn.Linear(2, 1)), torch.arange(10.0).view(5, 2)
+        for x in run.microbatches(run.split(rows), 3):
+            run.backward((om.DataParallel(model)(x) * x).mean())
+        expected = rows.T @ rows.sum(1) / rows.numel()
+        torch.testing.assert_close(model.weight.grad[0].cpu(), expected)
