@@ -21,8 +21,8 @@ Tensor = torch.Tensor
 # These say the same of the shard as of the whole, and need no memory.
 _OF_THE_SHARD = """
     dtype device layout is_cuda is_cpu is_meta is_sparse is_quantized is_nested is_mkldnn itemsize is_leaf
-    output_nr _version is_floating_point is_complex is_signed is_conj is_neg element_size get_device is_inference
-    is_pinned is_shared record_stream
+    output_nr _version is_floating_point is_complex is_signed is_conj is_neg element_size get_device
+    is_inference is_pinned is_shared record_stream
 """.split()  # noqa: SIM905
 
 
@@ -91,7 +91,7 @@ class _Members:
     def __iter__(self: Any) -> Iterator[Tensor]:
         if not self._layout.shape:
             raise TypeError("iteration over a 0-d tensor")
-        return iter(self.unbind(0))
+        return iter(torch.unbind(self))
 
     def stride(self: Any, dim: int | None = None) -> Any:
         if self._layout.axis is None and self._layout.fill is None:
@@ -109,10 +109,19 @@ class _Members:
 
     def is_contiguous(self, *args: Any, **kwargs: Any) -> bool:
         layout, dense = self._layout, bool(self._local.is_contiguous(*args, **kwargs))
-        if not dense or args or kwargs or layout.axis is None or layout.held.count > 1 or layout.owners.size < 2:
+        if (
+            not dense
+            or args
+            or kwargs
+            or layout.axis is None
+            or layout.held.count > 1
+            or layout.owners.size < 2
+        ):
             return dense
         stand_in = [max(size, 1) for size in self._local.shape], self._local.stride()
-        return torch.empty_strided(*stand_in, device="meta").is_contiguous() and aliases.adjoins(self._local, layout.dim)
+        return torch.empty_strided(*stand_in, device="meta").is_contiguous() and aliases.adjoins(
+            self._local, layout.dim
+        )
 
     def _is_view(self) -> bool:
         return False
@@ -264,8 +273,8 @@ def _direct(func: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _install() -> None:
-    for name in dir(torch._C.TensorBase):
-        func = getattr(Tensor, name, None)
+    for name in functions.NATIVE_METHODS:
+        func: Any = getattr(Tensor, name, None)
         # With a `__getitem__` in Python, C++ would take a single number for a sequence.
         if name != "__getitem__" and functions.native_name(func) == name and rules.find(func) is not None:
             setattr(Sharded, name, _direct(func))
