@@ -1,4 +1,4 @@
-"""`python benchmarks/gpu.py FILE`: the tests and benchmarks that need a GPU, within 8 minutes, into one report.
+"""`python benchmarks/gpu.py FILE`: the tests and benchmarks that need a GPU, in 8 minutes and one report.
 
 It needs torch, pytest and transformers, and neither a network nor an installed onemesh. A part that fails or
 runs out of time is reported, and the others go on. `--virtual` runs it at a small size, without a GPU.

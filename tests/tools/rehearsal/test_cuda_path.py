@@ -61,8 +61,7 @@ def train(run, model, optimizer, batches, ema=None):
     for x, y in batches:
         assert x.device == y.device == run.device
         optimizer.zero_grad()
-        (loss := F.cross_entropy(model(x), y)).backward()
-        losses.append(loss.detach())
+        losses.append(run.backward(F.cross_entropy(model(x), y)))
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         if ema:

@@ -34,7 +34,7 @@ CAUSES = {
     ),
     "rank": (
         "the script computes it from the rank, or from something else that each process has for itself",
-        "have all ranks run the same code on the same values, and put one rank's own work under `run.alone()`",
+        "have all ranks run the same code on the same values, and put a rank's own work under `run.alone()`",
     ),
     "inexact": (
         "under `om.Run(exact=False)` a rank sees only its own rows, so statistics, padding, random numbers, "

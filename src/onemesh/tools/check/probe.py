@@ -146,7 +146,7 @@ class _Probe:
             self._observer.rows(step, kind, what, data)
 
     def _local_map(self, original: Original, mapped: Any, *args: Any, **kwargs: Any) -> Any:
-        """Inside it a rank sees only its own rows. Its caller has vouched that the result shows none of that."""
+        """Inside it a rank sees only its own rows, which must not show in the result."""
         what = f"om.local_map({getattr(mapped.function, '__name__', type(mapped.function).__name__)})"
         self.see("input", f"the input of {what}", _arguments(args, kwargs))
         before, self._mapping = self._mapping, True
