@@ -17,7 +17,8 @@ import torch
 from onemesh._util import nest
 from onemesh._util.seeds import key
 from onemesh.errors import InvalidArgumentError, UnimplementedError
-from onemesh.step.collectives import nodes, sending, whole_values
+from onemesh.job.comm import wire
+from onemesh.step.collectives import nodes, whole_values
 from onemesh.step.current import step as steps
 from onemesh.step.current.batch import Batch
 from onemesh.step.current.step import Step
@@ -178,7 +179,7 @@ class _Counter:
         }
         ends, unowned = ({}, None) if self._inside else (self._ends, self._unowned if counted else None)
         with torch.no_grad():
-            mine = sending.pack(states), ends, counted, unowned, with_grad
+            mine = wire.pack(states), ends, counted, unowned, with_grad
         everyone = step.mesh.rows.exchange(mine, f"compute() of {type(metric).__name__}")
         if unowned is not None and all(one[3] == unowned for one in everyone):
             raise InvalidArgumentError(
@@ -188,7 +189,7 @@ class _Counter:
             )
         device = step.device.device
         ranks = [
-            (sending.unpack(data, {dtype: flat.to(device) for dtype, flat in flats.items()}), their_ends)
+            (wire.unpack(data, {dtype: flat.to(device) for dtype, flat in flats.items()}), their_ends)
             for (data, flats), their_ends, *_ in [one for one in everyone if one[2]] or everyone[:1]
         ]
         for name, reduce in metric._reductions.items():

@@ -62,9 +62,10 @@ class Microbatches(WholeBatch):
         else:
             divisor = self._of_own_batch(part, tally) if not part.strict else _first_divisor(tally)
         term = _Term(value, current.rows, divisor, tally, given is not None)
-        weight: Any = _weight(term)
+        weight = _weight(term)
         if divisor is not None and not self._terms:  # it keeps the gradients near their final size
-            self.nominal = ratio(abs(weight), (abs(weight) > TINY) * 1.0, 1.0) * current.count
+            size: Any = abs(weight)
+            self.nominal = ratio(size, (size > TINY) * 1.0, 1.0) * current.count
         self._terms.append(term)
         self._by_rows = self._by_rows + value * current.share
         self._add(loss, weight)
@@ -230,8 +231,10 @@ def _require_constant(terms: list[_Term]) -> None:
             what = "a number that scales this loss may be a count of each part, or a constant"
             raise changed(what, where, _SPELL)
         for one in (one for each in anew for one in each if not one.own):
-            if not any(math.isclose(float(one.value), float(old.value), rel_tol=1e-12) for old in first):
-                raise changed("a number that scales this loss differs among the parts", where, _SPELL)
+            close = 1e-6 if isinstance(one.value, Tensor) else 1e-12
+            if not any(math.isclose(float(one.value), float(old.value), rel_tol=close) for old in first):
+                what = "a factor or a term of this loss differs among the parts, and is no known count"
+                raise changed(what, where, _SPELL)
 
 
 def _is(a: Constant, b: Constant) -> bool:
