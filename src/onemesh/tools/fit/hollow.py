@@ -15,6 +15,7 @@ from onemesh.tools.virtual_gpu.labels import storage_of
 
 _MAPPED_FROM = 64 << 10
 _FLAGS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000)
+_empty = torch.empty  # a Run puts a slower one in its place
 
 
 class Blank(NamedTuple):
@@ -45,7 +46,7 @@ def make(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, nbytes
         tensor = torch.empty_strided(shape, stride, dtype=dtype, device="cpu")
         return tensor.zero_() if nbytes <= 8 else tensor  # `torch.tensor([scalar])` reads past all modes
     storage = torch.frombuffer(mmap.mmap(-1, nbytes, _FLAGS), dtype=torch.uint8).untyped_storage()
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, stride)
+    return _empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, stride)
 
 
 def blank_of(tensor: torch.Tensor) -> Blank | None:

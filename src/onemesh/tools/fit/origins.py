@@ -1,9 +1,8 @@
 """Tell from the stack which line makes a tensor, and what for."""
 
-import functools
 import os
 import sys
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from onemesh._util.callsite import Line, place
@@ -51,10 +50,15 @@ class Origin(NamedTuple):
         return f"{place(*self.own)} > {inner}" if self.own else inner
 
 
-@functools.cache
-def _role(filename: str, function: str) -> tuple[int, str | None]:
-    parts = (part for end, start, part in _MAKERS if filename.endswith(end) and function.startswith(start))
-    return ownership(filename), next(parts, None)
+def _role(code: CodeType) -> tuple[int, str | None, bool]:
+    """Whose a function is, the part that its tensors belong to, and whether it runs a backward or a step."""
+    filename, name = code.co_filename, code.co_name
+    parts = (part for end, start, part in _MAKERS if filename.endswith(end) and name.startswith(start))
+    return ownership(filename), next(parts, None), name in ("_engine_run_backward", "wrapper")
+
+
+# By `id`, since a code object's hash is slow. The entry keeps it alive. Most frames have no role at all.
+_roles: dict[int, tuple[CodeType, tuple[int, str | None, bool] | None]] = {}
 
 
 def here() -> Origin:
@@ -64,13 +68,16 @@ def here() -> Origin:
     driven = False  # a package's line that only starts a backward or a step says nothing
     while frame is not None and (own is None or part is None):
         code = frame.f_code
-        owner, role = _role(code.co_filename, code.co_name)
-        part = part or role
-        if owner and own is None:
-            own = (code.co_filename, frame.f_lineno) if owner == 2 else None
-            if inner is None and (own or not driven):
-                inner = code.co_filename, frame.f_lineno
-        driven = driven or code.co_name in ("_engine_run_backward", "wrapper")
+        if (known := _roles.get(id(code))) is None:
+            known = _roles[id(code)] = code, found if any(found := _role(code)) else None
+        if known[1] is not None:
+            owner, role, drives = known[1]
+            part = part or role
+            if owner and own is None:
+                own = (code.co_filename, frame.f_lineno) if owner == 2 else None
+                if inner is None and (own or not driven):
+                    inner = code.co_filename, frame.f_lineno
+            driven = driven or drives
         frame = frame.f_back
     return Origin(own, inner, part)
 

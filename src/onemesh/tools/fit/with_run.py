@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.nn.attention import sdpa_kernel
 
 from onemesh._torch.patches import Patches
@@ -17,6 +18,7 @@ from onemesh.run import Run
 from onemesh.state.checkpoint.tensor_io import Reader
 from onemesh.step.data.parts import PartLoop
 from onemesh.step.data.shares import Division
+from onemesh.step.models import recompute, shard_writes
 from onemesh.tensor.random import attention
 from onemesh.tools.fit import hollow, saving
 from onemesh.tools.fit.answer import Choice
@@ -114,6 +116,9 @@ def install(patches: Patches, ledger: Ledger, forced: Choice | None) -> Seen:
     patches.set(Run, save_adapter=lambda run, model, folder: saving.leave_folder(folder))
     patches.set(Reader, fill=_fill)
     patches.set(attention, sdpa_kernel=sdpa_kernel)  # virtual GPUs have no fused kernels, but a fit has
+    same = torch.zeros(0, device="cpu")
+    for module in (recompute, shard_writes):  # they look for changes in weights, which have no values here
+        patches.set(module, digest_of=lambda weight: same)
     patches.wrap(Deferred, "check", _check)
     patches.set(versions, compare=lambda *args: None)
     return seen
