@@ -1,4 +1,4 @@
-"""`python benchmarks/gpu.py FILE`: the tests and benchmarks that need a GPU, within 8 minutes, into one report.
+"""`python benchmarks/gpu.py FILE`: the tests and benchmarks that need a GPU, in 8 minutes and one report.
 
 It needs torch, pytest and transformers, and neither a network nor an installed onemesh. A part that fails or
 runs out of time is reported, and the others go on. `--virtual` runs it at a small size, without a GPU.
@@ -113,7 +113,9 @@ def main():
             (tests(virtual), TESTS, None),
             (benchmarks("compiled", virtual, folder), COMPILED, COMPILED - TIMING),
         ):
-            parts |= run_all(commands, 600, folder) if virtual else run_all(commands, seconds, folder, warm_by)
+            parts |= (
+                run_all(commands, 600, folder) if virtual else run_all(commands, seconds, folder, warm_by)
+            )
             arguments.report.write_text(text := report(parts, folder, virtual))
     print(text)
     sys.exit(any(code != 0 for code, _ in parts.values()))

@@ -61,8 +61,7 @@ def train(run, model, optimizer, batches, ema=None):
     for x, y in batches:
         assert x.device == y.device == run.device
         optimizer.zero_grad()
-        (loss := F.cross_entropy(model(x), y)).backward()
-        losses.append(loss.detach())
+        losses.append(run.backward(F.cross_entropy(model(x), y)))
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         if ema:
@@ -269,4 +268,4 @@ def test_attention_dropout_warns_only_where_a_gpu_would_take_the_math_kernel(vir
         def attend(x):
             return lambda: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
 
-        assert [len(warnings_of(attend(y), om.SpeedWarning)) for y in (x, x.double())] == [0, 1]
+        assert [len(warnings_of(attend(y), om.SpeedWarning)) for y in (x, x[:, :1, :3])] == [0, 1]
