@@ -126,7 +126,7 @@ def a_division_by_the_rows_in_microbatches(run):
     model = run.model(nn.Linear(3, 4))
     loss = compiled(run, lambda x: model(x).square().sum() / len(x))
     for x in run.microbatches(run.split(torch.randn(11, 3)), 2 if run.world_size > 1 else 11):
-        run.backward(loss(x))
+        run.backward(loss(x), weight=len(x))  # a graph has its sizes as literals
     return [p.grad for p in model.parameters()]
 
 

@@ -365,10 +365,10 @@ REFUSED = {
     "packed sequences",
     "row by row",
     "the diagonal of pairs",
-    "divided and then summed",
+    "sorted and put back",
+    "the direction of a gradient",
     "a squared norm",
     "a statistic that is only looked at",
-    "a test of all rows",
 }
 ALL = Programs(APART | MIXING | MIXING_DRAWS)
 

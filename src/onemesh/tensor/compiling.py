@@ -110,7 +110,7 @@ def _ready(x: Any, others: Sequence[Any]) -> Tensor:
         x._layout.fill.decide(x, "", False, True, others)
     y: Any = settle(x)
     if context.part is not None and is_sharded(y, context.part.axis):
-        context.part.note(y._layout.owners.size, multiples=True)
+        context.part.note(y._layout.owners.size)
     watched = x._layout.axis is None and (x._layout.mirror or x._layout.tally)
     return x if watched else y  # type: ignore[no-any-return]
 

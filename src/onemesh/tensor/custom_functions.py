@@ -198,12 +198,11 @@ class _Call:
         with contextlib.ExitStack() as stack:
             if self._unmapped or self._kind.__name__ not in _RUNS_SCRIPTS_CODE:
                 stack.enter_context(unmapped(self._unmapped))
-            if context.part is not None and self._kind.__name__ not in _RUNS_SCRIPTS_CODE:
-                stack.enter_context(context.part.leniently())
             yield
 
     def forward(self, real: Any) -> Any:
         kind, ctx, args, self._args = self._kind, _Context(real), self._args, None
+        doubt = context.part and context.part.doubt
         with self._inside():
             if autograd.sets_up_context(kind):
                 result = kind.forward(*args, **self._kwargs)
@@ -211,6 +210,8 @@ class _Call:
             else:
                 result = kind.forward(ctx, *args, **self._kwargs)
         results = [_ready(x) for x in (result if isinstance(result, tuple) else [result])]
+        if context.part is not None and kind.__name__ not in _RUNS_SCRIPTS_CODE:
+            context.part.after_function(doubt, results)
         self._outputs = [Slot(x) if isinstance(x, Tensor) else None for x in results]
         self._layouts = [peel(x)[1] if isinstance(x, Tensor) else None for x in results]
         # The axes along which it may make a whole of shards: `leaves.survey` stops there.

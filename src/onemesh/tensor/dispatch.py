@@ -203,7 +203,7 @@ def _ask(func: Function, args: Any, kwargs: dict[str, Any], axis: Axis) -> Any:
         nested = any(type(x) is Sharded and x._layout.axis is not axis for x in tensors_in((args, kwargs)))
         filled = all(axis.held(one.owners).everyone for one in (*plan.targets, *plan.outputs) if one)
         sized = any(not x.ndim and x not in plan.inputs for x in operands)  # as by a `k` that is a tensor
-        simple = not (moves or nested or sized or plan.scales) and plan.draws is None
+        simple = not (moves or nested or sized) and plan.draws is None
         plan.direct = (mine or (plan.sums and not plan.restores)) and filled and simple
     return plan
 

@@ -8,7 +8,6 @@ import torch
 
 from onemesh._torch import autograd
 from onemesh.tensor import fallback, redistribute
-from onemesh.tensor.context import context
 from onemesh.tensor.owners import Placement
 from onemesh.tensor.plans import Plan
 from onemesh.tensor.random import stream
@@ -24,8 +23,6 @@ def run(plan: Plan, args: Any, kwargs: dict[str, Any]) -> Any:
     assert func is not None
     if plan.draws is not None and not stream.is_keyed():
         return NotImplemented
-    if plan.scales and context.part is not None and any(x.requires_grad for x in tensors_in(args)):
-        context.part.scales([arg for arg in args if isinstance(arg, int | float)])
     if not plan.inputs:
         fallback.warn_of_gather(func, [x for x in tensors_in((args, kwargs)) if is_sharded(x, axis)])
     targets = iter(plan.targets)
@@ -59,7 +56,7 @@ def finish(plan: Plan, result: Any, args: Any, kwargs: Any) -> Any:
 def _place(plan: Plan, number: int, local: Tensor) -> Tensor:
     placement = _nth(plan.outputs, number)
     if plan.sums:
-        return redistribute.total(local, plan.axis)
+        return redistribute.total(local, plan.axis, next(one.owners for one in plan.targets if one))
     result = local if placement is None else from_local(local, plan.axis, placement)
     before = _nth(plan.restores, number) if plan.restores else None
     if before is not None and result.ndim > before.dim and result.shape[before.dim] == before.owners.size:

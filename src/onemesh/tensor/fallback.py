@@ -11,7 +11,6 @@ from onemesh.errors import InvalidArgumentError
 from onemesh.tensor import rules, tallies
 from onemesh.tensor.aliases import Mirror, shares_memory
 from onemesh.tensor.context import context
-from onemesh.tensor.counts import Count
 from onemesh.tensor.microbatch import changed
 from onemesh.tensor.owners import Kind
 from onemesh.tensor.redistribute import settle, shard
@@ -134,62 +133,20 @@ def with_wholes(func: Function, args: Any, kwargs: dict[str, Any], name: str = "
         return func(*args, **kwargs)
     wholes: dict[int, Any] = {id(x): x for x in tensors if type(x) is Sharded and x._layout.axis is None}
     mirrors = list({x._layout.mirror: None for x in wholes.values() if x._layout.mirror})
-    known = {
-        n: x._layout.tally for n, x in wholes.items() if x._layout.tally and x._layout.tally.part is part
-    }
-    tally = None
-    if known and any(is_sharded(x, part.axis) for x in tensors):
-        _require_harmless(name, [wholes[n] for n in known])
-    elif known:
-        values = [
-            one
-            for arg in args
-            for one in (arg if name in ("stack", "cat") and type(arg) is not int else [arg])
-        ]
-        values += [kwargs["other"]] if "other" in kwargs else []
-        found = [known.get(id(value)) for value in values]
-        named = {k: v for k, v in kwargs.items() if k != "other"}
-        inverted = getattr(func, "__name__", "").startswith("__r") and name == "div"
-        derives = any(found) and not inverted
-        bare = name if name.endswith("__") else name.removesuffix("_")
-        tally = (
-            tallies.derive(bare, values, found, named) if derives else part.mixed(f"a sum goes into `{name}`")
-        )
+    tally, call = part.follow(func, name, args, kwargs, rules.is_pointwise(name)) if part else (None, func)
     given, named = map_tensors(lambda x: settle(x) if id(x) in wholes else x, (args, kwargs))
-    if tally is not None and tally.kind == "mean" and next(iter(known.values())).kind == "sum" and given[1:]:
-        given = (
-            given[0],
-            given[1] + (given[1] == 0),
-            *given[2:],
-        )  # a mean of nothing weighs 0, and 0 * NaN is NaN
-    result = func(*given, **named)
+    result = call(*given, **named)
     for mirror in mirrors:
         mirror.flush()
     for x in wholes.values():
         if x._local.shape != x._layout.shape:
             become(x, wrap(x._local, Whole(x._local.shape, x._layout.mirror, x._layout.tally)))
     if tally is not None and writes(func) and type(args[0]) is not Sharded:
-        part.written.add(id(args[0]))
+        part.written += [x.untyped_storage() for x in tensors_in(args[0]) if type(x) is not Sharded]
     if tally is not None and name in _NUMBERS:
-        return _number(result, next(iter(known.values())), name)
+        return part.read(result, args[0], name)
     keeps = {id(x._local): x for x in wholes.values() if x._layout.mirror or tally or not writes(func)}
     return _watch(result, mirrors, keeps, tally)
-
-
-def _require_harmless(name: str, sums: Sequence[Any]) -> None:
-    """Sums over a microbatch may pick among its rows, as those of experts do, but not enter their values."""
-    for x in sums if context.part.checks else ():
-        enters = x.is_floating_point() or rules.is_pointwise(name)
-        if enters and name.removesuffix("_") not in ("type_as", "to", "expand_as", "view_as"):
-            raise changed("a value that comes of all its rows is used on each of them here")
-
-
-def _number(value: Any, tally: tallies.Tally, name: str) -> Any:
-    if tally.kind == "sum" and type(value) is int and name == "item":
-        return Count(value)
-    if name != "__index__" and (tally.kind == "sum" or not float(value).is_integer()):
-        context.part.note(value)
-    return value
 
 
 class _Inside(threading.local):

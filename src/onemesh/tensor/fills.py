@@ -18,7 +18,6 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from onemesh._torch import autograd, dispatch
 from onemesh.tensor.axis import Axis
 from onemesh.tensor.context import context
-from onemesh.tensor.counts import Count
 from onemesh.tensor.owners import Kind, Numbers, Owners, Placement
 from onemesh.tensor.random import in_graphs, stream
 from onemesh.tensor.sharded import Whole, is_sharded, layout_of, peel, wrap
@@ -53,7 +52,7 @@ class Fill:
     def make(self, x: Any, placement: Placement | None) -> None:
         """Give `x` its memory."""
         layout = Whole(x.shape) if placement is None else layout_of(self.axis, x.shape, placement)
-        before, context.part = context.part, self.part
+        before, context.part = context.part, self.part if placement or self.guess else None
         try:
             with stream.reserved(self.key), dispatch.uncounted():
                 if isinstance(layout, Whole):
@@ -175,8 +174,7 @@ def draw_all() -> None:
 
 def _guess_in_part(shape: Sequence[int], part: Any) -> tuple[Axis, Placement | None]:
     """By the sizes that the script has read from the microbatch. A wrong guess ends in an error."""
-    read = [dim for dim, size in enumerate(shape) if type(size) is Count]
-    read = read or [dim for dim, size in enumerate(shape) if part.likeness(size)]
+    read = part.dims_of_rows(shape)
     known = {size: owners for size, (axis, owners) in context.sizes.items() if axis is part.axis}
     for dim in sorted(read, key=lambda dim: shape[dim] not in known):
         inner, rest = divmod(int(shape[dim]), len(part.rows))
@@ -209,7 +207,7 @@ def by_size(shape: Sequence[int], make: Make, options: dict[str, Any], draws: bo
     found = guess(shape) if _is_ordinary(options) and (not draws or stream.is_keyed()) else None
     if found is None and context.item_axis is not None and not draws and _is_ordinary(options):
         found = context.item_axis, None
-    if found is None:
+    if found is None or (draws and context.part is not None and context.part.draws_for_all(shape)):
         return make(shape)
     sure = draws or context.rows_dim is not ...
     if not draws:
@@ -228,6 +226,8 @@ def beside(x: Any, shape: Sequence[int], make: Callable[..., Tensor], options: A
         found = stacked  # as in `images[0].new_zeros(len(images), ...)`
     elif layout.owners.kind is Kind.ITEM:
         found = layout.axis, Placement(0, Owners.item(shape[0], int(layout.owners.holders[0])))
+    elif context.part is not None and layout.axis is context.part.axis and context.part.dims_of_rows(shape):
+        found = _guess_in_part(shape, context.part)
     elif shape[layout.dim : layout.dim + 1] == (layout.owners.size,):
         found = layout.axis, layout.placement
     elif shape[0] == layout.owners.size:

@@ -70,7 +70,7 @@ def on_owner(func: Callable[..., Any], args: Any, kwargs: Any, axis: Axis, owner
     placed = (
         from_local(local, axis, Placement(0, Owners.item(len(x), holder)))
         if x.ndim
-        else redistribute.total(local, axis)
+        else redistribute.total(local, axis, Owners.item(0, holder))
         for x, local in zip(shapes, mine, strict=True)
     )
     return replacing(placed, outline)

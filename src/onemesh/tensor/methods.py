@@ -84,8 +84,8 @@ class _Members:
         if not self._layout.shape:
             raise TypeError("len() of a 0-d tensor")
         length: int = self._layout.shape[0]
-        if type(length) is Count and context.part is not None:
-            context.part.note(int(length), multiples=True)
+        if context.part is not None and isinstance(length, Count):
+            context.part.note(length.real)
         return length
 
     def __iter__(self: Any) -> Iterator[Tensor]:
@@ -162,7 +162,7 @@ class _Members:
     @data.setter
     def data(self, values: Tensor) -> None:
         plain, layouts = peel(x := _made(self))
-        if values.shape == x.shape and layouts[0].axis is not None:
+        if values.shape == x.shape and (layouts[0].axis is not None or plain.grad_fn is not None):
             plain.data = conform(values.detach(), layouts)
             become(x, dress(plain, layouts))
         else:

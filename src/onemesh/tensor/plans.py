@@ -80,7 +80,6 @@ class Plan:
         restores: The placements to give the results afterwards, where their sizes allow.
         draws: If it draws random numbers: the dim of the draw that follows the sharded dim, if one does.
         needs_rows: Whether it cannot be trusted with an empty shard, and gets a made-up row instead.
-        scales: Whether it multiplies or divides a microbatch's rows by a plain number.
     """
 
     inputs: Mapping[Operand, Placement | None]
@@ -91,7 +90,6 @@ class Plan:
     restores: Sequence[Placement | None] = ()
     draws: Sequence[int] | None = None
     needs_rows: bool = False
-    scales: bool = False
     axis: Any = None
     local: bool = False  # whether it calls no other rank
     direct: bool = False  # whether it only unwraps, calls and wraps

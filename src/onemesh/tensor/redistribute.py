@@ -9,7 +9,7 @@ from onemesh.tensor import collectives
 from onemesh.tensor.axis import Axis
 from onemesh.tensor.collectives import AllGather, AllReduce, AllToAll, take
 from onemesh.tensor.context import context
-from onemesh.tensor.owners import Held, Kind, Placement
+from onemesh.tensor.owners import Held, Kind, Owners, Placement
 from onemesh.tensor.sharded import Sharded, Whole, from_local, is_sharded, layout_of, peel, tensors_in, wrap
 
 Tensor = torch.Tensor
@@ -102,10 +102,10 @@ def _on_base(layout: Any) -> Placement:
     return Placement(layout.dim, layout.axis.on_base(layout.owners))
 
 
-def total(term: Tensor, axis: Axis) -> Tensor:
-    """The sum of each rank's `term`."""
+def total(term: Tensor, axis: Axis, owners: Owners | None = None) -> Tensor:
+    """The sum of each rank's `term`, which is over its share of `owners`."""
     result = AllReduce(axis)(whole(term))
-    return result if axis.base is axis else context.part.summed(result)
+    return result if axis.base is axis else context.part.summed(result, owners)
 
 
 def anywhere(flag: Tensor, axis: Axis) -> bool:

@@ -13,7 +13,7 @@ import torch
 
 from onemesh._torch import wrappers
 from onemesh.tensor.axis import Axis
-from onemesh.tensor.counts import Count
+from onemesh.tensor.counts import size_of
 from onemesh.tensor.owners import Held, Kind, Owners, Placement
 
 Tensor = torch.Tensor
@@ -30,7 +30,7 @@ class Layout:
 
     def __init__(self, axis: Axis, shape: Sequence[int], dim: int, owners: Owners) -> None:
         sizes = [int(size) for size in shape]
-        sizes[dim] = owners.size if axis.base is axis or owners.kind is Kind.ITEM else Count(owners.size)
+        sizes[dim] = owners.size if axis.base is axis or owners.kind is Kind.ITEM else size_of(owners)
         self.axis, self.shape, self.dim, self.owners = axis, torch.Size(sizes), dim, owners
         self.placement = Placement(dim, owners)
         self.held: Held = axis.held(owners)

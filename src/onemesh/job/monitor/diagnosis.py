@@ -240,7 +240,7 @@ def _left_early(statuses: Sequence[Status]) -> Verdict:
     report = Report(statuses)
     ended = [status for status in statuses if status.ended]
     lines = [f"onemesh: {report.who(ended)} ended while others wait", *report.positions(stacks=False)]
-    reads = any(status.waiting and status.waiting.kind == READ for status in statuses)
+    reads = any(call.kind == READ for status in statuses if not status.ended for call in status.calls[-1:])
     return _hang(lines, "the ranks are out of step", LONE_READ if reads else OUT_OF_STEP, ended[0].rank)
 
 

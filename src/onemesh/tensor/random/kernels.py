@@ -70,6 +70,8 @@ def _compose(operator: str, kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
 def _permute(kernel: Kernel, n: int, *, generator: Any, out: torch.Tensor) -> Any:
     if not is_ours(generator):
         return kernel(n, generator=generator, out=out)
+    if context.part is not None:
+        context.part.shuffles(n)
     own = samplers.generator(noise.Piece(stream.next_key()), out.device)
     with _inside():
         return kernel(n, generator=own, out=out)

@@ -119,8 +119,12 @@ def piece(shape: Sequence[int]) -> Piece:
     name, part = next_key(), context.part
     shards = running.shards or (_foreign.get(name, ()) if autograd.in_backward() else ())
     offsets: list[int | Numbers] = [0] * len(shape)
-    if not shards and part is not None and part.strict and len(part.rows) in shape:
-        offsets[list(shape).index(len(part.rows))] = part.rows.start  # as for `weight.expand(len(x), -1)`
+    if (
+        not shards
+        and part is not None
+        and (dim := part.dim_of_whole_draw(shape, running.key is None)) is not None
+    ):
+        offsets[dim] = part.rows.start  # as for `weight.expand(len(x), -1)`
     for axis, owners, dims in reversed(shards):
         held = axis.held(owners)
         if isinstance(dims, _Unknown):

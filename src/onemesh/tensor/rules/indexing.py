@@ -165,7 +165,9 @@ def _beside_targets(indices: Any, axis: Axis, target: Owners) -> Any:
     for dim in sorted(range(holders.ndim), key=lambda dim: indices.shape[dim] == 1):
         line = np.moveaxis(holders, dim, 0).reshape(holders.shape[dim], -1)
         if (line == line[:, :1]).all():
-            kind = Kind.PICKED if target.kind is Kind.ITEM else target.kind
+            some = axis.base is not axis and not np.isin(target.holders, holders).all()
+            picks = target.kind is Kind.ITEM or (some and target.kind is Kind.ROWS)
+            kind = Kind.PICKED if picks else target.kind
             each = np.broadcast_to(line[:, 0], indices.shape[dim])
             placement = Placement(dim, Owners.of_each(each, kind))
             return redistribute.shard(_compact(whole, dim), axis, placement).expand(indices.shape)

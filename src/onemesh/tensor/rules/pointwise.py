@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from onemesh._torch import functions
-from onemesh.tensor import aliases, fills, leaves
+from onemesh.tensor import aliases, fills, leaves, microbatch
 from onemesh.tensor.owners import Kind
 from onemesh.tensor.plans import Operand, Plan, elementwise, same
 from onemesh.tensor.rules.table import Answer, Function, composite, plain_name, python_rule, rule, writes
@@ -38,9 +38,13 @@ def operands_in(args: Any, kwargs: dict[str, Any]) -> list[Operand]:
 
 def each(func: Function, /, *args: Any, **kwargs: Any) -> Plan | None:
     operands, name = operands_in(args, kwargs), plain_name(func.__name__).removesuffix("_")
-    in_part = operands[0].axis.base is not operands[0].axis
-    scales = in_part and name in ("mul", "div", "true_divide") and len(operands) == 1
-    return elementwise(operands, writes(func) or bool(kwargs.get("inplace")), scales=scales)
+    plan = elementwise(operands, writes(func) or bool(kwargs.get("inplace")))
+    numbers = any(
+        isinstance(one, int | float) and not isinstance(one, bool) for one in (*args, *kwargs.values())
+    )
+    if plan and plan.outputs[0] and numbers and operands[0].axis.base is not operands[0].axis:
+        plan.func = microbatch.hearing(func, name, plan.outputs[0].owners.kind is Kind.ITEM)
+    return plan
 
 
 for _activation in F.relu, F.silu:

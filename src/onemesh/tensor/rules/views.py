@@ -12,6 +12,7 @@ import torch
 from onemesh._torch import wrappers
 from onemesh.tensor import aliases
 from onemesh.tensor.context import context
+from onemesh.tensor.counts import Count
 from onemesh.tensor.owners import Kind, Owners, Placement
 from onemesh.tensor.plans import Operand, Plan, same
 from onemesh.tensor.rules.table import Answer, Function, composite, python_rule, rule
@@ -94,7 +95,18 @@ def reshape(func: Function, /, input: Operand, *args: Any, **kwargs: Any) -> Ans
         return lambda _, x, other: getattr(x, func.__name__[:-3])(other.shape)
     if has_tensor_sizes((*args, *kwargs.values())):
         return with_plain_sizes
-    return _reshaped(input, on_meta(func, input, *args, **kwargs).shape, None, func.__name__ != "view")
+    shape = on_meta(func, input, *args, **kwargs).shape
+    dim = None if func.__name__ == "unflatten" else _dim_of_one_row(input, shape, args)
+    return _reshaped(input, shape, dim, func.__name__ != "view")
+
+
+def _dim_of_one_row(x: Operand, shape: Sequence[int], args: Any) -> int | None:
+    """In a microbatch of one row any dim could hold the rows. The sizes that the script has read tell."""
+    if x.axis.base is x.axis or x.owners.kind is not Kind.ROWS or len(x.owners.holders) > 1:
+        return None
+    sizes = args[0] if args and isinstance(args[0], Sequence) else args
+    read = (dim for dim, size in enumerate(sizes) if isinstance(size, Count))
+    return next(read, 0 if x.dim == 0 and shape[:1] == (1,) else None)
 
 
 def _as_dtype(func: Function, x: Any, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -207,6 +219,8 @@ def _item(layout: Any, mine: Tensor | None, empty: Tensor, row: int) -> Tensor:
     shape = [int(size) for dim, size in enumerate(layout.shape) if dim != layout.dim]
     local = empty.view(0, *shape[1:]) if mine is None else mine
     context.irregular |= local.requires_grad and torch.is_grad_enabled()
+    if context.part is not None:
+        context.part.taken.add(int(layout.owners.at(row)))
     return from_local(local, layout.axis, Placement(0, Owners.item(shape[0], int(layout.owners.at(row)))))
 
 
@@ -244,9 +258,11 @@ def split(func: Function, /, input: Operand, *args: Any, **kwargs: Any) -> Answe
 
 
 @rule("flip")
-def flip(func: Function, /, input: Operand, dims: Any, *more: int) -> Plan:
+def flip(func: Function, /, input: Operand, dims: Any, *more: int) -> Plan | None:
     owners = input.owners
     if dims not in ((), []) and input.dim in input.wrap_all([dims, *more] if more else dims):
+        if input.axis.base is not input.axis:  # a microbatch of one row would not show that rows meet
+            return None
         owners = Owners.of(owners.lengths[::-1], owners.holders[::-1], owners.kind)
     return same(input, to=Placement(input.dim, owners))
 
@@ -266,7 +282,8 @@ def roll(func: Function, /, input: Operand, shifts: Any, dims: Any = ()) -> Answ
             input = torch.cat([back, front], dim)
         return input
 
-    return rolled if input.numel else None
+    meets = input.axis.base is not input.axis and input.owners.kind is not Kind.JOINED  # as for `flip`
+    return rolled if input.numel and not meets else None
 
 
 @rule("pad constant_pad_nd")
