@@ -47,7 +47,7 @@ def place_of(name: str, argument: str) -> int:
 
 
 def by_position(func: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The same call of an aten function, with as few keywords as can be."""
+    """The same call of an aten function, with as few keywords for its tensors as can be."""
     packet, best = getattr(torch.ops.aten, native_name(func) or "?", None), (args, kwargs)
     for overload in getattr(packet, "overloads", list)():
         schema = getattr(packet, overload)._schema
@@ -55,7 +55,7 @@ def by_position(func: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
             "input" if one.name == "self" else one.name for one in schema.arguments if not one.kwarg_only
         ]
         moved = list(itertools.takewhile(kwargs.__contains__, names[len(args) :]))
-        if len(args) + len(moved) > len(best[0]):
+        if len(args) + len(moved) > len(best[0]) and any(torch.is_tensor(kwargs[name]) for name in moved):
             best = (*args, *map(kwargs.get, moved)), {k: v for k, v in kwargs.items() if k not in moved}
     return best
 

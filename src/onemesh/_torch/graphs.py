@@ -146,8 +146,10 @@ def floats(graph: fx.GraphModule) -> list[int]:
     return places
 
 
-def compile_function(backend: Backend, function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Any:
-    """`function`, of plain tensors like `inputs`, as the back end of `torch.compile` compiles it."""
+def compile_function(
+    backend: Backend, function: Callable[..., Any], inputs: Sequence[torch.Tensor], results: int
+) -> Any:
+    """`function`, of plain tensors like `inputs` and with so many `results`, compiled by the back end."""
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     mode = FakeTensorMode(
@@ -161,8 +163,8 @@ def compile_function(backend: Backend, function: Callable[..., Any], inputs: Seq
     nodes = [graph.placeholder(f"x{number}") for number in range(len(inputs))]
     for node, example in zip(nodes, examples, strict=True):
         node.meta["example_value"] = example
-    # The back ends want a tuple of results, and their number is not known before the function has run.
-    graph.output(graph.call_function(on_shards, tuple(nodes)))
+    call = graph.call_function(on_shards, tuple(nodes))
+    graph.output(tuple(graph.call_function(operator.getitem, (call, at)) for at in range(results)))
     mode.allow_non_fake_inputs = True
     with torch._guards.tracing(torch._guards.TracingContext(mode)), keeping_effects():
         return backend(fx.GraphModule(torch.nn.Module(), graph), examples)

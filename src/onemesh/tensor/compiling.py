@@ -25,7 +25,7 @@ from onemesh.tensor.sharded import HOLE, Sharded, Whole, axes_of, dress, is_shar
 
 Tensor = torch.Tensor
 
-_MOST_LAYOUTS = 16
+_MOST_LAYOUTS, _MOST_COUNTS = 16, 8
 _CURE = "Its result is the same. To compile it all the same, use `om.local_map(torch.compile(...))`."
 
 
@@ -58,7 +58,7 @@ class _Graph:
     def __init__(self, graph: fx.GraphModule, backend: graphs.Backend) -> None:
         self._backend, self._floats = backend, graphs.floats(graph)
         graphs.recompile(graph)
-        self._forward = graph.forward
+        self._forward, self._results = graph.forward, len(graph.graph.output_node().args[0])  # type: ignore[arg-type]
         self._versions: dict[Any, _Version | None] = {}
 
     def __call__(self, *given: Any) -> Any:
@@ -94,7 +94,9 @@ class _Graph:
             why = f"has had {_MOST_LAYOUTS} shapes of batches, and runs further ones uncompiled"
             context.warn("compile", f"a compiled function {why}. {_CURE} Or pad to fewer lengths.")
             return None
-        version = _Version(self._forward, self._backend, args)
+        version = _Version(
+            self._forward, self._backend, args, self._results + _MOST_COUNTS * bool(context.part)
+        )
         fault = version.compile(plain, tuple(peel(x)[0].stride() for x in args if type(x) is Sharded))
         for axis in version.axes:
             fault = collectives.meet(axis, fault, max)
@@ -118,8 +120,10 @@ def _ready(x: Any, others: Sequence[Any]) -> Tensor:
 class _Version:
     """The graph for one set of layouts."""
 
-    def __init__(self, forward: graphs.Compiled, backend: graphs.Backend, args: Sequence[Any]) -> None:
-        self._forward, self._backend = forward, backend
+    def __init__(
+        self, forward: graphs.Compiled, backend: graphs.Backend, args: Sequence[Any], results: int
+    ) -> None:
+        self._forward, self._backend, self._results = forward, backend, results
         self._inputs: list[Any] = [
             peel(settle(x))[1] if isinstance(x, Tensor) else _Constant(x) for x in args
         ]
@@ -137,7 +141,9 @@ class _Version:
         autocast = torch.autocast(kind, enabled=torch.is_autocast_enabled(kind))
         try:
             with autocast, torch.set_grad_enabled(torch.is_grad_enabled()):
-                self._compiled[strides] = graphs.compile_function(self._backend, self._on_shards, plain)
+                self._compiled[strides] = graphs.compile_function(
+                    self._backend, self._on_shards, plain, self._results
+                )
         except Exception:
             if not self._fault:
                 raise
@@ -162,7 +168,7 @@ class _Version:
             context.irregular, context.collectives = before
 
     def _run(self, plain: Sequence[Tensor]) -> tuple[Any, ...]:
-        """The plain tensors of the results, and after them the counts that their tallies hold."""
+        """The plain tensors of the results, and after them the counts that their tallies hold, or None."""
         tensors = iter(plain)
         args = [dress(next(tensors), one) if type(one) is tuple else one.value for one in self._inputs]
         results = [_ready(x, ()) if type(x) is Sharded else x for x in self._forward(*args)]
@@ -171,7 +177,10 @@ class _Version:
         counts: list[Tensor] = []
         self._outputs = [_outline(x, counts) for x in results]
         self._doubt = context.part and context.part.doubt
-        return *(peel(x)[0] for x in results if isinstance(x, Tensor)), *counts
+        found = *(peel(x)[0] for x in results if isinstance(x, Tensor)), *counts
+        if len(found) > self._results:
+            raise NotImplementedError("its results are means over many counts")
+        return *found, *[None] * (self._results - len(found))
 
     def __call__(self, plain: Sequence[Tensor], strides: Any) -> list[Any]:
         if strides not in self._compiled:

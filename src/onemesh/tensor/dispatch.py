@@ -161,6 +161,8 @@ def _think(func: Function, args: Any, kwargs: dict[str, Any], signature: tuple[A
 
 def _without_a_rule(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     """Or with keywords that its rule does not expect."""
+    if (body := functions.body(func)) is not None:
+        return fallback.through_body(func, body, args, kwargs)
     given, named = functions.by_position(func, args, kwargs) if rules.find(func) else (args, kwargs)
     return fallback.gathered(func, args, kwargs) if named is kwargs else func(*given, **named)
 

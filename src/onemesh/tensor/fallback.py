@@ -66,7 +66,8 @@ def gathered(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     if any(not is_sharded(settle(x)) for x in handles.values()):
         return with_wholes(lambda *given, **named: gathered(func, given, named), args, kwargs, _name(func))
     warn_of_gather(func, list(handles.values()))
-    if handles and writes(func) and not is_sharded(args[0]):
+    first = next(tensors_in((args, kwargs)), None)
+    if handles and writes(func) and not is_sharded(first):
         layout = next(iter(handles.values()))._layout
         context.item_axis = layout.axis.base if layout.owners.kind is Kind.ITEM else context.item_axis
     mirrors = {name: Mirror(x) for name, x in handles.items()}
@@ -77,7 +78,7 @@ def gathered(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         x._layout.axis is part.axis and x._layout.owners.kind is not Kind.JOINED for x in handles.values()
     ):
         tally = part.mixed(f"`{_name(func)}` has no rule that keeps the rows apart")
-        if part.checks and writes(func) and id(args[0]) in handles:
+        if part.checks and writes(func) and id(first) in handles:
             raise changed(tally.what)
     for mirror in mirrors.values():
         source: Any = mirror.source

@@ -13,7 +13,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from onemesh._torch import functions
 from onemesh.tensor.plans import Plan
 
 Function = Callable[..., Any]
@@ -35,17 +34,13 @@ def rule(names: str) -> Callable[[F], F]:
 
 
 def python_rule(func: Function) -> Callable[[F], F]:
-    """Enter a rule for one of torch's Python functions, to spare a frequent call the way through its body."""
+    """Enter a rule for one of torch's Python functions, to spare a call the way through its body."""
 
     def enter(function: F) -> F:
-        PYTHON[func] = lambda *args, **kwargs: function(*args, **kwargs) or _through_body
+        PYTHON[func] = function
         return function
 
     return enter
-
-
-def _through_body(func: Function, /, *args: Any, **kwargs: Any) -> Any:
-    return functions.body(func)(*args, **kwargs)  # type: ignore[misc]
 
 
 def composite(names: str) -> Callable[[F], F]:
