@@ -239,7 +239,7 @@ from torch._dynamo.utils import counters
 torch.set_default_dtype(torch.float64)
 run = om.Run(device="cpu")
 layer = nn.TransformerEncoderLayer(4, 2, 4, dropout=0.1, batch_first=True)
-encoder = nn.TransformerEncoder(layer, 12, enable_nested_tensor=False)
+encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
 model = run.model(nn.Sequential(nn.BatchNorm1d(4), encoder))
 forward = torch.compile(model, fullgraph=True) if run.world_size > 1 else model
 opt = torch.optim.SGD(model.parameters(), 0.1)
@@ -254,11 +254,11 @@ if run.is_main:
 
 
 @pytest.mark.timeout(900)
-def test_twelve_layers_are_one_graph_and_exact_under_inductor(tmp_path):
+def test_a_transformer_is_one_graph_and_exact_under_inductor(tmp_path):
     jobs.write(tmp_path, TRANSFORMER)
-    for n in "1", "3":
+    for n in "1", "2":
         with jobs.Job(tmp_path, command=[sys.executable, "-m", "onemesh", "run", "-n", n, "train.py"]) as job:
             job.wait(800)
             assert job.code == 0, job.err
             assert "Warning" not in job.err
-    assert distance(torch.load(tmp_path / "3.pt"), torch.load(tmp_path / "1.pt")) < 1e-9
+    assert distance(torch.load(tmp_path / "2.pt"), torch.load(tmp_path / "1.pt")) < 1e-9

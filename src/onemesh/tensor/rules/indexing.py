@@ -327,7 +327,10 @@ def _written(func: Function, x: Any, axis: Axis, write: Function, adds: bool) ->
         return x if writes(func) else from_local(result, axis, x._layout.placement)
     if not adds:
         return NotImplemented
-    total = redistribute.total(write(torch.zeros_like(x), True), axis)
+    # In a microbatch, a sum for each of its joined items, such as a node's degree, is none over the rows.
+    known = (context.sizes[size][1] for size in x.shape[:1] if size in context.sizes)
+    by_item = any(owners.kind is Kind.JOINED for owners in known)
+    total = redistribute.total(write(torch.zeros_like(x), True), axis.base if by_item else axis)
     return x.add_(total) if writes(func) else x + total
 
 
