@@ -27,6 +27,7 @@ Make = Callable[[Sequence[int]], Tensor]
 
 _LARGE = 1 << 16  # elements
 _HEAVY = ("linear", "conv", "addmm", "matmul", "embedding", "lstm", "gru", "rnn")
+_POOLS = ("scatter", "index_add", "index_reduce")
 _DRAWS_INTO = frozenset({"uniform_", "normal_", "bernoulli_", "exponential_", "random_"})
 _aranges = WeakTensorKeyDictionary()
 _undrawn: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -74,6 +75,8 @@ class Fill:
             placement = None
         elif writes and not self.guess and (owner := _only_owner(partners)) is not None:
             placement = Placement(0, Owners.item(len(x), owner))
+        elif not self.guess and name.startswith(_POOLS) and (rows := _rows_of_items(len(x), partners)):
+            placement = Placement(0, rows)
         elif pointwise and partners:
             lead = max(partners, key=lambda one: one.numel())
             dim, owners = lead._layout.dim - lead.ndim, lead._layout.owners
@@ -86,6 +89,12 @@ class Fill:
         else:
             placement = None
         self.make(x, placement)
+
+
+def _rows_of_items(size: int, tensors: Sequence[Any]) -> Owners | None:
+    """The batch's dim of that size, if the tensors hold joined items, such as the nodes of graphs."""
+    joined = tensors and all(x._layout.owners.kind is Kind.JOINED for x in tensors)
+    return context.sizes[size][1] if joined and size in context.sizes else None
 
 
 def _only_owner(tensors: Sequence[Any]) -> int | None:
