@@ -81,7 +81,6 @@ class Plan:
         restores: The placements to give the results afterwards, where their sizes allow.
         draws: If it draws random numbers: the dim of the draw that follows the sharded dim, if one does.
         needs_rows: Whether it cannot be trusted with an empty shard, and gets a made-up row instead.
-        scales: Whether it multiplies or divides a microbatch's rows by a plain number.
     """
 
     inputs: Mapping[Operand, Placement | None]
@@ -93,7 +92,6 @@ class Plan:
     restores: Sequence[Placement | None] = ()
     draws: Sequence[int] | None = None
     needs_rows: bool = False
-    scales: bool = False
     axis: Any = None
     local: bool = False  # whether it calls no other rank
     direct: bool = False  # whether it only unwraps, calls and wraps
@@ -212,7 +210,7 @@ def along(x: Operand, dims: Any, *others: Any, keepdim: bool = True, **options: 
 def elementwise(operands: Sequence[Operand], writes: bool = False, **options: Any) -> Plan | None:
     """The plan for a function whose operands broadcast."""
     labels = range(max(x.ndim for x in operands))
-    if not (writes or options.get("scales")) and (plan := _mask_by_queries(operands)):
+    if not writes and (plan := _mask_by_queries(operands)):
         return plan
     return match(dict.fromkeys(operands, labels), labels, writes=operands[0] if writes else None, **options)
 
