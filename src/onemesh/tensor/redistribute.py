@@ -58,7 +58,10 @@ def local_as(x: Any, axis: Axis, placement: Placement | None) -> Tensor:
         shape = layout_of(axis, x.shape, placement).local_shape
         return x._local if x._layout.held.mine else x._local.view(shape)  # type: ignore[no-any-return]
     if axis.base is not axis:
-        context.part.require_apart(source.owners)
+        joined = (
+            placement is not None and placement.owners.kind is Kind.JOINED and placement.dim == source.dim
+        )
+        context.part.require_apart(placement.owners if placement and joined else source.owners)
     if placement is None:
         return whole(x)
     if source.dim == placement.dim and axis.on_base(source.owners).key == axis.on_base(placement.owners).key:

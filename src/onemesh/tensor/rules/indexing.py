@@ -154,7 +154,9 @@ def _beside_targets(indices: Any, axis: Axis, target: Owners) -> Any:
             return None
         if not _strays(indices, target):
             return indices
-        if axis.base is not axis:
+        if (
+            axis.base is not axis and indices._layout.owners.kind is not Kind.JOINED
+        ):  # whose owners are a guess
             context.part.require_apart(target)
     whole = redistribute.whole(_compact(indices, indices._layout.dim) if is_sharded(indices) else indices)
     whole = whole.expand(indices.shape)
