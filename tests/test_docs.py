@@ -30,7 +30,7 @@ def output(folder, code, ranks):
     (folder / "train.py").write_text(textwrap.dedent(code))
     with Job(folder, "run", "-n", ranks, "--devices", "cpu", "train.py") as job:
         assert job.wait().code == 0, job.err
-    assert "ExactnessWarning" not in job.err
+    assert "ExactnessWarning" not in job.err and "SpeedWarning" not in job.err
     return job.out
 
 
@@ -58,7 +58,8 @@ def test_porting_from_one_gpu_changes_at_most_six_lines():
 
 
 def test_the_reference_has_every_public_name():
-    listed = set(re.findall(r"^::: onemesh\.(\w+)", (ROOT / "docs/reference.md").read_text(), re.M))
+    entries = re.findall(r"^::: onemesh\.([\w.]+)", (ROOT / "docs/reference.md").read_text(), re.M)
+    listed = {name for entry in entries for name in entry.split(".")}
     errors = {name for name in om.__all__ if hasattr(om.errors, name)}
     assert set(om.__all__) - listed - errors <= {"to_consistent"}
 

@@ -178,7 +178,7 @@ def _looks_per_row(sequence: Any, total: int, path: str) -> bool:
         if any(len(entry) not in (1, total) for entry in sequence):
             return True
         alike = len({(entry.ndim, entry.dtype) for entry in sequence}) == 1
-        if path and alike and total > (1 if isinstance(sequence, list) else 2):
+        if path and alike and total > 1:
             raise ShapeMismatchError(
                 f"batch{path} holds {total} tensors with {total} entries each, so either could be the rows",
                 hint="say which: `om.PerRow(items)` for an item per row, or a dict for fields",
