@@ -1,5 +1,6 @@
 """`onemesh fit`."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -66,12 +67,15 @@ def command(
 
     Exits with 0 if it fits, or a search finds how, 1 if it does not, and 2 if there is no answer.
     """
+    from onemesh.tools.check.imports import preload
     from onemesh.tools.fit.job import fit
 
     Options(ranks, timeout=timeout)  # checks them before torch loads
     mesh_variables(mesh, ranks)
     question = Question(ranks, gpus.named(gpu), steps, timeout, mesh, write)
+    os.environ["USE_HUB_KERNELS"] = "NO"  # transformers reads it at its import
     try:
+        preload(script.source())
         answer = fit(script, question)
         if search and isinstance(answer, Answer) and answer.choice is None:
             answer = Refusal(

@@ -404,6 +404,18 @@ def test_a_rank_holds_as_much_on_256_gpus_as_on_8(name):
     assert many.flops == few.flops
 
 
+def test_attention_dropout_keeps_no_scores():
+    body = """
+run = om.Run(precision="bf16")
+model = run.model(nn.Linear(64, 64))
+opt = torch.optim.SGD(model.parameters())
+for x in run.loader(torch.ones(4, 1, 4096, 64), 2):
+    F.scaled_dot_product_attention(*[model(x)] * 3, dropout_p=0.1).mean().backward()
+    opt.step()
+"""
+    assert held(answered(body, 2)) < 4096**2
+
+
 def test_the_other_ranks_rows_are_like_this_ones():
     body = """
 run = om.Run()

@@ -4,20 +4,19 @@ import contextlib
 import functools
 import itertools
 import tempfile
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from ranks import distance, error_of, float64, warnings_of, whole
+from ranks import distance, error_of, float64, whole
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
 import onemesh as om
 from onemesh._util import nest
-
-pytestmark = pytest.mark.filterwarnings("ignore:this attention's dropout")
 
 CASES = {}
 
@@ -261,11 +260,13 @@ def test_a_rank_that_takes_a_mean_by_itself_gets_no_number():
     assert all(nan and "must read a sharded tensor together" in error for nan, error in found)
 
 
-def test_attention_dropout_warns_only_where_a_gpu_would_take_the_math_kernel(virtual_gpus):
-    with om.Run() as run:
-        x = run.split(torch.ones(2, 2, 4, 8))
+def test_fused_attention_dropout_draws_the_cpus_numbers_and_no_warning():
+    def main(device):
+        with om.Run(device=device) as run, warnings.catch_warnings():
+            warnings.simplefilter("error", om.SpeedWarning)
+            x = run.split(torch.randn(3, 2, 4, 8))
+            return run.gather(F.scaled_dot_product_attention(*[torch.cat([x, x])] * 3, dropout_p=0.5)).cpu()
 
-        def attend(x):
-            return lambda: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
-
-        assert [len(warnings_of(attend(y), om.SpeedWarning)) for y in (x, x[:, :1, :3])] == [0, 1]
+    with om.testing.virtual_gpus(2):
+        found = om.launch(main, 2, "cuda")
+    assert distance(found[0], main("cpu")) < 1e-6

@@ -1,4 +1,4 @@
-"""Import a script's frameworks once for all runs of a check."""
+"""Import a script's frameworks once for all runs of a check, or of a fit."""
 
 import ast
 import contextlib

@@ -64,7 +64,7 @@ class Counting(TorchDispatchMode):
         kwargs = kwargs or {}
         if torch._C._get_dispatch_mode(_FAKE) is not None:  # DTensor learns shapes from whole-size fakes
             return func(*args, **kwargs)
-        if any(kind.__torch_dispatch__ is not _PLAIN_DISPATCH for kind in types):
+        if types and any(kind.__torch_dispatch__ is not _PLAIN_DISPATCH for kind in types):
             return NotImplemented
         with unseen():
             return self._run(func, shapes.traits(func), args, kwargs)
@@ -88,7 +88,8 @@ class Counting(TorchDispatchMode):
         place, blanks = self._survey(tensors, traits)
         if traits.scalar:
             return self._scalar(func, traits, args, kwargs, blanks)
-        if blanks and any(tensor.layout != torch.strided for tensor in tensors):
+        sparse = any(tensor.layout != torch.strided for tensor in tensors)
+        if blanks and sparse:
             self._refuse(f"{func} takes a sparse tensor, whose size depends on values", _SPARSE)
         written = shapes.written_by(traits, args, kwargs) if traits.written else []
         if traits.name == "copy_" and (allocation_of(args[0]) is None) != (allocation_of(args[1]) is None):
@@ -105,7 +106,7 @@ class Counting(TorchDispatchMode):
         if traits.dynamic and blanks and sifts and origins.is_under(_ALL_PASS):
             args, kwargs = tree_map_only(torch.Tensor, _all_pass, (args, kwargs))
             blanks = [pair for pair in blanks if traits.name == "index" and pair[0] is args[0]]
-        if traits.dynamic or any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
+        if traits.dynamic or sparse or any(tensor.is_nested for tensor in tensors):
             if not blanks and traits.name != "index":
                 return self._enter(func(*args, **kwargs), traits, tensors, place)
             func, args = self._without_masks(func, traits, args, kwargs)

@@ -109,7 +109,6 @@ def cost(answer: Answer) -> tuple[float, int]:
 
 def search(script: Script, question: Question, given: Answer, tell: Callable[[str], None]) -> Found:
     """Try all layouts, some at a time. `given` is the answer for the script as it is."""
-    os.environ["USE_HUB_KERNELS"] = "NO"
     forking.load(given.imports)
     found, choices = Found(), layouts(question.ranks)
     workers = min(len(os.sched_getaffinity(0)), _MOST_AT_ONCE)

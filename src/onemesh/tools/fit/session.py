@@ -176,15 +176,16 @@ class Session:
         if self._world not in (0, question.ranks):
             message = f"the script made a process group of {self._world} ranks, but -n is {question.ranks}"
             self._leave(Refusal(message, f"pass -n {self._world}"))
+        modules = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.nn.Module)]
         with unseen():
-            _name_weights()
+            _name_weights(modules)
             answer = summary.summarize(ledger, question, self._steps)
-        answer.assumptions += self._assumptions(ended)
+        answer.assumptions += self._assumptions(ended, modules)
         answer.choice, answer.rows = self._seen.choice, self._seen.rows
         answer.imports = [name for name in sys.modules if re.fullmatch(r"transformers\..*modeling_\w+", name)]
         self._leave(answer)
 
-    def _assumptions(self, ended: bool) -> list[str]:
+    def _assumptions(self, ended: bool, modules: list[torch.nn.Module]) -> list[str]:
         question, values, steps = self._question, self._values, self._steps
         found = []
         if ended and steps < question.steps:
@@ -214,7 +215,7 @@ class Session:
             found.append(
                 "cuDNN's workspaces fit into what is left; it takes slower kernels where they do not."
             )
-        if any(isinstance(thing, torch.nn.RNNBase) for thing in _modules()):
+        if any(isinstance(thing, torch.nn.RNNBase) for thing in modules):
             found.append("cuDNN's recurrent layers keep as much as torch's plain ones.")
         if unknown := sorted(self._ledger.options().keys() - {"expandable_segments"}):
             found.append(f"The allocator's option {some(unknown)} has no effect.")
@@ -229,13 +230,9 @@ class Session:
         os._exit(0)
 
 
-def _modules() -> list[torch.nn.Module]:
-    return [thing for thing in gc.get_objects() if issubclass(type(thing), torch.nn.Module)]
-
-
-def _name_weights() -> None:
+def _name_weights(modules: list[torch.nn.Module]) -> None:
     """Frozen weights and buffers are in no optimizer. The outermost module gives the fullest names."""
-    modules = [module for module in _modules() if "_modules" in vars(module)]
+    modules = [module for module in modules if "_modules" in vars(module)]
     inner = {id(child) for module in modules for child in module._modules.values()}
     for root in (module for module in modules if id(module) not in inner):
         for name, tensor in (*root.named_parameters(), *root.named_buffers()):

@@ -1,5 +1,6 @@
 """What a fit changes in `om.Run`: no checkpoint, no log, and the choices of a search."""
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -9,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.attention import sdpa_kernel
 
 from onemesh._torch.patches import Patches
 from onemesh.job.comm import versions
@@ -24,6 +24,8 @@ from onemesh.tools.fit import hollow, saving
 from onemesh.tools.fit.answer import Choice
 from onemesh.tools.fit.ledger import Ledger
 from onemesh.tools.virtual_gpu.labels import unseen
+
+_BY_ROW = attention.by_row
 
 
 @dataclass
@@ -115,7 +117,8 @@ def install(patches: Patches, ledger: Ledger, forced: Choice | None) -> Seen:
     patches.set(Run, save=_save, save_weights=_save_weights)
     patches.set(Run, save_adapter=lambda run, model, folder: saving.leave_folder(folder))
     patches.set(Reader, fill=_fill)
-    patches.set(attention, sdpa_kernel=sdpa_kernel)  # virtual GPUs have no fused kernels, but a fit has
+    # Virtual GPUs have no fused attention, but a fit has.
+    patches.set(attention, by_row=_BY_ROW, drawing_from=lambda *args: contextlib.nullcontext())
     same = torch.zeros(0, device="cpu")
     for module in (recompute, shard_writes):  # they look for changes in weights, which have no values here
         patches.set(module, digest_of=lambda weight: same)

@@ -96,14 +96,13 @@ def _choose_for_keyed(tensors: list[Any], rate: float, causal: bool, grouped: bo
     return None if kernel is None else keyed.FLASH if kernel == "flash" else keyed.EFFICIENT
 
 
+def _by_row(call: Any, backend: SDPBackend, given: Any, seed: int, rows: Any) -> Any:
+    """Where a Run's dropout would take a fused kernel, plain operators draw with that kernel's key."""
+    with stream.reserved(seed), sdpa_kernel(SDPBackend.MATH):
+        return call(*given)
+
+
 def install(patches: Patches) -> None:
     """In the dispatcher, since `nn.MultiheadAttention` calls it beneath the mode."""
     overrides.composites(patches, {OPERATOR: _attend})
-    # Where a Run's dropout would take a fused kernel, plain operators draw with that kernel's key.
-    patches.set(
-        keyed,
-        choose=_choose_for_keyed,
-        proves_itself=lambda *args: True,
-        drawing_from=lambda device, seed, offset: stream.reserved(seed),
-        sdpa_kernel=lambda backend: sdpa_kernel(SDPBackend.MATH),
-    )
+    patches.set(keyed, choose=_choose_for_keyed, proves_itself=lambda *args: True, by_row=_by_row)

@@ -63,17 +63,15 @@ class VirtualMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         if sharded.Sharded in types:  # its rules come back with the calls on its shards
             return NotImplemented
+        handler = _handler_for(func) if machine.count else None  # a thread may outlive the virtual GPUs
         if machine.copies > machine.arrived:
-            call = functools.partial(_handle, func, args, kwargs)
-            return arrivals.watch(getattr(func, "__name__", ""), args, kwargs or {}, call)
-        return _handle(func, args, kwargs)
-
-
-def _handle(func: Any, args: Args, kwargs: Kwargs | None) -> Any:
-    handler = _handler_for(func)
-    if handler is None or not machine.count:  # a thread may outlive the virtual GPUs
-        return func(*args, **kwargs) if kwargs else func(*args)
-    return handler(func, args, kwargs or {})
+            name, named = getattr(func, "__name__", ""), kwargs or {}
+            plain = functools.partial(func, *args, **named)
+            call = functools.partial(handler, func, args, named) if handler else plain
+            return arrivals.watch(name, args, named, call)
+        if handler is None:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        return handler(func, args, kwargs or {})
 
 
 def _stack() -> list[Any]:
