@@ -9,7 +9,7 @@ from onemesh.tensor import collectives
 from onemesh.tensor.axis import Axis
 from onemesh.tensor.collectives import AllGather, AllReduce, AllToAll, take
 from onemesh.tensor.context import context
-from onemesh.tensor.owners import Held, Kind, Placement
+from onemesh.tensor.owners import Held, Kind, Owners, Placement
 from onemesh.tensor.sharded import Sharded, Whole, from_local, is_sharded, layout_of, peel, tensors_in, wrap
 
 Tensor = torch.Tensor
@@ -58,7 +58,10 @@ def local_as(x: Any, axis: Axis, placement: Placement | None) -> Tensor:
         shape = layout_of(axis, x.shape, placement).local_shape
         return x._local if x._layout.held.mine else x._local.view(shape)  # type: ignore[no-any-return]
     if axis.base is not axis:
-        context.part.require_apart(source.owners)
+        joined = (
+            placement is not None and placement.owners.kind is Kind.JOINED and placement.dim == source.dim
+        )
+        context.part.require_apart(placement.owners if placement and joined else source.owners)
     if placement is None:
         return whole(x)
     if source.dim == placement.dim and axis.on_base(source.owners).key == axis.on_base(placement.owners).key:
@@ -102,10 +105,10 @@ def _on_base(layout: Any) -> Placement:
     return Placement(layout.dim, layout.axis.on_base(layout.owners))
 
 
-def total(term: Tensor, axis: Axis) -> Tensor:
-    """The sum of each rank's `term`."""
+def total(term: Tensor, axis: Axis, owners: Owners | None = None) -> Tensor:
+    """The sum of each rank's `term`, which is over its share of `owners`."""
     result = AllReduce(axis)(whole(term))
-    return result if axis.base is axis else context.part.summed(result)
+    return result if axis.base is axis else context.part.summed(result, owners)
 
 
 def anywhere(flag: Tensor, axis: Axis) -> bool:

@@ -154,7 +154,9 @@ def _beside_targets(indices: Any, axis: Axis, target: Owners) -> Any:
             return None
         if not _strays(indices, target):
             return indices
-        if axis.base is not axis:
+        if (
+            axis.base is not axis and indices._layout.owners.kind is not Kind.JOINED
+        ):  # whose owners are a guess
             context.part.require_apart(target)
     whole = redistribute.whole(_compact(indices, indices._layout.dim) if is_sharded(indices) else indices)
     whole = whole.expand(indices.shape)
@@ -165,7 +167,9 @@ def _beside_targets(indices: Any, axis: Axis, target: Owners) -> Any:
     for dim in sorted(range(holders.ndim), key=lambda dim: indices.shape[dim] == 1):
         line = np.moveaxis(holders, dim, 0).reshape(holders.shape[dim], -1)
         if (line == line[:, :1]).all():
-            kind = Kind.PICKED if target.kind is Kind.ITEM else target.kind
+            some = axis.base is not axis and not np.isin(target.holders, holders).all()
+            picks = target.kind is Kind.ITEM or (some and target.kind is Kind.ROWS)
+            kind = Kind.PICKED if picks else target.kind
             each = np.broadcast_to(line[:, 0], indices.shape[dim])
             placement = Placement(dim, Owners.of_each(each, kind))
             return redistribute.shard(_compact(whole, dim), axis, placement).expand(indices.shape)
@@ -325,7 +329,10 @@ def _written(func: Function, x: Any, axis: Axis, write: Function, adds: bool) ->
         return x if writes(func) else from_local(result, axis, x._layout.placement)
     if not adds:
         return NotImplemented
-    total = redistribute.total(write(torch.zeros_like(x), True), axis)
+    # In a microbatch, a sum for each of its joined items, such as a node's degree, is none over the rows.
+    known = (context.sizes[size][1] for size in x.shape[:1] if size in context.sizes)
+    by_item = any(owners.kind is Kind.JOINED for owners in known)
+    total = redistribute.total(write(torch.zeros_like(x), True), axis.base if by_item else axis)
     return x.add_(total) if writes(func) else x + total
 
 
