@@ -70,6 +70,7 @@ def edit_graphs(patches: Patches, editor: Editor, wrapper: type[torch.Tensor]) -
 
         patches.wrap(output_graph.OutputGraph, "call_user_compiler", compile_graph)
         patches.wrap(builder, "wrap_to_fake_tensor_and_record", functools.partial(_as_plain, wrapper))
+        patches.wrap(builder, "is_fake", lambda original, x: type(x) is not wrapper and original(x))
         reset_code_caches()  # what was compiled under other rules
         patches.callback(reset_code_caches)
 
