@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 
 REPORT ?= build/gpu.md
 
-.PHONY: demo test lint docs bench gpu gpu-virtual
+.PHONY: demo test quick newest lint docs bench gpu gpu-virtual
 
 demo: $(VENV)/.examples
 	@mkdir -p build
@@ -20,6 +20,19 @@ demo: $(VENV)/.examples
 
 test: $(VENV)/.dev build/triton
 	$(BIN)/python -m pytest -n 2 --dist loadfile -q
+
+QUICK := -m pytest -n 2 --dist loadfile -q -m "quick or not slow"
+
+quick: $(VENV)/.dev
+	$(BIN)/python $(QUICK)
+
+# Users get the newest torch, so this takes it, with all else as in constraints.txt.
+newest:
+	$(PYTHON) -m venv build/newest
+	grep -v '^\(torch\|triton\)==' constraints.txt > build/newest/constraints.txt
+	build/newest/bin/python -m pip install --quiet --upgrade --constraint build/newest/constraints.txt torch --editable '.[dev]'
+	build/newest/bin/python -c "import torch; print('torch', torch.__version__)"
+	build/newest/bin/python $(QUICK)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -79,6 +79,7 @@ def on_rows_that_one_rank_holds(run):
     return weights(model), model[0].weight.grad
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("n", [2, 3])
 @cases.each()
 def test_ranks_match_plain_pytorch(case, n):

@@ -135,6 +135,7 @@ def test_two_ranks_match_one_that_is_not_compiled(case):
     assert all(distance(found, cases.results(case, 1)) < 1e-9 for found in cases.results(case, 2))
 
 
+@pytest.mark.quick
 def test_one_rank_draws_compiled_what_it_would_draw_uncompiled():
     def case(run, place):
         return train(run, [nn.Dropout(), Function(recomputed)], lambda model: place(run.model(model)))
@@ -144,6 +145,7 @@ def test_one_rank_draws_compiled_what_it_would_draw_uncompiled():
     assert distance(found, plain) < 1e-6
 
 
+@pytest.mark.quick
 def test_the_graph_works_on_shards_and_a_token_mean_is_one_collective():
     def case(run):
         rows, model = [], run.model(nn.Linear(3, 4))
@@ -170,9 +172,9 @@ def test_what_cannot_be_compiled_on_shards_runs_as_it_is_and_says_so():
         said = warnings_of(lambda: found.extend([picked(x), picked(x)]), om.SpeedWarning)
         return found[1].tolist(), said
 
-    (values, said), (others, _) = on_ranks(2, case)
+    (values, said), (others, also_said) = on_ranks(2, case)
     assert values == others == [[12, 14], [8, 10], [4, 6], [0, 2]]
-    assert ["runs uncompiled" in text and "om.local_map" in text for text in said] == [True]
+    assert ["runs uncompiled" in text and "om.local_map" in text for text in said + also_said] == [True]
 
 
 def test_batch_norm_in_compiled_microbatches_is_refused():

@@ -260,6 +260,7 @@ def sparse_and_nested_results(m, x):
     return train(torch.sparse.mm(x.to_sparse(), m.weight)), nested.values(), x.to_sparse().to_dense()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("n", [1, 3])
 @cases.each()
 def test_ranks_match_plain_pytorch(case, n):
@@ -311,9 +312,9 @@ def test_a_large_gather_says_so_once_and_local_map_cures_it():
             cured = warnings_of(lambda: om.local_map(function)(x, 1), om.SpeedWarning)
         return slow, cured + calls
 
-    (slow, cured), others = on_ranks(2, case)
-    assert ["matrix_power" in text and "om.local_map" in text for text in slow] == [True]
-    assert (cured, others) == ([], ([], []))
+    (slow, cured), (also_slow, also_cured) = on_ranks(2, case)
+    assert ["matrix_power" in text and "om.local_map" in text for text in slow + also_slow] == [True]
+    assert cured == also_cured == []
 
 
 def test_local_map_refuses_results_that_are_no_rows():

@@ -386,6 +386,7 @@ def test_every_step_is_exact_and_quiet(n, batch_size):
     assert differing(ALL.outcomes(n, batch_size), ALL.outcomes(1, batch_size)) == {}
 
 
+@pytest.mark.quick
 def test_one_rank_is_plain_pytorch():
     plain = {name: in_plain_pytorch(program, 4) for name, program in MIXING.items()}
     assert differing(ALL.outcomes(1, 4), plain) == {}

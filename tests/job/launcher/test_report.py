@@ -31,6 +31,7 @@ def seconds_to_report(job):
     return job.ended_at - float((job.folder / "time").read_text())
 
 
+@pytest.mark.quick
 def test_the_same_error_on_eight_ranks_is_one_short_traceback(tmp_path):
     script = """
         run = om.Run()

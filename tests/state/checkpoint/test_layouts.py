@@ -31,6 +31,7 @@ def _go(state):
     return weights(state["model"]), {k: whole(v) for k, v in state["ema"].state_dict()["averages"].items()}
 
 
+@pytest.mark.quick
 def test_training_goes_on_across_rank_counts_sharded_or_not(tmp_path):
     def first():
         for sharded in (False, True):

@@ -181,6 +181,7 @@ def sharded_lora_trains_and_generates(run):
 
 
 @cases.each()
+@pytest.mark.quick
 def test_three_ranks_match_one(case):
     assert all(distance(found, cases.results(case, 1)) < 1e-9 for found in cases.results(case, 3))
 

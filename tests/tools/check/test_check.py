@@ -115,6 +115,7 @@ def test_a_fault_is_named_with_its_place_and_cause(tmp_path, name):
 
 
 @pytest.mark.parametrize("seeding", ["# after the run", "run = om.Run(seed=0)"])
+@pytest.mark.quick
 def test_a_ranks_seed_is_named_when_it_makes_the_run_refuse(tmp_path, seeding):
     job = check(
         tmp_path, {seeding: "run = om.Run(seed=RANK)" if "=" in seeding else "torch.manual_seed(RANK)"}

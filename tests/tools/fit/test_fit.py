@@ -88,6 +88,7 @@ def test_allocated_is_that_of_the_real_allocator(name):
     assert predicted(name) == pytest.approx(int(real), rel=0.03)
 
 
+@pytest.mark.quick
 def test_the_command_answers_in_words_and_in_json():
     write(Path.cwd(), START + "train(stack().cuda(), rows=65536)")
     job = command("--gpu", "4GiB", "--json", "answer.json", "train.py")
