@@ -4,6 +4,8 @@ import contextlib
 import os
 import re
 import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import click
 
@@ -15,20 +17,36 @@ from onemesh.job.environment import identity, split_address
 from onemesh.job.launcher import Script, run_job
 from onemesh.job.launcher.options import Options
 
+_OPTIONS = (
+    click.option("-n", type=int, help="Ranks on this machine.  [default: one per GPU, else 1]"),
+    click.option("--devices", metavar="0,1|cpu", help="The GPUs to use, or none."),
+    click.option("--nodes", metavar="K|MIN:MAX", default="1", help="The number of machines."),
+    click.option(
+        "--rendezvous", metavar="HOST:PORT", help="Where the machines meet: one of them, and a free port."
+    ),
+    click.option("--restarts", metavar="R", default=0, help="How often a failed job starts again."),
+    click.option("--timeout", metavar="S", type=float, help="End a job in which no rank works for so long."),
+    click.option("--grace", metavar="S", default=30.0, show_default=True, help="Time to save after SIGTERM."),
+    mesh_option,
+)
+
+
+def job_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the options that `start` takes."""
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
 
 @click.command("run", context_settings=SETTINGS)
-@click.option("-n", type=int, help="Ranks on this machine.  [default: one per GPU, else 1]")
-@click.option("--devices", metavar="0,1|cpu", help="The GPUs to use, or none.")
-@click.option("--nodes", metavar="K|MIN:MAX", default="1", help="The number of machines.")
-@click.option(
-    "--rendezvous", metavar="HOST:PORT", help="Where the machines meet: one of them, and a free port."
-)
-@click.option("--restarts", metavar="R", default=0, help="How often a failed job starts again.")
-@click.option("--timeout", metavar="S", type=float, help="End a job in which no rank works for so long.")
-@click.option("--grace", metavar="S", default=30.0, show_default=True, help="Time to save after SIGTERM.")
-@mesh_option
+@job_options
 @takes_script
-def command(
+def command(script: Script, **options: Any) -> None:
+    """Run a script on several ranks, with one report if it fails."""
+    start(script, **options)
+
+
+def start(
     script: Script,
     n: int | None,
     devices: str | None,
@@ -38,8 +56,9 @@ def command(
     timeout: float | None,
     grace: float,
     mesh: str | None,
-) -> None:
-    """Run a script on several ranks, with one report if it fails."""
+    **stage: Any,
+) -> NoReturn:
+    """Run the job, and exit with its status. `stage` has more arguments of `run_job`."""
     from onemesh.job.launcher import resources
 
     span = _parse_nodes(nodes)
@@ -57,9 +76,8 @@ def command(
     env |= mesh_variables(mesh, n if span == (1, 1) else None)
     if mesh and n == 1 and span == (1, 1):
         click.echo("onemesh: one rank ignores --mesh; give the number of ranks with -n", err=True)
-    outcome = run_job(
-        script, n, env=env, timeout=timeout, restarts=restarts, grace=grace, nodes=span, rendezvous=address
-    )
+    stage |= {"timeout": timeout, "restarts": restarts, "grace": grace, "nodes": span, "rendezvous": address}
+    outcome = run_job(script, n, env=env, **stage)
     if outcome.report:
         click.echo(outcome.report, err=True)
     sys.exit(outcome.code)
