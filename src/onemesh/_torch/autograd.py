@@ -117,3 +117,8 @@ def is_view(tensor: torch.Tensor) -> bool:
 def writes(tensor: torch.Tensor) -> int:
     """How often a tensor was changed in place."""
     return tensor._version
+
+
+def in_custom_forward() -> bool:
+    """Whether a custom Function's `forward` called this code, as that of a reentrant checkpoint does."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

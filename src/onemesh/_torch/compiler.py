@@ -58,3 +58,11 @@ def only_inline(*functions: Callable[..., object]) -> None:
     skip = eval_frame._FrameAction.SKIP
     for function in functions:
         eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
+def pass_through(function: Callable[..., object]) -> None:
+    """As `only_inline`, but what the function calls may be compiled."""
+    actions = eval_frame._FrameAction
+    eval_frame.set_code_exec_strategy(
+        function.__code__, eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
+    )

@@ -37,3 +37,9 @@ def swap_indices(iterator: Any, indices: Iterator[Any]) -> Iterator[Any]:
 def batches_samples(loader: DataLoader[Any]) -> bool:
     """Whether the collate function gets a list of samples, and not one item of the data set."""
     return bool(loader._auto_collation)
+
+
+def wrap_passes(patches: Patches, begin: Original, give: Original) -> None:
+    """`begin(original, loader)` then makes each iterator, and `give(original, iterator)` its batches."""
+    patches.wrap(DataLoader, "_get_iterator", begin)
+    patches.wrap(Base, "__next__", give)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed import _composable_state
 
 from onemesh._torch.patches import Original, Patches
 
@@ -51,7 +52,11 @@ class Member:
 
     def describe_as(self, shard: torch.Tensor) -> None:
         """Put another DTensor around the same memory in the shard's place. Gradients get its layout."""
-        self._inner._setattr_on_modules(nn.Parameter(shard, self.shard.requires_grad))
+        self.hand_to(nn.Parameter(shard, self.shard.requires_grad))
+
+    def hand_to(self, parameter: nn.Parameter) -> None:
+        """Put a parameter that has become like the shard in the shard's place."""
+        self._inner._setattr_on_modules(parameter)
         self._inner.reset_sharded_param()
 
     def divert(self, receive: Callable[[nn.Parameter | None], None]) -> None:
@@ -219,3 +224,8 @@ def _namesake(sharded: Any, kind: type) -> Any:
 def hide_from_transformers(module: nn.Module) -> None:
     """transformers turns LayerDrop off in a module that bears FSDP2's mark."""
     vars(module).pop("_is_fsdp_managed_module", None)
+
+
+def forget(module: nn.Module) -> None:
+    """Let `fully_shard` take a module again, once its attributes and hooks are gone."""
+    _composable_state._module_state_mapping.pop(module, None)

@@ -143,7 +143,7 @@ class Collator:
             pieces = []
             for sample, row in zip(samples, rows, strict=True):
                 self._seeder(key(seed, "row", row))
-                pieces.append(self.function(_fresh([sample])))
+                pieces.append(self.function(fresh([sample])))
             return pieces
 
         pieces = self._seeder.read(one_by_one)
@@ -165,7 +165,7 @@ class Collator:
 
         def work() -> tuple[Any, object]:
             self._seeder(seed)
-            before, data = watch and states(), self.function(_fresh(samples))
+            before, data = watch and states(), self.function(fresh(samples))
             return data, after if watch and (after := states()) != before else None
 
         return self._seeder.read(work)
@@ -222,7 +222,7 @@ def _has_none(samples: Any) -> bool:
     return isinstance(samples, list) and any(sample is None for sample in samples)
 
 
-def _fresh(samples: Any) -> Any:
+def fresh(samples: Any) -> Any:
     """Collate functions sort their list and pop from its dicts, and may be called again."""
     if type(samples) is not list:
         return samples

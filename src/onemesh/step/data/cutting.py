@@ -53,7 +53,7 @@ class Cutting:
         self.sizes = {self._rows.size: (self._axis, self._rows)}
         for x in tensors:
             if is_sharded(x):
-                self._note(self._guess(x), x.shape)
+                self.note(self._guess(x), x.shape)
         return self(batch)
 
     def _has_items(self, node: Any) -> bool:
@@ -78,10 +78,10 @@ class Cutting:
         placement = self._guess(x) if _can_shard(x) else None
         if placement is None:
             return x
-        self._note(placement, x.shape)
+        self.note(placement, x.shape)
         return self._placed(x, placement)
 
-    def _note(self, placement: Any, shape: Sequence[int]) -> None:
+    def note(self, placement: Any, shape: Sequence[int]) -> None:
         dim, owners = placement
         if owners.kind is Kind.ITEM:
             return

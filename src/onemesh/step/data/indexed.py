@@ -20,11 +20,11 @@ from onemesh.step.data.holdings import OwnSeeder
 from onemesh.step.data.sampling import Sampled
 from onemesh.step.data.sources import Pass, Source, in_workers, steps
 
-_IN_MEMORY = (list, tuple, range, TensorDataset, torch.Tensor, np.ndarray)
+IN_MEMORY = (list, tuple, range, TensorDataset, torch.Tensor, np.ndarray)
 
 
 @dataclass(frozen=True)
-class _Order:
+class Order:
     """A global batch for a worker to read."""
 
     indices: list[Any]
@@ -33,7 +33,7 @@ class _Order:
     cursor: Cursor | None
 
 
-def _inner(dataset: Any, indices: list[Any]) -> tuple[Any, list[Any]]:
+def innermost(dataset: Any, indices: list[Any]) -> tuple[Any, list[Any]]:
     """The data set below any `Subset`, and the indices into it."""
     while type(dataset) is Subset:
         dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
@@ -44,7 +44,7 @@ class _Fields(list[Any]):
     """A list from `__getitems__` that may be a collated batch, so that no rank can do with a part of it."""
 
 
-class _Reader:
+class Reader:
     """Turns an order into a share. It stands in for the data set in a DataLoader's workers."""
 
     collator: Collator
@@ -53,19 +53,19 @@ class _Reader:
         self._dataset, self._seeder = dataset, OwnSeeder(dataset, "dataset")
         self._draws = False  # whether `__getitems__` draws numbers, and so must be called sample by sample
 
-    def __getitem__(self, task: tuple[Cut, _Order]) -> Share:
+    def __getitem__(self, task: tuple[Cut, Order]) -> Share:
         cut, order = task
         total, collator = len(order.indices), self.collator
         rows = cut.needed(total)
         wanted = [order.indices[row] for row in rows]
-        dataset, indices = _inner(self._dataset, wanted)
+        dataset, indices = innermost(self._dataset, wanted)
         plain = type(dataset) in (TensorDataset, torch.Tensor) and collator.is_default
         if plain and (cut.division is None or (cut.exact and cut.form is Form.OWN)):
             index = torch.from_numpy(np.array(indices, np.int64))
             data = [x[index] for x in dataset.tensors] if type(dataset) is TensorDataset else dataset[index]
             own = cut.form is Form.OWN
             share = Share(data, Form.OWN, total, order.seed) if own else collator.cut_up(cut, data, total)
-        elif type(dataset) in _IN_MEMORY or not rows:
+        elif type(dataset) in IN_MEMORY or not rows:
             share = collator.share(cut, [dataset[index] for index in indices], rows, total, order.seed)
         else:
             seeds = [key(order.seed, row) for row in rows]
@@ -83,7 +83,7 @@ class _Reader:
             before, samples = generators.fingerprint(), many(indices)
             self._draws = generators.fingerprint() != before
             if not self._draws:
-                listed = type(samples) is list and hasattr(_inner(dataset, [])[0], "__getitems__")
+                listed = type(samples) is list and hasattr(innermost(dataset, [])[0], "__getitems__")
                 size = (len(indices),)
                 fields = listed and (
                     len(samples) != size[0] or all(getattr(x, "shape", ())[:1] == size for x in samples)
@@ -100,9 +100,9 @@ class _Orders:
     """The sampler of a DataLoader that outlives an epoch."""
 
     def __init__(self) -> None:
-        self.orders: Iterator[tuple[Cut, _Order]] = iter(())
+        self.orders: Iterator[tuple[Cut, Order]] = iter(())
 
-    def __iter__(self) -> Iterator[tuple[Cut, _Order]]:
+    def __iter__(self) -> Iterator[tuple[Cut, Order]]:
         return self.orders
 
 
@@ -119,13 +119,13 @@ class Indexed(Source):
     ) -> None:
         """`sampler` yields indices, or whole batches if `batch_size` is None; True shuffles all of them."""
         self.dataset, self._size, self._drop_last, self._options = dataset, batch_size, drop_last, options
-        self._reader, self._idle = _Reader(dataset), list[DataLoader[Any]]()
+        self._reader, self._idle = Reader(dataset), list[DataLoader[Any]]()
         ahead = options.get("num_workers", 0) * options.get("prefetch_factor", 2) + 2
         plain = isinstance(sampler, bool)
         self._sampled = None if plain else Sampled(sampler, batch_size, drop_last, dataset, ahead)
         self.reorders = self._sampled.reorders if self._sampled else sampler
         self.reads_ahead = bool(options.get("num_workers"))
-        self.at_hand = type(_inner(dataset, [])[0]) in _IN_MEMORY
+        self.at_hand = type(innermost(dataset, [])[0]) in IN_MEMORY
         self._always_held = False  # as the order of 0.1.0 was
         self.generator: object = self._sampled and self._sampled.generator
         self.turn = 0
@@ -154,12 +154,12 @@ class Indexed(Source):
         self._reader.collator = reading.collator
         numbered = enumerate(self._batches(reading), reading.first)
         orders = (
-            _Order(indices, key(reading.seed, number), number == reading.first, cursor)
+            Order(indices, key(reading.seed, number), number == reading.first, cursor)
             for number, (indices, cursor) in numbered
         )
-        under_way = collections.deque[_Order]()
+        under_way = collections.deque[Order]()
 
-        def tasks(again: list[_Order]) -> Iterator[tuple[Cut, _Order]]:
+        def tasks(again: list[Order]) -> Iterator[tuple[Cut, Order]]:
             under_way.clear()
             for order in itertools.chain(again, orders):
                 under_way.append(order)
@@ -175,7 +175,7 @@ class Indexed(Source):
                 else:
                     return
 
-    def _shares(self, tasks: Iterator[tuple[Cut, _Order]], reading: Pass) -> Generator[Share, None, None]:
+    def _shares(self, tasks: Iterator[tuple[Cut, Order]], reading: Pass) -> Generator[Share, None, None]:
         if not self.reads_ahead:
             yield from map(self._reader.__getitem__, tasks)
             return

@@ -98,7 +98,7 @@ def refuse_sharded() -> None:
     raise of_a_batch()
 
 
-def _start_worker(dataset: Any, start: Callable[[int], None] | None, worker: int) -> None:
+def start_worker(dataset: Any, start: Callable[[int], None] | None, worker: int) -> None:
     object.__setattr__(get_worker_info(), "dataset", dataset)  # scripts expect their own there
     guard_worker()
     context.require_company = refuse_sharded
@@ -106,15 +106,15 @@ def _start_worker(dataset: Any, start: Callable[[int], None] | None, worker: int
         start(worker)
 
 
-def _unchanged(item: Any) -> Any:
+def unchanged(item: Any) -> Any:
     return item
 
 
 def in_workers(inner: Any, dataset: Any, seed: int, options: dict[str, Any], **more: Any) -> DataLoader[Any]:
     """A DataLoader that passes on what `inner` gives in its workers, where it stands in for `dataset`."""
-    start = functools.partial(_start_worker, dataset, options.get("worker_init_fn"))
+    start = functools.partial(start_worker, dataset, options.get("worker_init_fn"))
     options = {**options, **more, "worker_init_fn": start, "generator": torch.Generator().manual_seed(seed)}
-    return DataLoader(inner, batch_size=None, collate_fn=_unchanged, **options)
+    return DataLoader(inner, batch_size=None, collate_fn=unchanged, **options)
 
 
 def steps(items: int, batch_size: int | None, drop_last: bool) -> int:

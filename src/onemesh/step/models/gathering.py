@@ -98,6 +98,11 @@ class Shards:
             generate = functools.partial(Door(self, True, True).around, module.generate)
             module.generate = functools.wraps(module.generate)(generate)
 
+    def initialise(self) -> None:
+        """Let FSDP2 finish what it leaves to the first forward."""
+        for unit in reversed(list(self._units.values())):
+            unit.initialise()
+
     def members(self) -> list[fsdp.Member]:
         return [member for unit in self._units.values() for member in unit.members]
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard
 
-from onemesh._torch import fsdp, local_parts
+from onemesh._torch import changeable, fsdp, local_parts
 from onemesh._torch.patches import Patches
 from onemesh.job.devices import HALF_DTYPES
 from onemesh.step.current.step import Step
@@ -105,8 +105,10 @@ class Sharder:
         self, shards: Shards, module: Any, path: str, plan: tensor_plan.Plan, offload: bool, kept: bool
     ) -> None:
         mesh, on_gpu = self._mesh, self._step.device.device.type != "cpu"
-        hooks = {
-            (m, n): fsdp.hooks_of(p) for m in module.modules() for n, p in m.named_parameters(recurse=False)
+        given = {
+            (m, n): p
+            for m in module.modules()
+            for n, p in m.named_parameters(recurse=False, remove_duplicate=False)
         }
         shapes = self._cut(module, plan)
         scalars = {p for p in module.parameters() if not p.dim()}  # FSDP2 refuses them, so they stay whole
@@ -134,7 +136,10 @@ class Sharder:
                 placements = [along.get(axis, Replicate()) for axis in axes]
                 mine, shape = local_parts.local(member.shard).detach(), shapes.get(place, member.shard.shape)
                 member.describe_as(local_parts.laid_out(mine, mesh.weights, placements, shape))
-            gradient_hooks(member.shard).update(hooks[place])
+            if changeable.can_change(parameter := given[place]):  # an optimizer may hold it already
+                changeable.become(parameter, member.shard)
+                member.hand_to(parameter)
+            gradient_hooks(member.shard).update(fsdp.hooks_of(given[place]))
             if place not in tied and half_weights.is_cast(*place):
                 member.half = HALF_DTYPES.get(self._step.precision)
             if cut or member.half:

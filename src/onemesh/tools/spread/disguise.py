@@ -12,7 +12,7 @@ from onemesh.errors import InvalidArgumentError
 from onemesh.job.environment import Identity, identity
 
 # All by which torch, Accelerate and Lightning recognise a launcher.
-_VARIABLES = (
+VARIABLES = (
     *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT"),
     *("GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE"),
     *("SLURM_NTASKS", "SLURM_NTASKS_PER_NODE", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"),
@@ -31,11 +31,13 @@ def narrow_to_own_gpu(patches: Patches) -> None:
 
 def hide_ranks(patches: Patches) -> None:
     """Make torch.distributed look unused to all but itself and onemesh."""
-    for name in [name for name in os.environ if name in _VARIABLES or name.startswith(_PREFIXES)]:
+    for name in [name for name in os.environ if name in VARIABLES or name.startswith(_PREFIXES)]:
         patches.put(os.environ, name, None)
     for name, alone in {"is_initialized": False, "get_rank": 0, "get_world_size": 1}.items():
         patches.wrap(dist, name, functools.partial(_to_insiders, alone))
     patches.wrap(dist, "init_process_group", _join)
+    for name in "spawn", "start_processes":
+        patches.wrap(torch.multiprocessing, name, lambda *_, **__: refuse_own_ranks("starts ranks itself"))
 
 
 def _is_insider() -> bool:

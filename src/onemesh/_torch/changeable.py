@@ -1,0 +1,79 @@
+"""Parameters that can become DTensors, and whole again, while they stay the same Python object."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.optim import optimizer
+from torch.utils import _foreach_utils
+
+from onemesh._torch import wrappers
+from onemesh._torch.patches import Original, Patches
+
+Convert = Callable[[torch.Tensor], torch.Tensor]
+
+
+class _Slots(torch.Tensor):
+    __slots__ = DTensor.__slots__
+
+
+class Parameter(_Slots, nn.Parameter):
+    """Python lets an object change its class only for one with the same slots."""
+
+    __torch_function__ = wrappers.no_torch_function
+
+
+def make_changeable(patches: Patches) -> None:
+    """Make each new `nn.Parameter` one of ours, except for those that FSDP2 and the compiler keep."""
+    original: Any = nn.Parameter.__new__
+
+    def new(kind: type, data: Any = None, requires_grad: bool = True) -> Any:
+        caller = str(sys._getframe(1).f_globals.get("__name__"))
+        if kind is nn.Parameter and not caller.startswith(("torch.distributed.", "torch._dynamo", "onemesh.")):
+            kind = Parameter
+        return original(kind, data.detach() if type(data) is Parameter else data, requires_grad)
+
+    patches.set(nn.Parameter, __new__=staticmethod(new))
+    for kinds in optimizer._foreach_supported_types, _foreach_utils._foreach_supported_types:
+        kinds.append(Parameter)
+        patches.callback(kinds.remove, Parameter)
+
+
+def can_change(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (Parameter, DTensor)
+
+
+def become(parameter: Any, values: torch.Tensor) -> None:
+    """Make `parameter` a leaf with the memory and the layout of `values`. It has no gradient then."""
+    with wrappers.functions_off():
+        new: Any = values.detach() if type(values) is DTensor else Parameter(values.detach(), False)
+        new.requires_grad_(parameter.requires_grad)
+        parameter.__class__, new.__class__ = type(new), type(parameter)
+        for slot in DTensor.__slots__:
+            setattr(parameter, slot, getattr(values, slot, None))
+        parameter._is_param = True
+        wrappers.swap(parameter, new)
+
+
+def wrap_conversions(patches: Patches, takes: Callable[[nn.Parameter, Convert], bool]) -> None:
+    """Offer each parameter that `to`, `cuda` or `half` converts to `takes(parameter, convert)`."""
+
+    def apply(original: Original, module: nn.Module, convert: Convert, *args: Any, **kwargs: Any) -> Any:
+        own = module._parameters
+        left = {name: p for name, p in own.items() if p is None or not takes(p, convert)}
+        vars(module)["_parameters"] = left
+        try:
+            return original(module, convert, *args, **kwargs)
+        finally:
+            own.update(left)
+            vars(module)["_parameters"] = own
+
+    patches.wrap(nn.Module, "_apply", apply)
+
+
+def is_only_user(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor or array has the same memory."""
+    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2)  # one is Python's storage

@@ -1,0 +1,79 @@
+"""Know what sharding and recomputing add to a module, so that its copies and pickles are one device's."""
+
+import contextlib
+import copyreg
+import functools
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+_ABSENT, _NAME = object(), "_onemesh_additions"
+
+
+class _Additions:
+    """Those of one module: a class, attributes and hooks."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._kind = module, type(module)
+        self._attributes: dict[str, tuple[Any, Any]] = {}  # what each was, and what it became
+        self._hooks: dict[str, set[int]] = {}
+
+    def note(self, before: dict[str, Any], hooks: dict[str, set[int]]) -> None:
+        module = self._module
+        # Python asks the instance for these, so the classes of other modules stay as they are.
+        ours = {"__reduce_ex__": self._reduce, _NAME: self}
+        if not any(kind.__module__.startswith("torch.distributed") for kind in self._kind.__mro__):
+            own = getattr(self._kind, "__deepcopy__", None)
+            ours["__deepcopy__"] = own and functools.partial(own, module)
+        vars(module).update(ours)
+        for name, value in vars(module).items():
+            if (old := before.get(name, _ABSENT)) is not value and (old is _ABSENT or callable(value)):
+                self._attributes[name] = self._attributes.get(name, (old,))[0], value
+        for name, known in hooks.items():
+            self._hooks[name] = self._hooks.get(name, set()) | (vars(module)[name].keys() - known)
+
+    def remove(self, module: nn.Module) -> None:
+        """Take them from the module, or from a shallow copy of it."""
+        state = vars(module)
+        for name, (old, new) in self._attributes.items():
+            if state.get(name) is new or name.startswith("_"):  # the script may have wrapped `forward`
+                state.pop(name, None) if old is _ABSENT else state.update({name: old})
+        for name, ours in self._hooks.items():
+            for number in ours:
+                state[name].pop(number, None)
+        module.__class__ = self._kind
+
+    def _reduce(self, protocol: int) -> Any:
+        twin = object.__new__(self._kind)
+        vars(twin).update(vars(self._module))
+        vars(twin).update({name: OrderedDict(vars(twin)[name]) for name in self._hooks})
+        self.remove(twin)
+        make, args, *rest = twin.__reduce_ex__(protocol)
+        if make is copyreg.__newobj__:  # type: ignore[attr-defined]  # pickle would compare the classes
+            make, args = copyreg._reconstructor, (self._kind, object, None)  # type: ignore[attr-defined]
+        return make, args, *rest
+
+
+def _hooks_of(module: nn.Module) -> dict[str, set[int]]:
+    return {name: set(one) for name, one in vars(module).items() if type(one) is OrderedDict and "hooks" in name}
+
+
+@contextlib.contextmanager
+def noted(model: nn.Module) -> Iterator[None]:
+    """A block in which all that the modules of a model gain is ours."""
+    before = [
+        (module, vars(module).get(_NAME) or _Additions(module), dict(vars(module)), _hooks_of(module))
+        for module in model.modules()
+    ]
+    yield
+    for module, additions, attributes, hooks in before:
+        if vars(module).keys() != attributes.keys() or _hooks_of(module) != hooks:
+            additions.note(attributes, hooks)
+
+
+def remove(module: nn.Module) -> None:
+    """Make a module what it was."""
+    if (additions := vars(module).get(_NAME)) is not None:
+        additions.remove(module)

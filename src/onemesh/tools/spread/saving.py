@@ -1,0 +1,73 @@
+"""Save sharded weights and optimizer state as one device would."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from onemesh._torch.local_parts import local
+from onemesh._torch.patches import Original, Patches
+from onemesh._util.shards import is_shard
+from onemesh.tools.spread.showing import as_text
+
+Tensor = torch.Tensor
+Saved = dict[Any, tuple[Tensor, Tensor]]  # by place: a shard, which keeps the place its own, and the whole
+
+# These take a model's `state_dict` apart by its tensors' addresses and sizes.
+_SAVERS = frozenset({"save_pretrained", "save_model", "load_model", "get_state_dict"})
+
+
+class Saving:
+    """A `state_dict` holds shards, which stay the model's own memory. They become whole as they are written.
+
+    Args:
+        share: Gives a whole tensor on the host the memory of the machine's first rank.
+    """
+
+    def __init__(self, share: Callable[[Tensor], Tensor], undo: Patches) -> None:
+        self._share = share
+        self._saved: Saved | None = None
+        undo.set(DTensor, __reduce_ex__=lambda x, protocol: self._reduce(x, protocol))
+        undo.set(DTensor, __repr__=lambda x: as_text(x.detach().full_tensor(), x))
+        for name in "data_ptr", "untyped_storage", "storage":  # by which libraries find tied weights
+            undo.set(DTensor, **{name: lambda x, name=name: getattr(local(x), name)()})
+        undo.wrap(nn.Module, "state_dict", self._state_dict)
+        for owner, name in (torch, "save"), (torch.serialization, "save"):
+            undo.wrap(owner, name, self._save)
+        for name in "save", "save_file":
+            undo.wrap(safetensors.torch, name, self._save_tensors)
+
+    def _whole(self, x: Tensor, saved: Saved) -> Tensor:
+        """On the host. Tied weights stay tied."""
+        mine = local(x)
+        place = id(mine.untyped_storage()), x.shape, x.stride(), x.dtype
+        if place not in saved:
+            saved[place] = mine, self._share(x.detach().full_tensor().cpu())
+        return saved[place][1].detach()
+
+    def _reduce(self, x: Tensor, protocol: int) -> Any:
+        values = self._whole(x, {} if self._saved is None else self._saved).requires_grad_(x.requires_grad)
+        plain = nn.Parameter(values, x.requires_grad) if isinstance(x, nn.Parameter) else values
+        return plain.__reduce_ex__(protocol)
+
+    def _save(self, original: Original, *args: Any, **kwargs: Any) -> None:
+        with Patches() as patches:
+            patches.set(self, _saved={})
+            original(*args, **kwargs)
+
+    def _wholes(self, tensors: dict[str, Any]) -> dict[str, Any]:
+        saved: Saved = {}
+        return {name: self._whole(x, saved) if is_shard(x) else x for name, x in tensors.items()}
+
+    def _save_tensors(self, original: Original, tensors: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
+        return original(self._wholes(tensors), *args, **kwargs)
+
+    def _state_dict(self, original: Original, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        state = original(module, *args, **kwargs)
+        if sys._getframe(2).f_code.co_name in _SAVERS:
+            state.update(self._wholes(state))
+        return state

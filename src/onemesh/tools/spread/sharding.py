@@ -1,0 +1,172 @@
+"""`--shard` and `--offload`, for models that the script builds whole and moves itself.
+
+A parameter that goes to the GPU becomes a shard at once, but FSDP2 takes a model only when it is called.
+Until then the script may convert, resize, copy and wrap it. To do so later, it is taken back from FSDP2.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import Replicate, Shard
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from onemesh._torch import changeable, fsdp, local_parts
+from onemesh._torch.changeable import Convert, become
+from onemesh._torch.patches import Original, Patches
+from onemesh.errors import UnimplementedError
+from onemesh.step.current.step import Step
+from onemesh.step.gradients.parameters import Parameters
+from onemesh.step.models import shard_units
+from onemesh.step.models.gathering import Shards
+from onemesh.step.models.meta_recording import Recording
+from onemesh.step.models.sharding import Sharder
+from onemesh.tools.spread import additions
+from onemesh.tools.spread.host_memory import HostMemory
+
+Tensor = torch.Tensor
+
+
+class Sharding(Sharder):
+    """Shards parameters in place."""
+
+    def __init__(
+        self,
+        step: Step,
+        parameters: Parameters,
+        recording: Recording,
+        memory: HostMemory,
+        offload: bool,
+        undo: Patches,
+    ) -> None:
+        super().__init__(step, parameters, undo)
+        self._recording, self._memory, self._offload = recording, memory, offload
+        self._device, self._busy = step.device.device, False
+        self._models = WeakIdKeyDictionary()  # by parameter, the model as which FSDP2 has it
+        self._fitted = WeakIdKeyDictionary()  # the optimizers whose state is laid out as their parameters
+        changeable.make_changeable(undo)
+        changeable.wrap_conversions(undo, self._convert)
+        undo.callback(register_module_parameter_registration_hook(self._registered).remove)
+        undo.wrap(Optimizer, "load_state_dict", self._load_optimizer)
+        undo.callback(step.events.optimizer_steps.listen(self._fit_state))
+
+    def takes(self, model: nn.Module, on_device: bool) -> bool:
+        """Whether a model can be sharded now. Those inside it are taken back from FSDP2 for that."""
+        weights = list(model.parameters())
+        if not (on_device or (self._offload and any(map(self.values.owns, weights)))):
+            return False
+        for name, parameter in model.named_parameters():
+            if not changeable.can_change(parameter):
+                raise UnimplementedError(
+                    f"`--shard` takes plain parameters, but {name} is a {type(parameter).__name__}",
+                    hint="leave out `--shard`; or build the model without 4-bit or 8-bit weights and lazy layers",
+                )
+        others = {id(other): other for p in weights if (other := self._model_of(p)) is not None}
+        inside = set(map(id, model.modules()))
+        if not others.keys() <= inside:  # it shares layers with another, which gathers them
+            return False
+        for other in others.values():
+            self._release(other)
+        return True
+
+    def place(self, model: nn.Module) -> Shards:
+        """Hand a model to FSDP2."""
+        gradients = [(p, p.grad) for p in model.parameters() if p.grad is not None]
+        self._memory.settle()
+        self._busy = True
+        try:
+            with self._recording.placing() as tape, torch.inference_mode(False), torch.no_grad():
+                self._placed = weakref.ref(model)
+                shards = self.shard(tape, model, shard_units.find(model, True), None, self._offload)
+                shards.initialise()
+        finally:
+            self._busy = False
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+        self._fitted.clear()
+        return shards
+
+    def _add(self, shards: Shards, module: Any, *args: Any) -> None:
+        """The parameters of one block are whole on the device for a moment."""
+        new = [p for p in module.parameters() if p.dim() and self._model_of(p) is None]
+        for parameter in filter(self.values.owns, new):
+            become(parameter, self.values.whole(parameter).to(self._device))
+        super()._add(shards, module, *args)
+        for parameter in new:
+            del parameter.replaced_by_run
+            self._models[parameter] = self._placed
+
+    def _model_of(self, parameter: Tensor) -> nn.Module | None:
+        model: nn.Module | None = self._models[parameter]() if parameter in self._models else None
+        return model
+
+    def _release(self, model: nn.Module) -> None:
+        """Take a model back from FSDP2. Its parameters stay shards."""
+        self._put_away()
+        for parameter in [p for p, owner in self._models.items() if owner() is model]:
+            del self._models[parameter]
+        for module in model.modules():
+            additions.remove(module)
+            fsdp.forget(module)
+        self._parameters.release(model)
+        vars(model)["_released"] = True
+
+    def _registered(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        if not (self._busy or self.values.owns(parameter)):
+            self._memory.written(parameter)
+            if parameter.is_cuda:
+                self._convert(parameter, lambda x: x)
+
+    @torch.no_grad()
+    def _convert(self, parameter: nn.Parameter, convert: Convert) -> bool:
+        """Convert a parameter as `Module.to` would, but only this rank's shard if the GPU is in it."""
+        if self._busy or not (changeable.can_change(parameter) and parameter.dim()):
+            return False
+        owned, gradient = self.values.owns(parameter), parameter.grad
+        like = convert(local_parts.local(parameter).new_empty([0] * parameter.dim()))
+        if not (owned or like.is_cuda):
+            self._memory.written(parameter)
+            return False
+        device = torch.device("cpu") if self._offload else like.device
+        if owned and (like.dtype, device) == (parameter.dtype, parameter.device):
+            return True
+        if (model := self._model_of(parameter)) is not None:
+            self._release(model)
+        lead = parameter if owned else self._outline(parameter)
+        mine = local_parts.local(parameter) if owned else local_parts.take(parameter.detach(), lead)
+        become(parameter, local_parts.around(convert(mine).to(device, copy=True), lead))
+        if gradient is not None:
+            parameter.grad = gradient.to(parameter.dtype)
+        return True
+
+    def _outline(self, whole: Tensor) -> Tensor:
+        """A shard without values, cut on dim 0."""
+        mesh = self._mesh.weights
+        placements = [Shard(0) if axis == "shards" else Replicate() for axis in mesh.mesh_dim_names or ()]
+        return local_parts.laid_out(torch.empty(0, device="meta"), mesh, placements, whole.shape)
+
+    def _laid_out(self, state: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
+        """An optimizer's state for a parameter, sharded as that is."""
+        fits = self.values.owns(parameter)
+        return {
+            name: self.values.like(x, parameter)
+            if fits and isinstance(x, Tensor) and x.shape == parameter.shape
+            else x
+            for name, x in state.items()
+        }
+
+    def _fit_state(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._fitted:
+            self._fitted[optimizer] = True
+            for parameter, state in optimizer.state.items():
+                state.update(self._laid_out(state, parameter))
+
+    def _load_optimizer(self, original: Original, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        """torch would move all of each tensor to the GPU."""
+        numbers = (number for group in state_dict["param_groups"] for number in group["params"])
+        own = dict(zip(numbers, (p for group in optimizer.param_groups for p in group["params"]), strict=False))
+        state = {n: self._laid_out(one, own[n]) if n in own else one for n, one in state_dict["state"].items()}
+        original(optimizer, {**state_dict, "state": state})
