@@ -158,6 +158,14 @@ class Parameters:
         for parameter in named.values():
             self.watch(parameter, number, large)
 
+    def release(self, number: int) -> None:
+        """Give up a model's parameters, so that another may take them on."""
+        placed = self.placed[number]
+        for parameter in placed.parameters():
+            if self._owners.pop(id(parameter), None) is not None:
+                leaves.drop(parameter)
+        self.placed[number] = Placed(nn.Module() if (module := placed.module()) is None else module, {}, None)
+
     def watch(self, parameter: torch.Tensor, number: int, hooked: bool = True) -> None:
         """Take on a parameter. One that is `hooked` tells of its gradients, also if it is frozen now."""
         if self.owner(parameter) is not None:

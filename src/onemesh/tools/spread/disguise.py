@@ -6,6 +6,7 @@ import sys
 from typing import Any, NoReturn
 
 import torch.distributed as dist
+import torch.multiprocessing
 
 from onemesh._torch.patches import Original, Patches
 from onemesh.errors import InvalidArgumentError

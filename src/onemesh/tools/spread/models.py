@@ -2,7 +2,8 @@
 
 import gc
 import weakref
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -25,12 +26,13 @@ from onemesh.tools.spread.telling import Telling
 Tensor = torch.Tensor
 
 
-class _Found(NamedTuple):
+@dataclass
+class _Found:
     """The model that a module is part of, and that model's parameters when `changes` were so many."""
 
     model: weakref.ref[nn.Module]
     parameters: list[int]
-    changes: list[int]
+    changes: int
 
 
 class Models:
@@ -81,19 +83,20 @@ class Models:
     def _model_of(self, module: nn.Module) -> nn.Module:
         """It is placed, and again whenever its parameters have changed."""
         found: _Found | None = self._found.get(module)
-        if found and (model := found.model()) is not None:
-            if found.changes[0] != self._changes and found.parameters == list(map(id, model.parameters())):
-                found.changes[0] = self._changes
-            if found.changes[0] == self._changes and self._placing.holds(model):
+        if found is not None and (model := found.model()) is not None:
+            if found.changes == self._changes or found.parameters == list(map(id, model.parameters())):
+                self._placing.keep_placed(model, changed=False)
+                found.changes = self._changes
                 return model
         model = module
         if any(child is module for one in self._modules.values() for child in one.children()):
             gc.collect()  # or a dead one would be found on some ranks
             around = (one for one in self._models() if any(member is module for member in one.modules()))
             model = next(around, module)
-        self._placing.place(model)
-        found = _Found(weakref.ref(model), list(map(id, model.parameters())), [self._changes])
-        self._found.update([(member, found) for member in model.modules()])
+        self._placing.keep_placed(model, changed=True)
+        found = _Found(weakref.ref(model), list(map(id, model.parameters())), self._changes)
+        for member in model.modules():
+            self._found[member] = found
         return model
 
     def _enter(self, module: nn.Module, inputs: Any) -> Any:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from onemesh._torch.patches import Patches
 from onemesh.errors import UnimplementedError
@@ -13,6 +14,8 @@ from onemesh.tools.spread import additions
 
 if TYPE_CHECKING:
     from onemesh.tools.spread.sharding import Sharding
+
+_MOST_MODELS = 64  # each slows every later backward, and a script may make a new one in each step
 
 
 class Placing:
@@ -25,30 +28,42 @@ class Placing:
         self, step: Step, parameters: Parameters, sharding: "Sharding | None", recomputes: bool, undo: Patches
     ) -> None:
         self._step, self._parameters, self._sharding, self._recomputes = step, parameters, sharding, recomputes
+        self._done = WeakIdKeyDictionary()
         undo.set(parameters, refuse_unplaced=lambda tensors: None)
 
-    def holds(self, model: nn.Module) -> bool:
-        """Whether a model is still as `place` left it."""
-        return "_released" not in vars(model)
+    def keep_placed(self, model: nn.Module, changed: bool) -> None:
+        """Place a model, unless that was done and it has not `changed`."""
+        sharding = self._sharding
+        if changed or model not in self._done or (sharding is not None and model in sharding.released):
+            self._done.pop(model, None)
+            if self._place(model):
+                self._done[model] = True
+                self._step.events.model_placed(model)
 
-    def place(self, model: nn.Module) -> None:
+    def _place(self, model: nn.Module) -> bool:
+        """False if it is not ready: a layer is lazy, or is not on the rank's device."""
         _refuse_device_map(model)
-        vars(model).pop("_released", None)
-        weights, sharding = list(model.parameters()), self._sharding
+        weights, parameters, sharding = list(model.parameters()), self._parameters, self._sharding
         if any(map(nn.parameter.is_lazy, weights)):
-            return
+            return False
         here = all(p.device.type == self._step.device.device.type for p in weights)
-        shards = sharding is not None and sharding.takes(model, here)
-        if not (shards or here):
-            return
+        if sharding is not None and not sharding.takes(model, here):
+            return here
+        if sharding is None and not here:
+            return False
+        inside = set(map(id, model.modules()))
+        for number in {parameters.number(model), *map(parameters.owner, weights)} - {None, len(parameters.placed)}:
+            earlier = parameters.placed[number].module()  # type: ignore[index]
+            if earlier is None or id(earlier) in inside:
+                parameters.release(number)  # type: ignore[arg-type]
         with additions.noted(model):
             if self._recomputes and (blocks := shard_units.find(model, True, tied=True)):
                 recompute.attach(model, blocks)
-            if sharding is not None and shards:
-                self._parameters.register(model, sharding.place(model))
-            elif not all(map(self._parameters.owns, weights)):
-                self._parameters.register(model, None)
-        self._step.events.model_placed(model)
+            if sharding is not None:
+                parameters.register(model, sharding.place(model))
+            elif len(parameters.placed) < _MOST_MODELS:
+                parameters.register(model, None)
+        return True
 
 
 def _refuse_device_map(model: nn.Module) -> None:

@@ -4,14 +4,14 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from onemesh._torch.local_parts import local
+from onemesh._torch.local_parts import around, local
 from onemesh._torch.patches import Original, Patches
 from onemesh._util.shards import is_shard
+from onemesh.tools.sandbox.interception import Call, intercept
 from onemesh.tools.spread.showing import as_text
 
 Tensor = torch.Tensor
@@ -32,14 +32,13 @@ class Saving:
         self._share = share
         self._saved: Saved | None = None
         undo.set(DTensor, __reduce_ex__=lambda x, protocol: self._reduce(x, protocol))
+        undo.set(DTensor, __deepcopy__=_copy)  # torch's own would go by the storage
         undo.set(DTensor, __repr__=lambda x: as_text(x.detach().full_tensor(), x))
-        for name in "data_ptr", "untyped_storage", "storage":  # by which libraries find tied weights
+        for name in "untyped_storage", "storage":  # by which libraries find tied weights
             undo.set(DTensor, **{name: lambda x, name=name: getattr(local(x), name)()})
         undo.wrap(nn.Module, "state_dict", self._state_dict)
-        for owner, name in (torch, "save"), (torch.serialization, "save"):
-            undo.wrap(owner, name, self._save)
-        for name in "save", "save_file":
-            undo.wrap(safetensors.torch, name, self._save_tensors)
+        tensors = "safetensors.torch:save(tensors)", "safetensors.torch:save_file(tensors)"
+        intercept({"torch:save()": self._save, **dict.fromkeys(tensors, self._save_tensors)})
 
     def _whole(self, x: Tensor, saved: Saved) -> Tensor:
         """On the host. Tied weights stay tied."""
@@ -54,20 +53,25 @@ class Saving:
         plain = nn.Parameter(values, x.requires_grad) if isinstance(x, nn.Parameter) else values
         return plain.__reduce_ex__(protocol)
 
-    def _save(self, original: Original, *args: Any, **kwargs: Any) -> None:
+    def _save(self, call: Call) -> None:
         with Patches() as patches:
             patches.set(self, _saved={})
-            original(*args, **kwargs)
+            call.run()
 
     def _wholes(self, tensors: dict[str, Any]) -> dict[str, Any]:
         saved: Saved = {}
         return {name: self._whole(x, saved) if is_shard(x) else x for name, x in tensors.items()}
 
-    def _save_tensors(self, original: Original, tensors: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
-        return original(self._wholes(tensors), *args, **kwargs)
+    def _save_tensors(self, call: Call) -> Any:
+        return call.run(tensors=self._wholes(call.get("tensors")))
 
     def _state_dict(self, original: Original, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         state = original(module, *args, **kwargs)
         if sys._getframe(2).f_code.co_name in _SAVERS:
             state.update(self._wholes(state))
         return state
+
+
+def _copy(x: Tensor, memo: object) -> Tensor:
+    twin = around(local(x).detach().clone(), x).requires_grad_(x.requires_grad)
+    return nn.Parameter(twin, x.requires_grad) if isinstance(x, nn.Parameter) else twin

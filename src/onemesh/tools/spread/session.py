@@ -35,6 +35,7 @@ def spreading(shard: bool, recompute: bool, offload: bool, seed: int | None) -> 
     step = run._step
     batches: Batches = Batches(step)
     draws.after_run(undo)
+    undo.set(run._models._recording, _placing=True)  # the script fills its own `meta` tensors
     disguise.hide_ranks(undo)
     if importlib.util.find_spec("onemesh.tools.spread.once"):
         importlib.import_module("onemesh.tools.spread.once").install(step.mesh.job, undo, seed)
@@ -73,5 +74,5 @@ def _sharding(run: Run, batches: Batches, shard: bool, offload: bool, undo: Patc
 
     memory = HostMemory(step.mesh.job, batches.in_company, undo)
     Saving(memory.share, undo)
-    run._models._sharder = Sharding(step, run._backward.parameters, run._models._recording, memory, offload, undo)
+    run._models._sharder = Sharding(step, run._backward.parameters, memory, offload, undo)
     return run._models._sharder

@@ -22,7 +22,7 @@ from onemesh.step.current.step import Step
 from onemesh.step.gradients.parameters import Parameters
 from onemesh.step.models import shard_units
 from onemesh.step.models.gathering import Shards
-from onemesh.step.models.meta_recording import Recording
+from onemesh.step.models.meta_tape import Tape
 from onemesh.step.models.sharding import Sharder
 from onemesh.tools.spread import additions
 from onemesh.tools.spread.host_memory import HostMemory
@@ -31,19 +31,22 @@ Tensor = torch.Tensor
 
 
 class Sharding(Sharder):
-    """Shards parameters in place."""
+    """Shards parameters in place.
+
+    Attributes:
+        released: The models that were taken back from FSDP2.
+    """
 
     def __init__(
         self,
         step: Step,
         parameters: Parameters,
-        recording: Recording,
         memory: HostMemory,
         offload: bool,
         undo: Patches,
     ) -> None:
         super().__init__(step, parameters, undo)
-        self._recording, self._memory, self._offload = recording, memory, offload
+        self._memory, self._offload, self.released = memory, offload, WeakIdKeyDictionary()
         self._device, self._busy = step.device.device, False
         self._models = WeakIdKeyDictionary()  # by parameter, the model as which FSDP2 has it
         self._fitted = WeakIdKeyDictionary()  # the optimizers whose state is laid out as their parameters
@@ -68,8 +71,7 @@ class Sharding(Sharder):
         inside = set(map(id, model.modules()))
         if not others.keys() <= inside:  # it shares layers with another, which gathers them
             return False
-        for other in others.values():
-            self._release(other)
+        self._release(model)
         return True
 
     def place(self, model: nn.Module) -> Shards:
@@ -78,8 +80,8 @@ class Sharding(Sharder):
         self._memory.settle()
         self._busy = True
         try:
-            with self._recording.placing() as tape, torch.inference_mode(False), torch.no_grad():
-                self._placed = weakref.ref(model)
+            with torch.inference_mode(False), torch.no_grad():
+                self._placed, tape = weakref.ref(model), Tape(self._step.device)
                 shards = self.shard(tape, model, shard_units.find(model, True), None, self._offload)
                 shards.initialise()
         finally:
@@ -87,6 +89,7 @@ class Sharding(Sharder):
         for parameter, gradient in gradients:
             parameter.grad = gradient
         self._fitted.clear()
+        del self.released[model]
         return shards
 
     def _add(self, shards: Shards, module: Any, *args: Any) -> None:
@@ -106,13 +109,13 @@ class Sharding(Sharder):
     def _release(self, model: nn.Module) -> None:
         """Take a model back from FSDP2. Its parameters stay shards."""
         self._put_away()
-        for parameter in [p for p, owner in self._models.items() if owner() is model]:
+        inside = set(map(id, model.modules()))
+        for parameter in [p for p, owner in self._models.items() if owner() is None or id(owner()) in inside]:
             del self._models[parameter]
         for module in model.modules():
             additions.remove(module)
             fsdp.forget(module)
-        self._parameters.release(model)
-        vars(model)["_released"] = True
+        self.released[model] = True
 
     def _registered(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         if not (self._busy or self.values.owns(parameter)):
