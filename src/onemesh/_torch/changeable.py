@@ -1,11 +1,13 @@
 """Parameters that can become DTensors, and whole again, while they stay the same Python object."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
@@ -71,7 +73,14 @@ def wrap_conversions(patches: Patches, takes: Callable[[nn.Parameter, Convert], 
             own.update(left)
             vars(module)["_parameters"] = own
 
+    def apply_to_unit(original: Original, module: Any, convert: Convert, *args: Any, **kwargs: Any) -> Any:
+        for parameter in list(module.parameters()):  # which may take the module from FSDP2
+            takes(parameter, convert)
+        method = functools.partial(original, module) if isinstance(module, FSDPModule) else module._apply
+        return method(convert, *args, **kwargs)
+
     patches.wrap(nn.Module, "_apply", apply)
+    patches.wrap(FSDPModule, "_apply", apply_to_unit)
 
 
 def is_only_user(tensor: torch.Tensor) -> bool:
