@@ -10,7 +10,9 @@ import gc
 import json
 import os
 import pickle
+import secrets
 import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -29,6 +31,8 @@ from onemesh.job.launcher.debugger import Terminal
 from onemesh.job.launcher.rank import Files, Work, run_rank
 
 FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+# Names a folder that a machine's ranks may make and share. It is removed when they have ended.
+SCRATCH = "ONEMESH_SCRATCH"
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _SPAWN = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
@@ -39,20 +43,21 @@ _SPAWN = (
 class ForkServer:
     """The launcher's end of the fork server."""
 
-    def __init__(self, work: Work, preload: list[str]) -> None:
+    def __init__(self, work: Work, preload: list[str], hash_seed: str | None = None) -> None:
+        """A `hash_seed` takes a new interpreter."""
         self.channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._process: subprocess.Popen[bytes] | None = None
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
         with theirs:
-            if forking.prepare(preload):
+            if hash_seed is None and forking.prepare(preload):
                 # A finaliser of the launcher's garbage would run in the server, and might wait there for a
                 # thread that the fork has lost.
                 with uncollected():
                     self._fork(work, theirs)
             else:
-                self._spawn(work, [] if forking.is_declined() else ["torch", *preload], theirs)
+                self._spawn(work, [] if forking.is_declined() else ["torch", *preload], theirs, hash_seed)
 
     def send(self, *message: object, files: Files | None = None) -> None:
         with contextlib.suppress(OSError):  # `receive` tells that the fork server is gone
@@ -99,7 +104,7 @@ class ForkServer:
             _Server(work, channel).serve()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def _spawn(self, work: Work, preload: list[str], channel: socket.socket) -> None:
+    def _spawn(self, work: Work, preload: list[str], channel: socket.socket, hash_seed: str | None) -> None:
         try:
             data = cloudpickle.dumps(work)
         except Exception as error:
@@ -118,7 +123,8 @@ class ForkServer:
                 json.dumps(list(map(str, sys.path))),
                 *map(str, descriptors),
             ]
-            self._process = subprocess.Popen(command, pass_fds=descriptors)
+            env = None if hash_seed is None else os.environ | {"PYTHONHASHSEED": hash_seed}
+            self._process = subprocess.Popen(command, pass_fds=descriptors, env=env)
 
 
 def resume(channel: int, payload: int) -> NoReturn:
@@ -138,6 +144,7 @@ class _Server:
         self._work, self._channel = work, channel
         self._ranks: dict[int, int] = {}
         self._received: dict[int, float] = {}
+        self._scratch = os.path.join(os.environ.get("TMPDIR", "/tmp"), f"onemesh-{secrets.token_hex(16)}")
 
     def serve(self) -> NoReturn:
         try:
@@ -197,7 +204,7 @@ class _Server:
                 self._channel.close()
                 os.close(self._alarm)
                 os.close(self._bell)
-                os.environ.update(env)
+                os.environ.update(env | {SCRATCH: self._scratch})
                 # Only now, since a GPU tensor among the arguments would start CUDA, which cannot be forked.
                 work = pickle.loads(self._work) if isinstance(self._work, bytes) else self._work
                 self._terminal.install(env["RANK"])
@@ -234,6 +241,7 @@ class _Server:
                         signal.SIGKILL if waited > 0.5 or child.pid in self._ranks else signal.SIGTERM
                     )
             time.sleep(0.01)
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _tell(self, *message: object) -> None:
         with contextlib.suppress(OSError):

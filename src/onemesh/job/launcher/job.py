@@ -91,7 +91,8 @@ def run_work(work: Any, options: Options, preload: list[str], capture: bool = Fa
 
     output = io.StringIO()
     muted = without_torch_log() if options.rendezvous else contextlib.nullcontext()
-    with modes_restored(), contextlib.closing(ForkServer(work, preload)) as fork_server, muted:
+    hash_seed = options.env.get("PYTHONHASHSEED")
+    with modes_restored(), contextlib.closing(ForkServer(work, preload, hash_seed)) as fork_server, muted:
         from onemesh.job.launcher.agent import Agent, Interrupted
 
         screen = Screen(output, output) if capture else Screen(sys.stdout, sys.stderr)

@@ -16,6 +16,8 @@ from typing import TextIO
 
 from onemesh.job.launcher.outlet import Outlet
 
+# A rank writes these, which are no characters, to hide its output. A report of its crash still has it.
+MUTE, UNMUTE = "\U000dfffe", "\U000dffff"
 _LONGEST = 1 << 20
 _REDRAWN = 4096  # characters of an unfinished line
 # Every rank would say so, for each connection, wherever addresses have no names. It changes nothing.
@@ -119,7 +121,7 @@ class Pipe:
             self._resize()
         os.set_blocking(self.ours, False)
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-        self._held, self._since = "", 0.0
+        self._held, self._since, self._muted = "", 0.0, False
 
     def read(self) -> bool | None:
         """Pass on what the rank wrote. None if there was nothing, and False at the end of the stream."""
@@ -131,6 +133,9 @@ class Pipe:
             data = b""
         text = self._decoder.decode(data, final=not data)
         self.tail = (self.tail + text)[-2000:]
+        if not self._draws:
+            parts = (MUTE * self._muted + text).split(UNMUTE)
+            text, self._muted = "".join(part.partition(MUTE)[0] for part in parts), MUTE in parts[-1]
         lines, newline, rest = (self._held + text).rpartition("\n")
         if newline or not self._held:
             self._since = time.monotonic()

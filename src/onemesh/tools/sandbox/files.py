@@ -6,11 +6,11 @@ import re
 import shutil
 import stat
 import urllib.parse
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from onemesh.tools.sandbox.interception import Call, Effect, intercept_files
+from onemesh.tools.sandbox.interception import Call, Effect, intercept_files, open_flags
+from onemesh.tools.sandbox.listing import DirEntries, DirEntry
 from onemesh.tools.sandbox.overlay import Entry, Overlay
 from onemesh.tools.sandbox.permits import is_under
 
@@ -66,7 +66,7 @@ class Files:
         """Imports make many thousands of calls, which need no resolving while no package is changed."""
         if not (isinstance(path, str) and "/.." not in path and (found := _LIBRARY.match(path))):
             return False
-        opens = call.name == "os:open" and not _flags(call) & (_CHANGES | os.O_CREAT)
+        opens = call.name == "os:open" and not open_flags(call) & (_CHANGES | os.O_CREAT)
         reads = opens or effect in (Effect.READ, Effect.STAT, Effect.LIST)
         return reads and not os.access(self._overlay.upper.root + os.path.dirname(found[0]), os.F_OK)
 
@@ -124,7 +124,7 @@ class Files:
             case Effect.WRITE:
                 path = self._to_write(entry, keep=False)
             case Effect.OPEN:
-                path = self._to_open(entry, _flags(call))
+                path = self._to_open(entry, open_flags(call))
         return call.run(**{call.parameters[-1]: _like(given, path)})
 
     def _to_open(self, entry: Entry, flags: int) -> str:
@@ -143,12 +143,12 @@ class Files:
     def _list(self, call: Call, given: Any, folder: Entry) -> Any:
         names = self._overlay.names(folder)
         if isinstance(given, int):
-            entries = (_DirEntry(name, name, f"{folder.path}/{name}") for name in names)
+            entries = (DirEntry(name, name, f"{folder.path}/{name}") for name in names)
         else:
             names = [_like(os.fspath(given), name) for name in names]
             paths = ((name, os.path.join(given, name)) for name in names)
-            entries = (_DirEntry(name, path, f"{folder.path}/{os.fsdecode(name)}") for name, path in paths)
-        return names if call.name == "os:listdir" else _DirEntries(entries)
+            entries = (DirEntry(name, path, f"{folder.path}/{os.fsdecode(name)}") for name, path in paths)
+        return names if call.name == "os:listdir" else DirEntries(entries)
 
     def _link(self, old: Entry, new: Entry) -> None:
         """The link is to a copy, or a write through it would reach the user's file."""
@@ -188,17 +188,6 @@ class Files:
         return call.run(database=f"file:{urllib.parse.quote(path)}?{url.query}" if url else path)
 
 
-def _flags(call: Call) -> int:
-    """How a function of `Effect.OPEN` opens its file."""
-    if call.name == "os:open":
-        return int(call.get("flags", 1))
-    if call.name == "pyarrow:memory_map":
-        writes = call.get("mode", 1) not in (None, "r", "rb")
-    else:
-        writes = "FileStore" in call.name or call.get("shared", 1)
-    return os.O_RDWR | os.O_CREAT if writes else os.O_RDONLY
-
-
 def _is_wal(database: Entry) -> bool:
     if not stat.S_ISREG(database.mode):
         return False
@@ -222,45 +211,3 @@ def _merged(lower: os.stat_result, upper: os.stat_result) -> os.stat_result:
     """A folder in both layers keeps its device, inode and owner, and shows its new mode and times."""
     reduced: Any = upper.__reduce__()
     return os.stat_result((upper[0], *lower[1:6], *upper[6:]), reduced[1][1])
-
-
-class _DirEntry:
-    """Stands in for `os.DirEntry`."""
-
-    def __init__(self, name: Any, path: Any, whole: str) -> None:
-        self.name, self.path, self._whole = name, path, whole
-
-    def __fspath__(self) -> Any:
-        return self.path
-
-    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
-        return os.stat(self._whole, follow_symlinks=follow_symlinks)
-
-    def inode(self) -> int:
-        return os.lstat(self._whole).st_ino
-
-    def is_symlink(self) -> bool:
-        return os.path.islink(self._whole)
-
-    def is_junction(self) -> bool:
-        return False
-
-    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
-        return os.path.isdir(self._whole) and (follow_symlinks or not self.is_symlink())
-
-    def is_file(self, *, follow_symlinks: bool = True) -> bool:
-        return os.path.isfile(self._whole) and (follow_symlinks or not self.is_symlink())
-
-
-class _DirEntries(contextlib.ExitStack):
-    """Stands in for what `os.scandir` returns."""
-
-    def __init__(self, entries: Iterable[_DirEntry]) -> None:
-        super().__init__()
-        self._entries = iter(entries)
-
-    def __iter__(self) -> "_DirEntries":
-        return self
-
-    def __next__(self) -> _DirEntry:
-        return next(self._entries)

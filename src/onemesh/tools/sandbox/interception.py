@@ -5,8 +5,10 @@ is never undone: exit handlers and finalizers write files too.
 """
 
 import contextlib
+import ctypes
 import enum
 import functools
+import gc
 import inspect
 import os
 import sys
@@ -82,6 +84,7 @@ FUNCTIONS = {
     Effect.RENAME: ("os:rename(src, dst)", "os:replace(src, dst)"),
     Effect.LINK: ("os:link(src, dst)",),
 }
+OPEN = "io:open(file, mode, buffering, encoding, errors, newline, closefd, opener)"
 # These keep functions of `os` in classes and in default arguments.
 _EARLY_BINDERS = ("tempfile", "pathlib", "glob")
 
@@ -116,6 +119,17 @@ class Call:
 Handler = Callable[[Call], Any]
 
 
+def open_flags(call: Call) -> int:
+    """How a function of `Effect.OPEN` opens its file."""
+    if call.name == "os:open":
+        return int(call.get("flags", 1))
+    if call.name == "pyarrow:memory_map":
+        writes = call.get("mode", 1) not in (None, "r", "rb")
+    else:
+        writes = "FileStore" in call.name or call.get("shared", 1)
+    return os.O_RDWR | os.O_CREAT if writes else os.O_RDONLY
+
+
 class _Thread(threading.local):
     lifted = False
 
@@ -145,9 +159,7 @@ def intercept_files(handle: Callable[[Effect, Call], Any], getcwd: Handler) -> N
         for effect, signatures in FUNCTIONS.items()
         for signature in signatures
     }
-    opening = "io:open(file, mode, buffering, encoding, errors, newline, closefd, opener)"
-    intercept(handlers | {opening: _open, "os:getcwd()": getcwd, "os:getcwdb()": getcwd})
-    when_imported("torch", _hide_from_compiler)
+    intercept(handlers | {OPEN: _open, "os:getcwd()": getcwd, "os:getcwdb()": getcwd})
 
 
 def intercept(handlers: Mapping[str, Handler]) -> None:
@@ -155,6 +167,7 @@ def intercept(handlers: Mapping[str, Handler]) -> None:
 
     A function that the installed version lacks is passed over.
     """
+    _hide_from_compiler()
     modules: dict[str, dict[str, Handler]] = {}
     for signature, handler in handlers.items():
         modules.setdefault(signature.partition(":")[0], {})[signature] = handler
@@ -162,6 +175,14 @@ def intercept(handlers: Mapping[str, Handler]) -> None:
     _replace({signature: handler for name in present for signature, handler in modules[name].items()})
     for name in modules.keys() - present:
         when_imported(name, lambda _, wanted=modules[name]: _replace(wanted))  # type: ignore[misc]
+
+
+def intercept_method(kind: type, signature: str, handler: Handler) -> None:
+    """`intercept` for a compiled class, which refuses `setattr`. A class method's first parameter is `cls`."""
+    name = signature.partition("(")[0].rpartition(".")[2]
+    taken = _Intercepted(signature, vars(kind)[name], handler)
+    gc.get_referents(vars(kind))[0][name] = classmethod(taken) if "(cls" in signature else taken
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
 
 
 def _open(call: Call) -> Any:
@@ -173,11 +194,15 @@ def _take(handler: Handler, call: Call) -> Any:
     return handler(call)
 
 
-def _hide_from_compiler(torch: Any) -> None:
-    from onemesh._torch.compiler import uncompiled
+@functools.cache
+def _hide_from_compiler() -> None:
+    def hide(torch: Any) -> None:
+        from onemesh._torch.compiler import uncompiled
 
-    global _take
-    _take = uncompiled(_take)
+        global _take
+        _take = uncompiled(_take)
+
+    when_imported("torch", hide)
 
 
 class _Intercepted:
@@ -201,7 +226,9 @@ class _Intercepted:
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return (
-            types.MethodType(self, instance) if instance is not None and "self" in self.parameters else self
+            types.MethodType(self, instance)
+            if instance is not None and self.parameters[:1] in (("self",), ("cls",))
+            else self
         )
 
     def __reduce__(self) -> str:

@@ -41,16 +41,7 @@ def install(permits: Permits, folder: str) -> None:
     handlers: dict[str, Handler] = {}
     handlers |= dict.fromkeys(_S3_REQUESTS, functools.partial(_s3_request, permits))
     handlers |= dict.fromkeys(_HUB_REQUESTS, functools.partial(_hub_request, permits))
-    # An argument would override a library's variable.
-    if not permits.names("wandb"):
-        os.environ["WANDB_MODE"] = "disabled"
-        handlers["wandb:init()"] = functools.partial(_in_mode, "disabled")
-    if not permits.names("comet"):
-        os.environ.update(COMET_AUTO_LOG_DISABLE="1", COMET_START_ONLINE="0")
-    if not permits.names("neptune"):
-        for kind in ("Run", "Model", "ModelVersion", "Project"):
-            handlers[f"neptune:{kind}.__init__(self)"] = functools.partial(_in_mode, "debug")
-        handlers["neptune_scale:Run.__init__(self)"] = functools.partial(_in_mode, "disabled")
+    switch_off_trackers({name for name in ("wandb", "comet", "neptune") if not permits.names(name)})
     if not permits.names("mlflow"):
         os.environ.update(MLFLOW_ALLOW_FILE_STORE="true", MLFLOW_DISABLE_TELEMETRY="true")
         for name in ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID"):  # they are the server's
@@ -62,6 +53,21 @@ def install(permits: Permits, folder: str) -> None:
     when_imported(
         "tensorboard.compat.tensorflow_stub.io.gfile", lambda m: m._REGISTERED_FILESYSTEMS.pop("s3", None)
     )
+
+
+def switch_off_trackers(names: set[str]) -> None:
+    """Of wandb, comet and neptune. An argument would override a library's variable."""
+    handlers: dict[str, Handler] = {}
+    if "wandb" in names:
+        os.environ["WANDB_MODE"] = "disabled"
+        handlers["wandb:init()"] = functools.partial(_in_mode, "disabled")
+    if "comet" in names:
+        os.environ.update(COMET_AUTO_LOG_DISABLE="1", COMET_START_ONLINE="0")
+    if "neptune" in names:
+        for kind in ("Run", "Model", "ModelVersion", "Project"):
+            handlers[f"neptune:{kind}.__init__(self)"] = functools.partial(_in_mode, "debug")
+        handlers["neptune_scale:Run.__init__(self)"] = functools.partial(_in_mode, "disabled")
+    intercept(handlers)
 
 
 def _in_mode(mode: str, call: Call) -> Any:

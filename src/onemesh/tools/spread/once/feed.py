@@ -1,0 +1,133 @@
+"""Records that flow from rank 0 to the others, and the few questions that flow back.
+
+Rank 0 never waits. Each message also tells how many calls to other ranks it has made, so a rank that waits
+for a record that rank 0 never made learns so, at the latest when rank 0 waits for it in turn.
+"""
+
+import collections
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from onemesh.job.comm import tree, wire
+from onemesh.job.comm.call_log import Call, CallLog
+from onemesh.job.comm.group import Job
+from onemesh.tools.spread.once import callers
+
+_TICK = 0.05  # seconds
+_ANY_TIME = -1  # the position of a thread's records
+_KNOCK = 0x7FFFFFFF  # a tag
+
+
+def start(work: Callable[[], None]) -> threading.Thread:
+    """Start a thread of ours. It ends when a peer is lost, which the monitor reports."""
+
+    def run() -> None:
+        with callers.own(), contextlib.suppress(RuntimeError):
+            work()
+
+    thread = threading.Thread(target=run, name="onemesh-once", daemon=True)
+    thread.start()
+    return thread
+
+
+class Feed:
+    """One rank's end.
+
+    Attributes:
+        answers: On rank 0, the function for each kind of question. It gives the parts of the answer.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self.answers: dict[str, Callable[..., Iterator[Any]]] = {}
+        self._job, self._asking, self._changed = job, threading.Lock(), threading.Condition()
+        self._parent, self._children = tree.neighbours(job.rank, job.size)
+        self._outbox: queue.SimpleQueue[tuple[int, int, Any] | None] = queue.SimpleQueue()
+        self._inbox: dict[int, dict[int, collections.deque[Any]]] = {}
+        self._reached = 0
+        self._thread = start(self._receive if job.rank else self._send)
+        if job.rank == 0:
+            start(self._answer)
+
+    def position(self) -> int:
+        """How many calls to other ranks this one has begun."""
+        return sum(self._job.call_log.counts.copy().values())
+
+    def put(self, key: int, record: Any, in_order: bool) -> None:
+        self._outbox.put((self.position() if in_order else _ANY_TIME, key, record))
+
+    def take(self, key: int, in_order: bool, patience: float) -> Any:
+        """The next record of that key; None once rank 0 has been further than this rank for so long."""
+        with self._changed:
+            seen, since = -1, 0.0
+            while True:
+                position = self.position()
+                records = self._inbox.get(position if in_order else _ANY_TIME, {})
+                if key in records:
+                    return records[key].popleft() if len(records[key]) > 1 else records.pop(key)[0]
+                if self._reached <= position:
+                    seen = -1
+                elif seen != position:
+                    seen, since = position, time.monotonic()
+                if seen >= 0 and time.monotonic() - since >= patience:
+                    return None
+                self._changed.wait(None if in_order else 4 * _TICK)
+
+    def ask(self, *question: Any) -> Iterator[Any]:
+        """The parts of rank 0's answer, whatever its script does meanwhile."""
+        post = self._post("answer")
+        with self._asking:
+            self._job.host.send([torch.tensor([self._job.rank], device="cpu")], 0, _KNOCK).wait()
+            post.send([(0, wire.dumps(question))])
+            while part := post.expect([0])()[0]:
+                yield wire.loads(part)
+
+    def close(self) -> None:
+        """Send what is left."""
+        if self._job.rank == 0:
+            self._outbox.put(None)
+            self._thread.join(2)
+
+    def _post(self, kind: str) -> tree.Post:
+        return tree.Post(self._job.host, Call(CallLog(), f"spread's {kind}", None, 0))
+
+    def _send(self) -> None:
+        post, told, batch = self._post("feed"), 0, list[Any]()
+        while None not in batch:
+            batch = []
+            with contextlib.suppress(queue.Empty):
+                batch.append(self._outbox.get(timeout=_TICK))
+            position = self.position()  # all records of earlier ones are in the queue by now
+            batch += [self._outbox.get() for _ in range(self._outbox.qsize())]
+            if batch or position != told:
+                data, told = wire.dumps((position, list(filter(None, batch)))), position
+                post.send([(child, data) for child in self._children])
+
+    def _receive(self) -> None:
+        post = self._post("feed")
+        while self._parent is not None:
+            data = bytes(post.expect([self._parent])()[0])
+            post.send([(child, data) for child in self._children])
+            reached, batch = wire.loads(data)
+            with self._changed:
+                self._reached, position = reached, self.position()
+                for at, key, record in batch:
+                    self._inbox.setdefault(at, {}).setdefault(key, collections.deque()).append(record)
+                for at in [at for at in self._inbox if 0 <= at < position]:
+                    del self._inbox[at]
+                self._changed.notify_all()
+
+    def _answer(self) -> None:
+        post, asker = self._post("answer"), torch.tensor([0], device="cpu")
+        while True:
+            self._job.host.recv_anysource([asker], _KNOCK).wait()
+            kind, *arguments = wire.loads(post.expect([rank := int(asker)])()[0])
+            with contextlib.suppress(OSError):  # the asker finds the answer short
+                for part in self.answers[kind](*arguments):
+                    post.send([(rank, wire.dumps(part))])
+            post.send([(rank, b"")])
