@@ -130,7 +130,7 @@ def is_loading() -> bool:
 
 def reads_rows() -> bool:
     """Whether a data set reads samples that no other rank reads."""
-    return is_loading() and any(frame.f_code.co_name.startswith("__getitem") for frame, _ in _frames())
+    return is_loading() and any(name.startswith("__getitem") for name, _ in site())
 
 
 def site() -> tuple[tuple[str, int], ...]:

@@ -3,6 +3,7 @@
 import datetime
 import functools
 import time
+import uuid
 from typing import Any
 
 from onemesh._torch.patches import Patches
@@ -41,6 +42,7 @@ def install(lead: Lead, undo: Patches) -> None:
         return read(call, lambda at: (*at.timetuple()[:6], at.microsecond), lambda at: kind(*at, zone))
 
     handlers: dict[str, Handler] = {f"time:{name}{unit}()": read for name in _CLOCKS for unit in ("", "_ns")}
+    handlers["uuid:uuid1()"] = lambda call: read(call, str, uuid.UUID)
     intercept(handlers | {f"time:{name}()": functools.partial(date, n) for name, n in _DATES.items()})
     for name in ("now", "utcnow"):
         intercept_method(datetime.datetime, f"datetime:datetime.{name}(cls, tz)", now)

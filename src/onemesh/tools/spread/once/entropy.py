@@ -96,7 +96,9 @@ class _Source:
         """For a generator that the script has not seeded."""
         if callers.state.fixed is Scope.OWN and not callers.state.forked:
             return secrets.randbits(63)
-        if callers.is_loading():  # a loader seeds `random` for each sample, whichever rank reads it
+        if (
+            callers.state.forked or callers.reads_rows()
+        ):  # a loader seeds `random` for each sample, whichever rank reads it
             sample = hash(random.getstate()[1])
             self._in_sample, self._sample = self._in_sample + 1 if sample == self._sample else 0, sample
             return key(self._seed, sample, self._in_sample)

@@ -204,7 +204,9 @@ class _Files:
                 call.run()
             elif follows and call.name.endswith(".__init__"):  # a writer, which the script goes on to use
                 call.run(**{parameter: os.devnull})
-            elif follows and effect is Effect.RENAME and self._mark in (source := _text(call.get("src")) or ""):
+            elif (
+                follows and effect is Effect.RENAME and self._mark in (source := _text(call.get("src")) or "")
+            ):
                 (shutil.rmtree if os.path.isdir(source) else os.remove)(source)
         return results[0] if results else value
 

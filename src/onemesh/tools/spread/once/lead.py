@@ -165,5 +165,7 @@ def _rebuild(kinds: list[tuple[str, str]], args: list[bytes], names: dict[str, b
 
 def find_class(module: str, name: str) -> type:
     """A class that this rank has imported, or else `object`."""
-    found = functools.reduce(lambda at, part: getattr(at, part, None), name.split("."), sys.modules.get(module))
+    found = functools.reduce(
+        lambda at, part: getattr(at, part, None), name.split("."), sys.modules.get(module)
+    )
     return found if isinstance(found, type) else object

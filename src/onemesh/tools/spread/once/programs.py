@@ -101,7 +101,9 @@ def _wait(lead: Lead, call: Call) -> Any:
         done = call.run(fs=list(map(real, futures))).done
         return [real(future) in done for future in futures]
 
-    done = {_finished(one) for one, is_done in zip(futures, lead.read(call.name, act), strict=True) if is_done}
+    done = {
+        _finished(one) for one, is_done in zip(futures, lead.read(call.name, act), strict=True) if is_done
+    }
     return concurrent.futures._base.DoneAndNotDoneFutures(done, set(futures) - done)
 
 

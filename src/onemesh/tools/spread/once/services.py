@@ -87,7 +87,11 @@ def _download(lead: Lead, call: Call) -> Any:
     """A machine with a disk of its own fills its own cache."""
     path = host(lead, call) if callers.scope() is Scope.SCRIPT else None
     with callers.own():
-        return path if path is not None and not (isinstance(path, str) and not os.path.exists(path)) else call.run()
+        return (
+            path
+            if path is not None and not (isinstance(path, str) and not os.path.exists(path))
+            else call.run()
+        )
 
 
 def _data_set(lead: Lead, call: Call) -> Any:

@@ -32,7 +32,9 @@ def install(lead: Lead, undo: Patches) -> None:
             getattr(sys, name).flush()
             os.write(number, MUTE.encode())
             undo.callback(os.write, number, UNMUTE.encode())
-            stream = io.TextIOWrapper(_Output(number, "w", closefd=False), None, "backslashreplace", None, True)
+            stream = io.TextIOWrapper(
+                _Output(number, "w", closefd=False), None, "backslashreplace", None, True
+            )
             undo.set(sys, **{name: stream, f"__{name}__": stream})
 
 
