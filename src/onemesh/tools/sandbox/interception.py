@@ -49,6 +49,8 @@ FUNCTIONS = {
         "torch:jit.load(f)",
         "safetensors:safe_open(filename)",
         "tokenizers:Tokenizer.from_file(path)",
+        "pyarrow.parquet:read_table(source)",
+        "cv2:imread(filename)",
     ),
     Effect.STAT: ("os:stat(path)", "os:lstat(path)"),
     Effect.LIST: ("os:listdir(path)", "os:scandir(path)"),
@@ -57,7 +59,7 @@ FUNCTIONS = {
         "subprocess:Popen.__init__(self, args, bufsize, executable, stdin, stdout, stderr, preexec_fn, "
         "close_fds, shell, cwd)",
     ),
-    Effect.LOCK: ("fcntl:flock(fd)",),
+    Effect.LOCK: ("fcntl:flock(fd)", "fcntl:lockf(fd)"),
     Effect.OPEN: (
         "os:open(path)",
         "sqlite3:connect(database)",
@@ -65,6 +67,7 @@ FUNCTIONS = {
         "torch:UntypedStorage.from_file(filename)",
         "torch:distributed.FileStore.__init__(self, file_name)",
         "pyarrow:memory_map(path)",
+        "pyarrow:OSFile(path)",  # under pandas' Parquet and Feather
     ),
     Effect.WRITE: (
         "torch:PyTorchFileWriter.__init__(self, file)",  # under torch.save, torch.export and torch.package
@@ -73,6 +76,10 @@ FUNCTIONS = {
         "torch:profiler.profile.export_chrome_trace(self, path)",
         "safetensors:serialize_file(tensor_dict, filename)",
         "tokenizers:Tokenizer.save(self, path)",
+        "pyarrow.parquet:write_table(table, where)",
+        "pyarrow.feather:write_feather(df, dest)",
+        "pyarrow.csv:write_csv(data, output_file)",
+        "cv2:imwrite(filename)",
         "huggingface_hub.file_download:xet_get(incomplete_path)",
     ),
     Effect.UPDATE: (
@@ -85,6 +92,7 @@ FUNCTIONS = {
     Effect.LINK: ("os:link(src, dst)",),
 }
 OPEN = "io:open(file, mode, buffering, encoding, errors, newline, closefd, opener)"
+_TOOLS = os.path.dirname(os.path.dirname(__file__))
 # These keep functions of `os` in classes and in default arguments.
 _EARLY_BINDERS = ("tempfile", "pathlib", "glob")
 
@@ -123,7 +131,7 @@ def open_flags(call: Call) -> int:
     """How a function of `Effect.OPEN` opens its file."""
     if call.name == "os:open":
         return int(call.get("flags", 1))
-    if call.name == "pyarrow:memory_map":
+    if call.name.startswith("pyarrow:"):
         writes = call.get("mode", 1) not in (None, "r", "rb")
     else:
         writes = "FileStore" in call.name or call.get("shared", 1)
@@ -178,7 +186,7 @@ def intercept(handlers: Mapping[str, Handler]) -> None:
 
 
 def intercept_method(kind: type, signature: str, handler: Handler) -> None:
-    """`intercept` for a compiled class, which refuses `setattr`. A class method's first parameter is `cls`."""
+    """`intercept` for a compiled class, which refuses `setattr`. A class method begins with `cls`."""
     name = signature.partition("(")[0].rpartition(".")[2]
     taken = _Intercepted(signature, vars(kind)[name], handler)
     gc.get_referents(vars(kind))[0][name] = classmethod(taken) if "(cls" in signature else taken
@@ -219,9 +227,12 @@ class _Intercepted:
             return self.original(*args, **kwargs)
         try:
             return _take(self._handler, Call(self, args, kwargs))
-        except OSError as error:
-            if self.name.startswith(("os:", "io:")):  # a missing file would show a dozen frames of ours
-                error.__traceback__ = None
+        except BaseException as error:  # a missing file would show a dozen frames of ours
+            trace = error.__traceback__
+            while trace and trace.tb_frame.f_code.co_filename.startswith(_TOOLS):
+                trace = trace.tb_next
+            is_systems = isinstance(error, OSError) and self.name.startswith(("os:", "io:"))
+            error.__traceback__ = None if is_systems else trace
             raise
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -230,6 +241,9 @@ class _Intercepted:
             if instance is not None and self.parameters[:1] in (("self",), ("cls",))
             else self
         )
+
+    def __instancecheck__(self, instance: Any) -> bool:
+        return isinstance(instance, self.original)
 
     def __reduce__(self) -> str:
         return self.name.partition(":")[2]
@@ -267,5 +281,8 @@ def _rebind(functions: Mapping[int, _Intercepted]) -> None:
                     function.__defaults__ = tuple(
                         functions.get(id(each), each) for each in function.__defaults__
                     )
+    if sources := sys.modules.get("numpy.lib._datasource"):  # under `np.savetxt` and `np.loadtxt`
+        openers = sources._file_openers._file_openers
+        openers[None] = functions.get(id(openers[None]), openers[None])
     for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
         able.update([functions[id(each)] for each in able if id(each) in functions])

@@ -7,13 +7,15 @@ import os
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
 from onemesh._torch.patches import Patches
 from onemesh.job.launcher import Script
 from onemesh.step.current import step
+from onemesh.tools.sandbox import interception
+from onemesh.tools.sandbox.interception import Handler
 
 
 class Scope(enum.Enum):
@@ -36,8 +38,9 @@ _OWN = (
     *("multiprocessing", "multiprocess", "concurrent.futures.process", "torch.multiprocessing"),
     *("torch.utils.data", "torch.cuda", "torch._dynamo", "torch._inductor", "torch._functorch"),
     *("torch.utils.cpp_extension", "triton", "numba", "wandb", "comet_ml", "neptune", "neptune_scale"),
+    "transformers.dynamic_module_utils",  # it imports what it has copied
 )
-_ASIDE = ("tensorboard", "tensorboardX", "torch.utils.tensorboard", "logging.handlers")
+_ASIDE = ("tensorboard", "tensorboardX.event_file_writer", "tensorboardX.record_writer", "logging.handlers")
 _WRAPPERS = (
     *(__package__, "onemesh.tools.sandbox.interception", "onemesh._torch.compiler"),
     *("torch._dynamo.eval_frame", "torch._compile"),
@@ -73,6 +76,17 @@ def begin(undo: Patches) -> None:
     gc.callbacks.append(collecting)
     os.register_at_fork(after_in_child=forked)
     undo.callback(setattr, state, "fixed", Scope.OWN)
+
+
+def unless_own(handler: Handler) -> Handler:
+    """A handler that lets our own calls pass, and all once `undo` is closed."""
+    return lambda call: (
+        call.run() if thread.own or (state.fixed is Scope.OWN and not state.forked) else handler(call)
+    )
+
+
+def intercept(handlers: Mapping[str, Handler]) -> None:
+    interception.intercept({signature: unless_own(handler) for signature, handler in handlers.items()})
 
 
 @contextlib.contextmanager
@@ -159,6 +173,7 @@ def _classify(frame: FrameType) -> _Code:
         _Code.ONEMESH: ("onemesh",),
         _Code.OWN: _OWN,
         _Code.ASIDE: _ASIDE,
+        _Code.LIBRARY: ("torch.utils.tensorboard",),  # it names a folder by the time
         _Code.TORCH: ("torch",),
     }
     if filename.startswith("<") and not filename.startswith("<frozen"):  # generated code, of any module

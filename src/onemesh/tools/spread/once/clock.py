@@ -7,7 +7,7 @@ import uuid
 from typing import Any
 
 from onemesh._torch.patches import Patches
-from onemesh.tools.sandbox.interception import Call, Handler, intercept, intercept_method
+from onemesh.tools.sandbox.interception import Call, Handler, intercept_method
 from onemesh.tools.spread.once import callers, signals
 from onemesh.tools.spread.once.callers import Scope
 from onemesh.tools.spread.once.lead import Lead
@@ -19,7 +19,7 @@ _DATES = {"localtime": 1, "gmtime": 1, "ctime": 1, "asctime": 1, "strftime": 2}
 
 def install(lead: Lead, undo: Patches) -> None:
     def read(call: Call, pack: Any = None, unpack: Any = None) -> Any:
-        if callers.thread.own or callers.is_inner() or callers.scope() is not Scope.SCRIPT:
+        if callers.is_inner() or callers.scope() is not Scope.SCRIPT:
             return call.run()
 
         def act() -> Any:
@@ -43,6 +43,6 @@ def install(lead: Lead, undo: Patches) -> None:
 
     handlers: dict[str, Handler] = {f"time:{name}{unit}()": read for name in _CLOCKS for unit in ("", "_ns")}
     handlers["uuid:uuid1()"] = lambda call: read(call, str, uuid.UUID)
-    intercept(handlers | {f"time:{name}()": functools.partial(date, n) for name, n in _DATES.items()})
+    callers.intercept(handlers | {f"time:{name}()": functools.partial(date, n) for name, n in _DATES.items()})
     for name in ("now", "utcnow"):
-        intercept_method(datetime.datetime, f"datetime:datetime.{name}(cls, tz)", now)
+        intercept_method(datetime.datetime, f"datetime:datetime.{name}(cls, tz)", callers.unless_own(now))

@@ -85,7 +85,7 @@ class Copies:
                 start, data = start + written, data[written:]
         if end != offer.size:
             raise UnavailableError(
-                f"{offer.source} was removed or cut short on rank 0 before {socket.gethostname()} had read it",
+                f"{offer.source} was removed or cut short before {socket.gethostname()} had read it",
                 hint="another thread or program changes it; wait for that before the script reads the file",
             )
 

@@ -47,7 +47,7 @@ def install(job: Job, undo: Patches, seed: int | None) -> int:
     source = _Source(secret, seed)
 
     def constant(value: Any) -> Any:
-        return lambda call: call.run() if callers.state.fixed is Scope.OWN or callers.is_inner() else value
+        return lambda call: call.run() if callers.state.forked or callers.is_inner() else value
 
     def seed_python(call: Call) -> Any:
         return call.run(a=source.seed()) if call.get("a") is None else call.run()
@@ -59,18 +59,17 @@ def install(job: Job, undo: Patches, seed: int | None) -> int:
     def watch(call: Call) -> Any:
         return call.run(pid=pid.real) if call.get("pid") == pid.shown else call.run()
 
-    intercept(
+    callers.intercept(
         {
             "os:urandom(size)": source.random_bytes,
             "os:getrandom(size)": source.random_bytes,
-            "random:seed(a)": seed_python,
-            "random:Random.seed(self, a)": seed_python,
             "os:getpid()": constant(pid.shown),
             "os:cpu_count()": constant(cores),
             "socket:gethostname()": constant(host),
             "psutil:Process.__init__(self, pid)": watch,
         }
     )
+    intercept({"random:seed(a)": seed_python, "random:Random.seed(self, a)": seed_python})
     intercept_method(torch.Generator, "torch:Generator.seed(self)", seed_torch)
     undo.set(np.random.bit_generator, randbits=lambda bits: source.seed())
     return seed

@@ -9,12 +9,13 @@ import secrets
 import shutil
 import socket
 import stat
+import sys
 import tempfile
 from typing import Any
 
 from onemesh._torch.patches import Patches
 from onemesh.errors import UnavailableError, UnimplementedError
-from onemesh.tools.sandbox.interception import FUNCTIONS, OPEN, Call, Effect, Handler, intercept, open_flags
+from onemesh.tools.sandbox.interception import FUNCTIONS, OPEN, Call, Effect, Handler, open_flags
 from onemesh.tools.sandbox.listing import DirEntries, DirEntry
 from onemesh.tools.spread.once import callers, opened
 from onemesh.tools.spread.once.callers import Scope
@@ -22,18 +23,9 @@ from onemesh.tools.spread.once.copies import Copies, Offer, stand_in
 from onemesh.tools.spread.once.entropy import pid
 from onemesh.tools.spread.once.lead import Lead
 
-# What the sandbox has no need to know.
-_MORE = {
-    Effect.STAT: ("os:fstat(fd)",),
-    Effect.READ: ("pyarrow.parquet:read_table(source)", "cv2:imread(filename)"),
-    Effect.LOCK: ("fcntl:lockf(fd)",),
-    Effect.WRITE: (
-        *("pyarrow.parquet:write_table(table, where)", "pyarrow.feather:write_feather(df, dest)"),
-        *("pyarrow.csv:write_csv(data, output_file)", "cv2:imwrite(filename)"),
-    ),
-}
 _ELSEWHERE = ("subprocess:", "sqlite3:", "torch:distributed.")
 _CHANGES = os.O_WRONLY | os.O_RDWR | os.O_TRUNC | os.O_CREAT
+_MAKES = (Effect.OPEN, Effect.WRITE, Effect.CREATE)
 _MACHINES = re.compile(r"/(proc|sys)/|/dev/(null|stdout|stderr|tty|fd/[12])$")
 _LIBRARY = re.compile(r"/.*?/(site|dist)-packages/")
 
@@ -43,9 +35,10 @@ def install(lead: Lead, undo: Patches) -> None:
     handlers: dict[str, Handler] = {
         signature: functools.partial(files.handle, effect)
         for effect, signatures in FUNCTIONS.items()
-        for signature in (*signatures, *_MORE.get(effect, ()))
+        for signature in signatures
         if not signature.startswith(_ELSEWHERE)
     }
+    handlers["os:fstat(fd)"] = functools.partial(files.handle, Effect.STAT)  # it may be a stand-in's
     handlers |= {OPEN: files.open, "os:read(fd)": files.read_input}
     handlers["torch:PyTorchFileWriter.write_end_of_file(self)"] = files.finish
     handlers["tempfile:_RandomNameSequence.__next__(self)"] = files.temporary_name
@@ -53,7 +46,7 @@ def install(lead: Lead, undo: Patches) -> None:
         handlers[f"numpy.lib.{module}:isfileobj(f)"] = lambda call: (
             not isinstance(getattr(call.get("f"), "raw", None), opened.Written) and call.run()
         )
-    intercept(handlers)
+    callers.intercept(handlers)
 
 
 class _Files:
@@ -63,6 +56,8 @@ class _Files:
         self._start = os.getcwd()
         self._mark = secrets.token_hex(3)  # in the names of this rank's own temporary files
         self._written: dict[str, int] = {}  # when rank 0 wrote each path
+        self._folders: set[str] = set()  # that the script has made
+        self._is_apart = lead.job.rank >= lead.job.identity.local_size  # from rank 0's machine
         self._in_threads: set[str] = set()  # the paths that threads have changed, and their folders
         with callers.own():
             folder = lead.job.exchange(tempfile.gettempdir(), "onemesh spread")[0]
@@ -70,11 +65,11 @@ class _Files:
 
     def temporary_name(self, call: Call) -> str:
         """Alike on all ranks where the script asks, and else a name by which a rank knows its own."""
-        is_own = not (callers.thread.own or callers.state.forked) and callers.scope() is not Scope.SCRIPT
+        is_own = not callers.state.forked and callers.scope() is not Scope.SCRIPT
         return self._mark * is_own + secrets.token_hex(4)
 
     def handle(self, effect: Effect, call: Call) -> Any:
-        if (scope := callers.scope()) is Scope.OWN and (self._lead.leads or effect is not Effect.OPEN):
+        if (scope := callers.scope()) is Scope.OWN and (self._lead.leads or effect not in _MAKES):
             return call.run()
         given = call.get(call.parameters[-1])
         path = _text("." if given is None and effect is Effect.LIST else given)
@@ -82,7 +77,9 @@ class _Files:
             return call.run()
         if path and path.startswith(mine := f"/proc/{pid.shown}/"):
             return call.run(**{call.parameters[-1]: path.replace(mine, "/proc/self/")})
-        if path and self._is_own(path):
+        if path and effect in _MAKES and (scope is Scope.OWN or self._mark in path):
+            self._make_folder(os.path.dirname(os.path.abspath(path)))
+        if path and (self._is_own(path) or (scope is Scope.OWN and effect is not Effect.OPEN)):
             with callers.own():
                 return call.run()
         if effect is Effect.OPEN and open_flags(call) & _CHANGES:
@@ -91,8 +88,18 @@ class _Files:
             return self._look(effect, call, path, scope)
         return self._change(effect, call, path)
 
+    def _make_folder(self, path: str) -> None:
+        """A rank that writes for itself needs the script's folders on its own disk."""
+        if path in self._folders and self._is_apart:
+            with callers.own():
+                os.makedirs(path, exist_ok=True)
+
     def _is_own(self, path: str) -> bool:
         return self._mark in path or bool(_MACHINES.match(path))
+
+    def _is_own_fd(self, fd: int) -> bool:
+        with callers.own():
+            return fd < 3 or not _is_regular(fd) or self._is_own(os.readlink(f"/proc/self/fd/{fd}"))
 
     def _name(self, path: str | None) -> str | None:
         """The same on machines that start in different folders."""
@@ -102,7 +109,7 @@ class _Files:
         name = self._name(path)
         is_shared = scope is Scope.SCRIPT or (scope is Scope.THREAD and name in self._in_threads)
         if not is_shared or (path and _LIBRARY.match(path)):
-            if path and effect is Effect.OPEN and not (self._lead.leads or callers.thread.own):
+            if path and effect is Effect.OPEN:
                 self._require_present(path)
             return call.run()
         if path and (effect is Effect.OPEN or not call.name.startswith("os:")):
@@ -116,16 +123,15 @@ class _Files:
         return kind(*value) if kind else value[:] if isinstance(value, list) else value
 
     def _require_present(self, path: str) -> None:
-        if since := self._written.get(os.path.abspath(path)):
+        if self._is_apart and (since := self._written.get(os.path.abspath(path))):
             with contextlib.suppress(OSError), callers.own():
                 if os.stat(path).st_mtime_ns >= since:
                     return
-            if self._lead.job.identity.local_size < self._lead.job.size:
-                raise UnavailableError(
-                    f"a data set or a thread on {socket.gethostname()} reads {path}, which the script wrote to "
-                    "the disk of rank 0's machine",
-                    hint="write it to a folder that all machines share, or read it in the main thread",
-                )
+            raise UnavailableError(
+                f"a data set or a thread on {socket.gethostname()} reads {path}, which the script wrote "
+                "to the disk of rank 0's machine",
+                hint="write it to a folder that all machines share, or read it in the main thread",
+            )
 
     def _open_to_read(self, call: Call, path: str) -> Any:
         is_fd, parameter, mine = call.name == "os:open", call.parameters[-1], []
@@ -156,6 +162,9 @@ class _Files:
         appends, mine = open_flags(call) & os.O_APPEND, []
         if scope is Scope.OWN and not (appends and callers.is_loading() and not callers.reads_rows()):
             return call.run()
+        if call.name == "pyarrow:OSFile":
+            file = open(path, call.get("mode", 1)[0] + "b")  # noqa: SIM115
+            return sys.modules["pyarrow"].PythonFile(file, "w")
         if call.name != "os:open":
             raise UnimplementedError(
                 f"under onemesh spread, {call.name.replace(':', '.')} cannot map {path} to write to it",
@@ -194,6 +203,8 @@ class _Files:
 
         if effect is Effect.ENTER and callers.scope() is not Scope.SCRIPT:
             return call.run()
+        if path and call.name == "os:mkdir":
+            self._folders.add(os.path.abspath(path))
         value, changed = self._lead.change(call.name, act, lambda: (None, None), self._note(path))
         if changed and path:
             self._written[os.path.abspath(path)] = changed
@@ -228,10 +239,11 @@ class _Files:
         opener = call.get("opener") or (lambda path, flags: os.open(path, flags, 0o666))
         scope, writes = callers.scope(), isinstance(mode, str) and bool(set(mode) & set("wax+"))
         if scope is Scope.OWN and file != 0:
-            return call.run() if self._lead.leads or callers.thread.own else call.run(opener=opener)
-        if path is None and not isinstance(file, int):
+            return call.run() if self._lead.leads else call.run(opener=opener)
+        is_temporary = scope is not Scope.SCRIPT and getattr(opener, "__module__", "") == "tempfile"
+        if is_temporary or not (path or isinstance(file, int)):
             return call.run()
-        if writes and (self._is_own(path) if path else file < 3 or not _is_regular(file)):
+        if writes and (self._is_own(path) if path else self._is_own_fd(file)):
             with callers.own():
                 return call.run()
         closefd = call.get("closefd") in (None, True)

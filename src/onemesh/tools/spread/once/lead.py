@@ -30,14 +30,14 @@ class Lead:
     Attributes:
         leads: This is rank 0.
         acting: The key of the call that rank 0's main thread is making, or for which another waits.
-        on_signal: Runs the script's handler of a signal.
+        on_signal: Runs the script's handler of a signal, unless it has run so many times.
     """
 
     def __init__(self, job: Job) -> None:
         self.job, self.leads, self.feed = job, job.rank == 0, feed.Feed(job)
         self.acting: int | None = None
-        self.on_signal: Callable[[int], None] = lambda number: None
-        atexit.register(self._end)  # after the script's own exit handlers
+        self.on_signal: Callable[[int, int], None] = lambda number, count: None
+        atexit.register(self.end)  # after the script's own exit handlers
         if self.leads:
             feed.start(self._show_life)
 
@@ -82,16 +82,16 @@ class Lead:
         with callers.own():
             self.job.barrier(f"{name.replace(':', '.')} (line {line} of {os.path.basename(file)})")
 
-    def tell_signal(self, number: int) -> None:
+    def tell_signal(self, number: int, count: int) -> None:
         """From rank 0's `act`: have all ranks run a signal's handler now, inside this call."""
         assert self.acting is not None
-        self.feed.put(self.acting, (_SIGNAL, number), True)
-        self._run_handler(number)
+        self.feed.put(self.acting, (_SIGNAL, (number, count)), True)
+        self._run_handler(number, count)
 
-    def _run_handler(self, number: int) -> None:
+    def _run_handler(self, number: int, count: int) -> None:
         before, self.acting = self.acting, None
         try:
-            callers.as_the_script(self.on_signal, number)
+            callers.as_the_script(self.on_signal, number, count)
         finally:
             self.acting = before
 
@@ -113,7 +113,7 @@ class Lead:
             if kind == _ERROR:
                 raise raised or _rebuild(*value)
             try:
-                self._run_handler(value)
+                self._run_handler(*value)
             except BaseException as error:  # on rank 0, the call may yet catch it
                 raised = error
         return otherwise() if otherwise else self._part(name, in_order)
@@ -130,7 +130,8 @@ class Lead:
             if self.acting is not None and self.job.call_log.waiting is None:
                 progress.made()
 
-    def _end(self) -> None:
+    def end(self) -> None:
+        """Wait for all ranks, unless this one has failed. No later call waits for any."""
         if callers.state.fixed is None:
             callers.state.fixed, watching = Scope.ASIDE, heartbeat.current()
             if not (watching and watching.status.failure):

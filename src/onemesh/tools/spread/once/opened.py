@@ -4,7 +4,7 @@ import io
 import os
 import stat
 import weakref
-from typing import Any
+from typing import Any, ClassVar
 
 from onemesh.errors import UnimplementedError
 from onemesh.tools.spread.once import callers
@@ -19,7 +19,8 @@ class Stream(io.FileIO):
     """Standard input, a pipe or a device, which rank 0 reads for all."""
 
     lead: Lead
-    read, readall = io.RawIOBase.read, io.RawIOBase.readall  # these go through `readinto`
+    # These go through `readinto`.
+    read, readall = io.RawIOBase.read, io.RawIOBase.readall  # type: ignore[assignment]
 
     def readinto(self, buffer: Any, /) -> int:
         if callers.scope() not in (Scope.SCRIPT, Scope.THREAD):
@@ -46,7 +47,7 @@ class Written(io.FileIO):
 
     lead: Lead
     copies: Copies
-    open_ones: "weakref.WeakSet[Written]" = weakref.WeakSet()
+    open_ones: ClassVar["weakref.WeakSet[Written]"] = weakref.WeakSet()
     reopen: str | None = None
     _filled = False
 
@@ -100,10 +101,10 @@ class Written(io.FileIO):
         fd = super().fileno()
         if callers.scope() is not Scope.SCRIPT:
             if self.lead.leads or not os.fstat(fd).st_size:
-                self._filled = not self.lead.leads
+                self._filled = True
                 return
             raise UnimplementedError(
-                f"under onemesh spread, only the main thread can read {self.name} through the file that writes it",
+                f"under onemesh spread, only the main thread can read {self.name} while it is open to write",
                 hint="close it, and open it again with mode 'r'",
             )
 
@@ -111,8 +112,8 @@ class Written(io.FileIO):
             found = os.fstat(fd)
             if stat.S_ISREG(found.st_mode) and found.st_blocks * 512 > _MOST_COPIED:
                 raise UnimplementedError(
-                    f"under onemesh spread, each rank copies a file that is open both to read and to write, so "
-                    f"it may have {_MOST_COPIED >> 30} GiB, but {self.name} has {found.st_size / 2**30:.1f}",
+                    "under onemesh spread, each rank copies a file that is open both to read and to write, "
+                    f"so it may have 1 GiB, but {self.name} has {found.st_size / 2**30:.1f}",
                     hint="open it with mode 'r', also in `np.memmap`",
                 )
             return self.copies.offer(fd, found)

@@ -2,61 +2,99 @@
 
 import concurrent.futures
 import functools
+import multiprocessing.pool
 import os
+import re
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from onemesh._torch.patches import Patches
 from onemesh.errors import UnimplementedError
 from onemesh.job.launcher.resources import cores
-from onemesh.tools.imports import when_imported
-from onemesh.tools.sandbox.interception import Call, Handler, intercept
+from onemesh.tools.sandbox.interception import Call, Handler
 from onemesh.tools.spread.once import callers, signals
 from onemesh.tools.spread.once.callers import Scope
 from onemesh.tools.spread.once.entropy import pid
 from onemesh.tools.spread.once.lead import Lead
 from onemesh.tools.spread.once.proxy import Proxy, host, host_instances, real
 
-_HOSTED = (
-    *("os:system()", "os:killpg()", "joblib:Parallel.__call__(self)", "shutil:disk_usage()"),
-    *(f"{package}.context:BaseContext.{name}(self)"
-      for package in ("multiprocessing", "multiprocess") for name in ("Pool", "Manager")),
-    *(f"{package}:{name}()"
-      for package in ("multiprocessing", "multiprocess") for name in ("Pool", "Manager")),
-)  # fmt: skip
+_PACKAGES = ("multiprocessing", "multiprocess")
 # These would otherwise go file by file, and copy through a stand-in.
 _COPIES = ("copyfile", "copy", "copy2", "copytree", "move", "rmtree", "make_archive", "unpack_archive")
 _REFUSED = (
-    *(f"{package}.process:BaseProcess.start(self)" for package in ("multiprocessing", "multiprocess")),
-    *("os:fork()", "os:forkpty()", "os:posix_spawn()", "os:posix_spawnp()", "os:execv()", "os:execve()"),
+    *(f"{package}.process:BaseProcess.start(self)" for package in _PACKAGES),
+    *(f"os:{name}()" for name in ("fork", "forkpty", "posix_spawn", "posix_spawnp", "execv", "execve")),
 )
+# Each rank has its own of these, which its loader's workers can use. A pool would change only rank 0's.
+_CHANNELS = ("Queue", "SimpleQueue", "JoinableQueue", "Pipe", "Value", "Array", "RawValue", "RawArray")
+_channels: list[str] = []
 
 
 def install(lead: Lead, undo: Patches) -> None:
-    hosted = functools.partial(host, lead)
-    handlers: dict[str, Handler] = dict.fromkeys(_HOSTED, hosted) | dict.fromkeys(_REFUSED, _refuse)
-    handlers |= {f"shutil:{name}(src, dst)": functools.partial(_copy, lead) for name in _COPIES}
-    handlers["sqlite3:connect(database)"] = functools.partial(_connect, lead)
-    handlers["os:kill(pid, number)"] = handlers["signal:raise_signal()"] = functools.partial(_kill, lead)
-    handlers["concurrent.futures:as_completed(fs)"] = functools.partial(_as_completed, lead)
-    handlers["concurrent.futures:wait(fs)"] = functools.partial(_wait, lead)
-    intercept(handlers)
+    def end(call: Call) -> Any:
+        if callers.scope() is Scope.SCRIPT:
+            lead.end()
+        return call.run()
+
+    handlers: dict[str, Handler] = dict.fromkeys(_REFUSED, _refuse) | {"os:_exit()": end}
+    handlers |= dict.fromkeys(_of_contexts(_CHANNELS), _note_channel)
+    for signatures, handler in (
+        (["os:system()", "os:killpg()", "shutil:disk_usage()", *_of_contexts(["Manager"])], host),
+        (_of_contexts(["Pool"]), lambda lead, call: _may_pool(object) and host(lead, call)),
+        ([f"shutil:{name}(src, dst)" for name in _COPIES], _copy),
+        (["sqlite3:connect(database)"], _connect),
+        (["joblib:Parallel.__call__(self)"], _parallel),
+        (["os:kill(pid)", "signal:raise_signal()"], _kill),
+        (["concurrent.futures:as_completed(fs)"], _as_completed),
+        (["concurrent.futures:wait(fs)"], _wait),
+    ):
+        handlers |= dict.fromkeys(signatures, functools.partial(handler, lead))
+    callers.intercept(handlers)
     host_instances(lead, subprocess.Popen)
-    host_instances(lead, concurrent.futures.ProcessPoolExecutor)
-    when_imported("multiprocessing.pool", lambda m: host_instances(lead, m.Pool, lambda kind: kind is m.Pool))
+    host_instances(lead, concurrent.futures.ProcessPoolExecutor, _may_pool)
+    host_instances(
+        lead, multiprocessing.pool.Pool, lambda kind: kind is multiprocessing.pool.Pool and _may_pool(kind)
+    )
     if "RAYON_NUM_THREADS" not in os.environ:  # each rank's tokenizers would take all cores
         undo.put(os.environ, "RAYON_NUM_THREADS", str(max(cores() // lead.job.identity.local_size, 1)))
 
 
+def _of_contexts(names: Sequence[str]) -> list[str]:
+    forms = ("{}:{}()", "{}.context:BaseContext.{}(self)")
+    return [form.format(package, name) for package in _PACKAGES for name in names for form in forms]
+
+
 def _refuse(call: Call) -> Any:
     if callers.scope() is not Scope.OWN and (callers.is_user() or "exec" in call.name):
+        name = "Process.start" if call.parameters else call.name.replace(":", ".")
         raise UnimplementedError(
-            f"under onemesh spread, every rank would run `{call.name.replace(':', '.').replace('process.Base', '')}`",
+            f"under onemesh spread, `{name}` would start a process on every rank",
             hint="use `multiprocessing.Pool`, `ProcessPoolExecutor` or `subprocess`, which run once",
         )
-    with callers.own():
-        return call.run()
+    return call.run()
+
+
+def _note_channel(call: Call) -> Any:
+    if callers.is_user():
+        _channels.append(re.split("[.:]", call.name)[-1])
+    return call.run()
+
+
+def _may_pool(kind: type) -> bool:
+    if _channels and callers.scope() is not Scope.OWN:
+        raise UnimplementedError(
+            f"under onemesh spread, a pool's processes cannot share the script's `{_channels[0]}`",
+            hint="take it from a `multiprocessing.Manager()`, or return the values from the pool's function",
+        )
+    return True
+
+
+def _parallel(lead: Lead, call: Call) -> Any:
+    """Threads may change the script's objects, and so run on every rank."""
+    parallel = call.get("self")
+    in_place = getattr(parallel._backend, "supports_sharedmem", False) or parallel._effective_n_jobs() == 1
+    return call.run() if in_place else host(lead, call)
 
 
 def _copy(lead: Lead, call: Call) -> Any:

@@ -1,7 +1,7 @@
 """Functions that only rank 0 runs, and objects that only it has, such as a child process or a connection."""
 
+import contextlib
 import inspect
-import io
 import itertools
 import operator
 import os
@@ -47,10 +47,10 @@ def host_instances(lead: Lead, kind: type, accepts: Callable[[type], bool] = lam
     """Have the script's instances of a class live on rank 0."""
 
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
-        if not accepts(cls) or callers.scope() not in (Scope.SCRIPT, Scope.THREAD):
+        if callers.scope() not in (Scope.SCRIPT, Scope.THREAD) or not accepts(cls):
             return object.__new__(cls)
         args, kwargs = _arguments(cls.__name__, args, kwargs)
-        return _run(lead, cls.__name__, lambda: cls(*args, **kwargs), None, None, lead.change)
+        return _run(lead, cls.__name__, lambda: cls(*args, **kwargs), None, None, lead.change, True)
 
     kind.__new__ = staticmethod(new)  # type: ignore[assignment]
 
@@ -84,20 +84,19 @@ def _arguments(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     return tuple(map(prepare, args)), {name: prepare(value) for name, value in kwargs.items()}
 
 
-def _run(lead: Lead, name: str, act: Act, about: Any, pretend: Act | None, through: Any) -> Any:
+def _run(
+    lead: Lead, name: str, act: Act, about: Any, pretend: Act | None, through: Any, live: bool = False
+) -> Any:
     """`act`'s result as a copy where it can travel, and else as a proxy."""
     mine = []
 
     def pack() -> Any:
         mine.append(value := act())
-        is_live = isinstance(value, Iterator | io.IOBase) or inspect.isroutine(value)
         if type(value) in _PLAIN:
             return (value,)
-        if not (is_live or type(value).__module__.endswith(".managers")):
-            try:
+        if not (live or _is_live(value)):
+            with contextlib.suppress(Exception):
                 return None, wire.dumps(value)
-            except Exception:
-                pass
         return next(_serials), type(value).__module__, type(value).__qualname__
 
     match through(name, pack, pretend and (lambda: (pretend(),)), about):
@@ -107,6 +106,14 @@ def _run(lead: Lead, name: str, act: Act, about: Any, pretend: Act | None, throu
             return mine[0] if mine else wire.loads(data)
         case (value,):
             return value
+
+
+def _is_live(value: Any) -> bool:
+    """Whether a copy would not act as the value does."""
+    has_state = isinstance(value, Iterator | contextlib.AbstractContextManager) and not isinstance(
+        value, os.PathLike
+    )
+    return has_state or inspect.isroutine(value) or type(value).__module__.endswith(".managers")
 
 
 class Proxy:

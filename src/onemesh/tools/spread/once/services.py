@@ -11,7 +11,7 @@ import cloudpickle
 from onemesh._torch.patches import Patches
 from onemesh.job.comm import wire
 from onemesh.tools.imports import when_imported
-from onemesh.tools.sandbox.interception import Call, Handler, intercept
+from onemesh.tools.sandbox.interception import Call, Handler
 from onemesh.tools.sandbox.services import switch_off_trackers
 from onemesh.tools.spread.once import callers
 from onemesh.tools.spread.once.callers import Scope
@@ -40,6 +40,7 @@ _DOWNLOADS = (
     "huggingface_hub._snapshot_download:snapshot_download()",
 )
 _HUB_CHANGES = re.compile(r"(create|upload|delete|update|move|preupload|super_squash)_")
+_MLFLOW_CALLS = re.compile(r"(?!_|autolog)")  # that one adds callbacks, which all ranks need
 
 
 def install(lead: Lead, undo: Patches) -> None:
@@ -49,21 +50,21 @@ def install(lead: Lead, undo: Patches) -> None:
         handlers |= dict.fromkeys(signatures, functools.partial(handler, lead))
     handlers["fsspec.asyn:sync(loop, func)"] = functools.partial(_bucket, lead)
     handlers["wandb:init()"] = functools.partial(_wandb, lead)
-    intercept(handlers)
+    callers.intercept(handlers)
     if not lead.leads:
         switch_off_trackers({"comet", "neptune"})
 
-    def host_all(module: Any, owner: str = "", wanted: Any = lambda name: name[0] != "_") -> None:
+    def host_all(module: Any, owner: str, wanted: re.Pattern[str]) -> None:
         members = vars(getattr(module, owner) if owner else module).items()
         ours = (name for name, it in members if inspect.isfunction(it) and it.__module__ == module.__name__)
-        names = list(filter(wanted, ours))
+        names = list(filter(wanted.match, ours))
         signatures = [f"{module.__name__}:{name}()" for name in names]  # those of a default instance too
         signatures += [f"{module.__name__}:{owner}.{name}(self)" for name in names if owner]
-        intercept(dict.fromkeys(signatures, hosted))
+        callers.intercept(dict.fromkeys(signatures, hosted))
 
-    when_imported("huggingface_hub.hf_api", lambda module: host_all(module, "HfApi", _HUB_CHANGES.match))
-    when_imported("mlflow.tracking.fluent", host_all)
-    when_imported("mlflow.tracking.client", lambda module: host_all(module, "MlflowClient"))
+    when_imported("huggingface_hub.hf_api", lambda module: host_all(module, "HfApi", _HUB_CHANGES))
+    when_imported("mlflow.tracking.fluent", lambda module: host_all(module, "", _MLFLOW_CALLS))
+    when_imported("mlflow.tracking.client", lambda module: host_instances(lead, module.MlflowClient))
     when_imported("smtplib", lambda module: host_instances(lead, module.SMTP))
 
 
@@ -85,13 +86,9 @@ def _bucket(lead: Lead, call: Call) -> Any:
 
 def _download(lead: Lead, call: Call) -> Any:
     """A machine with a disk of its own fills its own cache."""
-    path = host(lead, call) if callers.scope() is Scope.SCRIPT else None
+    path = host(lead, call) if callers.scope() is Scope.SCRIPT else ""
     with callers.own():
-        return (
-            path
-            if path is not None and not (isinstance(path, str) and not os.path.exists(path))
-            else call.run()
-        )
+        return call.run() if isinstance(path, str) and not os.path.exists(path) else path
 
 
 def _data_set(lead: Lead, call: Call) -> Any:
@@ -120,6 +117,5 @@ def _wandb(lead: Lead, call: Call) -> Any:
     settings, folder = lead.change(call.name, act)
     if not runs:
         runs.append(call.run(**settings, mode="disabled"))
-        runs[0].name = settings["name"]
-        type(runs[0]).dir = folder
+        type(runs[0]).name, type(runs[0]).dir = property(lambda _: settings["name"], lambda *_: None), folder
     return runs[0]

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from onemesh._torch.patches import Patches
 from onemesh._util.callsite import user_frame
-from onemesh.tools.sandbox.interception import Call, intercept
+from onemesh.tools.sandbox.interception import Call
 from onemesh.tools.spread.once import callers, feed
 from onemesh.tools.spread.once.callers import Scope
 from onemesh.tools.spread.once.lead import Lead
@@ -32,7 +32,9 @@ def install(lead: Lead, undo: Patches) -> None:
             take()
         sleep(seconds)  # the monitor knows a sleep by such a line
 
-    intercept({"signal:signal(number, handler)": _signals.set, "signal:getsignal(number)": _signals.get})
+    callers.intercept(
+        {"signal:signal(number, handler)": _signals.set, "signal:getsignal(number)": _signals.get}
+    )
     for number in _DEFERRED:
         if callable(handler := signal.getsignal(number)):
             signal.signal(number, handler)
@@ -49,7 +51,7 @@ def take() -> None:
 def deliver() -> None:
     """From an `act` on rank 0: have all ranks run the handlers that are due."""
     while _signals and _signals.lead.leads and (due := _signals.due()):
-        _signals.lead.tell_signal(due[0])
+        _signals.lead.tell_signal(due[0], _signals.handled[due[0]] + 1)
 
 
 def take_at_step() -> None:
@@ -61,12 +63,12 @@ def take_at_step() -> None:
 
 
 class _Signals:
-    """A signal may come to all ranks, or to one machine's. So each rank counts, and the highest count holds."""
+    """A signal may come to all ranks, or to one machine's. So each counts, and the highest count holds."""
 
     def __init__(self, lead: Lead) -> None:
         self.lead, self.steps = lead, collections.deque([0.0, 0.0], 2)
         self._handlers: dict[int, Any] = {}
-        self._received, self._heard, self._handled = (collections.Counter[int]() for _ in range(3))
+        self._received, self._heard, self.handled = (collections.Counter[int]() for _ in range(3))
         self._forced: set[int] = set()
         self._news: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._note = self._on_signal
@@ -85,12 +87,13 @@ class _Signals:
         return self._handlers[call.get("number")] if found is self._note else found
 
     def due(self) -> list[int]:
-        return [n for n in _DEFERRED if max(self._received[n], self._heard[n]) > self._handled[n]]
+        return [n for n in _DEFERRED if max(self._received[n], self._heard[n]) > self.handled[n]]
 
-    def _run(self, number: int, frame: FrameType | None = None) -> None:
-        self._handled[number] += 1
-        if callable(handler := self._handlers.get(number)):
-            handler(number, frame or user_frame())
+    def _run(self, number: int, count: int, frame: FrameType | None = None) -> None:
+        if self.handled[number] < count:
+            self.handled[number] = count
+            if callable(handler := self._handlers.get(number)):
+                handler(number, frame or user_frame())
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if callers.state.fixed:
@@ -103,7 +106,7 @@ class _Signals:
             if self.lead.acting is not None:
                 deliver()
             elif number in self.due() and not callers.thread.own:
-                callers.as_the_script(self._run, number, frame)
+                callers.as_the_script(self._run, number, self.handled[number] + 1, frame)
 
     def _hear(self, number: int, count: int) -> Iterator[None]:
         self._heard[number] = max(self._heard[number], count)

@@ -7,7 +7,7 @@ from typing import Any
 
 from onemesh._torch.patches import Patches
 from onemesh.job.launcher.relay import MUTE, UNMUTE
-from onemesh.tools.sandbox.interception import Call, intercept
+from onemesh.tools.sandbox.interception import Call
 from onemesh.tools.spread.once import callers
 from onemesh.tools.spread.once.callers import Scope
 from onemesh.tools.spread.once.lead import Lead
@@ -24,7 +24,7 @@ def install(lead: Lead, undo: Patches) -> None:
         typed = terminals[0] or call.name == "getpass:getpass"
         return lead.read(call.name, call.run) if typed and callers.scope() is Scope.SCRIPT else call.run()
 
-    intercept({"os:isatty(fd)": is_terminal, "builtins:input()": prompt, "getpass:getpass()": prompt})
+    callers.intercept({"os:isatty(fd)": is_terminal, "builtins:input()": prompt, "getpass:getpass()": prompt})
     if sys.stdin is not None:
         undo.set(sys, stdin=open(0, closefd=False))  # noqa: SIM115  (`files.py` shares what it reads)
     if not lead.leads:

@@ -22,7 +22,7 @@ import numpy as np
 import pandas as pd
 import safetensors.torch
 import torch
-from witness import fails, see
+from witness import fails, room, see
 
 os.mkdir("out")
 see(fails(os.mkdir, "out"), fails(open, "missing/file", "w"), fails(open, "missing"), fails(open, "out"))
@@ -37,7 +37,8 @@ see(torch.load("out/model.pt")["w"].sum(), torch.load("out/model.pt", mmap=True)
 with open("out/handle.pt", "wb") as file:
     torch.save(weights, file)
     see(file.tell(), file.name, file.mode)
-    file.flush()
+    np.save(file, weights["w"].numpy())
+    room(file)
     os.fsync(file.fileno())
 safetensors.torch.save_file(weights, "out/model.safetensors")
 see(safetensors.torch.load_file("out/model.safetensors")["w"].sum())
@@ -126,6 +127,7 @@ def save(name):
     os.replace(f"{name}.draft", name)
     with tempfile.NamedTemporaryFile("w", dir="out", delete=False) as file:
         file.write(str(os.path.getsize(name)))
+    assert int(Path(file.name).read_text())
     os.replace(file.name, f"{name}.size")
     return Path(f"{name}.size").read_text()
 

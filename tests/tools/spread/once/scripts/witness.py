@@ -9,8 +9,12 @@ PID = _libc.getpid()
 
 def note(*values):
     """For values that the ranks must agree on."""
-    data = f"{values}\n".encode()
-    fd = _libc.open(f"{os.environ['WITNESS']}/{PID}".encode(), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    _append(PID, values)
+
+
+def _append(name, value):
+    data = f"{value}\n".encode()
+    fd = _libc.open(f"{os.environ['WITNESS']}/{name}".encode(), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     _libc.write(fd, data, len(data))
     _libc.close(fd)
 
@@ -19,6 +23,13 @@ def see(*values):
     """For those that are also the same under `python`."""
     print(*values)
     note(*values)
+
+
+def room(file):
+    """Say how many bytes this rank has really written to an open file."""
+    file.flush()
+    size = getattr(os.fstat, "__wrapped__", os.fstat)(file.fileno()).st_blocks * 512
+    _append(f"{PID}.room", size)
 
 
 def fails(function, *args):
