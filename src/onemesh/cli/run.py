@@ -1,6 +1,7 @@
 """`onemesh run`."""
 
 import contextlib
+import functools
 import os
 import re
 import sys
@@ -16,6 +17,7 @@ from onemesh.job.comm import secret
 from onemesh.job.environment import identity, split_address
 from onemesh.job.launcher import Script, run_job
 from onemesh.job.launcher.options import Options
+from onemesh.tools.spread import Spread, undivided
 
 _OPTIONS = (
     click.option("-n", type=int, help="Ranks on this machine.  [default: one per GPU, else 1]"),
@@ -56,9 +58,9 @@ def start(
     timeout: float | None,
     grace: float,
     mesh: str | None,
-    **stage: Any,
+    spread: Spread | None = None,
 ) -> NoReturn:
-    """Run the job, and exit with its status. `stage` has more arguments of `run_job`."""
+    """Run the job, and exit with its status."""
     from onemesh.job.launcher import resources
 
     span = _parse_nodes(nodes)
@@ -76,10 +78,15 @@ def start(
     env |= mesh_variables(mesh, n if span == (1, 1) else None)
     if mesh and n == 1 and span == (1, 1):
         click.echo("onemesh: one rank ignores --mesh; give the number of ranks with -n", err=True)
-    stage |= {"timeout": timeout, "restarts": restarts, "grace": grace, "nodes": span, "rendezvous": address}
-    outcome = run_job(script, n, env=env, **stage)
+    options: dict[str, Any] = {"restarts": restarts, "grace": grace, "nodes": span, "rendezvous": address}
+    if spread is not None:
+        env |= spread.variables(span[1])
+        options |= {"prepare": spread.stage, "preload": spread.imports()}
+    elif n > 1 or span[1] > 1:
+        options["prepare"] = functools.partial(undivided.watch, script.source())
+    outcome = run_job(script, n, env=env, timeout=timeout, **options)
     if outcome.report:
-        click.echo(outcome.report, err=True)
+        click.echo(outcome.report if spread is None else spread.reword(outcome.report), err=True)
     sys.exit(outcome.code)
 
 

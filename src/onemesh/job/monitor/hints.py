@@ -8,6 +8,10 @@ LONE_READ = (
     "a batch's tensors are sharded among the ranks, so all must read them: take `x = run.gather(x)` or "
     "compute the figure on all ranks, above the `if`, and use it on one"
 )
+LESS_MEMORY = (
+    "cut each batch into parts with `run.microbatches(batch, size)`, which gives the same gradient; "
+    'or use `precision="bf16"`, or `run.model(net, shard=True)`. `onemesh fit --search` finds'
+)
 
 _HINTS = (
     (
@@ -28,9 +32,7 @@ _HINTS = (
     ),
     (
         r"OutOfMemoryError|out of memory|^MemoryError|can't allocate memory|Unable to allocate",
-        "cut each batch into parts with `run.microbatches(batch, size)`, which gives the same gradient; "
-        'or use `precision="bf16"`, or `run.model(net, shard=True)`. '
-        "`onemesh fit --search` finds settings that fit, without a GPU.",
+        f"{LESS_MEMORY} settings that fit, without a GPU.",
     ),
     (
         r"op\.preamble\.length <= op\.nbytes|Received data size doesn't match|invalid tensor size at index"

@@ -17,6 +17,8 @@ from onemesh.tensor import leaves, redistribute
 from onemesh.tensor.context import context
 from onemesh.tensor.owners import Owners, Placement
 from onemesh.tensor.sharded import Sharded, is_sharded
+from onemesh.tools.spread import once
+from onemesh.tools.spread.once import callers
 
 Tensor = torch.Tensor
 
@@ -31,7 +33,7 @@ class Batches:
 
     def __init__(self, step: Step) -> None:
         self._step, self._holder, self._count, self._cuts = step, Holder("loop"), 0, 0
-        self._home = os.getpid(), threading.get_ident()
+        self._thread = threading.get_ident()
         self.begun, self.loaded = False, False
         step.keys.switch = lambda old, new: None  # type: ignore[method-assign]
         step.events.optimizer_stepped.listen(lambda _: self.expect({}))
@@ -39,10 +41,12 @@ class Batches:
 
     def in_company(self) -> bool:
         """Whether all ranks run this code at this point: no other thread or process, and no data set."""
-        return self._home == (os.getpid(), threading.get_ident()) and not self._step.current.reading
+        apart = self._step.current.reading or callers.thread.own or callers.state.forked
+        return threading.get_ident() == self._thread and not apart
 
     def begin(self, rows: int) -> None:
         """Make a new batch the current one."""
+        once.take_signals()
         self._count, self.begun = self._count + 1, True
         batch = new_batch(self._step, rows, key("batch", self._count, rows))
         batch.sizes = context.sizes

@@ -22,6 +22,7 @@ from onemesh.step.data.assembly import Assembly
 from onemesh.step.data.collating import Collator, fresh
 from onemesh.step.data.cut import Cut, Form, Share
 from onemesh.step.data.indexed import IN_MEMORY, Order, Reader, innermost
+from onemesh.step.data.parcels import Parcel
 from onemesh.tensor.context import context
 from onemesh.tools.spread.batches import Batches, rows_of
 from onemesh.tools.spread.draws import state_of
@@ -59,9 +60,19 @@ class _Reader(Reader):
             many = getattr(self._dataset, "__getitems__", None)
             return self._collate(many(order.indices) if many else [self._dataset[at] for at in order.indices])
         with _reading():
-            whole = len(order.indices) == 1 or (not self._stateless and self._changes(order))
-            share = self[dataclasses.replace(cut, form=Form.WHOLE) if whole else cut, order]
-        share.cursor, self._first = {"order": order}, []
+            if len(order.indices) == 1 or (not self._stateless and self._changes(order)):
+                cut = dataclasses.replace(cut, form=Form.WHOLE)
+            try:
+                share = self[cut, order]
+            except Exception as error:
+                if self.at_hand or not cut.reads_a_part:
+                    raise
+                # The ranks refuse this share, and in the end all read that row, and raise.
+                share = Share(None, cut.form, len(order.indices), order.seed, paths=[], parcel=Parcel([]))
+                share.parcel.fault = repr(error)  # type: ignore[union-attr]
+            finally:
+                self._first = []
+        share.cursor = {"order": order}
         return share
 
     def _changes(self, order: Order) -> bool:
@@ -116,12 +127,17 @@ class _Pass:
 
     def assembled(self, share: Share, order: Order) -> Share:
         """With one device's batch. A single row stays whole, so that all ranks do alike."""
+        form = self._cut.form
         while len(order.indices) > 1:
             with _reading():
                 self._assembly(share, self._cut)
             if not share.refused:
                 break
-            share = self.reader.__getitems__(_Task(self._cut, order))
+            try:
+                share = self.reader.__getitems__(_Task(self._cut, order))
+            except Exception:
+                self._cut.form = form  # the script may go on to the next batch
+                raise
         return share
 
 

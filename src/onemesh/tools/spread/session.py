@@ -1,7 +1,7 @@
 """What a rank does around its script."""
 
 import contextlib
-import importlib.util
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +10,7 @@ from onemesh.errors import RankError
 from onemesh.job.comm import mesh_shape
 from onemesh.run import Run
 from onemesh.step.current import step as steps
-from onemesh.tools.spread import disguise, showing
+from onemesh.tools.spread import ONE_PATH, Spread, disguise, once, showing
 from onemesh.tools.spread.batches import Batches
 from onemesh.tools.spread.draws import Draws
 from onemesh.tools.spread.loaders import Loaders
@@ -18,35 +18,29 @@ from onemesh.tools.spread.models import Models
 from onemesh.tools.spread.placing import Placing
 from onemesh.tools.spread.telling import Telling
 
-_ONE_PATH = (
-    "every rank runs the whole script, so all must see the same values. Look for something that differs among "
-    "processes or machines: a file, a thread's timing, a process id, a generator inside a library"
-)
-
 
 @contextlib.contextmanager
-def spreading(shard: bool, recompute: bool, offload: bool, seed: int | None) -> Iterator[None]:
+def spreading(spread: Spread) -> Iterator[None]:
     """The block in which the script runs. Its patches last as long as the rank."""
     undo = Patches()
     disguise.narrow_to_own_gpu(Patches())  # also for a Run of the script's own
     draws = Draws(lambda: batches.begun and step.keys.in_step() is not None)
     draws.before_run(undo)
-    run = Run(seed=seed or 0)
+    run = Run()
     step = run._step
     batches: Batches = Batches(step)
     draws.after_run(undo)
     undo.set(run._models._recording, _placing=True)  # the script fills its own `meta` tensors
     disguise.hide_ranks(undo)
-    if importlib.util.find_spec("onemesh.tools.spread.once"):
-        importlib.import_module("onemesh.tools.spread.once").install(step.mesh.job, undo, seed)
+    once.install(step.mesh.job, undo, spread.seed)
     telling = Telling(step, batches)
     Loaders(step, batches, undo)
-    sharding = _sharding(run, batches, shard or offload, offload, undo)
-    Models(step, batches, Placing(step, run._backward.parameters, sharding, recompute, undo), telling, undo)
+    sharding = _sharding(run, batches, spread, undo)
+    Models(step, batches, Placing(step, run._backward.parameters, sharding, spread.recompute, undo), telling, undo)
     showing.show_batches(batches.in_company, undo)
 
     def stand_back(original: Original, *args: Any, **kwargs: Any) -> None:
-        telling.stand_back(shard or recompute or offload)
+        telling.stand_back(spread.shard or spread.recompute or spread.offload)
         undo.close()
         original(*args, **kwargs)
 
@@ -54,19 +48,20 @@ def spreading(shard: bool, recompute: bool, offload: bool, seed: int | None) -> 
     try:
         yield
     except RankError as error:
-        error.hint = _ONE_PATH if steps.active is step else error.hint
+        error.hint = ONE_PATH if steps.active is step else error.hint
         raise
     except KeyError as error:
         if error.args[:1] and error.args[0] in disguise.VARIABLES:
             disguise.refuse_own_ranks(f"reads the variable {error.args[0]}")
         raise
-    telling.judge()
+    telling.judge((sys.argv[0], 1))
 
 
-def _sharding(run: Run, batches: Batches, shard: bool, offload: bool, undo: Patches) -> Any:
+def _sharding(run: Run, batches: Batches, spread: Spread, undo: Patches) -> Any:
     step, axes = run._step, mesh_shape.choose(None)
-    offload &= step.device.device.type != "cpu"
-    if not (offload or (run.world_size > 1 and (shard or "shard" in axes or axes.get("tensor", 1) > 1))):
+    offload = spread.offload and step.device.device.type != "cpu"
+    wanted = spread.shard or spread.offload or "shard" in axes or axes.get("tensor", 1) > 1
+    if not (offload or (wanted and run.world_size > 1)):
         return None
     from onemesh.tools.spread.host_memory import HostMemory
     from onemesh.tools.spread.saving import Saving

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from onemesh._util.callsite import Line
 from onemesh._util.shards import is_shard
 from onemesh.errors import SpeedWarning
 from onemesh.step.current.step import Step
@@ -86,32 +87,33 @@ class Telling:
                 work = weight.numel() * math.prod(x.shape[:-1])
                 self._work["" if is_sharded(x) else type(module).__name__] += work
 
-    def judge(self) -> None:
+    def judge(self, line: Line | None = None) -> None:
         """Warn of what the script has shown so far."""
         if not self.watches:
             return
-        self.watches, ranks, rows, passes = False, self._ranks, self._rows, self._step.passes.done
+        self.watches = False
         self._tell()
-        if ranks == 1:
-            return
+        if self._ranks > 1 and (message := self._fault()):
+            self._step.notices.warn("spread", message, line, SpeedWarning)
+
+    def _fault(self) -> str | None:
+        ranks, rows, passes = self._ranks, self._rows, self._step.passes.done
         if 0 < rows < ranks and passes:
-            self._warn(
+            return (
                 f"a batch has {_count(rows, 'row')} for {ranks} ranks, so {ranks - rows} of them add no speed. "
                 + _larger_batch(rows, passes, ranks)
             )
-        elif not (self._divided or self._batches.loaded):
-            self._warn(
+        if not (self._divided or self._batches.loaded):
+            return (
                 f"nothing is divided: each of the {ranks} ranks does all the work. onemesh cuts the batches of a "
                 "DataLoader, and tensors that enter an nn.Module with their rows on dim 0. Pass them so."
             )
-        elif 2 * self._work.pop("", 0) < sum(self._work.values()):
-            self._warn(
+        if 2 * self._work.pop("", 0) < sum(self._work.values()):
+            return (
                 f"most of the work is not divided: {self._work.most_common(1)[0][0]} layers get whole tensors. "
                 "Keep the rows in tensors on their way there, and out of NumPy and lists."
             )
-
-    def _warn(self, message: str) -> None:
-        self._step.notices.warn("spread", message, category=SpeedWarning)
+        return None
 
 
 def _larger_batch(rows: int, passes: int, ranks: int) -> str:

@@ -1,0 +1,77 @@
+"""`onemesh spread` trains what `python` trains."""
+
+import shutil
+
+# The ranks are forked from this process, and so need not import them.
+import accelerate  # noqa: F401
+import lightning  # noqa: F401
+import peft  # noqa: F401
+import pytest
+import torch
+import torchmetrics  # noqa: F401
+from transformers import LlamaForCausalLM, Trainer  # noqa: F401
+
+from spreading import assert_same, start, tensors_of, thorough
+
+LOOPS = [
+    "with_a_loader",
+    "without_a_loader",
+    "with_noise",
+    "with_odd_data",
+    "with_a_changing_model",
+    "with_inputs_that_matter",
+]
+FRAMEWORKS = ["with_accelerate", "with_lightning", "with_the_trainer", "with_peft"]
+OPTIONS = [
+    "-n 2",
+    "-n 3 --shard",
+    pytest.param("-n 3", marks=thorough),
+    pytest.param("-n 2 --shard --recompute", marks=thorough),
+    pytest.param("-n 4 --mesh tensor=2", marks=thorough),
+]
+
+
+@pytest.fixture(scope="module")
+def loops(tmp_path_factory):
+    return start(tmp_path_factory.mktemp("loops"), "python", "loops.py", *LOOPS)
+
+
+@pytest.fixture(scope="module")
+def frameworks(tmp_path_factory):
+    return start(tmp_path_factory.mktemp("frameworks"), "python", "frameworks.py", *FRAMEWORKS)
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_loops_match_one_device(options, loops, tmp_path):
+    job = start(tmp_path, f"spread {options}", "loops.py", *LOOPS)
+    assert_same(job, loops, 1e-9)
+    assert job.err.count("onemesh: spreading") == 1
+    assert ("sharded" in job.err) == ("--" in options)
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_frameworks_match_one_device(options, frameworks, tmp_path):
+    job = start(tmp_path, f"spread {options}", "frameworks.py", *FRAMEWORKS)
+    assert_same(job, frameworks, 1e-6)  # a Llama's norms and loss are in float32
+    assert "SpeedWarning" not in job.err
+
+
+def test_dropout_and_augmentation_agree_between_rank_counts(tmp_path):
+    one, *others = (
+        start(tmp_path / str(number), f"spread {options}", "loops.py", "with_dropout_and_augmentation")
+        for number, options in enumerate(["-n 1", "-n 2 --shard --recompute", "-n 3"])
+    )
+    for job in others:
+        assert_same(job, one, 1e-9)
+
+
+def test_a_killed_run_resumes_on_other_ranks_and_under_python(tmp_path):
+    script = "frameworks.py", "until_killed"
+    start(tmp_path / "whole", "python", *script)
+    start(tmp_path / "spread", "spread -n 2 --shard", *script, env={"KILL": "1"}, fails=True)
+    assert [path.name for path in (tmp_path / "spread/resumed").iterdir()] == ["checkpoint-2"]
+    shutil.copytree(tmp_path / "spread", tmp_path / "python")
+    start(tmp_path / "spread", "spread -n 3 --shard", *script)
+    start(tmp_path / "python", "python", *script)
+    expected, *found = (tensors_of(tmp_path / n / "resumed/model.safetensors") for n in ("whole", "spread", "python"))
+    torch.testing.assert_close(found, [expected] * 2, rtol=1e-6, atol=1e-6)
