@@ -57,7 +57,8 @@ class Placing:
             if earlier is None or id(earlier) in inside:
                 parameters.release(number)  # type: ignore[arg-type]
         with additions.noted(model):
-            if self._recomputes and (blocks := shard_units.find(model, True, tied=True)):
+            blocks = shard_units.find(model, True, tied=True) if self._recomputes else {}
+            if blocks := {n: one for n, one in blocks.items() if not vars(one).get("gradient_checkpointing")}:
                 recompute.attach(model, blocks)
             if sharding is not None:
                 parameters.register(model, sharding.place(model))
