@@ -55,8 +55,8 @@ class Feed:
             start(self._answer)
 
     def position(self) -> int:
-        """How many calls to other ranks this one has begun."""
-        return sum(self._job.call_log.counts.copy().values())
+        """How many calls to all ranks this one has begun. Smaller groups may differ in theirs."""
+        return self._job.call_log.counts.get(None, 0)
 
     def put(self, key: int, record: Any, in_order: bool) -> None:
         self._outbox.put((self.position() if in_order else _ANY_TIME, key, record))
