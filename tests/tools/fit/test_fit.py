@@ -88,6 +88,7 @@ def test_allocated_is_that_of_the_real_allocator(name):
     assert predicted(name) == pytest.approx(int(real), rel=0.03)
 
 
+@pytest.mark.quick
 def test_the_command_answers_in_words_and_in_json():
     write(Path.cwd(), START + "train(stack().cuda(), rows=65536)")
     job = command("--gpu", "4GiB", "--json", "answer.json", "train.py")
@@ -402,6 +403,18 @@ def test_a_rank_holds_as_much_on_256_gpus_as_on_8(name):
     assert isinstance(few, Answer) and isinstance(many, Answer), f"{few}\n{many}"
     assert held(many) == pytest.approx(held(few), rel=0.05) and held(few) > 2**21
     assert many.flops == few.flops
+
+
+def test_attention_dropout_keeps_no_scores():
+    body = """
+run = om.Run(precision="bf16")
+model = run.model(nn.Linear(64, 64))
+opt = torch.optim.SGD(model.parameters())
+for x in run.loader(torch.ones(4, 1, 4096, 64), 2):
+    F.scaled_dot_product_attention(*[model(x)] * 3, dropout_p=0.1).mean().backward()
+    opt.step()
+"""
+    assert held(answered(body, 2)) < 4096**2
 
 
 def test_the_other_ranks_rows_are_like_this_ones():
