@@ -21,7 +21,7 @@ from onemesh.tools.sandbox.interception import Handler
 class Scope(enum.Enum):
     SCRIPT = "the script's main thread: all ranks make the call, in one order"
     THREAD = "another thread: all ranks make the call, at no known time"
-    ASIDE = "a log's writer, or a finalizer: only rank 0's changes count, and no rank waits"
+    ASIDE = "a log's writer, a finalizer or a library's exit handler: only rank 0's changes count, and no rank waits"
     OWN = "an import, a compiler, a loader or a forked process: each rank acts for itself"
 
 
@@ -54,7 +54,7 @@ class _State:
     """`fixed` is the scope of all calls: in a forked process, and before and after the script."""
 
     fixed: Scope | None = Scope.OWN
-    forked = False
+    forked = ending = False
     collector = 0  # the thread in which the garbage collector runs
 
 
@@ -121,6 +121,9 @@ def scope() -> Scope:
         if code is _Code.ASIDE:
             return Scope.ASIDE
         inner = inner and code is _Code.PYTHON
+    else:
+        if state.ending and is_main:  # a library's exit handler, which may be rank 0's alone
+            return Scope.ASIDE
     if state.fixed or state.collector == threading.get_ident():
         return Scope.ASIDE
     return Scope.THREAD if not is_main else Scope.OWN if is_loading() else Scope.SCRIPT

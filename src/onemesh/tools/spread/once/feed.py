@@ -15,11 +15,15 @@ from typing import Any
 import torch
 
 from onemesh.job.comm import tree, wire
-from onemesh.job.comm.call_log import Call, CallLog
+from onemesh.job.comm.call_log import Call, CallLog, Members
 from onemesh.job.comm.group import Job
 from onemesh.tools.spread.once import callers
 
-_TICK = 0.05  # seconds
+# All in seconds.
+_TICK = 0.05
+_STUCK = 20.0  # in one call, after which rank 0 may be waiting, through a third rank, for one that reads alone
+_PATIENCE, _LONG_PATIENCE = 1.0, 60.0  # for a rank that can go on alone, and for one that cannot
+
 _ANY_TIME = -1  # the position of a thread's records
 _KNOCK = 0x7FFFFFFF  # a tag
 
@@ -49,7 +53,8 @@ class Feed:
         self._parent, self._children = tree.neighbours(job.rank, job.size)
         self._outbox: queue.SimpleQueue[tuple[int, int, Any] | None] = queue.SimpleQueue()
         self._inbox: dict[int, dict[int, collections.deque[Any]]] = {}
-        self._reached = 0
+        self._reached: list[tuple[Members, int]] = []  # rank 0's calls in the groups that this rank shares
+        self._is_stuck = False
         self._thread = start(self._receive if job.rank else self._send)
         if job.rank == 0:
             start(self._answer)
@@ -61,22 +66,26 @@ class Feed:
     def put(self, key: int, record: Any, in_order: bool) -> None:
         self._outbox.put((self.position() if in_order else _ANY_TIME, key, record))
 
-    def take(self, key: int, in_order: bool, patience: float) -> Any:
-        """The next record of that key; None once rank 0 has been further than this rank for so long."""
+    def take(self, key: int, in_order: bool, may_be_alone: bool) -> Any:
+        """The next record of that key, or None if rank 0 has gone on without making one."""
         with self._changed:
-            seen, since = -1, 0.0
+            seen, since = None, 0.0
             while True:
-                position = self.position()
-                records = self._inbox.get(position if in_order else _ANY_TIME, {})
+                records = self._inbox.get(self.position() if in_order else _ANY_TIME, {})
                 if key in records:
                     return records[key].popleft() if len(records[key]) > 1 else records.pop(key)[0]
-                if self._reached <= position:
-                    seen = -1
-                elif seen != position:
-                    seen, since = position, time.monotonic()
-                if seen >= 0 and time.monotonic() - since >= patience:
+                mine = self._job.call_log.counts.copy()
+                is_behind = any(count > mine.get(members, 0) for members, count in self._reached)
+                if is_behind and in_order:
                     return None
-                self._changed.wait(None if in_order else 4 * _TICK)
+                # Neither is proof: rank 0's thread may be slow, and so may the rank for which it waits.
+                if not (is_behind or (self._is_stuck and may_be_alone)):
+                    seen = None
+                elif seen != mine:
+                    seen, since = mine, time.monotonic()
+                elif time.monotonic() - since > (_PATIENCE if may_be_alone else _LONG_PATIENCE):
+                    return None
+                self._changed.wait(None if seen is None else 4 * _TICK)
 
     def ask(self, *question: Any) -> Iterator[Any]:
         """The parts of rank 0's answer, whatever its script does meanwhile."""
@@ -97,25 +106,30 @@ class Feed:
         return tree.Post(self._job.host, Call(CallLog(), f"spread's {kind}", None, 0))
 
     def _send(self) -> None:
-        post, told, batch = self._post("feed"), 0, list[Any]()
+        post, log, batch = self._post("feed"), self._job.call_log, list[Any]()
+        told, call, since = None, None, 0.0
         while None not in batch:
             batch = []
             with contextlib.suppress(queue.Empty):
                 batch.append(self._outbox.get(timeout=_TICK))
-            position = self.position()  # all records of earlier ones are in the queue by now
+            if log.waiting is not call or call is None:
+                call, since = log.waiting, time.monotonic()
+            # All records from before these calls are in the queue by now.
+            news = list(log.counts.copy().items()), time.monotonic() - since > _STUCK
             batch += [self._outbox.get() for _ in range(self._outbox.qsize())]
-            if batch or position != told:
-                data, told = wire.dumps((position, list(filter(None, batch)))), position
+            if batch or news != told:
+                data, told = wire.dumps((*news, list(filter(None, batch)))), news
                 post.send([(child, data) for child in self._children])
 
     def _receive(self) -> None:
-        post = self._post("feed")
+        post, rank = self._post("feed"), self._job.rank
         while self._parent is not None:
             data = bytes(post.expect([self._parent])()[0])
             post.send([(child, data) for child in self._children])
-            reached, batch = wire.loads(data)
+            counts, is_stuck, batch = wire.loads(data)
             with self._changed:
-                self._reached, position = reached, self.position()
+                self._reached = [pair for pair in counts if pair[0] is None or rank in pair[0]]
+                self._is_stuck, position = is_stuck, self.position()
                 for at, key, record in batch:
                     self._inbox.setdefault(at, {}).setdefault(key, collections.deque()).append(record)
                 for at in [at for at in self._inbox if 0 <= at < position]:

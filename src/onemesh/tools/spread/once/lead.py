@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from onemesh._util.callsite import here
+from onemesh._util.shutdown import before_shutdown
 from onemesh.errors import RankError
 from onemesh.job.comm import wire
 from onemesh.job.comm.group import Job
@@ -20,8 +21,6 @@ from onemesh.tools.spread.once.callers import Scope
 Act = Callable[[], Any]
 
 _VALUE, _ERROR, _SIGNAL = range(3)
-# Seconds for which a thread waits for rank 0's, when the script there is further on.
-_PATIENCE, _LONG_PATIENCE = 1.0, 60.0
 
 
 class Lead:
@@ -37,6 +36,7 @@ class Lead:
         self.job, self.leads, self.feed = job, job.rank == 0, feed.Feed(job)
         self.acting: int | None = None
         self.on_signal: Callable[[int, int], None] = lambda number, count: None
+        before_shutdown(self._before_exit_handlers)
         atexit.register(self.end)  # after the script's own exit handlers
         if self.leads:
             feed.start(self._show_life)
@@ -105,8 +105,8 @@ class Lead:
         return value
 
     def _follow(self, key: int, name: str, otherwise: Act | None, in_order: bool) -> Any:
-        patience, raised = 0 if in_order else _PATIENCE if otherwise else _LONG_PATIENCE, None
-        while record := self.feed.take(key, in_order, patience):
+        raised = None
+        while record := self.feed.take(key, in_order, otherwise is not None):
             kind, value = record
             if kind == _VALUE:
                 return value
@@ -130,13 +130,22 @@ class Lead:
             if self.acting is not None and self.job.call_log.waiting is None:
                 progress.made()
 
+    def _before_exit_handlers(self) -> None:
+        callers.state.ending = True
+        if callers.state.fixed is None and not _has_failed():
+            self.job.barrier("the script's end")
+
     def end(self) -> None:
         """Wait for all ranks, unless this one has failed. No later call waits for any."""
         if callers.state.fixed is None:
-            callers.state.fixed, watching = Scope.ASIDE, heartbeat.current()
-            if not (watching and watching.status.failure):
-                self.job.barrier("the script's end")
+            callers.state.fixed = Scope.ASIDE
+            if not _has_failed():
+                self.job.barrier("the script's exit")
             self.feed.close()
+
+
+def _has_failed() -> bool:
+    return bool((watching := heartbeat.current()) and watching.status.failure)
 
 
 def _describe(error: BaseException) -> tuple[Any, ...]:

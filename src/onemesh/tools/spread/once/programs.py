@@ -25,6 +25,7 @@ _COPIES = ("copyfile", "copy", "copy2", "copytree", "move", "rmtree", "make_arch
 _REFUSED = (
     *(f"{package}.process:BaseProcess.start(self)" for package in _PACKAGES),
     *(f"os:{name}()" for name in ("fork", "forkpty", "posix_spawn", "posix_spawnp", "execv", "execve")),
+    *(f"asyncio:create_subprocess_{name}()" for name in ("exec", "shell")),
 )
 # Each rank has its own of these, which its loader's workers can use. A pool would change only rank 0's.
 _CHANNELS = ("Queue", "SimpleQueue", "JoinableQueue", "Pipe", "Value", "Array", "RawValue", "RawArray")
@@ -66,7 +67,7 @@ def _of_contexts(names: Sequence[str]) -> list[str]:
 
 
 def _refuse(call: Call) -> Any:
-    if callers.scope() is not Scope.OWN and (callers.is_user() or "exec" in call.name):
+    if callers.scope() is not Scope.OWN and (callers.is_user() or "exec" in call.name or "asyncio" in call.name):
         name = "Process.start" if call.parameters else call.name.replace(":", ".")
         raise UnimplementedError(
             f"under onemesh spread, `{name}` would start a process on every rank",

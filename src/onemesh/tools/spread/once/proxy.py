@@ -60,6 +60,13 @@ def real(value: Any) -> Any:
     return value._proxied[1] if type(value) is Proxy else value
 
 
+def gathered(value: Any) -> Any:
+    """With whole tensors, which one rank can read alone."""
+    if all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in nest.tensors(value)):
+        return value
+    return nest.map_tensors(lambda x: x.full_tensor() if isinstance(x, DTensor) else whole(x), value)
+
+
 def _generators() -> Any:
     return random.getstate(), np.random.get_state(), torch.get_rng_state().numpy().tobytes()
 
@@ -77,9 +84,7 @@ def _arguments(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
             return real(value)
         if inspect.isgenerator(value) and "imap" not in name:  # that one may be fed for ever
             return iter(list(value))
-        if any(type(tensor) not in (torch.Tensor, torch.nn.Parameter) for tensor in nest.tensors(value)):
-            return nest.map_tensors(lambda x: x.full_tensor() if isinstance(x, DTensor) else whole(x), value)
-        return value
+        return gathered(value)
 
     return tuple(map(prepare, args)), {name: prepare(value) for name, value in kwargs.items()}
 
@@ -128,6 +133,10 @@ class Proxy:
     def __class__(self) -> type:
         """`isinstance` asks it; a constructor does not."""
         return self._proxied[4]
+
+    def __del__(self) -> None:
+        with callers.own():  # the object may clean up
+            vars(self).clear()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _use(self, "pickle", lambda it: it.__reduce_ex__(protocol))

@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 import re
+import sys
 from typing import Any
 
 import cloudpickle
@@ -16,7 +17,7 @@ from onemesh.tools.sandbox.services import switch_off_trackers
 from onemesh.tools.spread.once import callers
 from onemesh.tools.spread.once.callers import Scope
 from onemesh.tools.spread.once.lead import Lead
-from onemesh.tools.spread.once.proxy import host, host_instances
+from onemesh.tools.spread.once.proxy import gathered, host, host_instances
 
 _REQUESTS = (
     "requests:Session.request(self, method)",
@@ -50,6 +51,8 @@ def install(lead: Lead, undo: Patches) -> None:
         handlers |= dict.fromkeys(signatures, functools.partial(handler, lead))
     handlers["fsspec.asyn:sync(loop, func)"] = functools.partial(_bucket, lead)
     handlers["wandb:init()"] = functools.partial(_wandb, lead)
+    for kind in ("Image", "Histogram", "Video", "Table"):  # they know a tensor by the name of its class
+        handlers[f"wandb:{kind}.__init__(self)"] = lambda call: _with_whole(call.original, *call.args, **call.kwargs)
     callers.intercept(handlers)
     if not lead.leads:
         switch_off_trackers({"comet", "neptune"})
@@ -118,4 +121,9 @@ def _wandb(lead: Lead, call: Call) -> Any:
     if not runs:
         runs.append(call.run(**settings, mode="disabled"))
         type(runs[0]).name, type(runs[0]).dir = property(lambda _: settings["name"], lambda *_: None), folder
+    sys.modules["wandb"].log = runs[0].log = functools.partial(_with_whole, runs[0].log)  # type: ignore[attr-defined]
     return runs[0]
+
+
+def _with_whole(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*gathered(args), **gathered(kwargs))

@@ -1,5 +1,6 @@
 """Lets chance, clocks, input and other processes steer it."""
 
+import atexit
 import concurrent.futures
 import ctypes
 import datetime
@@ -119,6 +120,16 @@ with sqlite3.connect("runs.db") as database:
 database.row_factory = sqlite3.Row
 see([row["loss"] for row in database.execute("select * from runs")])
 database.close()
+
+
+class Program:
+    def __fspath__(self):
+        """Rank 0 alone gets here, and so has an exit handler that the others lack."""
+        atexit.register(os.makedirs, "at the exit", exist_ok=True)
+        return "true"
+
+
+subprocess.run([Program()])
 
 signal.signal(signal.SIGUSR1, lambda number, frame: see("handled", number))
 os.kill(os.getpid(), signal.SIGUSR1)
