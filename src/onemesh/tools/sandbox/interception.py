@@ -5,8 +5,10 @@ is never undone: exit handlers and finalizers write files too.
 """
 
 import contextlib
+import ctypes
 import enum
 import functools
+import gc
 import inspect
 import os
 import sys
@@ -47,6 +49,8 @@ FUNCTIONS = {
         "torch:jit.load(f)",
         "safetensors:safe_open(filename)",
         "tokenizers:Tokenizer.from_file(path)",
+        "pyarrow.parquet:read_table(source)",
+        "cv2:imread(filename)",
     ),
     Effect.STAT: ("os:stat(path)", "os:lstat(path)"),
     Effect.LIST: ("os:listdir(path)", "os:scandir(path)"),
@@ -55,7 +59,7 @@ FUNCTIONS = {
         "subprocess:Popen.__init__(self, args, bufsize, executable, stdin, stdout, stderr, preexec_fn, "
         "close_fds, shell, cwd)",
     ),
-    Effect.LOCK: ("fcntl:flock(fd)",),
+    Effect.LOCK: ("fcntl:flock(fd)", "fcntl:lockf(fd)"),
     Effect.OPEN: (
         "os:open(path)",
         "sqlite3:connect(database)",
@@ -63,6 +67,7 @@ FUNCTIONS = {
         "torch:UntypedStorage.from_file(filename)",
         "torch:distributed.FileStore.__init__(self, file_name)",
         "pyarrow:memory_map(path)",
+        "pyarrow:OSFile(path)",  # under pandas' Parquet and Feather
     ),
     Effect.WRITE: (
         "torch:PyTorchFileWriter.__init__(self, file)",  # under torch.save, torch.export and torch.package
@@ -71,6 +76,10 @@ FUNCTIONS = {
         "torch:profiler.profile.export_chrome_trace(self, path)",
         "safetensors:serialize_file(tensor_dict, filename)",
         "tokenizers:Tokenizer.save(self, path)",
+        "pyarrow.parquet:write_table(table, where)",
+        "pyarrow.feather:write_feather(df, dest)",
+        "pyarrow.csv:write_csv(data, output_file)",
+        "cv2:imwrite(filename)",
         "huggingface_hub.file_download:xet_get(incomplete_path)",
     ),
     Effect.UPDATE: (
@@ -82,6 +91,8 @@ FUNCTIONS = {
     Effect.RENAME: ("os:rename(src, dst)", "os:replace(src, dst)"),
     Effect.LINK: ("os:link(src, dst)",),
 }
+OPEN = "io:open(file, mode, buffering, encoding, errors, newline, closefd, opener)"
+_TOOLS = os.path.dirname(os.path.dirname(__file__))
 # These keep functions of `os` in classes and in default arguments.
 _EARLY_BINDERS = ("tempfile", "pathlib", "glob")
 
@@ -116,6 +127,17 @@ class Call:
 Handler = Callable[[Call], Any]
 
 
+def open_flags(call: Call) -> int:
+    """How a function of `Effect.OPEN` opens its file."""
+    if call.name == "os:open":
+        return int(call.get("flags", 1))
+    if call.name.startswith("pyarrow:"):
+        writes = call.get("mode", 1) not in (None, "r", "rb")
+    else:
+        writes = "FileStore" in call.name or call.get("shared", 1)
+    return os.O_RDWR | os.O_CREAT if writes else os.O_RDONLY
+
+
 class _Thread(threading.local):
     lifted = False
 
@@ -145,9 +167,7 @@ def intercept_files(handle: Callable[[Effect, Call], Any], getcwd: Handler) -> N
         for effect, signatures in FUNCTIONS.items()
         for signature in signatures
     }
-    opening = "io:open(file, mode, buffering, encoding, errors, newline, closefd, opener)"
-    intercept(handlers | {opening: _open, "os:getcwd()": getcwd, "os:getcwdb()": getcwd})
-    when_imported("torch", _hide_from_compiler)
+    intercept(handlers | {OPEN: _open, "os:getcwd()": getcwd, "os:getcwdb()": getcwd})
 
 
 def intercept(handlers: Mapping[str, Handler]) -> None:
@@ -155,6 +175,7 @@ def intercept(handlers: Mapping[str, Handler]) -> None:
 
     A function that the installed version lacks is passed over.
     """
+    _hide_from_compiler()
     modules: dict[str, dict[str, Handler]] = {}
     for signature, handler in handlers.items():
         modules.setdefault(signature.partition(":")[0], {})[signature] = handler
@@ -162,6 +183,14 @@ def intercept(handlers: Mapping[str, Handler]) -> None:
     _replace({signature: handler for name in present for signature, handler in modules[name].items()})
     for name in modules.keys() - present:
         when_imported(name, lambda _, wanted=modules[name]: _replace(wanted))  # type: ignore[misc]
+
+
+def intercept_method(kind: type, signature: str, handler: Handler) -> None:
+    """`intercept` for a compiled class, which refuses `setattr`. A class method begins with `cls`."""
+    name = signature.partition("(")[0].rpartition(".")[2]
+    taken = _Intercepted(signature, vars(kind)[name], handler)
+    gc.get_referents(vars(kind))[0][name] = classmethod(taken) if "(cls" in signature else taken
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
 
 
 def _open(call: Call) -> Any:
@@ -173,11 +202,15 @@ def _take(handler: Handler, call: Call) -> Any:
     return handler(call)
 
 
-def _hide_from_compiler(torch: Any) -> None:
-    from onemesh._torch.compiler import uncompiled
+@functools.cache
+def _hide_from_compiler() -> None:
+    def hide(torch: Any) -> None:
+        from onemesh._torch.compiler import uncompiled
 
-    global _take
-    _take = uncompiled(_take)
+        global _take
+        _take = uncompiled(_take)
+
+    when_imported("torch", hide)
 
 
 class _Intercepted:
@@ -194,15 +227,23 @@ class _Intercepted:
             return self.original(*args, **kwargs)
         try:
             return _take(self._handler, Call(self, args, kwargs))
-        except OSError as error:
-            if self.name.startswith(("os:", "io:")):  # a missing file would show a dozen frames of ours
-                error.__traceback__ = None
+        except BaseException as error:  # a missing file would show a dozen frames of ours
+            trace = error.__traceback__
+            while trace and trace.tb_frame.f_code.co_filename.startswith(_TOOLS):
+                trace = trace.tb_next
+            is_systems = isinstance(error, OSError) and self.name.startswith(("os:", "io:"))
+            error.__traceback__ = None if is_systems else trace
             raise
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return (
-            types.MethodType(self, instance) if instance is not None and "self" in self.parameters else self
+            types.MethodType(self, instance)
+            if instance is not None and self.parameters[:1] in (("self",), ("cls",))
+            else self
         )
+
+    def __instancecheck__(self, instance: Any) -> bool:
+        return isinstance(instance, self.original)
 
     def __reduce__(self) -> str:
         return self.name.partition(":")[2]
@@ -240,5 +281,8 @@ def _rebind(functions: Mapping[int, _Intercepted]) -> None:
                     function.__defaults__ = tuple(
                         functions.get(id(each), each) for each in function.__defaults__
                     )
+    if sources := sys.modules.get("numpy.lib._datasource"):  # under `np.savetxt` and `np.loadtxt`
+        openers = sources._file_openers._file_openers
+        openers[None] = functions.get(id(openers[None]), openers[None])
     for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
         able.update([functions[id(each)] for each in able if id(each) in functions])
