@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from jobs import Job
 from safetensors.torch import load_file
 
-from jobs import Job
 from onemesh._util import nest
 from onemesh.job.launcher import Script
 
@@ -29,7 +29,11 @@ def start(folder: Path, command: str, script, *args, env=None, fails=False) -> J
     """`command` is `python`, or onemesh's, as in `spread -n 2`. Both are forked from this process."""
     folder.mkdir(exist_ok=True)
     words, before = ([], _as_python) if command == "python" else (command.split(), None)
-    env = {"PYTHONHASHSEED": "0", "HF_HUB_OFFLINE": "1", **(env or {})}  # or `--seed` starts a new interpreter
+    env = {
+        "PYTHONHASHSEED": "0",
+        "HF_HUB_OFFLINE": "1",
+        **(env or {}),
+    }  # or `--seed` starts a new interpreter
     with Job(folder, *words, SCRIPTS / script, *args, env=env, before=before) as job:
         job.wait(280)
     assert bool(job.code) == fails, job.out + job.err
@@ -64,6 +68,8 @@ def assert_same(job: Job, reference: Job, tolerance: float):
         if path.suffix in (".pt", ".pth", ".ckpt", ".safetensors") or path.name == "optimizer.bin":
             found, expected = tensors_of(found), tensors_of(expected)
             assert list(map(type, found.values())) == list(map(type, expected.values())), path
-            torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, msg=f"{path}: {{}}".format)
+            torch.testing.assert_close(
+                found, expected, rtol=tolerance, atol=tolerance, msg=f"{path}: {{}}".format
+            )
         elif path.suffix == ".csv" or path.name == "config.json":
             assert_same_text(found.read_text(), expected.read_text(), tolerance)

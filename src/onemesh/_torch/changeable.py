@@ -34,7 +34,9 @@ def make_changeable(patches: Patches) -> None:
 
     def new(kind: type, data: Any = None, requires_grad: bool = True) -> Any:
         caller = str(sys._getframe(1).f_globals.get("__name__"))
-        if kind is nn.Parameter and not caller.startswith(("torch.distributed.", "torch._dynamo", "onemesh.")):
+        if kind is nn.Parameter and not caller.startswith(
+            ("torch.distributed.", "torch._dynamo", "onemesh.")
+        ):
             kind = Parameter
         return original(kind, data.detach() if type(data) is Parameter else data, requires_grad)
 

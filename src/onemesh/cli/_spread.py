@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from onemesh.errors import InvalidArgumentError
 from onemesh.tools.spread import Spread
 
 Command = Callable[..., None]
@@ -28,3 +29,21 @@ def spread_options(command: Command) -> Command:
         command(spread=Spread(shard, recompute, offload, seed), **options)
 
     return with_spread
+
+
+def may_spread(command: Command) -> Command:
+    """Give a tool's command a `spread` argument, which is None without `--spread`."""
+
+    @click.option("--spread", "wanted", is_flag=True, help="Run a script for one device as `spread` would.")
+    @spread_options
+    @functools.wraps(command)
+    def with_flag(wanted: bool, spread: Spread, **options: Any) -> None:
+        given = [name for name, value in vars(spread).items() if value is not None and value is not False]
+        if given and not wanted:
+            raise InvalidArgumentError(
+                f"--{given[0]} is an option of --spread, which is missing",
+                hint="add --spread for a script for one device; put a script's own options after its name",
+            )
+        command(spread=spread if wanted else None, **options)
+
+    return with_flag

@@ -9,9 +9,8 @@ import peft  # noqa: F401
 import pytest
 import torch
 import torchmetrics  # noqa: F401
-from transformers import LlamaForCausalLM, Trainer  # noqa: F401
-
 from spreading import assert_same, start, tensors_of, thorough
+from transformers import LlamaForCausalLM, Trainer  # noqa: F401
 
 LOOPS = [
     "with_a_loader",
@@ -73,5 +72,7 @@ def test_a_killed_run_resumes_on_other_ranks_and_under_python(tmp_path):
     shutil.copytree(tmp_path / "spread", tmp_path / "python")
     start(tmp_path / "spread", "spread -n 3 --shard", *script)
     start(tmp_path / "python", "python", *script)
-    expected, *found = (tensors_of(tmp_path / n / "resumed/model.safetensors") for n in ("whole", "spread", "python"))
+    expected, *found = (
+        tensors_of(tmp_path / n / "resumed/model.safetensors") for n in ("whole", "spread", "python")
+    )
     torch.testing.assert_close(found, [expected] * 2, rtol=1e-6, atol=1e-6)

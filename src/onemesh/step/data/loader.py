@@ -25,9 +25,9 @@ from onemesh.step.data.digest import digest_dataset, outline
 from onemesh.step.data.holdings import gather_sharded
 from onemesh.step.data.indexed import Indexed
 from onemesh.step.data.parts import PartLoop, Parts
-from onemesh.step.data.sequences import shard_sequences
 from onemesh.step.data.register import Register
 from onemesh.step.data.resuming import Resuming
+from onemesh.step.data.sequences import shard_sequences
 from onemesh.step.data.sources import Pass, refuse_sharded
 from onemesh.step.data.split import new_batch
 from onemesh.step.data.streams import Stream

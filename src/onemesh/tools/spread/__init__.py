@@ -11,7 +11,9 @@ ONE_PATH = (
     "processes or machines: a file that another program writes, a thread's timing, a compiled library's own "
     "generator"
 )
-_LESS_MEMORY = "pass `--shard` or `--recompute`, or lower the batch size. `onemesh fit --spread --search` finds"
+_LESS_MEMORY = (
+    "pass `--shard` or `--recompute`, or lower the batch size. `onemesh fit --spread --search` finds"
+)
 
 
 @dataclass(frozen=True)

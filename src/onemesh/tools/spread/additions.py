@@ -57,7 +57,9 @@ class _Additions:
 
 
 def _hooks_of(module: nn.Module) -> dict[str, set[int]]:
-    return {name: set(one) for name, one in vars(module).items() if type(one) is OrderedDict and "hooks" in name}
+    return {
+        name: set(one) for name, one in vars(module).items() if type(one) is OrderedDict and "hooks" in name
+    }
 
 
 @contextlib.contextmanager

@@ -75,7 +75,9 @@ class Batches:
         if now_and_then(self._cuts):  # a GPU's sums may differ in their last bits
             exact = [x for x in tensors if x.is_cpu or not x.is_floating_point()]
             found = f"{list(tensors[0].shape)} with checksum {digest(exact)}"
-            require_same(self._step.mesh.job.exchange(found, "a batch"), "have the same batch, but it is", None)
+            require_same(
+                self._step.mesh.job.exchange(found, "a batch"), "have the same batch, but it is", None
+            )
 
 
 def rows_of(data: Any) -> int:
@@ -87,7 +89,12 @@ def rows_of(data: Any) -> int:
 def _is_whole(x: Tensor) -> bool:
     """Whether it is a plain tensor with rows. A subclass would lose its type."""
     plain = type(x) in (Tensor, Sharded) and not is_sharded(x)
-    return plain and x.ndim > 0 and x.layout == torch.strided and not (x.is_nested or x.is_meta or x.is_quantized)
+    return (
+        plain
+        and x.ndim > 0
+        and x.layout == torch.strided
+        and not (x.is_nested or x.is_meta or x.is_quantized)
+    )
 
 
 def _replaced(node: Any, new: dict[int, Tensor]) -> Any:

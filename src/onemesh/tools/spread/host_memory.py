@@ -51,7 +51,9 @@ class HostMemory:
         last, self._last = self._last, None
         if last is not None:
             parameter = last()  # it may be gone on some ranks only
-            storage = parameter.untyped_storage() if parameter is not None and self._is_large(parameter) else None
+            storage = (
+                parameter.untyped_storage() if parameter is not None and self._is_large(parameter) else None
+            )
             ours = storage is not None and (storage.resizable() or hasattr(storage, "is_copy"))  # no file's
             shared = self._shared(storage if ours else None)
             if parameter is not None and shared is not None and changeable.is_only_user(parameter):

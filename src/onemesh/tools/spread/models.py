@@ -38,12 +38,17 @@ class _Found:
 class Models:
     """Meets every call of a module. A *model* is a module with weights that is part of no other."""
 
-    def __init__(self, step: Step, batches: Batches, placing: Placing, telling: Telling, undo: Patches) -> None:
+    def __init__(
+        self, step: Step, batches: Batches, placing: Placing, telling: Telling, undo: Patches
+    ) -> None:
         self._step, self._batches, self._placing, self._telling = step, batches, placing, telling
         self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._found = WeakIdKeyDictionary()
         self._changes, self._inside = 0, False
-        for register in hooks.register_module_module_registration_hook, hooks.register_module_parameter_registration_hook:
+        for register in (
+            hooks.register_module_module_registration_hook,
+            hooks.register_module_parameter_registration_hook,
+        ):
             undo.callback(register(self._changed).remove)
         undo.wrap(nn.Module, "__setstate__", self._copied)
         original, enter = nn.Module.__call__, compiler.uncompiled(self._enter)
@@ -102,7 +107,11 @@ class Models:
     def _enter(self, module: nn.Module, inputs: Any) -> Any:
         """The inputs for an outermost call, and the arguments of `_leave`. None for any other call."""
         module, batches = compiler.unwrap(module), self._batches
-        if _only_wraps(module) or autograd.in_backward() or not (batches.in_company() and _has_weights(module)):
+        if (
+            _only_wraps(module)
+            or autograd.in_backward()
+            or not (batches.in_company() and _has_weights(module))
+        ):
             return None
         if functions.transforming() or torch.jit.is_tracing():
             return None

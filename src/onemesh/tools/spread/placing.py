@@ -27,7 +27,12 @@ class Placing:
     def __init__(
         self, step: Step, parameters: Parameters, sharding: "Sharding | None", recomputes: bool, undo: Patches
     ) -> None:
-        self._step, self._parameters, self._sharding, self._recomputes = step, parameters, sharding, recomputes
+        self._step, self._parameters, self._sharding, self._recomputes = (
+            step,
+            parameters,
+            sharding,
+            recomputes,
+        )
         self._done = WeakIdKeyDictionary()
         undo.set(parameters, refuse_unplaced=lambda tensors: None)
 
@@ -52,7 +57,10 @@ class Placing:
         if sharding is None and not here:
             return False
         inside = set(map(id, model.modules()))
-        for number in {parameters.number(model), *map(parameters.owner, weights)} - {None, len(parameters.placed)}:
+        for number in {parameters.number(model), *map(parameters.owner, weights)} - {
+            None,
+            len(parameters.placed),
+        }:
             earlier = parameters.placed[number].module()  # type: ignore[index]
             if earlier is None or id(earlier) in inside:
                 parameters.release(number)  # type: ignore[arg-type]

@@ -36,7 +36,13 @@ def spreading(spread: Spread) -> Iterator[None]:
     telling = Telling(step, batches)
     Loaders(step, batches, undo)
     sharding = _sharding(run, batches, spread, undo)
-    Models(step, batches, Placing(step, run._backward.parameters, sharding, spread.recompute, undo), telling, undo)
+    Models(
+        step,
+        batches,
+        Placing(step, run._backward.parameters, sharding, spread.recompute, undo),
+        telling,
+        undo,
+    )
     showing.show_batches(batches.in_company, undo)
 
     def stand_back(original: Original, *args: Any, **kwargs: Any) -> None:

@@ -170,6 +170,10 @@ class Sharding(Sharder):
     def _load_optimizer(self, original: Original, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         """torch would move all of each tensor to the GPU."""
         numbers = (number for group in state_dict["param_groups"] for number in group["params"])
-        own = dict(zip(numbers, (p for group in optimizer.param_groups for p in group["params"]), strict=False))
-        state = {n: self._laid_out(one, own[n]) if n in own else one for n, one in state_dict["state"].items()}
+        own = dict(
+            zip(numbers, (p for group in optimizer.param_groups for p in group["params"]), strict=False)
+        )
+        state = {
+            n: self._laid_out(one, own[n]) if n in own else one for n, one in state_dict["state"].items()
+        }
         original(optimizer, {**state_dict, "state": state})

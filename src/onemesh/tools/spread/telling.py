@@ -77,7 +77,9 @@ class Telling:
         self.watches = False
         if not self._step.mesh.job.rank:
             more = "; what is sharded or recomputed is up to its `run.model`" * has_options
-            print(f"onemesh: the script has an om.Run, so it runs as under `onemesh run`{more}", file=sys.stderr)
+            print(
+                f"onemesh: the script has an om.Run, so it runs as under `onemesh run`{more}", file=sys.stderr
+            )
 
     def tally(self, module: nn.Module, args: Any) -> None:
         """Hear of a call of a layer. Its work is taken to be its weights times the vectors that it gets."""

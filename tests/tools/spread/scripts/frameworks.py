@@ -35,7 +35,9 @@ def with_accelerate():
                 optimizer.step()
                 schedule.step()
                 optimizer.zero_grad()
-            accelerator.print(accelerator.num_processes, loss.item(), accelerator.gather_for_metrics(y).tolist())
+            accelerator.print(
+                accelerator.num_processes, loss.item(), accelerator.gather_for_metrics(y).tolist()
+            )
         (accelerator.load_state if epoch else accelerator.save_state)("accelerate")
 
 
@@ -122,7 +124,9 @@ def train(model, folder, steps=3, callbacks=()):
     trainer.train(transformers.trainer_utils.get_last_checkpoint(folder))
     trainer.save_model()
     for entry in trainer.state.log_history[:-1]:
-        print({name: value for name, value in entry.items() if "runtime" not in name and "second" not in name})
+        print(
+            {name: value for name, value in entry.items() if "runtime" not in name and "second" not in name}
+        )
     prompts = torch.randint(3, 32, (3, 2), device=model.device)
     print(model.generate(input_ids=prompts, max_new_tokens=3, do_sample=True, pad_token_id=0).tolist())
 

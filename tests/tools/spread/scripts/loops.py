@@ -222,7 +222,9 @@ def with_dropout_and_augmentation():
         def __getitem__(self, index):
             return self.x[index] + torch.randn(6) + np.random.rand() + random.random(), self.y[index]
 
-    model = nn.Sequential(*mlp(nn.Dropout(0.3)), nn.Unflatten(1, (1, 3)), nn.TransformerEncoderLayer(3, 1, 4, batch_first=True))
+    model = nn.Sequential(
+        *mlp(nn.Dropout(0.3)), nn.Unflatten(1, (1, 3)), nn.TransformerEncoderLayer(3, 1, 4, batch_first=True)
+    )
     optimizer, data = torch.optim.SGD(model.to(DEVICE).parameters(), 0.1), Noisy()
     for workers in 0, 2:
         for x, y in DataLoader(data, batch_size=7, shuffle=True, num_workers=workers):

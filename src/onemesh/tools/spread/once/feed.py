@@ -21,7 +21,9 @@ from onemesh.tools.spread.once import callers
 
 # All in seconds.
 _TICK = 0.05
-_STUCK = 20.0  # in one call, after which rank 0 may be waiting, through a third rank, for one that reads alone
+_STUCK = (
+    20.0  # in one call, after which rank 0 may be waiting, through a third rank, for one that reads alone
+)
 _PATIENCE, _LONG_PATIENCE = 1.0, 60.0  # for a rank that can go on alone, and for one that cannot
 
 _ANY_TIME = -1  # the position of a thread's records

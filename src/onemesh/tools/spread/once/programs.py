@@ -67,7 +67,9 @@ def _of_contexts(names: Sequence[str]) -> list[str]:
 
 
 def _refuse(call: Call) -> Any:
-    if callers.scope() is not Scope.OWN and (callers.is_user() or "exec" in call.name or "asyncio" in call.name):
+    if callers.scope() is not Scope.OWN and (
+        callers.is_user() or "exec" in call.name or "asyncio" in call.name
+    ):
         name = "Process.start" if call.parameters else call.name.replace(":", ".")
         raise UnimplementedError(
             f"under onemesh spread, `{name}` would start a process on every rank",

@@ -52,7 +52,9 @@ def install(lead: Lead, undo: Patches) -> None:
     handlers["fsspec.asyn:sync(loop, func)"] = functools.partial(_bucket, lead)
     handlers["wandb:init()"] = functools.partial(_wandb, lead)
     for kind in ("Image", "Histogram", "Video", "Table"):  # they know a tensor by the name of its class
-        handlers[f"wandb:{kind}.__init__(self)"] = lambda call: _with_whole(call.original, *call.args, **call.kwargs)
+        handlers[f"wandb:{kind}.__init__(self)"] = lambda call: _with_whole(
+            call.original, *call.args, **call.kwargs
+        )
     callers.intercept(handlers)
     if not lead.leads:
         switch_off_trackers({"comet", "neptune"})
