@@ -10,8 +10,9 @@ REPORT ?= build/gpu.md
 
 demo: $(VENV)/.examples
 	@mkdir -p build
-	$(BIN)/onemesh run -n 1 --devices cpu examples/digits.py --float64 --save build/one.safetensors
-	$(BIN)/onemesh run -n 3 --devices cpu examples/digits.py --float64 --save build/three.safetensors
+	$(BIN)/python examples/one_device.py build/one.safetensors
+	@echo; echo "The same script on three ranks, with sharded weights:"
+	$(BIN)/onemesh spread -n 3 --shard --devices cpu examples/one_device.py build/three.safetensors
 	$(BIN)/python examples/distance.py build/one.safetensors build/three.safetensors
 	@echo; echo "A faulty script, rehearsed on two virtual GPUs:"
 	$(BIN)/onemesh rehearse -n 2 examples/faulty/stray_tensor.py; test $$? -eq 1

@@ -23,6 +23,7 @@ plugins:
             show_source: false
 nav:
   - Getting started: index.md
+  - Spreading a script: spread.md
   - Porting:
       - From PyTorch, Accelerate, Lightning or the Trainer: porting.md
       - From OneFlow: porting-oneflow.md

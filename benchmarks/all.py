@@ -27,6 +27,7 @@ NAMES = [
     "counts",
     "memory",
     "meshes",
+    "spread",
     "startup",
     "reports",
     "watching",

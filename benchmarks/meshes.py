@@ -1,4 +1,4 @@
-"""A Llama step on three meshes, against the same written by hand; and six models on four, against one rank."""
+"""A Llama step on three meshes, against one written by hand; and six models on four, against one rank."""
 
 import contextlib
 import copy

@@ -89,6 +89,15 @@ def test_digits_are_learnt_to_the_same_weights_on_one_rank_and_on_three(tmp_path
     assert figures(run(tmp_path, 1, "distance.py", "1.safetensors", "3.safetensors"), "weights:")[0] < 1e-9
 
 
+def test_a_plain_script_is_spread_to_the_same_weights_as_the_manual_shows(tmp_path):
+    one = run(tmp_path, 1, "one_device.py", "1.safetensors")
+    options = "-n", 3, "--shard", "--devices", "cpu"
+    three = onemesh(tmp_path, "spread", *options, EXAMPLES / "one_device.py", "3.safetensors")
+    assert three.out == one and figures(one, "accuracy:")[0] > 95
+    assert one.splitlines()[0] in (EXAMPLES.parent / "docs/spread.md").read_text()
+    assert figures(run(tmp_path, 1, "distance.py", "1.safetensors", "3.safetensors"), "weights:")[0] < 1e-9
+
+
 @pytest.mark.parametrize("name", ["fastspeech.py", "two_towers.py"])
 def test_the_loss_falls(tmp_path, name):
     first, *_, last = figures(run(tmp_path, 2, name, "--epochs", 3), r"\d: (?:mel )?loss")

@@ -2,8 +2,8 @@
 
     onemesh run -n 8 --mesh context=4 long_chats.py --model Qwen/Qwen2.5-7B-Instruct --chats chats.jsonl
 
-Each line of the file has `messages`, each with a `role` and its `content`. With no arguments, a tiny Llama learns
-to answer in capitals.
+Each line of the file has `messages`, each with a `role` and its `content`. With no arguments, a tiny
+Llama learns to answer in capitals.
 """
 
 import argparse
@@ -56,7 +56,7 @@ def made_up():
 
 
 def collate(rows):
-    """Padding comes last, where a causal model never looks. So it needs no mask, and keeps the fused kernel."""
+    """Padding comes last, where a causal model never looks. So it needs no mask, and stays fused."""
     ids, labels = zip(*rows, strict=True)
     return {"input_ids": pad_sequence(ids, True), "labels": pad_sequence(labels, True, -100)}
 

@@ -249,7 +249,7 @@ class Run:
             resume: How a stream or a lane goes on in mid-epoch: `replay` reads the earlier samples again, and
                 is exact; `state` uses its own `state_dict`, at once. With `epoch`, any loader begins that
                 epoch again, and so may have other settings than at the save.
-            sequence_dim: The dim that the mesh's `context` axis shards. By default the longest of the token ids.
+            sequence_dim: The dim that the `context` axis shards. By default the token ids' longest.
             **dataloader_args: As for `DataLoader`. A `sampler` or `batch_sampler` describes global batches.
         """
         plan = arguments.plan(

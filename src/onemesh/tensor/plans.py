@@ -216,7 +216,7 @@ def elementwise(operands: Sequence[Operand], writes: bool = False, **options: An
 
 
 def _mask_by_queries(operands: Sequence[Operand]) -> Plan | None:
-    """[queries, keys] from a vector that is sharded by keys. Attention needs it by queries, in every layer."""
+    """[queries, keys] from a vector that is sharded by keys. Each layer's attention needs it by queries."""
     sharded = [x for x in operands if x.placement]
     lead = sharded[0]
     size, by_keys = lead.owners.size, all(x.dim == x.ndim - 1 and x.shape[-2:-1] == (1,) for x in sharded)

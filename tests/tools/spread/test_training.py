@@ -64,6 +64,15 @@ def test_dropout_and_augmentation_agree_between_rank_counts(tmp_path):
         assert_same(job, one, 1e-9)
 
 
+def test_the_first_of_three_ranks_does_a_third_of_the_work(tmp_path):
+    """No rank has more rows than the first."""
+    one, three = (
+        int(start(tmp_path / command, command, "frameworks.py", "counting_flops").out.split()[-1])
+        for command in ("python", "spread -n 3")
+    )
+    assert 0.3 * one < three < 0.45 * one
+
+
 def test_a_killed_run_resumes_on_other_ranks_and_under_python(tmp_path):
     script = "frameworks.py", "until_killed"
     start(tmp_path / "whole", "python", *script)

@@ -30,7 +30,7 @@ class Mesh:
         gradients: The ranks over which the gradient of a parameter that is not sharded is summed. These are
             all, so the sum counts each row `tensor.size` times, and comes out alike on all to the last bit.
         replicas: The ranks that hold the same piece of a sharded model.
-        shards: The ranks among which a block's weights are divided between its uses: along `shard` and `context`.
+        shards: The ranks that hold a block's shards between its uses: along `shard` and `context`.
         context: The ranks that hold different stretches of the same rows.
         tensor: The ranks that hold the same rows, and divide the work of a layer.
     """

@@ -1,4 +1,4 @@
-"""Shard a batch's rows along `context`. Which dim holds the tokens is a guess, and a wrong one costs only time."""
+"""Shard a batch's rows along `context`. The tokens' dim is a guess, and a wrong one costs only time."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from onemesh.tensor.sharded import Sharded, axes_of, dress, from_local, peel
 
 
 def shard_sequences(step: Step, data: Any, dim: int | None = None) -> Any:
-    """Each tensor that has the tokens' size, on `dim` if that is given, gets a stretch of them on each rank."""
+    """Each tensor that has the tokens' size, on `dim` if given, gets a stretch of them on each rank."""
     axis = step.context_axis
     if axis.size == 1 or step.alone:
         return data

@@ -177,7 +177,7 @@ class Sharder:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _by_vocabulary(head: nn.Linear, x: Tensor) -> Tensor:
-    """For a head that is tied, or whose width `tensor` does not divide: each rank takes its part of the weight."""
+    """Each rank takes its part of a head that is tied, or whose width `tensor` does not divide."""
     weight, step = head.weight, steps.active
     if step is not None and not step.alone and not is_shard(weight):
         axis = step.tensor_axis

@@ -53,7 +53,7 @@ def _conv_on_stretches(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Any:
-    """An output belongs to the owner of its window's last position, who gets the few before it that it lacks."""
+    """An output belongs to the owner of its window's last position, who fetches the few before it."""
     layout, axis = input._layout, input._layout.axis
     step, sides, gap = (
         one[0] if isinstance(one, list | tuple) else one for one in (stride, padding, dilation)
@@ -190,7 +190,7 @@ def attention(
 
 
 def _on_own_heads(*args: Any, **kwargs: Any) -> Any:
-    """Where `tensor` shards the heads of the stretches, its ranks must not gather them to move the stretches."""
+    """Where `tensor` shards the heads of the stretches, they move without a gather of the heads."""
     peeled = [peel(x) for x in args[:3]]
     if len(peeled) < 3 or any(len(layouts) != 2 or layouts[1].dim != x.ndim - 3 for x, layouts in peeled):
         return NotImplemented

@@ -58,7 +58,7 @@ class Batches:
         context.sizes = sizes
 
     def cut(self, data: Any, rows: Owners) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
-        """`data` with each whole tensor sharded that has these rows on dim 0; and those, with what they became."""
+        """`data` with each whole tensor sharded that has these rows on dim 0; and those, old and new."""
         axis, placement = self._step.rows_axis, Placement(0, rows)
         wholes = {id(x): x for x in nest.tensors(data) if _is_whole(x) and len(x) == rows.size}
         if axis.size == 1 or not wholes:

@@ -88,11 +88,14 @@ class Models:
     def _model_of(self, module: nn.Module) -> nn.Module:
         """It is placed, and again whenever its parameters have changed."""
         found: _Found | None = self._found.get(module)
-        if found is not None and (model := found.model()) is not None:
-            if found.changes == self._changes or found.parameters == list(map(id, model.parameters())):
-                self._placing.keep_placed(model, changed=False)
-                found.changes = self._changes
-                return model
+        if (
+            found is not None
+            and (model := found.model()) is not None
+            and (found.changes == self._changes or found.parameters == list(map(id, model.parameters())))
+        ):
+            self._placing.keep_placed(model, changed=False)
+            found.changes = self._changes
+            return model
         model = module
         if any(child is module for one in self._modules.values() for child in one.children()):
             gc.collect()  # or a dead one would be found on some ranks

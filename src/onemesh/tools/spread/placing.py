@@ -80,7 +80,7 @@ def _refuse_device_map(model: nn.Module) -> None:
         places = {str(place) for place in vars(module).get("hf_device_map", {}).values()}
         if len(places) > 1 or "disk" in places:
             raise UnimplementedError(
-                f"onemesh spread shows the script one device, but the `device_map` of {type(module).__name__} "
-                f"puts it on {' and '.join(sorted(places))}",
+                f"onemesh spread shows the script one device, but the `device_map` of "
+                f"{type(module).__name__} puts it on {' and '.join(sorted(places))}",
                 hint="leave out `device_map`, and pass `--shard` or `--offload`",
             )

@@ -65,7 +65,7 @@ class Sharding(Sharder):
             if not changeable.can_change(parameter):
                 raise UnimplementedError(
                     f"`--shard` takes plain parameters, but {name} is a {type(parameter).__name__}",
-                    hint="leave out `--shard`; or build the model without 4-bit or 8-bit weights and lazy layers",
+                    hint="leave out `--shard`; or do without 4-bit or 8-bit weights and lazy layers",
                 )
         others = {id(other): other for p in weights if (other := self._model_of(p)) is not None}
         inside = set(map(id, model.modules()))

@@ -84,10 +84,11 @@ class Telling:
     def tally(self, module: nn.Module, args: Any) -> None:
         """Hear of a call of a layer. Its work is taken to be its weights times the vectors that it gets."""
         x, weight = args[0] if args else None, vars(module)["_parameters"].get("weight")
-        if isinstance(x, torch.Tensor) and weight is not None and not isinstance(module, nn.Embedding):
-            if x.ndim and torch.is_grad_enabled() and not nn.parameter.is_lazy(weight):
-                work = weight.numel() * math.prod(x.shape[:-1])
-                self._work["" if is_sharded(x) else type(module).__name__] += work
+        if not isinstance(x, torch.Tensor) or weight is None or isinstance(module, nn.Embedding):
+            return
+        if x.ndim and torch.is_grad_enabled() and not nn.parameter.is_lazy(weight):
+            work = weight.numel() * math.prod(x.shape[:-1])
+            self._work["" if is_sharded(x) else type(module).__name__] += work
 
     def judge(self, line: Line | None = None) -> None:
         """Warn of what the script has shown so far."""
@@ -102,18 +103,18 @@ class Telling:
         ranks, rows, passes = self._ranks, self._rows, self._step.passes.done
         if 0 < rows < ranks and passes:
             return (
-                f"a batch has {_count(rows, 'row')} for {ranks} ranks, so {ranks - rows} of them add no speed. "
+                f"a batch has {_count(rows, 'row')} for {ranks} ranks, so {ranks - rows} add no speed. "
                 + _larger_batch(rows, passes, ranks)
             )
         if not (self._divided or self._batches.loaded):
             return (
-                f"nothing is divided: each of the {ranks} ranks does all the work. onemesh cuts the batches of a "
-                "DataLoader, and tensors that enter an nn.Module with their rows on dim 0. Pass them so."
+                f"nothing is divided: each of the {ranks} ranks does all the work. onemesh cuts a "
+                "DataLoader's batches, and tensors that enter an nn.Module with their rows on dim 0. Pass them so."
             )
         if 2 * self._work.pop("", 0) < sum(self._work.values()):
             return (
-                f"most of the work is not divided: {self._work.most_common(1)[0][0]} layers get whole tensors. "
-                "Keep the rows in tensors on their way there, and out of NumPy and lists."
+                f"most of the work is not divided: {self._work.most_common(1)[0][0]} layers get whole "
+                "tensors. Keep the rows in tensors on their way there, and out of NumPy and lists."
             )
         return None
 
@@ -133,7 +134,8 @@ def _describe(model: nn.Module) -> str:
     weights = [p for p in model.parameters() if not nn.parameter.is_lazy(p)]
     count = sum(p.numel() for p in weights)
     unit, size = next((pair for pair in (("B", 1e9), ("M", 1e6), ("k", 1e3)) if count >= pair[1]), ("", 1))
-    return f"{type(model).__name__} ({count / size:.3g}{unit} weights{', sharded' * any(map(is_shard, weights))})"
+    sharded = ", sharded" * any(map(is_shard, weights))
+    return f"{type(model).__name__} ({count / size:.3g}{unit} weights{sharded})"
 
 
 def _count(number: int, noun: str) -> str:

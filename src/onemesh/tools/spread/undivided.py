@@ -9,8 +9,8 @@ from onemesh.tools.imports import when_imported
 
 def message(ranks: int, command: str) -> str:
     return (
-        f"nothing is divided: this script is for one device, so each of the {ranks} ranks trains its own whole "
-        f"copy. `{command}` trains one model on all of them, with the script unchanged."
+        f"nothing is divided: this script is for one device, so each of the {ranks} ranks trains its own "
+        f"whole copy. `{command}` trains one model on all of them, with the script unchanged."
     )
 
 

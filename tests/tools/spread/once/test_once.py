@@ -17,7 +17,7 @@ from jobs import Job
 
 from onemesh.job.launcher import Script
 from onemesh.tools.sandbox.job import sandbox
-from onemesh.tools.spread import PRELOAD, Spread, once
+from onemesh.tools.spread import Spread, once
 
 SCRIPTS = Path(__file__).parent / "scripts"
 
@@ -131,7 +131,7 @@ def test_files_stay_in_the_sandbox(plain_files, tmp_path, monkeypatch):
             2,
             box.folder / "changes",
             prepare=Spread().stage,
-            preload=PRELOAD,
+            preload=Spread().imports(),
             capture=True,
             env={"WITNESS": str(tmp_path / "witness")},
         )

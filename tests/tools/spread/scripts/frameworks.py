@@ -91,14 +91,14 @@ def pad(rows):
     return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids.where(ids > 0, -100)}
 
 
-def train(model, folder, steps=3, callbacks=()):
+def train(model, folder, steps=3, callbacks=(), rows=5):
     import transformers
 
     texts = [{"input_ids": torch.randint(3, 32, (3 + at % 5,)).tolist()} for at in range(29)]
     arguments = transformers.TrainingArguments(
         folder,
         max_steps=steps,
-        per_device_train_batch_size=5,
+        per_device_train_batch_size=rows,
         per_device_eval_batch_size=4,
         gradient_accumulation_steps=2,
         optim="sgd",
@@ -143,6 +143,14 @@ def with_peft():
     model.gradient_checkpointing_enable()
     train(model := peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["v_proj"])), "peft")
     model.merge_and_unload().save_pretrained("merged")
+
+
+def counting_flops():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with FlopCounterMode(display=False) as counter:
+        train(llama(), "counted", 1, rows=12)
+    print(counter.get_total_flops())
 
 
 def until_killed():

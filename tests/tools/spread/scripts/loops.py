@@ -230,7 +230,7 @@ def with_dropout_and_augmentation():
         for x, y in DataLoader(data, batch_size=7, shuffle=True, num_workers=workers):
             step(optimizer, F.cross_entropy(model(x.to(DEVICE))[:, 0], y.to(DEVICE)))
     sums = [x.sum().item() for _ in range(2) for x, _ in DataLoader(data, 23, generator=torch.Generator())]
-    assert sums[0] != sums[1] and not torch.equal(model(x := x.to(DEVICE)), model(x))
+    assert sums[0] != sums[1] and not torch.equal(model(x.to(DEVICE)), model(x.to(DEVICE)))
     return model.state_dict()
 
 

@@ -21,7 +21,7 @@ from onemesh.tools.sandbox.interception import Handler
 class Scope(enum.Enum):
     SCRIPT = "the script's main thread: all ranks make the call, in one order"
     THREAD = "another thread: all ranks make the call, at no known time"
-    ASIDE = "a log's writer, a finalizer or a library's exit handler: only rank 0's changes count, and no rank waits"
+    ASIDE = "a log's writer, a finalizer or an exit handler: only rank 0's changes count, and none waits"
     OWN = "an import, a compiler, a loader or a forked process: each rank acts for itself"
 
 
