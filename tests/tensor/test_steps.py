@@ -40,6 +40,15 @@ def experts(m, x):
     return out
 
 
+def recomputed(function):
+    return lambda x: checkpoint(function, x, use_reentrant=False)
+
+
+def from_the_host(m, x):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
+        return recomputed(lambda t: m(t.sin()))(m(x))
+
+
 def packed_rnn(m, x):
     lengths = 1 + (x[:, :3, 0] > 0).sum(1)
     packed = rnn.pack_padded_sequence(m(x), lengths, batch_first=True, enforce_sorted=False)
@@ -316,6 +325,8 @@ LAYOUTS = {
     "packed sequences": packed_rnn,
     "row by row": lambda m, x: torch.stack([drop(m(row)) for row in x]),
     "recomputed": lambda m, x: checkpoint(lambda t: drop(m(t)), x.transpose(0, 1), use_reentrant=False),
+    "recomputed twice": lambda m, x: recomputed(recomputed(lambda t: drop(m(t.sin())).tanh()))(m(x)),
+    "recomputed from the host": from_the_host,
     "recomputed experts": lambda m, x: checkpoint(experts, m, x, use_reentrant=False),
     "instance norm": lambda m, x: drop(F.instance_norm(m(x))),
     "group norm": lambda m, x: drop(F.group_norm(m(x), 2)),

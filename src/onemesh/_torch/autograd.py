@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 
 from onemesh._torch import compiler
 from onemesh._torch.patches import Patches
@@ -50,6 +51,14 @@ def packs_saved_tensors() -> bool:
 def unpacked() -> Any:
     """A block whose saved tensors `checkpoint` does not count."""
     return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
+
+
+def wrap_checkpoints(patches: Patches, replacement: Callable[..., Any]) -> None:
+    """Make a checkpoint that is not reentrant begin with `replacement(original, function, *args, **kwargs)`.
+
+    `args` are its settings, and then the function's arguments, which it saves for the recomputation.
+    """
+    patches.wrap(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", replacement)
 
 
 def sets_up_context(kind: Any) -> bool:

@@ -56,6 +56,18 @@ def apply(original: Callable[..., Any], kind: Any, args: Any, kwargs: dict[str, 
     return _Call(kind, linear, args, kwargs).run()
 
 
+def begin_checkpoint(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Have hooks on saved tensors take a checkpoint's shards: a wrapper would come back without its graph."""
+    if not autograd.packs_saved_tensors():
+        return original(function, *args, **kwargs)
+    plain, layouts = zip(*(peel(_ready(arg)) for arg in args), strict=True)
+
+    def again(*saved: Any, **named: Any) -> Any:
+        return function(*map(dress, saved, layouts[len(layouts) - len(saved) :]), **named)
+
+    return original(again, *plain, **kwargs)
+
+
 @functools.cache
 def _as_function(kind: Any) -> Callable[..., Any]:
     """`kind.apply`, under the name of its rule."""

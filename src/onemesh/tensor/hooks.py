@@ -30,6 +30,7 @@ def install(patches: Patches) -> None:
     """Until `patches` are closed."""
     factories.install(patches)
     autograd.wrap_apply(patches, custom_functions.apply)
+    autograd.wrap_checkpoints(patches, custom_functions.begin_checkpoint)
     autograd.wrap_module_hooks(patches, gradients.hook_module)
     patches.wrap(torch.Tensor, "register_hook", compiler.except_while_tracing(_register_hook))
     patches.wrap(torch.Tensor, "retain_grad", lambda original, x: gradients.retain_grad(x))

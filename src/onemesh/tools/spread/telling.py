@@ -109,7 +109,7 @@ class Telling:
         if not (self._divided or self._batches.loaded):
             return (
                 f"nothing is divided: each of the {ranks} ranks does all the work. onemesh cuts a "
-                "DataLoader's batches, and tensors that enter an nn.Module with their rows on dim 0. Pass them so."
+                "DataLoader's batches, and tensors that enter an nn.Module with their rows on dim 0."
             )
         if 2 * self._work.pop("", 0) < sum(self._work.values()):
             return (
