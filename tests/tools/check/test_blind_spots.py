@@ -15,7 +15,7 @@ valid = run.loader(torch.randn(11, 3), 4)
 model = run.model(torch.nn.Linear(3, 1))
 opt = torch.optim.Adam(model.parameters(), 0.01)
 plan = torch.optim.lr_scheduler.LambdaLR(opt, lambda epoch: 0.5**epoch)
-state = {"model": model, "opt": opt, "plan": plan, "data": data}
+state = {"model": model, "opt": opt, "plan": plan}  # the loader goes on by itself
 run.resume("ckpt", state)
 for epoch in data.epochs(50):
     for batch in data:
@@ -38,7 +38,7 @@ UNWEIGHED["model(x).sum()"] = "run.sum(model(x).sum())"
 FAULTS = {
     "end of an epoch": (UNWEIGHED, "inexact", "run.backward("),
     "printed": ({"seed=0": "exact=False", "print(x)": ""}, "inexact", "score"),
-    "resume": ({'"plan": plan, ': ""}, "resume", "run.save("),
+    "resume": ({', "plan": plan': ""}, "resume", "run.save("),
     "uneven split": (UNWEIGHED | {"2003": "2004"}, "inexact", "run.backward("),
 }
 EXPERTS = """

@@ -129,7 +129,10 @@ def test_a_sound_script_passes(tmp_path, name):
     job = check(tmp_path, SOUND[name], "--json")
     assert job.code == 0, job.out + job.err
     uncompared = [kind for kind, count in json.loads(job.out)["compared"].items() if not count]
-    assert uncompared == ["module outputs"] * (name == "own rows")  # each rank pads to its own length
+    # Own rows are padded to their own length. Ranks have different numbers of microbatches.
+    assert uncompared == {"own rows": ["draws", "module outputs"], "sharded microbatches": ["draws"]}.get(
+        name, []
+    )
     assert ("telling rounding" in job.err) == (name == "amplified rounding")
 
 

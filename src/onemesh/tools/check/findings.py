@@ -14,8 +14,8 @@ class Finding:
     """One comparison.
 
     Attributes:
-        kind: batch, input, output, mapped (a result of `om.local_map`), loss, reduction, printed, gradient,
-            setting or weight.
+        kind: batch, draw, input, output, mapped (a result of `om.local_map`), loss, reduction, printed,
+            gradient, setting or weight.
         name: Alike for the same comparison in every run.
         what: The thing compared, in words.
         where: The user's file and line.

@@ -99,7 +99,8 @@ class Observer:
             # The last digit of a printed number may have been rounded the other way.
             within = "unit" in facts and abs(value - expected) < 1.5 * facts["unit"]
             error = 0.0 if within else compare.distance(mine, theirs)
-            self._find(kind, name, what, error, found=value, expected=expected, **facts)
+            facts |= {} if kind == "draw" else {"found": value, "expected": expected}  # a key tells nothing
+            self._find(kind, name, what, error, **facts)
 
     def placed(self, step: Step, model: nn.Module, takes_weights: bool) -> None:
         if all(model is not known for known in self.models):

@@ -25,6 +25,7 @@ from onemesh.step.current import step as steps
 from onemesh.step.current.batch import Batch
 from onemesh.step.current.events import Loss
 from onemesh.tensor.local_map import LocalMap
+from onemesh.tensor.random import stream
 from onemesh.tools.attribution import ownership
 from onemesh.tools.check import own_checkpoints, printed
 from onemesh.tools.check.course import Course
@@ -70,6 +71,7 @@ class _Probe:
         patches.wrap(warnings, "showwarning", self._warning)
         patches.wrap(builtins, "print", compiler.uncompiled(self._print))
         patches.wrap(LocalMap, "__call__", compiler.uncompiled(self._local_map))
+        patches.wrap(stream, "next_key", compiler.uncompiled(self._draw))
 
     def finish(self) -> None:
         if not self._done:
@@ -98,6 +100,13 @@ class _Probe:
         events.loss_reduced.listen(self._loss)
         events.optimizer_steps.listen(self._before_step)
         events.optimizer_stepped.listen(self._after_step)
+
+    def _draw(self, original: Original) -> int:
+        """A draw's numbers follow from its key, whichever rank makes them."""
+        name, step = int(original()), self._step()
+        if step and step.exact and step.part is None and stream.running.key is None:
+            self._observer.figure("draw", "a random draw", name % 2**20)
+        return name
 
     def _seed(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         step = steps.active

@@ -180,7 +180,7 @@ def _require_steps(log: Log) -> None:
 
 
 def _same(n: int, reference: Log, log: Log) -> Result:
-    words = {"batch": "batch fields", "output": "module outputs", "loss": "losses"}
+    words = {"batch": "batch fields", "draw": "draws", "output": "module outputs", "loss": "losses"}
     words |= {"gradient": "gradients", "weight": "weights"}
     compared = {word: sum(f.kind == kind for f in log.findings) for kind, word in words.items()}
     largest = max((f.error for f in log.findings if f.kind == "gradient" and f.error < math.inf), default=0.0)
