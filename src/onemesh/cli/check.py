@@ -7,9 +7,11 @@ import sys
 import click
 
 from onemesh.cli._mesh import mesh_option, mesh_variables
+from onemesh.cli._spread import may_spread
 from onemesh.cli._target import MOST_STEPS, SETTINGS, in_sandbox, takes_script
 from onemesh.job.launcher import Script
 from onemesh.tools.attribution import MAX_GPUS
+from onemesh.tools.spread import Spread
 
 
 @click.command("check", context_settings=SETTINGS)
@@ -17,7 +19,7 @@ from onemesh.tools.attribution import MAX_GPUS
     "-n",
     type=click.IntRange(2, MAX_GPUS),
     metavar="N",
-    help="Ranks to compare with one.  [default: one per GPU, else 3 with om.Run and 2 without]",
+    help="Ranks to compare with one.  [default: one per GPU, else 3 with om.Run or --spread, else 2]",
 )
 @click.option(
     "--steps",
@@ -30,6 +32,7 @@ from onemesh.tools.attribution import MAX_GPUS
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 @click.option("--strict", is_flag=True, hidden=True, expose_value=False)  # every check is
 @mesh_option
+@may_spread
 @in_sandbox
 @takes_script
 def command(
@@ -39,28 +42,22 @@ def command(
     devices: str | None,
     as_json: bool,
     mesh: str | None,
+    spread: Spread | None,
     write: tuple[str, ...],
 ) -> None:
     """Run a script on one rank and on N, and name the line at which they part.
 
-    It takes scripts with om.Run, and those for DDP, FSDP2, Accelerate, Lightning and the Trainer. Exits with
-    0 if the ranks give one rank's gradients, 1 with a finding, and 2 if they could not be compared.
+    It takes scripts with om.Run, and those for DDP, FSDP2, Accelerate, Lightning and the Trainer; with
+    --spread, those for one device. Exits with 0 if the ranks give one rank's gradients, 1 with a finding, and
+    2 if they could not be compared.
     """
     from onemesh.errors import Error
     from onemesh.tools.check import job
-    from onemesh.tools.check.result import Interrupted, Result
+    from onemesh.tools.check.result import Interrupted, Request, Result
 
     try:
-        variables = mesh_variables(mesh, n)
-        result = job.check(
-            script,
-            n,
-            steps,
-            devices,
-            variables,
-            write,
-            lambda text: click.echo(f"onemesh check: {text}", err=True),
-        )
+        request = Request(script, n, steps, devices, mesh_variables(mesh, n), spread, _say)
+        result = job.check(request, write)
     except Interrupted as interruption:
         sys.exit(interruption.args[0] or 130)  # a script may end well when it is asked to
     except Error as error:
@@ -72,3 +69,7 @@ def command(
     else:
         click.echo(str(result), err=result.verdict == "error")
     sys.exit(result.code)
+
+
+def _say(text: str) -> None:
+    click.echo(f"onemesh check: {text}", err=True)

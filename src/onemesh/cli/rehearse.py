@@ -1,5 +1,7 @@
 """`onemesh rehearse`."""
 
+import math
+import os
 import sys
 from pathlib import Path
 
@@ -7,10 +9,13 @@ import click
 
 from onemesh.cli import _json
 from onemesh.cli._mesh import mesh_option, mesh_variables
+from onemesh.cli._spread import may_spread
 from onemesh.cli._target import SECONDS, SETTINGS, in_sandbox, takes_script
+from onemesh.job.comm import mesh_shape
 from onemesh.job.launcher import Script
 from onemesh.job.launcher.options import Options
 from onemesh.tools.attribution import MAX_GPUS
+from onemesh.tools.spread import Spread
 
 
 @click.command("rehearse", context_settings=SETTINGS)
@@ -19,7 +24,7 @@ from onemesh.tools.attribution import MAX_GPUS
     "ranks",
     type=click.IntRange(1, MAX_GPUS),
     metavar="N",
-    help="Start N ranks, as torchrun would. Default: one process, as python would.",
+    help="Start N ranks, as torchrun would. Default: one process, as python would; with --spread, G or 2.",
 )
 @click.option(
     "--gpus", type=click.IntRange(1, MAX_GPUS), metavar="G", help="The number of virtual GPUs. Default: N."
@@ -27,6 +32,7 @@ from onemesh.tools.attribution import MAX_GPUS
 @click.option("--timeout", metavar="S", type=SECONDS, help="End a job in which no rank works for so long.")
 @mesh_option
 @_json.option("the findings")
+@may_spread
 @in_sandbox
 @takes_script
 def command(
@@ -36,6 +42,7 @@ def command(
     timeout: float | None,
     mesh: str | None,
     json_path: Path | None,
+    spread: Spread | None,
     write: tuple[str, ...],
 ) -> None:
     """Run any PyTorch script, unchanged, on virtual GPUs.
@@ -44,9 +51,14 @@ def command(
     """
     from onemesh.tools.rehearsal.job import rehearse
 
+    if spread and ranks is None:
+        ranks = gpus or max(
+            math.prod(mesh_shape.parse(mesh or os.environ.get(mesh_shape.VARIABLE)).values()), 2
+        )
     Options(ranks or 1, timeout=timeout)  # checks them before torch loads
+    env = mesh_variables(mesh, ranks)
     verdict, outcome = rehearse(
-        script, ranks, gpus or ranks or 1, timeout=timeout, env=mesh_variables(mesh, ranks), write=write
+        script, ranks, gpus or ranks or 1, timeout=timeout, env=env, write=write, spread=spread
     )
     if outcome.interrupted:
         sys.exit(outcome.code or 130)  # a script may end well when it is asked to

@@ -41,6 +41,7 @@ class _Running(threading.local):
 running = _Running()
 # Whether the running code belongs to a step, in which all draws are keyed. None if draws are never keyed.
 in_step: Callable[[], bool | None] = lambda: None  # noqa: E731
+counts_on_cpu = True  # under `spread`, keys come from the generator of the draw's own device
 
 
 def seed(name: int) -> None:

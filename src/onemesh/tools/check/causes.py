@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from onemesh.tools.check.findings import Finding, Log
+from onemesh.tools.spread import ONE_PATH
 
 # A difference in these changes the training. One in the others only tells where it began.
 _DECISIVE = ("loss", "reduction", "printed", "gradient", "setting", "weight")
@@ -36,6 +37,7 @@ CAUSES = {
         "the script computes it from the rank, or from something else that each process has for itself",
         "have all ranks run the same code on the same values, and put a rank's own work under `run.alone()`",
     ),
+    "path": ("a value that the script uses differs between its processes, or between two runs", ONE_PATH),
     "inexact": (
         "under `om.Run(exact=False)` a rank sees only its own rows, so statistics, padding, random numbers, "
         "and any loss but a mean over rows depend on the number of ranks",
@@ -138,6 +140,12 @@ def unrepeatable(repeats: list[Log]) -> Finding | None:
     return None
 
 
+def by_chance(again: Log) -> Difference | None:
+    """What a forward pass does otherwise when one rank runs again, from the very same weights."""
+    apart = (f for f in again.findings if f.kind in ("input", "output") and f.error > f.limit)
+    return next((Difference(finding, 0, "unseeded") for finding in apart), None)
+
+
 def seed_of_a_rank(reference: Log, logs: list[Log]) -> str | None:
     """The line of the first seed that some rank sets otherwise than one rank does."""
     for log in logs:
@@ -149,6 +157,8 @@ def seed_of_a_rank(reference: Log, logs: list[Log]) -> str | None:
 
 def _decides(finding: Finding, log: Log) -> bool:
     """Under `exact=False`, which values of a batch belong to which rows is only guessed."""
+    if log.spread and finding.kind == "output":  # they stand for its figures, which are not compared
+        return True
     return finding.kind in _DECISIVE or (finding.kind == "batch" and (log.exact or "found" in finding.facts))
 
 

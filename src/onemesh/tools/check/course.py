@@ -1,4 +1,4 @@
-"""Lead a script with `om.Run` to the end of an epoch, to its evaluation and to a checkpoint, in few steps."""
+"""Lead a script with a Run to the end of an epoch, to its evaluation and to a checkpoint, in few steps."""
 
 import collections
 import itertools
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from onemesh._torch.patches import Original, Patches
 from onemesh._util.callsite import user_line
@@ -14,6 +14,7 @@ from onemesh.run import Run
 from onemesh.step.data.indexed import Indexed
 from onemesh.tools.check import own_checkpoints
 from onemesh.tools.check.findings import Log
+from onemesh.tools.spread.loaders import Pass
 
 _FURTHER_STEPS = 10
 _ENDLESS = 1 << 15  # batches
@@ -32,7 +33,12 @@ class Course:
     def install(self, patches: Patches, copy: Path | None) -> None:
         """With `copy`, the script's changes to files are copied there once they hold a checkpoint."""
         self._copy = copy
-        patches.wrap(Indexed, "_batches", self._batches)
+        patches.wrap(
+            Indexed, "_batches", lambda go, one, *args: self._batches(go(one, *args), one.dataset, one)
+        )
+        if self._log.spread:
+            patches.wrap(Pass, "orders", lambda go, one: self._batches(go(one), one.dataset, one.sampler))
+            patches.wrap(DataLoader, "__init__", self._torch_loader)
         patches.wrap(Run, "loader", self._loader)
         patches.wrap(Run, "resume", self._resume)
         patches.wrap(Run, "save", self._save)
@@ -62,9 +68,17 @@ class Course:
 
     def _loader(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         loader = original(*args, **kwargs)
-        if hasattr(loader.dataset, "__getitem__") and not isinstance(loader.dataset, IterableDataset):
-            self._unread[id(loader.dataset)] = user_line()
+        self._expect(loader.dataset)
         return loader
+
+    def _torch_loader(self, original: Original, loader: Any, *args: Any, **kwargs: Any) -> None:
+        original(loader, *args, **kwargs)
+        if self._log.spread and loader.batch_sampler is not None:
+            self._expect(loader.dataset)
+
+    def _expect(self, dataset: Any) -> None:
+        if hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset):
+            self._unread[id(dataset)] = user_line()
 
     def _resume(self, original: Original, run: Run, *args: Any, **kwargs: Any) -> Any:
         if not self._log.backwards and run.batch is None:  # a later one goes back, and does not restart
@@ -79,10 +93,10 @@ class Course:
             self._just_saved, kwargs["wait"] = (log.steps, user_line()), True
         return original(run, *args, **kwargs)
 
-    def _batches(self, original: Original, source: Indexed, *args: Any) -> Iterator[Any]:
-        log, batches = self._log, original(source, *args)
+    def _batches(self, batches: Iterator[Any], dataset: Any, source: object) -> Iterator[Any]:
+        log = self._log
         backwards, counted = log.backwards, False
-        self._unread.pop(id(source.dataset), None)
+        self._unread.pop(id(dataset), None)
         for number, batch in enumerate(batches):
             trains = log.backwards > backwards
             if trains and not counted:

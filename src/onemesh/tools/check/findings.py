@@ -39,6 +39,7 @@ class Log:
     """One rank's findings, in the order in which it made them, and what else the script did.
 
     Attributes:
+        spread: Whether the Run is that of `spread`, and not the script's own.
         rows: The sizes of the global batches that it trained on.
         shares: Among how many ranks the rows are divided.
         cut: Whether a pass over a loader was sent to its last batch.
@@ -53,6 +54,7 @@ class Log:
     backwards: int = 0
     runs: int = 0
     exact: bool = True
+    spread: bool = False
     rows: list[int] = field(default_factory=list)
     shares: int = 1
     cut: bool = False

@@ -3,25 +3,17 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from onemesh.job.launcher import Script, resources
+from onemesh.job.launcher import resources
 from onemesh.tools.check import with_run
-from onemesh.tools.check.result import Remark, Result
+from onemesh.tools.check.result import Remark, Request, Result
 from onemesh.tools.sandbox.job import Sandbox, sandbox
 
 
-def check(
-    script: Script,
-    n: int | None,
-    steps: int,
-    devices: str | None,
-    mesh: dict[str, str],
-    write: Sequence[str],
-    say: Callable[[str], None],
-) -> Result:
-    """Compare `n` ranks with one, over the first `steps` steps of an optimizer."""
-    gpus = resources.count_gpus()
+def check(request: Request, write: Sequence[str]) -> Result:
+    """Compare several ranks with one, over the first steps of an optimizer."""
+    gpus, devices = resources.count_gpus(), request.devices
     if devices is not None:
         resources.choose_devices(None, devices, gpus)  # a mistake in it costs no run
 
@@ -29,24 +21,23 @@ def check(
         first, second, third = folders = [box.folder / name for name in "abc"]
         for folder in folders:
             folder.mkdir()
-        source, with_run_check = (
-            script.source(),
-            with_run.Check(script, box, n, steps, devices, gpus, mesh, say),
-        )
-        if "onemesh" in source and re.search(r"\bRun\b", source):
+        source, with_run_check = request.script.source(), with_run.Check(request, box, gpus)
+        if request.spread or ("onemesh" in source and re.search(r"\bRun\b", source)):
             with contextlib.suppress(with_run.MakesNoRun):
                 return with_run_check(first)
         from onemesh.tools.check.plain import job as plain
 
-        count, env = _for_plain(n, devices, gpus)
+        count, env = _for_plain(request.n, devices, gpus)
         os.environ.update(resources.thread_variables(count))
         with contextlib.suppress(plain.MakesRun):
-            result = plain.Check(script, box, env, say)(second, count, steps)
-            if mesh:
-                message = "`--mesh` was not used: it arranges the ranks of a script with `om.Run`"
+            result = plain.Check(request.script, box, env, request.say)(second, count, request.steps)
+            if request.mesh:
+                message = (
+                    "`--mesh` was not used: it arranges the ranks of a script with `om.Run` or `--spread`"
+                )
                 result.notes.append(Remark("not-checked", None, message))
             return result
-        say("the script makes an om.Run")
+        request.say("the script makes an om.Run")
         return with_run_check(third)
 
     with sandbox(write) as box:

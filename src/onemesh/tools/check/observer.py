@@ -56,14 +56,14 @@ class Observer:
 
     def rows(self, step: Step, kind: str, what: str, data: Any) -> None:
         """Tensors that were computed from the current batch."""
-        batch = step.batch
+        whole = step.exact and step.part is None
+        batch = None if whole else step.batch
         if batch is not None and not batch.rows:
             return
         # A batch's name may come of its data, which is yet to be compared.
         source = step.part is None and batch and self._sources.setdefault(batch.name, len(self._sources))
         call = self._name(what, source, scope=step.part and step.part.number)
-        whole = step.exact and step.part is None
-        start, rows = (0, 0) if whole or batch is None else (batch.start, batch.rows)
+        start, rows = (0, 0) if batch is None else (batch.start, batch.rows)
         found: dict[str, tuple[float, str]] = {}
         for path, name, piece in _pieces(data, start, rows):
             if not (whole or piece.values.dim()):
@@ -137,7 +137,8 @@ class Observer:
 
     def weights(self, words: str, models: list[nn.Module] | None = None) -> None:
         """Compare the weights, by the size of their last change, then take over the reference's."""
-        call = self._name("weights")
+        # `spread` places a model again when it has changed, and more often if it is sharded.
+        call = self._name(words, *(self._number(model) for model in models or ()))
         for name, tensor in self._state(models or self.models):
             if self.recording:
                 self._reference.add(call + name, Piece(tensor))
@@ -174,12 +175,15 @@ class Observer:
     def _state(self, models: list[nn.Module]) -> Iterator[tuple[str, torch.Tensor]]:
         """Trained weights and stored buffers. Frozen weights show in the outputs, and would fill the disk."""
         for model in models:
-            number = [id(known) for known in self.models].index(id(model))
+            number = self._number(model)
             owner = f" (model {number + 1})" if number else ""
             stored = set(model.state_dict(keep_vars=True))
             trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
             buffers = [(name, settle(b)) for name, b in model.named_buffers() if name in stored]
             yield from ((name + owner, tensor) for name, tensor in (*trained, *buffers))
+
+    def _number(self, model: nn.Module) -> int:
+        return [id(known) for known in self.models].index(id(model))
 
     def _name(self, *parts: object, scope: object = None) -> str:
         """A name for the next event of this kind. Each microbatch, the `scope`, counts anew."""

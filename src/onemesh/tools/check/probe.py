@@ -31,15 +31,18 @@ from onemesh.tools.check import own_checkpoints, printed
 from onemesh.tools.check.course import Course
 from onemesh.tools.check.findings import RESUMED, Log, log_path
 from onemesh.tools.check.observer import Observer
+from onemesh.tools.spread import Spread
 
 _PATIENCE = 256  # backward calls without a step
 
 
 @contextlib.contextmanager
-def attached(folder: Path, label: str, nudge: int | None, limit: int, start: int) -> Iterator[None]:
+def attached(
+    spread: Spread | None, folder: Path, label: str, nudge: int | None, limit: int, start: int
+) -> Iterator[None]:
     """Observe the script for `limit` steps and an epoch's end, then end it. It may resume at step `start`."""
     path = log_path(folder, label, int(os.environ.get("RANK", 0)))
-    probe = _Probe(Observer(folder, Log(steps=start), nudge), limit, path)
+    probe = _Probe(Observer(folder, Log(steps=start, spread=bool(spread)), nudge), limit, path)
     # TF32 rounds a thousand times coarser than float32, and would hide small faults.
     torch.backends.cudnn.allow_tf32 = False
     with Patches() as patches:
@@ -47,7 +50,8 @@ def attached(folder: Path, label: str, nudge: int | None, limit: int, start: int
         probe.install(patches)
         probe.course.install(patches, folder / RESUMED if nudge is None else None)
         try:
-            yield
+            with spread.stage() if spread else contextlib.nullcontext():
+                yield
         finally:
             probe.finish()
 
@@ -65,13 +69,13 @@ class _Probe:
         self._idle = 0
 
     def install(self, patches: Patches) -> None:
+        self._patches = patches
         patches.callback(steps.started.listen(self._start))
         for holder, name in ((torch, "manual_seed"), (np.random, "seed"), (random, "seed")):
             patches.wrap(holder, name, compiler.uncompiled(self._seed))
         patches.wrap(warnings, "showwarning", self._warning)
         patches.wrap(builtins, "print", compiler.uncompiled(self._print))
         patches.wrap(LocalMap, "__call__", compiler.uncompiled(self._local_map))
-        patches.wrap(stream, "next_key", compiler.uncompiled(self._draw))
 
     def finish(self) -> None:
         if not self._done:
@@ -89,6 +93,7 @@ class _Probe:
         global _active
         _active = self
         self._log.runs += 1
+        self._log.spread &= self._log.runs == 1
         self._log.shares = step.mesh.rows.size
         self._log.exact &= step.exact
         self._log.seeds.append([repr(step.seeding.seed), user_line()])
@@ -126,7 +131,7 @@ class _Probe:
     def _print(self, original: Original, *args: Any, **kwargs: Any) -> None:
         """What a script prints after an evaluation is its result."""
         step, line = self._step(), here()
-        evaluated = step and self._last is not None and step.batch is not self._last
+        evaluated = step and not self._log.spread and self._last not in (None, step.batch)
         if evaluated and line and ownership(line[0]) == 2:
             text = " ".join(map(str, args))  # that of a sharded tensor shows no values
             for at, number in enumerate([] if "<sharded along" in text else printed.numbers(text)):
@@ -138,6 +143,8 @@ class _Probe:
         step = self._step()
         if step is None:
             return
+        if not self._observer.models:  # `spread` has put keys of its own there by now, or has stood back
+            self._patches.wrap(stream, "next_key", compiler.uncompiled(self._draw))
         with torch.no_grad():
             self._observer.placed(step, model, takes_weights=not self._resumed)
         for name, member in model.named_modules():

@@ -1,14 +1,29 @@
-"""What a check tells its user."""
+"""What a check is asked, and what it tells its user."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from onemesh.errors import InvalidArgumentError
-from onemesh.job.launcher import Outcome
+from onemesh.job.launcher import Outcome, Script
 from onemesh.tools.attribution import MAX_GPUS
+from onemesh.tools.spread import Spread
 
 _CODES = {"same": 0, "incomplete": 2, "different": 1, "error": 2}
+
+
+@dataclass(frozen=True)
+class Request:
+    """The command line. `mesh` holds the variables for `--mesh`, and `say` tells of each run."""
+
+    script: Script
+    n: int | None
+    steps: int
+    devices: str | None
+    mesh: dict[str, str]
+    spread: Spread | None
+    say: Callable[[str], None]
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,29 @@
-"""The runs that make up the check of a script with `om.Run`."""
+"""The runs that make up the check of a script with `om.Run`, or of one that `spread` gives one."""
 
+import contextlib
+import dataclasses
 import functools
 import itertools
 import math
 import os
-from collections.abc import Callable
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from onemesh.errors import InvalidArgumentError
 from onemesh.job.comm import mesh_shape
-from onemesh.job.launcher import Outcome, Script, resources
-from onemesh.job.launcher.forking import guess_imports
+from onemesh.job.launcher import Outcome, forking, resources
 from onemesh.tools.check import causes, imports
 from onemesh.tools.check.findings import RESUMED, Log, log_path
-from onemesh.tools.check.result import Interrupted, Remark, Result, failure, last_error, require_few
+from onemesh.tools.check.result import Interrupted, Remark, Request, Result, failure, last_error, require_few
+from onemesh.tools.rehearsal.events import EventLog
+from onemesh.tools.rehearsal.session import session
 from onemesh.tools.sandbox.job import Sandbox
+from onemesh.tools.spread import Spread
 
 _MOST_RANKS = 7  # for an uneven split
+_SAME_ROWS = {"context", "tensor"}  # the axes whose ranks hold those
 
 
 class MakesNoRun(Exception):
@@ -27,21 +33,15 @@ class MakesNoRun(Exception):
 class Check:
     """One rank records; then the several follow it, and if need be another number of them, and a resume."""
 
-    def __init__(
-        self,
-        script: Script,
-        box: Sandbox,
-        n: int | None,
-        steps: int,
-        devices: str | None,
-        gpus: int,
-        mesh: dict[str, str],
-        say: Callable[[str], None],
-    ) -> None:
-        self._script, self._box, self._steps, self._mesh, self._say = script, box, steps, mesh, say
-        self._axes = mesh_shape.parse(mesh.get(mesh_shape.VARIABLE) or os.environ.get(mesh_shape.VARIABLE))
+    def __init__(self, request: Request, box: Sandbox, gpus: int) -> None:
+        self._script, self._box, self._steps, self._say = request.script, box, request.steps, request.say
+        n, devices, self._env, self._spread = request.n, request.devices, request.mesh, request.spread
+        if spread := self._spread:  # all runs need one seed. Forked ones hash alike as it is
+            self._spread = dataclasses.replace(spread, seed=spread.seed or 0)
+            self._env = self._env | (self._spread if forking.is_declined() else spread).variables()
+        self._axes = mesh_shape.parse((os.environ | request.mesh).get(mesh_shape.VARIABLE))
         if n is None and (least := math.prod(self._axes.values())) > 1:
-            n = least * (2 if list(self._axes) == ["tensor"] else 1)  # so that the rows are divided too
+            n = least * (2 if self._axes.keys() <= _SAME_ROWS else 1)  # so that the rows are divided too
         names = list(map(str, range(gpus))) if devices is None else devices.strip().strip(",").split(",")
         self._wanted, self._devices, self._gpus = n, [] if "cpu" in map(str.lower, names) else names, gpus
         self._shares = 1
@@ -55,6 +55,8 @@ class Check:
         os.environ.update(resources.thread_variables(n))
         imports.preload(self._script.source())
         result = self._check(n)
+        if self._spread:
+            result.report = self._spread.reword(result.report)
         if found := result.difference:
             values = f" ({found['values']})" if found["values"] else ""
             message = f"{found['what']} differs at step {found['step']}{values}: {found['explanation']}"
@@ -108,7 +110,10 @@ class Check:
         if cut_short:
             values = f"{logs[0].steps} on {n} ranks, at least {reference.steps} on one"
             return _explained(n, reference, logs[0].steps, "the number of steps", None, values, "data", None)
-        return _same(n, reference, logs[0])
+        if any(f.kind == "gradient" and f.error > f.limit for f in logs[0].findings):
+            # What differs in every run would pass for rounding.
+            found = causes.by_chance(self._run(f"{label} again", 1, 0)[1][0])
+        return _different(n, reference, found) if found else _same(n, reference, logs[0])
 
     def _rounding(self) -> list[Log]:
         if not self._repeats:
@@ -116,12 +121,12 @@ class Check:
             self._repeats = [self._run(label, 1, nudge)[1][0] for label, nudge in (("up", 1), ("down", -1))]
         return self._repeats
 
-    def _uneven(self, tensor: int, reference: Log, must_end_well: bool) -> Result | None:
+    def _uneven(self, alike: int, reference: Log, must_end_well: bool) -> Result | None:
         """Equal shares hide a mean of the ranks' means, as `exact=False` or `om.local_map` may take."""
         if not reference.rows:
             return None
-        n = tensor * next(n for n in itertools.count(2) if any(rows % n for rows in reference.rows))
-        if n > _MOST_RANKS or self._axes.keys() - {"tensor"}:
+        n = alike * next(n for n in itertools.count(2) if any(rows % n for rows in reference.rows))
+        if n > _MOST_RANKS or self._axes.keys() - _SAME_ROWS:
             self._note(None, f"not checked: an uneven split of a batch, as on {n} ranks")
             return None
         self._say(f"running on {n} ranks, for an uneven split")
@@ -153,10 +158,16 @@ class Check:
         self._notes.append(Remark("not-checked", where, message, hint))
 
     def _run(self, label: str, n: int, nudge: int | None, start: int = 0) -> tuple[Outcome, list[Log]]:
-        prepare = functools.partial(_attach, self._folder, label, nudge, self._steps, start)
-        preload = [*guess_imports(self._script.source(), 2), "onemesh.tools.check.probe"]
+        # A script for one device may well say `cuda`.
+        spread, virtual = self._spread, n * (self._spread is not None and not self._devices)
+        prepare = functools.partial(_attach, spread, virtual, self._folder, label, nudge, self._steps, start)
+        preload = [*forking.guess_imports(self._script.source(), 2), "onemesh.tools.check.probe"]
+        preload += [
+            *(spread.imports() if spread else ()),
+            *["onemesh.tools.virtual_gpu.switch"] * bool(virtual),
+        ]
         devices = ",".join(itertools.islice(itertools.cycle(self._devices), n))  # ranks may share a GPU
-        env = resources.choose_devices(n, devices or "cpu", self._gpus)[1] | self._mesh
+        env = resources.choose_devices(n, devices or "cpu", self._gpus)[1] | self._env
         options: dict[str, Any] = {"env": env, "capture": True, "preload": preload}
         outcome = self._box.run_job(self._script, n, self._folder / label, prepare=prepare, **options)
         if outcome.interrupted:
@@ -164,10 +175,15 @@ class Check:
         return outcome, [Log.read(log_path(self._folder, label, rank)) for rank in range(n)]
 
 
-def _attach(*args: Any) -> Any:
+@contextlib.contextmanager
+def _attach(spread: Spread | None, virtual: int, folder: Path, *args: Any) -> Iterator[None]:
     from onemesh.tools.check import probe
 
-    return probe.attached(*args)
+    with contextlib.ExitStack() as stack:
+        if virtual:
+            stack.enter_context(session(virtual, EventLog(tempfile.mkdtemp(dir=folder))))
+        stack.enter_context(probe.attached(spread, folder, *args))
+        yield
 
 
 def _require_steps(log: Log) -> None:
@@ -210,6 +226,7 @@ def _different(n: int, reference: Log, found: causes.Difference) -> Result:
 def _explained(
     n: int, reference: Log, step: int, what: str, where: str | None, values: str, cause: str, seed: str | None
 ) -> Result:
+    cause = "path" if reference.spread and cause != "local_map" else cause
     explanation, hint = causes.CAUSES[cause]
     explanation += f" ({seed})" if cause == "seed" else ""
     difference = {"step": step + 1, "what": what, "where": where, "values": values, "cause": cause}

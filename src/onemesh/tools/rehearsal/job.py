@@ -1,6 +1,7 @@
 """Rehearse a script as a job."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from onemesh.tools.rehearsal.session import check_count, recording_crashes, sess
 from onemesh.tools.rehearsal.verdict import Verdict, assess
 from onemesh.tools.sandbox.job import sandbox
 from onemesh.tools.sandbox.stops import Stop
+from onemesh.tools.spread import ONE_PATH, Spread
 
 LAUNCHER_VARIABLES = ("RANK", "LOCAL_", "WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
 
@@ -24,6 +26,7 @@ def rehearse(
     timeout: float | None = None,
     env: Mapping[str, str] | None = None,
     write: Sequence[str] = (),
+    spread: Spread | None = None,
 ) -> tuple[Verdict, Outcome]:
     """Run `script` on `gpus` virtual GPUs: as `ranks` ranks, or for None as `python` would."""
     check_count(gpus)
@@ -37,15 +40,22 @@ def rehearse(
                     if name.startswith(LAUNCHER_VARIABLES):
                         del os.environ[name]
             events.write({"event": "start"})
-            with session(gpus, events), recording_crashes(events):
+            stage = spread.stage if spread else contextlib.nullcontext
+            with session(gpus, events), recording_crashes(events), stage():
                 yield
 
-        preload = ("onemesh.tools.virtual_gpu.switch", "onemesh.tools.rehearsal.lockstep")
+        preload = ["onemesh.tools.virtual_gpu.switch", "onemesh.tools.rehearsal.lockstep"]
+        preload += spread.imports() if spread else []
+        env = {**(env or {}), **(spread.variables() if spread else {})}
         options: dict[str, Any] = {"preload": preload, "capture": capture, "timeout": timeout, "env": env}
         outcome = box.run_job(script, ranks or 1, box.folder / "changes", prepare=prepare, **options)
+        if spread:
+            outcome = dataclasses.replace(outcome, report=spread.reword(outcome.report))
         failure = None if outcome.ok else outcome.report
         verdict = assess(events.read(), gpus, failure, events.read_calls() if failure else [])
         _add_stops(verdict, box.stops)
+        for finding in verdict.findings if spread else ():
+            finding.hint = ONE_PATH if finding.kind == "out-of-step" else finding.hint
         return verdict, outcome
 
 

@@ -47,6 +47,7 @@ class Draws(threading.local):
 
     def after_run(self, undo: Patches) -> None:
         undo.set(stream, in_step=lambda: None if self._device is None else True, next_key=self._next_key)
+        undo.set(stream, counts_on_cpu=False)
         for name in "rand_like", "randn_like", "randint_like":
             undo.put(RULES, name, lambda *args, **kwargs: _like)
         rules.find.cache_clear()

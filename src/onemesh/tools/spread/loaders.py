@@ -103,11 +103,12 @@ def _reading() -> Iterator[None]:
         yield
 
 
-class _Pass:
+class Pass:
     """One iterator over a data set with indices. It stands in for the batch sampler."""
 
     def __init__(self, step: Step, loader: DataLoader[Any], order: Callable[[Any], Order | None]) -> None:
-        self._sampler: Any = loader.batch_sampler
+        self.dataset = loader.dataset
+        self.sampler: Any = loader.batch_sampler
         self.reader, self._order, ranks = _Reader(loader), order, step.mesh.rows
         collator = self.reader.collator
         apart = Form.OWN if collator.is_default or collator.is_local else Form.SAMPLES
@@ -116,10 +117,15 @@ class _Pass:
         self._assembly = Assembly(step, collator, quiet=False, repeats=True)
 
     def __len__(self) -> int:
-        return len(self._sampler)
+        return len(self.sampler)
 
     def __iter__(self) -> Iterator[_Task]:
-        return map(self._task, self._sampler)
+        return map(self._task, self.orders())
+
+    def orders(self) -> Iterator[Any]:
+        """The indices of each batch."""
+        orders: Iterator[Any] = iter(self.sampler)
+        return orders
 
     def _task(self, indices: Any) -> _Task:
         order = self._order(indices)
@@ -159,7 +165,7 @@ class Loaders:
         vars(twin).update(vars(loader), in_order=True, worker_init_fn=start)
         if isinstance(loader.dataset, IterableDataset) or not data_loaders.batches_samples(loader):
             return original(twin)
-        one = _Pass(self._step, loader, self._order)
+        one = Pass(self._step, loader, self._order)
         vars(twin).update(dataset=one.reader, batch_sampler=one, collate_fn=sources.unchanged)
         self._passes[iterator := original(twin)] = one
         return iterator

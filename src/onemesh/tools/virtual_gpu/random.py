@@ -98,8 +98,8 @@ def draw(label: Label | None, func: Any, args: Args, kwargs: Kwargs) -> Any:
                 f"Expected a '{wanted}' device type for generator but found '{generator.device.type}'",
                 "make the generator on the device of the tensor: torch.Generator(device)",
             )
-    # A keyed draw counts in the CPU's generator, on any device.
-    if label is None or label.place == HOST or generator is not None or stream.is_keyed():
+    on_cpu = stream.counts_on_cpu and stream.is_keyed()
+    if label is None or label.place == HOST or generator is not None or on_cpu:
         return func(*args, **kwargs)
     host, gpu = torch.default_generator, torch.cuda.default_generators[label.place]
     with _swap:  # dropout and others take no generator

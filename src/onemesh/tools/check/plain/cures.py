@@ -2,6 +2,7 @@
 
 from onemesh.tools.check.plain.trace import Trace
 
+OR_SPREAD = "Or write the script for one device, and start it with `onemesh spread`"
 _CURES: dict[str, dict[str, str]] = {
     "no sampler": {
         "": "give the DataLoader `sampler=DistributedSampler(dataset)` in place of `shuffle`, and call "

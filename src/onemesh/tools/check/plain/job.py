@@ -10,6 +10,7 @@ from onemesh.errors import InvalidArgumentError
 from onemesh.job.launcher import Outcome, Script
 from onemesh.tools.check import imports
 from onemesh.tools.check.plain import judge_gradients, judge_ranks, judge_rows, probe, processes
+from onemesh.tools.check.plain.cures import OR_SPREAD
 from onemesh.tools.check.plain.judge_gradients import NOT_COMPARED
 from onemesh.tools.check.plain.trace import RECORD, Plan, Trace
 from onemesh.tools.check.result import Interrupted, Remark, Result, failure, last_error, require_few
@@ -53,7 +54,7 @@ class Check:
         result.compared["epochs"] = sum(epoch.first.trains for epoch in epochs)
         result.compared["evaluations"] = len(epochs) - result.compared["epochs"]
         result.compared["updates"] = len(traces[0].steps)
-        result.findings, result.notes = _once(self._findings), _once(self._notes)
+        result.findings, result.notes = list(map(_or_spread, _once(self._findings))), _once(self._notes)
         result.verdict = "different" if self._findings else result.verdict
         return result
 
@@ -175,9 +176,14 @@ def _require_ranks(traces: list[Trace]) -> None:
         raise InvalidArgumentError(
             "onemesh check needs a script for several ranks, but this one joins no process group and makes "
             "no om.Run",
-            hint="pass the arguments that make it distributed; for a script on one device, "
-            "`onemesh rehearse` finds device faults",
+            hint="pass the arguments that make it distributed; check a script for one device with `--spread`",
         )
+
+
+def _or_spread(finding: Remark) -> Remark:
+    if finding.kind == "not-finite":  # one device may meet that too
+        return finding
+    return dataclasses.replace(finding, hint=f"{finding.hint}. {OR_SPREAD}")
 
 
 def _once(remarks: list[Remark]) -> list[Remark]:

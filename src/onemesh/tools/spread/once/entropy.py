@@ -70,7 +70,7 @@ def install(job: Job, undo: Patches, seed: int | None) -> int:
         }
     )
     intercept({"random:seed(a)": seed_python, "random:Random.seed(self, a)": seed_python})
-    intercept_method(torch.Generator, "torch:Generator.seed(self)", seed_torch)
+    intercept_method(type(torch.default_generator), "torch:Generator.seed(self)", seed_torch)
     undo.set(np.random.bit_generator, randbits=lambda bits: source.seed())
     return seed
 
