@@ -27,7 +27,8 @@ MODELS = {
     hf.AutoModelForCausalLM: {
         **{name: {} for name in ("gpt2", "qwen3", "phi", "gpt_neox", "gptj")},
         "llama": {"num_key_value_heads": 2},
-        **{name: {"sliding_window": 3} for name in ("mistral", "gemma2")},
+        "mistral": {"sliding_window": 3},
+        "gemma2": {"sliding_window": 5},  # in float64 it makes NaN of a window that is all padding
         **{name: {} for name in ("opt", "bloom", "falcon", "starcoder2", "olmo2", "xglm")},
         "mixtral": {**EXPERTS, "router_jitter_noise": 0.1},
         "qwen2_moe": {**EXPERTS, "shared_expert_intermediate_size": 8},

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 import traceback
 import warnings
 
@@ -12,6 +13,10 @@ from torch.utils.data import DataLoader
 
 import onemesh as om
 from onemesh._util import nest
+
+# Without it the sweeps are shorter, so that the whole suite fits its time.
+THOROUGH = bool(os.environ.get("THOROUGH"))
+thorough = pytest.mark.skipif(not THOROUGH, reason="set THOROUGH=1")
 
 
 class PlainLoader(DataLoader):

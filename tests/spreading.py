@@ -1,6 +1,5 @@
 """Run a script as `python` does and as `onemesh spread` does, and compare all that they leave."""
 
-import os
 import re
 import sys
 from pathlib import Path
@@ -14,7 +13,6 @@ from onemesh._util import nest
 from onemesh.job.launcher import Script
 
 SCRIPTS = Path(__file__).parent / "tools/spread/scripts"
-thorough = pytest.mark.skipif(not os.environ.get("THOROUGH"), reason="set THOROUGH=1")
 
 _NUMBER = re.compile(r"-?\d+\.\d*(?:e[-+]?\d+)?")
 

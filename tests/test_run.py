@@ -116,7 +116,7 @@ def ranks_that_are_out_of_step_are_told(run):
     if run.world_size > 1:
         model, batches = run.model(nn.Linear(2, 1)), iter(run.loader(torch.ones(20, 2), 4))
         x = [next(batches) for _ in range(1 + run.is_main)][-1]
-        assert "other tensors or batches" in error_of(lambda: model(x).mean())
+        assert "rank 0 skipped one" in error_of(lambda: model(x).mean())
         assert "on the same batch" in error_of(lambda: model(x).backward(torch.ones_like(x[:, :1])))
         assert "on the same batch" in error_of(lambda: run.sum(1))
 

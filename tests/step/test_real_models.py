@@ -1,4 +1,4 @@
-"""Models with dropout, noise and BatchNorm: after 20 steps, any number of ranks holds one rank's weights."""
+"""Models with dropout, noise and BatchNorm: after some epochs, any number of ranks holds one rank's weights."""
 
 import functools
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from ranks import Cases, distance, weights
+from ranks import THOROUGH, Cases, distance, weights
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset, default_collate
@@ -29,7 +29,7 @@ def both(case):
 
 def train(run, model, data, loss_of, shard, optimizer=torch.optim.SGD, **options):
     opt = optimizer(run.model(model, shard=shard).parameters(), lr=0.03, momentum=0.5, weight_decay=0.01)
-    for _, batch in run.loader(data, BATCH, shuffle=True, **options).steps(20):
+    for _, batch in run.loader(data, BATCH, shuffle=True, **options).steps(20 if THOROUGH else 5):
         opt.zero_grad()
         loss_of(*batch).backward()
         opt.step()
@@ -257,7 +257,7 @@ def routed_experts_and_a_scalar(run, shard=False):
     return result
 
 
-@pytest.mark.parametrize("n", [2, 3, 5])
+@pytest.mark.parametrize("n", [2, 3, 5] if THOROUGH else [3, 5])
 @cases.each()
 def test_ranks_match_one_rank(case, n):
     (expected,) = cases.results(sharded.get(case, case), 1)

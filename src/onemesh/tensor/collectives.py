@@ -49,8 +49,11 @@ def meet(axis: Axis, value: T, merge: Callable[[list[T]], T], about: object = No
 
     agreed, result = axis.group.fold((mark, value), merge_alike, READ)
     if agreed is None:
-        lines = axis.group.exchange(place(*line) if line else "backward", READ)
-        found = f"are at {by_rank(lines)}" if len(set(lines)) > 1 else "have other tensors or batches at hand"
+        where = place(*line) if line else "backward"
+        lines, marks = zip(*axis.group.exchange((where, context.mark), READ), strict=True)
+        if len(set(marks)) > 1 and len(set(lines)) == 1 and context.other_batches:
+            raise context.other_batches(axis.group)
+        found = f"are at {by_rank(lines)}" if len(set(lines)) > 1 else "have other tensors at hand"
         raise RankError(f"all ranks must read a sharded tensor together, but they {found}", hint=LONE_READ)
     return result
 

@@ -28,6 +28,7 @@ class Context:
         collectives: How many nodes that call other ranks were recorded since then.
         exposed: How many shards have lent their memory to a kernel. See `aliases`.
         require_company: Raises if this rank cannot meet the others now.
+        other_batches: Makes the error for a group whose ranks have different marks.
         warn: Tells of a slow line, once for each topic and line.
     """
 
@@ -46,6 +47,7 @@ class Context:
     exposed: int = 0
     deferred: Deferred = field(default_factory=Deferred)
     require_company: Callable[[], None] = lambda: None
+    other_batches: Callable[[Any], Exception] | None = None
     warn: Callable[[str, str], None] = lambda topic, message: None
 
     def reset(self) -> None:

@@ -1,7 +1,6 @@
 """Long rows: the `context` axis gives one rank's result, and divides the work and the activations."""
 
 import functools
-import os
 
 import architectures
 import pytest
@@ -9,7 +8,7 @@ import shards
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from ranks import Cases, distance, error_of, on_ranks, plain, weights
+from ranks import THOROUGH, Cases, distance, error_of, on_ranks, plain, weights
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -44,7 +43,7 @@ def test_five_architectures_are_exact(mesh, packs):
 
 
 @pytest.mark.parametrize("packs", [False, True], ids=["padded", "packed"])
-@pytest.mark.parametrize("mesh", list(MESHES)[:3] if os.environ.get("THOROUGH") else ["context=3"])
+@pytest.mark.parametrize("mesh", list(MESHES)[:3] if THOROUGH else ["context=3"])
 def test_the_others_are_too(mesh, packs):
     assert len(ALL) >= 25
     assert differing(mesh, tuple(name for name in ALL if name not in FIVE), packs) == {}

@@ -9,7 +9,8 @@ import peft  # noqa: F401
 import pytest
 import torch
 import torchmetrics  # noqa: F401
-from spreading import assert_same, start, tensors_of, thorough
+from ranks import thorough
+from spreading import assert_same, start, tensors_of
 from transformers import LlamaForCausalLM, Trainer  # noqa: F401
 
 LOOPS = [

@@ -6,7 +6,8 @@ import re
 READ = "a read of all ranks' rows"
 LONE_READ = (
     "a batch's tensors are sharded among the ranks, so all must read them: take `x = run.gather(x)` or "
-    "compute the figure on all ranks, above the `if`, and use it on one"
+    "compute the figure on all ranks, above the `if`, and use it on one. Or a `continue` or `break` was "
+    "taken by some ranks only"
 )
 LESS_MEMORY = (
     "cut each batch into parts with `run.microbatches(batch, size)`, which gives the same gradient; "

@@ -69,7 +69,7 @@ def describe(step: Step, kind: str, leaves: list[tuple[str, Any]]) -> Header:
 def require_alike(step: Step, kind: str, mine: Header, headers: list[Header]) -> None:
     """Raise unless the ranks' headers have one structure and belong to one batch."""
     if any(header.batch != mine.batch for header in headers):
-        raise different_batches(step, step.mesh.rows, kind, mine.batch or 0)
+        raise different_batches(step, step.mesh.rows, f"call run.{kind}", mine.batch or 0)
     if any(header.leaves.keys() != mine.leaves.keys() for header in headers):
         found = [", ".join(f"x{path}" for path in list(header.leaves)[:8]) or "nothing" for header in headers]
         raise ShapeMismatchError(

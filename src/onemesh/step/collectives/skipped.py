@@ -7,6 +7,7 @@ from onemesh._util.wording import name_ranks
 from onemesh.errors import RankError
 from onemesh.job.comm.group import Group
 from onemesh.step.current.step import Step
+from onemesh.tensor.context import context
 
 _HINT = (
     "look for a `continue` or `break` that only some ranks take; decide on one rank, as "
@@ -15,8 +16,15 @@ _HINT = (
 _PATIENCE = 5  # seconds
 
 
-def different_batches(step: Step, group: Group, kind: str, name: int, where: str | None = None) -> RankError:
-    """The error for ranks that called `kind` on different batches. `name` is that of this rank's."""
+def explain_reads(step: Step) -> None:
+    """Have a read of a sharded tensor, such as a loss, name them too."""
+    context.other_batches = lambda group: different_batches(step, group, "read a tensor", context.mark)
+
+
+def different_batches(
+    step: Step, group: Group, action: str, name: int, where: str | None = None
+) -> RankError:
+    """The error for ranks that came to `action` on different batches. `name` is that of this rank's."""
     given = list(step.current.names)
     earlier = given[: given.index(name)] if name in given else []
     told = _ask(step, group, name, earlier)
@@ -27,9 +35,7 @@ def different_batches(step: Step, group: Group, kind: str, name: int, where: str
         groups = ([rank for rank, theirs, _ in told if theirs == each] for each in current)
         found = " and ".join(map(name_ranks, sorted(groups))) + " have different ones"
     found = found if len(current) > 1 else "they do not"
-    return RankError(
-        f"all ranks must call run.{kind} on the same batch, but {found}", hint=_HINT, where=where
-    )
+    return RankError(f"all ranks must {action} on the same batch, but {found}", hint=_HINT, where=where)
 
 
 def _ask(step: Step, group: Group, name: int, earlier: list[int]) -> list[tuple[int, int, list[int]]]:

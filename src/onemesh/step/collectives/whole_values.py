@@ -102,7 +102,7 @@ def require_alike(step: Step, call: str, x: Any) -> None:
     kind, name = call.removeprefix("run."), step.batch.name if step.batch else 0
     names, ranks = zip(*group.distinct((name, mine), kind), strict=True)
     if len(set(names)) > 1:
-        raise different_batches(step, group, kind, name)
+        raise different_batches(step, group, f"call run.{kind}", name)
     _compare(call, None, ranks)
     if figures:
         paths, where = sorted(figures), user_line()

@@ -12,6 +12,7 @@ from onemesh._util.seeds import now_and_then
 from onemesh._util.shards import is_shard
 from onemesh.errors import InvalidArgumentError, UnimplementedError
 from onemesh.job.devices import Precision
+from onemesh.step.collectives import skipped
 from onemesh.step.collectives.weights import Weight, Weights
 from onemesh.step.current.batch import Batch
 from onemesh.step.current.events import Loss
@@ -44,6 +45,7 @@ class Backward:
         self._summing: Summing | None = None
         self._asked: list[Pass] | None = None
         self._given: deque[tuple[int, Batch]] = deque(maxlen=8)  # with autograd's clock at the time
+        skipped.explain_reads(step)
         engine.intercept(undo, self._intercepted)
         if not step.exact:
             step.events.batch_given.listen(lambda batch, _: self._given.append((autograd.clock(), batch)))

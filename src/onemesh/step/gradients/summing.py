@@ -202,7 +202,7 @@ def _require_in_step(
     step: Step, name: int, expected: list[int], where: str | None, found: list[float]
 ) -> None:
     if found[0] != expected[0]:
-        raise different_batches(step, step.mesh.gradients, "backward", name, where)
+        raise different_batches(step, step.mesh.gradients, "call backward", name, where)
     if found[1] != expected[1]:
         raise RankError(
             "all ranks must draw the same random numbers in a step, but some have drawn more, or from "
