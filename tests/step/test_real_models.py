@@ -1,4 +1,4 @@
-"""Models with dropout, noise and BatchNorm: after some epochs, any number of ranks holds one rank's weights."""
+"""Models with dropout, noise and BatchNorm: after training, any number of ranks holds one rank's weights."""
 
 import functools
 

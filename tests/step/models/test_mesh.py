@@ -95,11 +95,12 @@ def test_a_run_goes_on_from_one_mesh_on_another(tmp_path):
 @pytest.mark.parametrize(
     ("mesh", "shape"),
     [
-        (None, (1, 8, 1)),
-        ("tensor=2", (1, 4, 2)),
-        (" shard = 2, ", (4, 2, 1)),
-        ({"replicate": 2, "tensor": 2}, (2, 2, 2)),
-        ("shard=1,replicate=8", (8, 1, 1)),
+        (None, (1, 8, 1, 1)),
+        ("tensor=2", (1, 4, 1, 2)),
+        ("context=4", (1, 2, 4, 1)),
+        (" shard = 2, ", (4, 2, 1, 1)),
+        ({"replicate": 2, "tensor": 2}, (2, 2, 1, 2)),
+        ("shard=1,replicate=8", (8, 1, 1, 1)),
     ],
 )
 def test_ranks_that_are_left_over_go_to_the_first_unnamed_axis(mesh, shape):
@@ -176,7 +177,7 @@ def plan_of(model, given=None, ranks=2):
 
 def test_the_plan_tells_what_is_split():
     assert plan_of(gpt2()).startswith(
-        "splits by columns transformer.h.*.attn.c_attn, transformer.h.*.mlp.c_fc; "
+        "splits by columns transformer.h.*.attn.c_attn, transformer.h.*.mlp.c_fc, lm_head; "
         "by rows transformer.h.*.attn.c_proj, transformer.h.*.mlp.c_proj. Not split: "
     )
     assert plan_of(Handwritten(), {"mlp.0": "columns", "*.mlp.3": "rows"}).startswith(

@@ -79,15 +79,18 @@ def _run_engine(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     finally:
         thread.gpu, thread.guess, thread.making = before
     if grads:  # from autograd.grad, whose fourth argument is its inputs
-        _fill_each(grads, _labels(args[3]))
+        return _arrived(grads, _labels(args[3]))
     return grads
 
 
-def _backward_of_function(original: Any, ctx: Any, *grads: Any) -> Any:
-    labels = getattr(ctx, "_onemesh_labels", [])
+def _arrived(grads: Any, labels: list[Label | None]) -> tuple[Any, ...]:
+    """C++ hands a gradient across devices, as through copy_, in the storage that it came in."""
     _fill_each(grads, labels)
-    # C++ hands a gradient across devices, as through copy_, in the storage that it came in.
-    result = original(ctx, *_delivered(grads, [(label, 0) for label in labels], None))
+    return _delivered(grads, [(label, 0) for label in labels], None)
+
+
+def _backward_of_function(original: Any, ctx: Any, *grads: Any) -> Any:
+    result = original(ctx, *_arrived(grads, getattr(ctx, "_onemesh_labels", [])))
     several = isinstance(result, tuple)
     source = f"Function {type(ctx).__name__} returned an "
     checked = _delivered(result if several else (result,), getattr(ctx, "_onemesh_inputs", []), source)
