@@ -47,6 +47,17 @@ _HINTS = (
         "another job holds that port. Choose another, or start the script with `onemesh run`, "
         "which picks a free one.",
     ),
+    (
+        r"got mixed torch\.Tensor and DTensor",
+        "outside its module's forward, a weight under `fully_shard` is a DTensor. Take "
+        "`weight.full_tensor()` there, on all ranks, or move the code into `forward`; and give an optimizer "
+        "that also has plain parameters `foreach=False`.",
+    ),
+    (
+        r"FSDP does not support deepcopy",
+        "copy the model before `fully_shard`, and shard the copy too; or shard it with "
+        "`run.model(model, shard=True)`, whose models can be copied.",
+    ),
     (r"Too many open files", "raise the limit with `ulimit -n 65536` before you start the job."),
     (
         r"(?s)NCCL.*Cuda failure.*(invalid device ordinal|invalid argument)|nvmlDeviceGetHandleByPciBusId",

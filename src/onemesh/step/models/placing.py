@@ -1,5 +1,6 @@
 """`run.model`: check a model, bring it to the device, and hook it."""
 
+import contextlib
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -12,9 +13,10 @@ from onemesh._torch.patches import Patches
 from onemesh._util.shards import is_shard
 from onemesh.errors import InvalidArgumentError, SpeedWarning
 from onemesh.job.comm.agreement import require_same_lists
+from onemesh.step.current import step as steps
 from onemesh.step.current.step import Step
 from onemesh.step.gradients.parameters import Parameters
-from onemesh.step.models import forward, materialize, recompute, replicas, shard_units, tensor_plan
+from onemesh.step.models import additions, forward, materialize, recompute, replicas, shard_units, tensor_plan
 from onemesh.step.models.meta_recording import Recording
 
 if TYPE_CHECKING:
@@ -64,22 +66,34 @@ class Models:
             tensor_plan.read(plan, module)
         if step.mesh.job.size > 1:
             self._refuse_foreign(module)
-        if recomputes:
-            recompute.attach(module, shard_units.find(module, True if shard is False else shard, tied=True))
-        with self._recording.placing() as tape:
-            if self._sharder is not None and any(map(self._sharder.values.owns, module.parameters())):
-                self._sharder.extend(tape, module)
-            elif lays_out and (step.mesh.job.size > 1 or (offload and _can_offload(step))):
-                from onemesh.step.models.sharding import Sharder  # FSDP takes a second to import
+        divides = lays_out and (step.mesh.job.size > 1 or (offload and _can_offload(step)))
+        extends = self._sharder is not None and self._sharder.extends(module, divides)
 
-                self._sharder = self._sharder or Sharder(step, parameters, self._undo)
-                shards = self._sharder.shard(tape, module, blocks, plan, offload)
-            else:
-                materialize.to_device(step, tape, module)
-        if module not in self._hooked:
-            self._hooked.add(module)
-            for handle in forward.attach(module):
-                self._undo.callback(handle.remove)
+        def place_copy(twin: nn.Module) -> None:
+            """On one rank a copy needs no placing, so no listener hears of this."""
+            if steps.active is step:
+                with step.events.model_placed.muted():
+                    self.place(twin, shard, recomputes, offload, plan)
+
+        with additions.noted(module, place_copy) if extends or divides else contextlib.nullcontext():
+            if recomputes:
+                recompute.attach(
+                    module, shard_units.find(module, True if shard is False else shard, tied=True)
+                )
+            with self._recording.placing() as tape:
+                if self._sharder is not None and extends:
+                    self._sharder.extend(tape, module)
+                elif divides:
+                    from onemesh.step.models.sharding import Sharder  # FSDP takes a second to import
+
+                    self._sharder = self._sharder or Sharder(step, parameters, self._undo)
+                    shards = self._sharder.shard(tape, module, blocks, plan, offload)
+                else:
+                    materialize.to_device(step, tape, module)
+            if module not in self._hooked:
+                self._hooked.add(module)
+                for handle in forward.attach(module):
+                    self._undo.callback(handle.remove)
         if not step.alone:
             parameters.register(module, shards)
             step.events.model_placed(module)

@@ -30,7 +30,7 @@ _DESCRIBE = operators.names("""
 """)
 _READ = operators.names("""
     numpy tolist __array__ __getitem__ __setitem__ __iter__ __matmul__ __rmatmul__ __bool__ __float__ __int__
-    __contains__ __reduce_ex__
+    __contains__
 """)
 _DRAWN_LIKE = ("rand_like", "randn_like", "randint_like")
 
@@ -94,6 +94,10 @@ class ShardOps:
             return self._on_lists(name, func, args, kwargs)
         if name == "__set__":
             return self._set(func, *args)
+        if name in ("__deepcopy__", "__reduce_ex__") and self._values.owns(x := args[0]):
+            if name == "__deepcopy__":  # torch's own would go by the storage
+                return _as(local_parts.around(local(x).detach().clone(), x), x)
+            return _as(self._values.whole(x.detach()), x).__reduce_ex__(args[1])
         if name == "register_hook" and args[0].is_leaf and self._values.owns(args[0]):
             hooks = gradient_hooks(args[0])
             handle = RemovableHandle(hooks)
@@ -231,6 +235,12 @@ class ShardOps:
         _require_same_form(old, new)
         if new.device == old.device and local(new).data_ptr() != local(old).data_ptr():
             self._assign(old, new)
+
+
+def _as(values: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """A leaf with these values, which is a parameter if `x` is."""
+    is_parameter = isinstance(x, torch.nn.Parameter)
+    return torch.nn.Parameter(values, x.requires_grad) if is_parameter else values.requires_grad_(x.requires_grad)
 
 
 def _reduction(name: str, x: torch.Tensor, args: Any, kwargs: Any) -> Any:

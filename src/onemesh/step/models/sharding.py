@@ -67,8 +67,13 @@ class Sharder:
         # Backward begins with these, so it would gather them again at once.
         kept = {ROOT, *(list(blocks)[-1:] if len(set(map(stage_of, blocks))) == 1 else ())}
 
+        cut = {id(p) for p in root.parameters() if self.values.owns(p)}  # as a copy's are
+
         def done(module: nn.Module) -> None:
             if shard_units.has_forward(module):
+                for parameter in [p for p in module.parameters() if id(p) in cut]:  # whole for a moment
+                    cut.remove(id(parameter))
+                    changeable.become(parameter, self.values.whole(parameter).to(step.device.device))
                 self._add(shards, module, paths[module], plan, offload, paths[module] in kept)
 
         materialize.to_device(step, tape, root, done, tuple(blocks.values()))
@@ -80,6 +85,13 @@ class Sharder:
             ):
                 fsdp.hide_from_transformers(module)
         return shards
+
+    def extends(self, root: nn.Module, divides: bool) -> bool:
+        """Whether `root` is for `extend`: it has shards, and not only copies that are to be sharded anew."""
+        if not (shards := set(map(id, filter(self.values.owns, root.parameters())))):
+            return False
+        models = (each for each in self._parameters.shards if isinstance(each, Shards))
+        return not divides or any(id(member.shard) in shards for one in models for member in one.members())
 
     def extend(self, tape: Tape, root: nn.Module) -> None:
         """Place what is new in a model that holds sharded ones. It stays whole on every rank."""

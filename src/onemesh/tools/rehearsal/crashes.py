@@ -8,6 +8,7 @@ import re
 
 from onemesh._util.callsite import place
 from onemesh.job.monitor.failure import LOST_PEER
+from onemesh.job.monitor.hints import hint_for
 from onemesh.tools.attribution import LIMIT_HINT, ownership
 from onemesh.tools.rehearsal.events import Event, Process
 from onemesh.tools.rehearsal.findings import Finding
@@ -77,9 +78,8 @@ def from_traceback(text: str) -> Finding:
     for what, pattern in _LIMITS.items():
         if re.search(pattern, evidence):
             return Finding("limit", f"{what} cannot be rehearsed ({message[:200]})", where, LIMIT_HINT)
-    return Finding(
-        "error", message, where, next((hint for sign, hint in _HINTS.items() if re.search(sign, text)), None)
-    )
+    own = (hint for sign, hint in _HINTS.items() if re.search(sign, text))
+    return Finding("error", message, where, next(own, hint_for(message)) or None)
 
 
 def merged(found: list[tuple[Process, Finding]]) -> list[Finding]:

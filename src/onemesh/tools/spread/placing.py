@@ -9,8 +9,7 @@ from onemesh._torch.patches import Patches
 from onemesh.errors import UnimplementedError
 from onemesh.step.current.step import Step
 from onemesh.step.gradients.parameters import Parameters
-from onemesh.step.models import recompute, shard_units
-from onemesh.tools.spread import additions
+from onemesh.step.models import additions, recompute, shard_units
 
 if TYPE_CHECKING:
     from onemesh.tools.spread.sharding import Sharding

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from onemesh._torch.local_parts import around, local
+from onemesh._torch.local_parts import local
 from onemesh._torch.patches import Original, Patches
 from onemesh._util.shards import is_shard
 from onemesh.tools.sandbox.interception import Call, intercept
@@ -32,7 +32,6 @@ class Saving:
         self._share = share
         self._saved: Saved | None = None
         undo.set(DTensor, __reduce_ex__=lambda x, protocol: self._reduce(x, protocol))
-        undo.set(DTensor, __deepcopy__=_copy)  # torch's own would go by the storage
         undo.set(DTensor, __repr__=lambda x: as_text(x.detach().full_tensor(), x))
         for name in "untyped_storage", "storage":  # by which libraries find tied weights
             undo.set(DTensor, **{name: lambda x, name=name: getattr(local(x), name)()})
@@ -70,8 +69,3 @@ class Saving:
         if sys._getframe(2).f_code.co_name in _SAVERS:
             state.update(self._wholes(state))
         return state
-
-
-def _copy(x: Tensor, memo: object) -> Tensor:
-    twin = around(local(x).detach().clone(), x).requires_grad_(x.requires_grad)
-    return nn.Parameter(twin, x.requires_grad) if isinstance(x, nn.Parameter) else twin

@@ -20,11 +20,10 @@ from onemesh._torch.patches import Original, Patches
 from onemesh.errors import UnimplementedError
 from onemesh.step.current.step import Step
 from onemesh.step.gradients.parameters import Parameters
-from onemesh.step.models import shard_units
+from onemesh.step.models import additions, shard_units
 from onemesh.step.models.gathering import Shards
 from onemesh.step.models.meta_tape import Tape
 from onemesh.step.models.sharding import Sharder
-from onemesh.tools.spread import additions
 from onemesh.tools.spread.host_memory import HostMemory
 
 Tensor = torch.Tensor
@@ -47,7 +46,7 @@ class Sharding(Sharder):
     ) -> None:
         super().__init__(step, parameters, undo)
         self._memory, self._offload, self.released = memory, offload, WeakIdKeyDictionary()
-        self._device, self._busy = step.device.device, False
+        self._busy = False
         self._models = WeakIdKeyDictionary()  # by parameter, the model as which FSDP2 has it
         self._fitted = WeakIdKeyDictionary()  # the optimizers whose state is laid out as their parameters
         changeable.make_changeable(undo)
@@ -93,10 +92,7 @@ class Sharding(Sharder):
         return shards
 
     def _add(self, shards: Shards, module: Any, *args: Any) -> None:
-        """The parameters of one block are whole on the device for a moment."""
         new = [p for p in module.parameters() if p.dim() and self._model_of(p) is None]
-        for parameter in filter(self.values.owns, new):
-            become(parameter, self.values.whole(parameter).to(self._device))
         super()._add(shards, module, *args)
         for parameter in new:
             del parameter.replaced_by_run

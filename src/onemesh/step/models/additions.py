@@ -1,10 +1,11 @@
 """Know what sharding and recomputing add to a module, so that its copies and pickles are one device's."""
 
 import contextlib
+import copy
 import copyreg
 import functools
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -13,12 +14,13 @@ _ABSENT, _NAME = object(), "_onemesh_additions"
 
 
 class _Additions:
-    """Those of one module: a class, attributes and hooks."""
+    """Those of one module: a class, attributes and hooks. `redo` gives them to a deep copy."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module, self._kind = module, type(module)
         self._attributes: dict[str, tuple[Any, Any]] = {}  # what each was, and what it became
         self._hooks: dict[str, set[int]] = {}
+        self.redo: Callable[[nn.Module], None] | None = None
 
     def note(self, before: dict[str, Any], hooks: dict[str, set[int]]) -> None:
         module = self._module
@@ -26,7 +28,7 @@ class _Additions:
         ours = {"__reduce_ex__": self._reduce, _NAME: self}
         if not any(kind.__module__.startswith("torch.distributed") for kind in self._kind.__mro__):
             own = getattr(self._kind, "__deepcopy__", None)
-            ours["__deepcopy__"] = own and functools.partial(own, module)
+            ours["__deepcopy__"] = self._copy if self.redo else own and functools.partial(own, module)
         vars(module).update(ours)
         for name, value in vars(module).items():
             if (old := before.get(name, _ABSENT)) is not value and (old is _ABSENT or callable(value)):
@@ -44,6 +46,14 @@ class _Additions:
             for number in ours:
                 state[name].pop(number, None)
         module.__class__ = self._kind
+
+    def _copy(self, memo: dict[int, Any]) -> Any:
+        make, args, state, *_ = self._reduce(4)
+        twin = memo[id(self._module)] = make(*args)
+        twin.__setstate__(copy.deepcopy(state, memo))
+        if self.redo:
+            self.redo(twin)
+        return twin
 
     def _reduce(self, protocol: int) -> Any:
         twin = object.__new__(self._kind)
@@ -63,13 +73,14 @@ def _hooks_of(module: nn.Module) -> dict[str, set[int]]:
 
 
 @contextlib.contextmanager
-def noted(model: nn.Module) -> Iterator[None]:
-    """A block in which all that the modules of a model gain is ours."""
+def noted(model: nn.Module, redo: Callable[[nn.Module], None] | None = None) -> Iterator[None]:
+    """A block in which all that a model's modules gain is ours. `redo` is called on its deep copies."""
     before = [
         (module, vars(module).get(_NAME) or _Additions(module), dict(vars(module)), _hooks_of(module))
         for module in model.modules()
     ]
     yield
+    before[0][1].redo = before[0][1].redo or redo
     for module, additions, attributes, hooks in before:
         if vars(module).keys() != attributes.keys() or _hooks_of(module) != hooks:
             additions.note(attributes, hooks)
