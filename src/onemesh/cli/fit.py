@@ -1,6 +1,8 @@
 """`onemesh fit`."""
 
+import contextlib
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,11 +11,13 @@ import click
 
 from onemesh.cli import _json
 from onemesh.cli._mesh import mesh_option, mesh_variables
+from onemesh.cli._spread import may_spread
 from onemesh.cli._target import MOST_STEPS, SECONDS, SETTINGS, in_sandbox, takes_script
 from onemesh.job.launcher import Script
 from onemesh.job.launcher.options import Options
 from onemesh.tools.fit import gpus, report
 from onemesh.tools.fit.answer import Answer, Question, Refusal
+from onemesh.tools.spread import Spread
 
 
 @click.command("fit", context_settings=SETTINGS)
@@ -47,8 +51,9 @@ from onemesh.tools.fit.answer import Answer, Question, Refusal
     metavar="S",
     help="Give up on a run that takes longer.",
 )
-@click.option("--search", is_flag=True, help="Also list the settings with which an om.Run script fits.")
+@click.option("--search", is_flag=True, help="Also list the settings of om.Run or --spread that fit.")
 @mesh_option
+@may_spread
 @_json.option("the answer")
 @in_sandbox
 @takes_script
@@ -60,6 +65,7 @@ def command(
     timeout: float,
     search: bool,
     mesh: str | None,
+    spread: Spread | None,
     json_path: Path | None,
     write: tuple[str, ...],
 ) -> None:
@@ -72,15 +78,17 @@ def command(
 
     Options(ranks, timeout=timeout)  # checks them before torch loads
     mesh_variables(mesh, ranks)
-    question = Question(ranks, gpus.named(gpu), steps, timeout, mesh, write)
+    question = Question(ranks, gpus.named(gpu), steps, timeout, mesh, write, spread)
     os.environ["USE_HUB_KERNELS"] = "NO"  # transformers reads it at its import
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that all is cleaned up
     try:
         preload(script.source())
         answer = fit(script, question)
-        if search and isinstance(answer, Answer) and answer.choice is None:
+        if search and isinstance(answer, Answer) and answer.seen.choice is None:
             answer = Refusal(
                 "--search tries the settings of `run.model`, but the script never calls it",
-                "leave out --search, and try other settings through the script's own arguments",
+                "add --spread if it is a script for one device; else leave out --search, and try other "
+                "settings through its own arguments",
             )
         content = answer.as_json()
         if isinstance(answer, Refusal):
@@ -95,9 +103,15 @@ def command(
 
 
 def _search(script: Script, question: Question, given: Answer) -> dict[str, Any]:
-    from onemesh.tools.fit.search import search
+    from onemesh.tools.fit.search import cost, search
 
-    found = search(script, question, given, lambda line: click.echo(line, err=True))
-    click.echo(f"\n{report.describe_search(given, found.options, found.refused)}")
-    options = [report.option(answer) for answer in found.options]
-    return {"options": options, "exit_code": int(not (options or given.fits))}
+    fitting = []
+    click.echo("\nSearching:")
+    with contextlib.closing(search(script, question, given)) as results:
+        for layout, result in results:
+            click.echo(f"  {report.describe_result(layout, result)}")
+            if isinstance(result, Answer) and result.fits:
+                fitting.append(result)
+    fitting.sort(key=cost)
+    click.echo(f"\n{report.describe_search(given, fitting)}")
+    return {"options": list(map(report.option, fitting)), "exit_code": int(not (fitting or given.fits))}

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from jobs import Job, line_of, write
+from fits import RUN, START, WEIGHTS, answered, asked, command, line
+from jobs import write
 
 from onemesh.job.launcher import Script
 from onemesh.tools.fit import gpus
@@ -19,44 +20,6 @@ from onemesh.tools.fit.gpus import GIB
 from onemesh.tools.fit.job import fit
 
 MODELS = Path(__file__).with_name("models.py")
-START = """
-import torch.nn.functional as F
-from torch import nn
-def stack(width=4096, depth=4):
-    return nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(depth)))
-def train(model, loss=lambda y: y.sum(), rows=8, **options):
-    opt = torch.optim.AdamW(model.parameters(), **options)
-    while True:
-        opt.zero_grad()
-        loss(model(torch.ones(rows, 4096, device="cuda"))).backward()
-        opt.step()
-"""
-WEIGHTS = 4 * 4096 * 4096 * 4  # the bytes of `stack()`
-
-
-@pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def asked(body, ranks=1, gpu="h100", **options):
-    write(Path.cwd(), START + body)
-    return fit(Script("train.py"), Question(ranks, gpus.named(gpu), **options))
-
-
-def answered(body, *args, **options):
-    answer = asked(body, *args, **options)
-    assert isinstance(answer, Answer), f"{answer.report}\n{answer}"
-    return answer
-
-
-def line(text):
-    return line_of(Path.cwd(), text)
-
-
-def command(*args):
-    with Job(Path.cwd(), "fit", *args) as job:
-        return job.wait()
 
 
 def predicted(name):
@@ -360,28 +323,6 @@ train(model, loss)
     assert not Path("rows.pt").exists()
 
 
-RUN = """
-run = om.Run(precision="bf16")
-class Block(nn.Sequential):
-    def __init__(self):
-        super().__init__(nn.Linear(4096, 16384, bias=False), nn.GELU(), nn.Linear(16384, 4096, bias=False))
-with torch.device("meta"):
-    model = nn.Sequential(*(Block() for _ in range(4)))
-run.model(model, shard=True)
-opt = torch.optim.AdamW(model.parameters())
-data = run.loader(torch.ones(32, 1, 1), 16, microbatch=4)
-state = {"model": model, "opt": opt}
-run.resume("out", state)
-for step, parts in data.steps(100):
-    opt.zero_grad()
-    for x in parts:
-        loss = run.backward(model(x.expand(-1, 4096, 4096)).square().mean())
-    opt.step()
-    run.print(loss.item(), run.should_stop())
-    (run.save("out", state) / "notes.txt").write_text("beside it")
-"""
-
-
 def test_a_run_is_fitted_on_any_mesh(tmp_path):
     whole = 2 * 4 * 2 * 4096 * 16384 * 4  # the optimizer's state
     for mesh, parts in [(None, 8), ("replicate=4", 2), ("replicate=2,tensor=2", 4)]:
@@ -487,25 +428,6 @@ for x in run.loader(torch.ones(8, 4), 4):
 """
     assert answered("WIDTH = 4" + body, 2).fits
     assert "does not fit the model" in asked("WIDTH = 6" + body, 2).message
-
-
-def test_a_search_lists_what_fits_and_its_first_line_does():
-    write(Path.cwd(), START + RUN)
-    given = ["-n", 2, "--gpu", "8.5GiB", "--json", "answer.json"]
-    job = command(*given, "train.py")
-    assert job.code == 1 and "onemesh fit --search" in job.out
-    job = command(*given, "--search", "train.py")
-    options = json.loads(Path("answer.json").read_text())["options"]
-    print(job.out)
-    assert job.code == 0 and len(options) > 1
-    assert [option["flops"] for option in options] == sorted(option["flops"] for option in options)
-    best = options[0]
-    assert f"--mesh {best['mesh']}" in job.out.partition("These fit")[2].splitlines()[2]
-    settings = ", ".join(f"{name}={best[name]}" for name in ("shard", "recompute", "offload"))
-    changed = RUN.replace("shard=True", settings).replace("microbatch=4", f"microbatch={best['microbatch']}")
-    answer = answered(changed, 2, "8.5GiB", mesh=best["mesh"])
-    assert answer.fits and (answer.flops, answer.sent) == (best["flops"], best["sent"])
-    assert answer.allocated == pytest.approx(best["allocated"], rel=0.001)  # it ran three parts of eight
 
 
 def test_trainer_is_fitted_from_files_and_keeps_its_checkpoints(tmp_path):

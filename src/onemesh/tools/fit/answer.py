@@ -4,12 +4,13 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from onemesh.tools.fit.gpus import Gpu
+from onemesh.tools.fit.gpus import PER_MACHINE, Gpu
+from onemesh.tools.spread import Spread
 
 
 @dataclass(frozen=True)
 class Choice:
-    """The settings of an `om.Run` script that decide its memory."""
+    """The settings of an `om.Run` script, or of `spread`, that decide its memory."""
 
     mesh: str | None = None
     shard: bool = False
@@ -28,6 +29,8 @@ class Question:
     timeout: float = 900
     mesh: str | None = None
     write: tuple[str, ...] = ()
+    spread: Spread | None = None
+    per_machine: int = PER_MACHINE
     choice: Choice | None = None
     stand_in: int = 1
 
@@ -50,6 +53,25 @@ class Refusal:
 
 
 @dataclass
+class Seen:
+    """What a search must know of a script.
+
+    Attributes:
+        choice: Its settings, if it has any that a search can change.
+        spreads: They are options of `spread`, and not of the script's own Run.
+        rows: This rank's rows, if the script cuts them into parts.
+        batch: The rows of a global batch, if they are known.
+        imports: Slow ones, which all runs can share.
+    """
+
+    choice: Choice | None = None
+    spreads: bool = False
+    rows: int = 0
+    batch: int = 0
+    imports: list[str] = field(default_factory=list)
+
+
+@dataclass
 class Answer:
     """One GPU's memory over a run. Sizes are bytes; docs/fitting.md describes the fields."""
 
@@ -69,16 +91,15 @@ class Answer:
     copied: int
     retries: int
     fits_if_expandable: bool
+    chunks: int | None
     timeline: list[dict[str, Any]]
+    divided: bool = True
     assumptions: list[str] = field(default_factory=list)
-    choice: Choice | None = None
-    rows: int = 0
-    imports: list[str] = field(default_factory=list)
+    seen: Seen = field(default_factory=Seen)
 
     def as_json(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)
-        for name in ("choice", "rows", "imports"):  # for a search
-            del fields[name]
+        del fields["seen"]
         return {**fields, "exit_code": int(not self.fits)}
 
 

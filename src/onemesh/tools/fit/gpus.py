@@ -8,6 +8,7 @@ from onemesh.errors import InvalidArgumentError
 
 MIB, GIB = 1 << 20, 1 << 30
 PER_MACHINE = 8
+MARGIN = 0.05  # of the memory: how far a fit is off on most published peaks
 # Outside torch's allocator, or kept by cuBLAS for good. Both vary with the driver and the network.
 CONTEXT, NCCL = GIB, GIB
 

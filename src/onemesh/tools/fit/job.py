@@ -12,6 +12,11 @@ from onemesh.tools.sandbox.job import sandbox
 _OTHER_STAND_INS = (2, 0)
 
 
+def imports(question: Question) -> list[str]:
+    """The slow ones that each run would make."""
+    return ["onemesh.tools.fit.session", *(question.spread.imports() if question.spread else ())]
+
+
 def attempt(script: Script, question: Question) -> Attempt:
     """Run the script once."""
     with sandbox(question.write) as box:
@@ -25,7 +30,7 @@ def attempt(script: Script, question: Question) -> Attempt:
         mesh = (question.choice and question.choice.mesh) or question.mesh
         env = {"ONEMESH_MESH": mesh} if mesh else {}
         # The script's own output shows stand-ins as if they were losses.
-        options: dict[str, Any] = {"preload": ["onemesh.tools.fit.session"], "capture": True, "env": env}
+        options: dict[str, Any] = {"preload": imports(question), "capture": True, "env": env, "grace": 0}
         outcome = box.run_job(script, 1, box.folder / "changes", prepare=prepare, **options)
         if outcome.interrupted:
             raise KeyboardInterrupt

@@ -7,6 +7,7 @@ from typing import Any
 
 from onemesh.tools.fit.answer import Answer, Choice, Refusal
 from onemesh.tools.fit.gpus import size
+from onemesh.tools.spread import undivided
 
 _MARKS = {"weights": "W", "optimizer": "O", "other": "+", "gradients": "G", "activations": ":"}
 _ROWS = 10
@@ -52,6 +53,10 @@ def _tensor(row: dict[str, Any]) -> tuple[str, str, str, str]:
     return size(row["bytes"]), row["part"], shape, source
 
 
+def _chunked(answer: Answer) -> str:
+    return f'a loss that is computed in {answer.chunks} chunks, as under "Logits" in the manual\'s mesh.md'
+
+
 def _hint(answer: Answer) -> str | None:
     if answer.fits:
         if not answer.retries:
@@ -62,8 +67,12 @@ def _hint(answer: Answer) -> str | None:
         )
     if answer.fits_if_expandable:
         return f"the tensors fit, but not with the gaps between them; it fits under {_EXPANDABLE}"
-    if answer.choice is not None:
+    if answer.chunks:
+        return f"it fits with {_chunked(answer)}"
+    if answer.seen.choice is not None:
         return "`onemesh fit --search` lists the settings with which it fits"
+    if not answer.divided:
+        return "`onemesh fit --spread --search` lists the options of `spread` with which it fits"
     if 2 * answer.parts["activations"] > answer.allocated:
         return (
             "most is activations: accumulate gradients over smaller batches, or use activation checkpointing"
@@ -76,6 +85,9 @@ def describe(answer: Answer, *, hints: bool = True) -> str:
     need, peak = answer.reserved + answer.overhead, answer.peak
     verdict = "fits" if answer.fits else "does not fit"
     lines = [f"onemesh: it {verdict} {machines(answer)}: {size(need)} of {size(answer.capacity)} on each", ""]
+    if not answer.divided:
+        warning = undivided.message(answer.ranks, f"onemesh spread -n {answer.ranks}")
+        lines.insert(0, f"onemesh: {warning} `onemesh fit --spread` answers for that.")
     rows = [(f"{_MARKS[part]} {part}", answer.parts[part]) for part in answer.parts]
     rows += [("  allocated at the peak", answer.allocated), ("  reserved by the allocator", answer.reserved)]
     rows += [("  CUDA and NCCL, assumed" if answer.ranks > 1 else "  CUDA itself, assumed", answer.overhead)]
@@ -110,41 +122,63 @@ def describe(answer: Answer, *, hints: bool = True) -> str:
     return "\n".join(lines + (["", f"hint: {hint}"] if hint else []))
 
 
-def arguments(choice: Choice) -> tuple[str, str, str]:
-    """What to pass to `onemesh run`, to `run.model` and to the loader."""
-    named = [f"{name}=True" for name in ("shard", "recompute", "offload") if getattr(choice, name)]
-    microbatch = f"microbatch={choice.microbatch}" if choice.microbatch else ""
-    return f"--mesh {choice.mesh}" if choice.mesh else "", ", ".join(named), microbatch
+def _settings(answer: Answer) -> dict[str, str]:
+    """What to pass to `onemesh spread`; or to `onemesh run`, `run.model` and the loader."""
+    choice = answer.seen.choice or Choice()
+    mesh = [f"--mesh {choice.mesh}"] * bool(choice.mesh)
+    chosen = [name for name in ("shard", "recompute", "offload") if getattr(choice, name)]
+    if answer.seen.spreads:
+        return {"onemesh spread": " ".join([*(f"--{name}" for name in chosen), *mesh])}
+    return {
+        "onemesh run": "".join(mesh),
+        "run.model": ", ".join(f"{name}=True" for name in chosen),
+        "run.loader": f"microbatch={choice.microbatch}" if choice.microbatch else "",
+    }
+
+
+def _brief(answer: Answer) -> str:
+    return "; ".join(filter(None, _settings(answer).values())) or "no option"
+
+
+def _figures(answer: Answer) -> dict[str, str]:
+    return {
+        "memory": size(answer.reserved + answer.overhead),
+        "compute": flops(answer.flops),
+        "sent": size(answer.sent),
+        "copied": size(answer.copied),
+    }
 
 
 def option(answer: Answer) -> dict[str, Any]:
     """One result of a search, in plain values."""
     figures = {name: getattr(answer, name) for name in ("allocated", "reserved", "flops", "sent", "copied")}
-    return dataclasses.asdict(answer.choice or Choice()) | figures
+    return dataclasses.asdict(answer.seen.choice or Choice()) | figures
 
 
-def describe_search(given: Answer, options: list[Answer], refused: list[tuple[Choice, Refusal]]) -> str:
+def describe_result(layout: Choice, result: Answer | Refusal) -> str:
+    """What has come of one layout, in a line."""
+    if isinstance(result, Refusal):
+        return f"cannot run: {f'--mesh {layout.mesh}' if layout.mesh else 'no option'}: {result.message}"
+    if result.fits:
+        return f"fits: {_brief(result)}: {', '.join(list(_figures(result).values())[:2])}"
+    cure = f"; it would with {_chunked(result)}" if result.chunks else ""
+    return f"does not fit: {_brief(result)}: {_figures(result)['memory']}{cure}"
+
+
+def describe_search(given: Answer, options: list[Answer]) -> str:
     """The settings that fit, as a table."""
-    rows = [("onemesh run", "run.model", "run.loader", "memory", "compute", "sent", "copied")]
-    for answer in options:
-        figures = (
-            size(answer.reserved + answer.overhead),
-            flops(answer.flops),
-            size(answer.sent),
-            size(answer.copied),
-        )
-        rows.append((*(text or "no option" for text in arguments(answer.choice or Choice())), *figures))  # type: ignore[arg-type]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [f"No setting fits {machines(given)}. It needs more GPUs, larger ones, or shorter rows."]
     if options:
+        cells = [_settings(answer) | _figures(answer) for answer in options]
+        rows = [list(cells[0]), *([text or "no option" for text in row.values()] for row in cells)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
             f"These fit {machines(given)}, the cheapest first. The figures are for one GPU and one step."
         ]
         lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    lines += [
-        f"note: {arguments(choice)[0] or 'unsharded'} could not run: {why.message}" for choice, why in refused
-    ]
-    if not (given.choice and given.choice.microbatch):
+    if given.seen.spreads:
+        lines.append("note: the batch size was kept; a smaller one with accumulation needs less memory")
+    elif not (given.seen.choice and given.seen.choice.microbatch):
         lines.append(
             "note: microbatches were not tried; give `run.loader` a `microbatch=`, and loop over the parts"
         )

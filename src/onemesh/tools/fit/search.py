@@ -1,41 +1,38 @@
-"""Find the settings with which an `om.Run` script fits. Each that is listed has been run."""
+"""Find the settings of `om.Run` or `spread` with which a script fits. Each that is listed has been run."""
 
 import dataclasses
+import functools
 import math
-import multiprocessing
-import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterator
 
 from onemesh.job.launcher import Script, forking
-from onemesh.tools.fit import job
+from onemesh.tools.fit import job, workers
 from onemesh.tools.fit.answer import Answer, Choice, Question, Refusal
-from onemesh.tools.fit.gpus import PER_MACHINE
 
 Try = Callable[[Choice], Answer | Refusal]
-_MOST_AT_ONCE, _MOST_SIZES = 4, 4
+Result = tuple[Choice, Answer | Refusal]
+_MOST_SIZES = 4
 
 
-@dataclass
-class Found:
-    """The answers that fit, cheapest first, and the layouts that could not run, each with the reason."""
+def ladders(ranks: int, per_machine: int, rows: int) -> list[list[Choice]]:
+    """The layouts, in lists along which one axis grows. It starts where all ranks share a batch of `rows`.
 
-    options: list[Answer] = field(default_factory=list)
-    refused: list[tuple[Choice, Refusal]] = field(default_factory=list)
-
-
-def layouts(ranks: int) -> list[Choice]:
-    """Whole copies, shards within a machine and shards over all, with each `tensor` that a machine holds."""
-    found = [Choice()]
-    for tensor in (size for size in (1, 2, 4, 8) if ranks % size == 0):
-        rest = ranks // tensor
-        for shard in dict.fromkeys((math.gcd(rest, PER_MACHINE // tensor), rest)):
-            sizes = {"replicate": rest // shard, "shard": shard, "tensor": tensor}
-            mesh = ",".join(f"{axis}={size}" for axis, size in sizes.items() if size > 1 or axis == "shard")
-            if shard * tensor > 1:
-                found.append(Choice(mesh, shard=True))
-    return found
+    The weights are sharded within each machine, sharded over all GPUs, or whole.
+    """
+    found = []
+    for axis, most in (("", 1), ("context", ranks), ("tensor", per_machine)):
+        sizes = [n for n in range(2, most + 1) if ranks % n == 0] if axis else [1]
+        sizes = [n for n in sizes if n * (rows or ranks) >= ranks] or sizes[-1:]
+        for reach in dict.fromkeys((min(per_machine, ranks), ranks)):
+            ladder = []
+            for size in sizes:
+                shard = math.gcd(ranks // size, reach // size or 1)
+                axes = {"replicate": ranks // size // shard, "shard": shard, axis: size}
+                mesh = ",".join(f"{name}={n}" for name, n in axes.items() if n > 1 or name == "shard")
+                ladder += [Choice(mesh, shard=True)] * (shard * size > 1)
+            if ladder and ladder not in found:
+                found.append(ladder)
+    return [*found, [Choice()]]
 
 
 def _room(answer: Answer) -> int:
@@ -54,52 +51,56 @@ def _largest_microbatch(attempt: Try, choice: Choice) -> Answer | Refusal:
     best, answer = None, attempt(choice)
     low, high = 0, math.inf  # what is known to fit, and not to
     for _ in range(_MOST_SIZES):
-        if isinstance(answer, Refusal) or not (answer.choice and answer.choice.microbatch):
+        if isinstance(answer, Refusal) or not (answer.seen.choice and answer.seen.choice.microbatch):
             break
-        size = min(answer.choice.microbatch, answer.rows)
+        size = min(answer.seen.choice.microbatch, answer.seen.rows)
         best, low, high = (answer, size, high) if answer.fits else (best, low, size)
         each = max(1, *(moment["parts"]["activations"] for moment in answer.timeline)) / size
         estimate = size + (_room(answer) - answer.allocated) / each
-        size = int(min(max(estimate, 1), answer.rows, high - 1))
+        size = int(min(max(estimate, 1), answer.seen.rows, high - 1))
         if size <= low or estimate < 0.5:
             break
-        even = math.ceil(answer.rows / math.ceil(answer.rows / size))  # as many parts, but smaller
+        even = math.ceil(answer.seen.rows / math.ceil(answer.seen.rows / size))  # as many parts, but smaller
         if even <= low:
             break
         answer = attempt(dataclasses.replace(choice, microbatch=even))
     return answer if isinstance(answer, Answer) and answer.fits else best or answer
 
 
-def explore(attempt: Try, layout: Choice, can_offload: bool) -> Iterator[Answer | Refusal]:
-    """One layout's settings that fit, without those that only add cost to one that does."""
-    plain = _largest_microbatch(attempt, layout)
+def explore(attempt: Try, layout: Choice, can_offload: bool) -> Answer | Refusal:
+    """A layout with the first setting that fits, of none, `recompute`, `offload` and both; else the last."""
+    plain = answer = _largest_microbatch(attempt, layout)
     if isinstance(plain, Refusal) or plain.fits:
-        yield plain
-        return
-    settings = [{"recompute": True}] * (_resting(plain) < _room(plain))
-    offload = {"shard": True, "offload": True}
-    if can_offload and plain.parts["activations"] / _rows(plain) < _room(plain):
-        settings.append(offload)
-    fitted = False
-    for setting in (*settings, *[offload | {"recompute": True}] * can_offload):
-        if fitted and len(setting) == 3:
-            break
-        answer = _largest_microbatch(attempt, dataclasses.replace(layout, **setting))  # type: ignore[arg-type]
-        if isinstance(answer, Answer) and answer.fits:
-            fitted = True
-            yield answer
+        return plain
+    recompute, offload = {"recompute": True}, {"shard": True, "offload": True}
+    for setting, may_fit in (
+        (recompute, _resting(plain) < _room(plain)),
+        (offload, can_offload and plain.parts["activations"] / _rows(plain) < _room(plain)),
+        (offload | recompute, can_offload),
+    ):
+        if may_fit:
+            answer = _largest_microbatch(attempt, dataclasses.replace(layout, **setting))  # type: ignore[arg-type]
+            if isinstance(answer, Refusal) or answer.fits:
+                break
+    return answer
 
 
 def _rows(answer: Answer) -> int:
     """By how much smaller microbatches could divide the activations."""
-    return max(1, min((answer.choice and answer.choice.microbatch) or 1, answer.rows))
+    return max(1, min((answer.seen.choice and answer.seen.choice.microbatch) or 1, answer.seen.rows))
 
 
-def _explore(script: Script, question: Question, layout: Choice) -> list[Answer | Refusal]:
+def _climb(script: Script, question: Question, ladder: list[Choice]) -> Iterator[Result]:
+    """It ends with a layout that fits as it is, since a longer axis would only add traffic."""
+
     def attempt(choice: Choice) -> Answer | Refusal:
         return job.attempt(script, dataclasses.replace(question, choice=choice)).result
 
-    return list(explore(attempt, layout, layout.shard or question.ranks == 1))
+    for layout in ladder:
+        yield layout, (answer := explore(attempt, layout, layout.shard or question.ranks == 1))
+        choice = isinstance(answer, Answer) and answer.fits and answer.seen.choice
+        if choice and not (choice.recompute or choice.offload):
+            return
 
 
 def cost(answer: Answer) -> tuple[float, int]:
@@ -107,19 +108,9 @@ def cost(answer: Answer) -> tuple[float, int]:
     return float(f"{answer.flops:.1e}"), answer.sent + answer.copied
 
 
-def search(script: Script, question: Question, given: Answer, tell: Callable[[str], None]) -> Found:
-    """Try all layouts, some at a time. `given` is the answer for the script as it is."""
-    forking.load(given.imports)
-    found, choices = Found(), layouts(question.ranks)
-    workers = min(len(os.sched_getaffinity(0)), _MOST_AT_ONCE)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
-        runs = [pool.submit(_explore, script, question, layout) for layout in choices]
-        for number, (layout, run) in enumerate(zip(choices, runs, strict=True), 1):
-            for result in run.result():
-                if isinstance(result, Answer):
-                    found.options.append(result)
-                else:
-                    found.refused.append((layout, result))
-            tell(f"onemesh: searched {number} of {len(choices)} layouts")
-    found.options.sort(key=cost)
-    return found
+def search(script: Script, question: Question, given: Answer) -> Generator[Result, None, None]:
+    """Each layout that was tried, with what came of it. `given` is the answer for the script as it is."""
+    forking.load(given.seen.imports)
+    found = ladders(question.ranks, question.per_machine, given.seen.batch)
+    found.sort(key=len, reverse=True)  # so that all workers end at about one time
+    return workers.as_they_come([functools.partial(_climb, script, question, ladder) for ladder in found])

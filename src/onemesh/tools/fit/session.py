@@ -15,7 +15,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
@@ -24,9 +23,10 @@ from torch.optim.optimizer import (
 
 from onemesh._torch.patches import Patches
 from onemesh._util.wording import some
+from onemesh.step.current import step as run_steps
 from onemesh.tools.attribution import LIMIT_HINT
-from onemesh.tools.fit import gpus, kernels, meters, origins, saving, summary, with_run, world
-from onemesh.tools.fit.answer import Answer, Attempt, Question, Refusal
+from onemesh.tools.fit import gpus, kernels, meters, origins, saving, summary, with_run, with_spread, world
+from onemesh.tools.fit.answer import Answer, Attempt, Question, Refusal, Seen
 from onemesh.tools.fit.dispatch import Counting
 from onemesh.tools.fit.ledger import Ledger, assign
 from onemesh.tools.fit.others import Others
@@ -38,6 +38,7 @@ from onemesh.tools.virtual_gpu.switch import switched_on
 
 _MORE_STEPS = 8  # for which one optimizer may step while another has not
 _IDLE_PASSES = 100  # backward passes, with no optimizer in sight
+_SLOW_IMPORTS = re.compile(r"transformers\..*modeling_\w+|onemesh.step.models.sharding")
 _NO_STEP = "a fit counts the calls of a torch optimizer's `step()`; give the script arguments to train with"
 
 
@@ -53,7 +54,7 @@ class Session:
         self._steps = self._passes = self._world = 0
         self._notes: list[str] = []
         self._idle: list[str] = []
-        self._seen, self._others = with_run.Seen(), Others()
+        self._seen, self._others = Seen(), Others()
         self._leaving = threading.Lock()
 
     @contextlib.contextmanager
@@ -68,13 +69,13 @@ class Session:
             seed(0)
         patches.put(os.environ, "CUDA_VISIBLE_DEVICES", None)
         patches.put(os.environ, "USE_HUB_KERNELS", "NO")
-        world.install(patches, question.ranks)
+        world.install(patches, question.ranks, question.per_machine)
         forget_cached_answers()
-        patches.enter_context(switched_on(min(question.ranks, gpus.PER_MACHINE), self._witness))
+        patches.enter_context(switched_on(min(question.ranks, question.per_machine), self._witness))
         meters.install(patches, self._ledger, question.gpu)
         kernels.install(patches)
         self._values.install(patches)
-        self._seen = with_run.install(patches, self._ledger, question.choice)
+        with_run.install(patches, self._ledger, question.choice, self._seen)
         self._others.install(patches)
         saving.Saving(self.refuse).install(patches)
         patches.wrap(Optimizer, "__init__", self._make_optimizer)
@@ -83,7 +84,11 @@ class Session:
         register_optimizer_step_post_hook(self._after_step)
         Counting(self._ledger, self._values, self.refuse).install(patches)
         try:
-            yield
+            if question.spread is None:
+                yield
+            else:
+                with with_spread.stage(patches, question.spread, question.choice, self._seen):
+                    yield
         except SystemExit as end:
             if end.code:
                 self._leave(Refusal(f"the script exited with {end.code!r}", self._guessed()))
@@ -165,6 +170,8 @@ class Session:
                 self._idle.append(type(optimizer).__name__)
                 del self._stepped[optimizer]
         self._steps += 1
+        if run_steps.active and (batch := run_steps.active.batch):
+            self._seen.batch = batch.global_rows
         self._ledger.end_step()
 
     def _finish(self, ended: bool) -> NoReturn:
@@ -181,8 +188,11 @@ class Session:
             _name_weights(modules)
             answer = summary.summarize(ledger, question, self._steps)
         answer.assumptions += self._assumptions(ended, modules)
-        answer.choice, answer.rows = self._seen.choice, self._seen.rows
-        answer.imports = [name for name in sys.modules if re.fullmatch(r"transformers\..*modeling_\w+", name)]
+        answer.divided = question.ranks == 1 or bool(self._world) or len(ledger.allocators) > 1
+        if run_steps.active and run_steps.active.mesh.context.size > 1:  # a chunk would be one rank's stretch
+            answer.chunks = None
+        answer.seen = self._seen
+        answer.seen.imports = list(filter(_SLOW_IMPORTS.fullmatch, sys.modules))
         self._leave(answer)
 
     def _assumptions(self, ended: bool, modules: list[torch.nn.Module]) -> list[str]:
@@ -196,9 +206,7 @@ class Session:
             f"Later batches are no larger than those of the first {steps} step{'s' * (steps > 1)}; if "
             "lengths depend on the data, put the longest first. Later evaluation and saving need no more."
         )
-        if question.ranks > 1 and not self._world and not dist.is_initialized():
-            found.append("The script made no process group, so each GPU holds all that one would.")
-        elif question.ranks > 1:
+        if self._world > 1:
             found.append("All ranks are like rank 0.")
         if question.ranks > 1 and self._others.indexed:
             lines = ", ".join(self._others.indexed)

@@ -1,17 +1,19 @@
 """Work out the answer from a run's ledger."""
 
 import collections
+import functools
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from onemesh.tools.fit.allocator import Allocator
 from onemesh.tools.fit.answer import Answer, Question
-from onemesh.tools.fit.gpus import MIB, size
+from onemesh.tools.fit.gpus import MARGIN, MIB, size
 from onemesh.tools.fit.ledger import Allocation, Ledger
-from onemesh.tools.fit.origins import PARTS
+from onemesh.tools.fit.origins import ACTIVATIONS, PARTS
 
-_COLUMNS, _LARGEST = 64, 6
+_COLUMNS, _LARGEST, _CHUNKS = 64, 6, (8, 64)
 
 
 def _history(ledger: Ledger, gpu: int) -> Iterator[tuple[int, Allocation, dict[str, int]]]:
@@ -25,18 +27,39 @@ def _history(ledger: Ledger, gpu: int) -> Iterator[tuple[int, Allocation, dict[s
                 yield index, allocation, parts
 
 
-def _fits_if_expandable(ledger: Ledger, gpu: int) -> bool:
-    allocator, blocks = Allocator(ledger.capacity, expandable=True), {}
+def _fits(ledger: Ledger, gpu: int, allocator: Allocator, resize: Callable[[Allocation], int]) -> bool:
+    """Whether the run would fit with another allocator, or with tensors of other sizes."""
+    blocks = {}
     for event in ledger.events:
         if event is None:
             allocator.empty_cache()
         elif event[0].gpu == gpu and event[1]:
-            blocks[event[0]] = allocator.allocate(event[0].nbytes, event[0].stream)
+            blocks[event[0]] = allocator.allocate(resize(event[0]), event[0].stream)
             if allocator.failures:
                 return False
         elif event[0].gpu == gpu:
             allocator.free(blocks.pop(event[0]))
     return True
+
+
+def _chunks(ledger: Ledger, gpu: int) -> int | None:
+    """In how many chunks the loss would have to be computed, for the run to fit with room to spare."""
+    made = (event[0] for event in ledger.events if event)
+    losses = [each.kind[0] for each in made if each.what == "_log_softmax" and each.kind and each.kind[0]]
+    if not losses:
+        return None
+    logits = max(losses, key=math.prod)
+
+    def resize(chunks: int, each: Allocation) -> int:
+        shape = each.kind[0] if each.kind and each.part == ACTIVATIONS else ()
+        is_logits = len(shape) > 1 and shape[-1] == logits[-1] and 2 * math.prod(shape) > math.prod(logits)
+        return -(-each.nbytes // chunks) if is_logits else each.nbytes
+
+    room, expands = int(ledger.capacity * (1 - MARGIN)), ledger.allocators[gpu].expandable
+    fitting = (
+        n for n in _CHUNKS if _fits(ledger, gpu, Allocator(room, expands), functools.partial(resize, n))
+    )
+    return next(fitting, None)
 
 
 def _largest(ledger: Ledger, gpu: int, until: int) -> list[dict[str, Any]]:
@@ -128,7 +151,8 @@ def summarize(ledger: Ledger, question: Question, steps: int) -> Answer:
         sent=round(work.sent),
         copied=work.copied,
         retries=allocator.retries if fits else 0,
-        fits_if_expandable=fits or (not allocator.expandable and _fits_if_expandable(ledger, gpu)),
+        fits_if_expandable=fits or _fits(ledger, gpu, Allocator(ledger.capacity, True), lambda a: a.nbytes),
+        chunks=None if fits else _chunks(ledger, gpu),
         timeline=_timeline(ledger, gpu, step, at),
         assumptions=_growth(ledger, gpu, steps, allocated),
     )

@@ -5,7 +5,6 @@ import dataclasses
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,19 +20,11 @@ from onemesh.step.data.shares import Division
 from onemesh.step.models import recompute, shard_writes
 from onemesh.tensor.random import attention
 from onemesh.tools.fit import hollow, saving
-from onemesh.tools.fit.answer import Choice
+from onemesh.tools.fit.answer import Choice, Seen
 from onemesh.tools.fit.ledger import Ledger
 from onemesh.tools.virtual_gpu.labels import unseen
 
 _BY_ROW = attention.by_row
-
-
-@dataclass
-class Seen:
-    """What a script has asked of its Run: its settings, and this rank's rows if it cuts them into parts."""
-
-    choice: Choice | None = None
-    rows: int = 0
 
 
 def _check(original: Any, deferred: Deferred, tensor: Any, verify: Any) -> None:
@@ -76,14 +67,15 @@ def _three_parts(loop: PartLoop, parts: Iterator[Any], ledger: Ledger) -> Iterat
             work.copied += after.copied - before.copied
 
 
-def install(patches: Patches, ledger: Ledger, forced: Choice | None) -> Seen:
+def install(patches: Patches, ledger: Ledger, forced: Choice | None, seen: Seen) -> None:
     """Patch `Run`. `forced` takes the place of the script's own settings."""
-    seen = Seen()
 
     def note(**settings: Any) -> None:
         seen.choice = dataclasses.replace(seen.choice or forced or Choice(), **settings)
 
     def model(original: Any, run: Run, module: Any, **options: Any) -> Any:
+        if seen.spreads:  # it has stood back for the script's own Run
+            seen.choice, seen.spreads = None, False
         if forced is None:
             note(**{name: True for name in ("shard", "recompute", "offload") if options.get(name)})
         else:
@@ -124,4 +116,3 @@ def install(patches: Patches, ledger: Ledger, forced: Choice | None) -> Seen:
         patches.set(module, digest_of=lambda weight: same)
     patches.wrap(Deferred, "check", _check)
     patches.set(versions, compare=lambda *args: None)
-    return seen

@@ -14,7 +14,6 @@ from torch.distributed import distributed_c10d as c10d
 
 from onemesh._torch.patches import Patches
 from onemesh.tools.fit import hollow
-from onemesh.tools.fit.gpus import PER_MACHINE
 from onemesh.tools.fit.ledger import Ledger, allocation_of
 from onemesh.tools.rehearsal.job import LAUNCHER_VARIABLES
 from onemesh.tools.virtual_gpu import collectives
@@ -98,14 +97,14 @@ def _with_buckets(original: Any, *args: Any, **kwargs: Any) -> Any:
         thread.guess = before
 
 
-def install(patches: Patches, ranks: int) -> None:
+def install(patches: Patches, ranks: int, per_machine: int) -> None:
     """Make all process groups fake. It goes beneath the virtual GPUs, which so still apply NCCL's rules."""
     if ranks == 1:
         for name in [name for name in os.environ if name.startswith(LAUNCHER_VARIABLES)]:
             patches.put(os.environ, name, None)
     else:
-        sizes = {"WORLD_SIZE": ranks, "ROLE_WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": min(ranks, PER_MACHINE)}
-        for name, size in (sizes | {"GROUP_WORLD_SIZE": -(-ranks // PER_MACHINE)}).items():
+        sizes = {"WORLD_SIZE": ranks, "ROLE_WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": min(ranks, per_machine)}
+        for name, size in (sizes | {"GROUP_WORLD_SIZE": -(-ranks // per_machine)}).items():
             patches.put(os.environ, name, str(size))
     patches.wrap(c10d, "_new_process_group_helper", _fake_group)
     patches.set(c10d, rendezvous=_meet)
