@@ -38,6 +38,7 @@ NAMES = [
     "global_tensors",
     "rehearsal",
     "fit",
+    "fit_time",
     "checking",
 ]
 IN_README = ["exactness", "steps", "memory", "reports"]

@@ -1,11 +1,11 @@
-"""Llama 3.1 8B, set up as in torchtitan's benchmarks of December 2024.
+"""A Llama, set up as in torchtitan's benchmarks; by default as in those of December 2024.
 
 FSDP2 with bf16 weights and float32 reductions, 2 x 8192 tokens on each GPU, and checkpoints that keep
 attention and every other matrix product. With `--run`, onemesh shards it.
 """
 
+import argparse
 import os
-import sys
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +17,19 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import onemesh as om
 
 os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
-WORDS, WIDTH, HIDDEN, HEAD, SHARED, LAYERS, LENGTH = 128256, 4096, 14336, 128, 4, 32, 8192
+MODELS = {
+    "Llama3 8B": (128256, 4096, 14336, 4, 32),
+    "Llama3 70B": (128256, 8192, 28672, 8, 80),
+    "Llama2 13B": (32000, 5120, 13824, 1, 40),
+}
+parser = argparse.ArgumentParser()
+parser.add_argument("--model", choices=MODELS, default="Llama3 8B")
+parser.add_argument("--length", type=int, default=8192)
+parser.add_argument("--rows", type=int, default=2, help="on each GPU")
+parser.add_argument("--recomputed", choices=["none", "some", "all"], default="some")
+parser.add_argument("--run", action="store_true")
+args = parser.parse_args()
+(WORDS, WIDTH, HIDDEN, SHARED, LAYERS), HEAD, LENGTH = MODELS[args.model], 128, args.length
 
 
 def linear(inputs, outputs):
@@ -65,11 +77,9 @@ class Block(nn.Module):
 
     def attend(self, x, angles):
         q, k, v = (layer(x).unflatten(-1, (-1, HEAD)) for layer in (self.query, self.key, self.value))
-        q, k, v = (
-            rotate(q, angles),
-            rotate(k, angles).repeat_interleave(SHARED, 2),
-            v.repeat_interleave(SHARED, 2),
-        )
+        q, k = rotate(q, angles), rotate(k, angles)
+        if SHARED > 1:
+            k, v = k.repeat_interleave(SHARED, 2), v.repeat_interleave(SHARED, 2)
         y = F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v)), is_causal=True)
         return self.out(y.transpose(1, 2).flatten(2))
 
@@ -79,7 +89,10 @@ class Block(nn.Module):
         return x + self.down(F.silu(self.gate(y)) * self.up(y))
 
     def forward(self, x, angles):
-        return checkpoint(self.compute, x, angles, use_reentrant=False, context_fn=contexts)
+        if args.recomputed == "none":
+            return self.compute(x, angles)
+        selective = {"context_fn": contexts} if args.recomputed == "some" else {}
+        return checkpoint(self.compute, x, angles, use_reentrant=False, **selective)
 
 
 class Llama(nn.Module):
@@ -103,16 +116,16 @@ def loss_of(model, tokens):
 with torch.device("meta"):
     model = Llama()
 ranks = int(os.environ["WORLD_SIZE"])
-if "--run" in sys.argv:
+if args.run:
     run = om.Run(precision="bf16")
-    batches = run.loader(torch.randint(WORDS, (4 * ranks, LENGTH)), 2 * ranks)
+    batches = run.loader(torch.randint(WORDS, (2 * args.rows * ranks, LENGTH)), args.rows * ranks)
     model, backward = run.model(model, shard=True), run.backward
 else:
     mesh, precision = init_device_mesh("cuda", (ranks,)), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     for unit in (*model.blocks, model):
         last = unit is model or unit is model.blocks[-1]
         fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=not last)
-    batches = (tokens.cuda() for tokens in torch.randint(WORDS, (2, 2, LENGTH)))
+    batches = (tokens.cuda() for tokens in torch.randint(WORDS, (2, args.rows, LENGTH)))
     model, backward = model.to_empty(device="cuda"), torch.Tensor.backward
 optimizer = torch.optim.AdamW(model.parameters())
 for tokens in batches:

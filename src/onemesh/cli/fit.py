@@ -13,11 +13,15 @@ from onemesh.cli import _json
 from onemesh.cli._mesh import mesh_option, mesh_variables
 from onemesh.cli._spread import may_spread
 from onemesh.cli._target import MOST_STEPS, SECONDS, SETTINGS, in_sandbox, takes_script
+from onemesh.errors import InvalidArgumentError
 from onemesh.job.launcher import Script
 from onemesh.job.launcher.options import Options
+from onemesh.tools.attribution import MAX_GPUS
 from onemesh.tools.fit import gpus, report
 from onemesh.tools.fit.answer import Answer, Question, Refusal
 from onemesh.tools.spread import Spread
+
+_HIGHEST_PRICE = 10**6
 
 
 @click.command("fit", context_settings=SETTINGS)
@@ -51,6 +55,19 @@ from onemesh.tools.spread import Spread
     metavar="S",
     help="Give up on a run that takes longer.",
 )
+@click.option(
+    "--gpus-per-node",
+    "per_machine",
+    type=click.IntRange(1, MAX_GPUS),
+    default=gpus.PER_MACHINE,
+    metavar="K",
+    help=f"The GPUs of each machine.  [default: {gpus.PER_MACHINE}]",
+)
+@click.option("--network", metavar="RATE", help="One GPU's share of its machine's network, such as 400Gb/s.")
+@click.option("--price", type=float, metavar="DOLLARS", help="For one GPU and hour.")
+@click.option(
+    "--total-steps", type=click.IntRange(1, 10**12), metavar="K", help="Tell the hours of so many steps."
+)
 @click.option("--search", is_flag=True, help="Also list the settings of om.Run or --spread that fit.")
 @mesh_option
 @may_spread
@@ -63,13 +80,17 @@ def command(
     gpu: str,
     steps: int,
     timeout: float,
+    per_machine: int,
+    network: str | None,
+    price: float | None,
+    total_steps: int | None,
     search: bool,
     mesh: str | None,
     spread: Spread | None,
     json_path: Path | None,
     write: tuple[str, ...],
 ) -> None:
-    """Say whether a script fits N GPUs at its real size. It needs none.
+    """Say whether a script fits N GPUs at its real size, and how long a step takes. It needs none.
 
     Exits with 0 if it fits, or a search finds how, 1 if it does not, and 2 if there is no answer.
     """
@@ -78,7 +99,14 @@ def command(
 
     Options(ranks, timeout=timeout)  # checks them before torch loads
     mesh_variables(mesh, ranks)
-    question = Question(ranks, gpus.named(gpu), steps, timeout, mesh, write, spread)
+    if price is not None and not 0 <= price <= _HIGHEST_PRICE:
+        raise InvalidArgumentError(
+            f"--price takes the dollars for one GPU and hour, 0 to {_HIGHEST_PRICE:,}, but got {price}"
+        )
+    rate = None if network is None else gpus.bandwidth(network)
+    question = Question(
+        ranks, gpus.named(gpu), steps, timeout, mesh, write, spread, per_machine, rate, price, total_steps
+    )
     os.environ["USE_HUB_KERNELS"] = "NO"  # transformers reads it at its import
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that all is cleaned up
     try:
@@ -94,7 +122,7 @@ def command(
         if isinstance(answer, Refusal):
             click.echo(f"{answer.report.rstrip()}\n\n{answer}".lstrip(), err=True)
         else:
-            click.echo(report.describe(answer, hints=not search))
+            click.echo(report.describe(answer, question, hints=not search))
             content |= _search(script, question, answer) if search else {}
     except KeyboardInterrupt:
         sys.exit(130)

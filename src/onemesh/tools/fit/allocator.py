@@ -1,6 +1,7 @@
 """A model of CUDA's caching allocator (c10/cuda/CUDACachingAllocator.cpp), as arithmetic on addresses."""
 
 import bisect
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from onemesh.tools.fit.gpus import MIB
@@ -89,10 +90,7 @@ class Allocator:
         pool = self._pools.get((stream, small)) or self._pools.setdefault((stream, small), _Pool(small))
         block = self._best_fit(pool, size)
         if block is None:
-            if self.reserved + self._growth(pool, size) > self.capacity:
-                self.retries += 1
-                self.empty_cache()
-                self.failures += self.reserved + self._growth(pool, size) > self.capacity
+            self.make_room(lambda: self._growth(pool, size))
             block = self._expand(pool, size) if self.expandable else self._new_segment(pool, size)
         pool.take(block)
         block.used = True
@@ -102,6 +100,13 @@ class Allocator:
         self.peak_allocated = max(self.peak_allocated, self.allocated)
         self.peak_reserved = max(self.peak_reserved, self.reserved)
         return block
+
+    def make_room(self, needed: Callable[[], int]) -> None:
+        """Give the cache back, if the GPU has fewer bytes left than are needed."""
+        if self.reserved + needed() > self.capacity:
+            self.retries += 1
+            self.empty_cache()
+            self.failures += self.reserved + needed() > self.capacity
 
     def free(self, block: Block) -> None:
         """Put a block into the cache."""

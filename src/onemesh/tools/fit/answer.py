@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onemesh.tools.fit.gpus import PER_MACHINE, Gpu
+from onemesh.tools.fit.timing import Timing
 from onemesh.tools.spread import Spread
 
 
@@ -21,7 +22,12 @@ class Choice:
 
 @dataclass(frozen=True)
 class Question:
-    """Whether a script fits `ranks` such GPUs for `steps` steps, under `choice` if there is one."""
+    """Whether a script fits `ranks` such GPUs for `steps` steps, under `choice` if there is one.
+
+    Attributes:
+        network: A GPU's share, in bytes a second; by default the card's usual one.
+        goes_on: Whether to look for evaluations and saves after those steps.
+    """
 
     ranks: int
     gpu: Gpu
@@ -31,8 +37,12 @@ class Question:
     write: tuple[str, ...] = ()
     spread: Spread | None = None
     per_machine: int = PER_MACHINE
+    network: float | None = None
+    price: float | None = None
+    total_steps: int | None = None
     choice: Choice | None = None
     stand_in: int = 1
+    goes_on: bool = True
 
 
 @dataclass
@@ -73,9 +83,10 @@ class Seen:
 
 @dataclass
 class Answer:
-    """One GPU's memory over a run. Sizes are bytes; docs/fitting.md describes the fields."""
+    """One GPU's memory over a run, and a step's time. Sizes are bytes; docs/fitting.md describes the fields."""
 
     fits: bool
+    marginal: bool
     gpu: str
     ranks: int
     capacity: int
@@ -93,6 +104,10 @@ class Answer:
     fits_if_expandable: bool
     chunks: int | None
     timeline: list[dict[str, Any]]
+    gathers: list[dict[str, Any]]
+    timing: Timing
+    hours: float | None
+    dollars: float | None
     divided: bool = True
     assumptions: list[str] = field(default_factory=list)
     seen: Seen = field(default_factory=Seen)
@@ -100,7 +115,8 @@ class Answer:
     def as_json(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)
         del fields["seen"]
-        return {**fields, "exit_code": int(not self.fits)}
+        timing = fields.pop("timing")
+        return {**fields, **timing, "exit_code": int(not self.fits)}
 
 
 @dataclass

@@ -10,12 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from onemesh._torch.patches import Patches
-from onemesh.tools.fit import hollow, kernels, origins, shapes, world
+from onemesh.tools.fit import hollow, kernels, origins, shapes, tracing
 from onemesh.tools.fit.gpus import MIB
 from onemesh.tools.fit.hollow import Blank
 from onemesh.tools.fit.ledger import Ledger, allocation_of, assign
-from onemesh.tools.fit.shapes import Outline, Traits
+from onemesh.tools.fit.shapes import Outline, Plan, Traits
 from onemesh.tools.fit.values import Values
+from onemesh.tools.fit.world import Collectives
 from onemesh.tools.virtual_gpu import overrides
 from onemesh.tools.virtual_gpu.labels import HOST, storage_of, tensors_in, unseen
 from onemesh.tools.virtual_gpu.machine import machine
@@ -34,6 +35,7 @@ _IN_PLACE_IN_BACKWARD = frozenset(
 )
 # Metrics drop ignored labels, and SyncBatchNorm ranks without rows. No tensor that trains takes that size.
 _ALL_PASS = ("/torchmetrics/", "/torch/nn/modules/_functions.py")
+_NOWHERE = origins.Origin(None, None, None)
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
@@ -42,10 +44,16 @@ _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 class Counting(TorchDispatchMode):
     """Runs operators without values, and enters their results in the ledger."""
 
-    def __init__(self, ledger: Ledger, values: Values, refuse: Callable[[str, str], NoReturn]) -> None:
+    def __init__(
+        self, ledger: Ledger, values: Values, per_machine: int, refuse: Callable[[str, str], NoReturn]
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._ledger, self._values, self._refuse = ledger, values, refuse
-        self._budgets = list(_BUDGET)
+        self._budgets, self._tracer, self._collective = (
+            list(_BUDGET),
+            tracing.Tracer(ledger),
+            Collectives(ledger, per_machine),
+        )
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -78,7 +86,7 @@ class Counting(TorchDispatchMode):
                     return overrides.decompose(func, *args, **kwargs)
                 return func.redispatch(_CPU, *args, **kwargs)
         if func.namespace == "c10d":
-            return world.collective(func, args, self._ledger)
+            return self._collective(func, args)
         if not traits.reads:
             return self._view(func, traits, args, kwargs)
         tensors = tensors_in((*args, *kwargs.values()))
@@ -87,14 +95,18 @@ class Counting(TorchDispatchMode):
             return func(*args, **kwargs)
         place, blanks = self._survey(tensors, traits)
         if traits.scalar:
+            self._tracer.read(tensors)
             return self._scalar(func, traits, args, kwargs, blanks)
         sparse = any(tensor.layout != torch.strided for tensor in tensors)
         if blanks and sparse:
             self._refuse(f"{func} takes a sparse tensor, whose size depends on values", _SPARSE)
         written = shapes.written_by(traits, args, kwargs) if traits.written else []
-        if traits.name == "copy_" and (allocation_of(args[0]) is None) != (allocation_of(args[1]) is None):
-            self._ledger.steps[-1].copied += args[0].nbytes
+        origin = _NOWHERE if place == HOST else origins.here()
         if traits.in_place:
+            if not sparse and (
+                download := self._tracer.operator(traits, tensors, written, None, place, origin)
+            ):
+                tracing.fills(download, written)
             return self._in_place(func, traits, args, kwargs, written, blanks, place)
         if traits.name == "_pack_padded_sequence" and blanks and hollow.blank_of(args[1]) is None:
             flat, sizes = func(torch.zeros(args[0].shape[:2], device="cpu"), *args[1:])
@@ -116,20 +128,35 @@ class Counting(TorchDispatchMode):
             if blanks:
                 self._refuse(f"{func} cannot run without values: {str(error).partition('.')[0]}", _SPARSE)
             return self._enter(func(*args, **kwargs), traits, tensors, place)
-        if place != HOST:
-            self._ledger.steps[-1].flops += plan.flops
+        download = self._tracer.operator(traits, tensors, written, plan, place, origin)
+        result = self._planned(func, traits, args, kwargs, plan, written, blanks, place)
+        self._enter(result, traits, tensors, place, origin)
+        if download:
+            tracing.fills(download, [result])
+        if place != HOST and (scratch := kernels.SCRATCH.get(func)):
+            workspace = hollow.make((size := scratch(*args),), (1,), torch.uint8, size)
+            self._ledger.charge(storage_of(workspace), place, f"workspace of {traits.name}", origin=origin)
+        return result
+
+    def _planned(
+        self,
+        func: Any,
+        traits: Traits,
+        args: Any,
+        kwargs: Any,
+        plan: Plan,
+        written: Tensors,
+        blanks: Any,
+        place: int,
+    ) -> Any:
         if not blanks and self._affords(plan.outlines, place, traits):
             with contextlib.suppress(NotImplementedError):  # a kernel that only CUDA has
-                return self._enter(func(*args, **kwargs), traits, tensors, place)
+                return func(*args, **kwargs)
         dtype = plan.outlines[0].dtype if plan.outlines else torch.float32
         blank = self._values.derive(func, traits.name, args, kwargs, blanks, dtype)
         result = self._build(plan.result, written, blank)
         for tensor in written:
             hollow.forget(tensor)
-        self._enter(result, traits, tensors, place)
-        if place != HOST and (scratch := kernels.SCRATCH.get(func)):
-            workspace = hollow.make((size := scratch(*args),), (1,), torch.uint8, size)
-            self._ledger.charge(storage_of(workspace), place, f"workspace of {traits.name}")
         return result
 
     def _view(self, func: Any, traits: Traits, args: Any, kwargs: Any) -> Any:
@@ -235,14 +262,13 @@ class Counting(TorchDispatchMode):
 
         return _each_outline(build, planned)
 
-    def _enter(self, result: Any, traits: Traits, operands: Tensors, place: int) -> Any:
+    def _enter(
+        self, result: Any, traits: Traits, operands: Tensors, place: int, origin: origins.Origin | None = None
+    ) -> Any:
         """Charge a result's new storages to their GPU."""
-        first = allocation_of(operands[0]) if operands else None
-        moved = traits.name == "clone" and (first is None) != (place == HOST)
-        if moved:
-            self._ledger.steps[-1].copied += result.nbytes
         if place == HOST:
             return result
+        first = allocation_of(operands[0]) if operands else None
         node, part = _node(), None
         if traits.name in ("_to_copy", "clone") and isinstance(operands[0], torch.nn.Parameter):
             part = origins.WEIGHTS
@@ -260,7 +286,11 @@ class Counting(TorchDispatchMode):
                     part,
                     otherwise=origins.ACTIVATIONS if trained else origins.OTHER,
                     heir_of=first if node and traits.name in _IN_PLACE_IN_BACKWARD else None,
+                    origin=origin,
                 )
+        if traits.name in ("cat", "stack") and (joined := allocation_of(result)):
+            if more := sum(each.more.nbytes for each in map(allocation_of, operands) if each and each.more):
+                self._ledger.extend(joined, more)
         return result
 
     def _resize(self, original: Any, storage: Any, size: int) -> Any:
@@ -288,6 +318,7 @@ class Counting(TorchDispatchMode):
         def nbytes(original: Any, storage: Any) -> Any:
             return getattr(storage, "_onemesh_size", original(storage))
 
+        self._tracer.install(patches)
         patches.wrap(torch.UntypedStorage, "resize_", self._resize)
         patches.wrap(torch.UntypedStorage, "nbytes", nbytes)
         patches.wrap(torch.UntypedStorage, "size", nbytes)

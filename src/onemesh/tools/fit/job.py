@@ -57,7 +57,7 @@ def fit(script: Script, question: Question) -> Answer | Refusal:
     if not first.numbers or isinstance(first.result, Refusal):
         return first.result
     for stand_in in _OTHER_STAND_INS:  # the script may not take one, as when it is an index
-        other = attempt(script, dataclasses.replace(question, stand_in=stand_in))
+        other = attempt(script, dataclasses.replace(question, stand_in=stand_in, goes_on=False))
         if isinstance(other.result, Answer):
             if other.digest == first.digest:
                 return first.result

@@ -1,6 +1,7 @@
 """The record of all that a run takes from its GPUs and gives back, in order."""
 
 import collections
+import dataclasses
 import os
 import re
 import threading
@@ -11,13 +12,18 @@ import torch
 
 from onemesh.tools.fit import origins
 from onemesh.tools.fit.allocator import Allocator, Block
+from onemesh.tools.fit.work import Work
 from onemesh.tools.virtual_gpu.labels import storage_of
 from onemesh.tools.virtual_gpu.machine import machine
 
 
 @dataclass(eq=False, slots=True)
 class Allocation:
-    """One tensor's memory. Its part and name may be learned later, as when it becomes a `.grad`."""
+    """One tensor's memory. Its part and name may be learned later, as when it becomes a `.grad`.
+
+    Attributes:
+        more: What the rounds of a loop that were not run would have added to it. It ends with this.
+    """
 
     gpu: int
     nbytes: int
@@ -30,6 +36,7 @@ class Allocation:
     size: int = 0
     name: str | None = None
     block: Block | None = None
+    more: "Allocation | None" = None
 
 
 class Lease:
@@ -44,16 +51,6 @@ class Lease:
     def __del__(self) -> None:
         if self.allocation is not None:
             self.ended.append(self.allocation)  # the garbage collector may be interrupting the allocator
-
-
-@dataclass
-class Work:
-    """What one step costs a GPU: FLOPs, bytes sent to other GPUs, and bytes copied to and from the host."""
-
-    start: int
-    flops: int = 0
-    sent: float = 0
-    copied: int = 0
 
 
 @dataclass
@@ -74,7 +71,7 @@ class Ledger:
     settings: str | None = None
     _ended: "collections.deque[Allocation]" = field(default_factory=collections.deque)
     _heir: tuple[Lease, Allocation] | None = None
-    _lock: threading.RLock = field(default_factory=threading.RLock)
+    lock: threading.RLock = field(default_factory=threading.RLock)
 
     def options(self) -> dict[str, str]:
         """The allocator's options."""
@@ -100,9 +97,10 @@ class Ledger:
         *,
         otherwise: str = origins.OTHER,
         heir_of: Allocation | None = None,
+        origin: origins.Origin | None = None,
     ) -> None:
         """Take memory for a storage. It takes over that of `heir_of`, if that ends at once."""
-        origin, stream = origins.here(), machine.thread.streams.get(gpu)
+        origin, stream = origin or origins.here(), machine.thread.streams.get(gpu)
         backward = torch._C._current_graph_task_id() != -1
         allocation = Allocation(
             gpu,
@@ -118,7 +116,7 @@ class Ledger:
             else "forward",
             stream.stream_id if stream else 0,
         )
-        with self._lock:
+        with self.lock:
             storage._onemesh_lease = lease = Lease(allocation, self._ended)
             self.settle()
             if heir_of is not None and heir_of.nbytes == allocation.nbytes:
@@ -128,7 +126,7 @@ class Ledger:
 
     def settle(self) -> None:
         """Give back the memory of the storages that have ended."""
-        with self._lock:
+        with self.lock:
             if self._heir is not None:
                 (lease, earlier), self._heir = self._heir, None
                 if earlier in self._ended:
@@ -143,10 +141,32 @@ class Ledger:
                     self.allocators[allocation.gpu].free(allocation.block)
                     self.events.append((allocation, False))
                     allocation.block = None
+                if allocation.more is not None:
+                    self._ended.append(allocation.more)
+
+    def extend(self, allocation: Allocation, nbytes: int) -> None:
+        """Let an allocation stand for so many more bytes, unless it does for some."""
+        with self.lock:
+            if allocation.more is None:
+                kind = allocation.kind and (
+                    (round(nbytes / allocation.nbytes), *allocation.kind[0]),
+                    allocation.kind[1],
+                )
+                allocation.more = dataclasses.replace(allocation, nbytes=nbytes, kind=kind, block=None)
+                self._start(allocation.more)
+
+    def set_aside(self, nbytes: int) -> None:
+        """Another library takes memory from each GPU."""
+        with self.lock:
+            self.settle()
+            self.capacity -= nbytes
+            for allocator in self.allocators.values():
+                allocator.capacity = self.capacity
+                allocator.make_room(lambda: 0)
 
     def empty_cache(self) -> None:
         """`torch.cuda.empty_cache`."""
-        with self._lock:
+        with self.lock:
             self.settle()
             self.events.append(None)
             for allocator in self.allocators.values():
@@ -156,6 +176,8 @@ class Ledger:
         """What follows belongs to the next step."""
         self.settle()
         self.steps.append(Work(len(self.events)))
+        for work in self.steps[-3:-2]:  # only the last is timed
+            work.tasks.clear()
 
     def _start(self, allocation: Allocation) -> None:
         if allocation.nbytes:
@@ -163,6 +185,12 @@ class Ledger:
             allocation.size = allocation.block.size
             self.events.append((allocation, True))
             self.digest = hash((self.digest, allocation.nbytes))
+
+
+def current_stream() -> int:
+    """The number of this thread's stream."""
+    stream = machine.thread.streams.get(machine.thread.gpu)
+    return stream.stream_id if stream else 0
 
 
 def allocation_of(tensor: torch.Tensor) -> Allocation | None:

@@ -82,6 +82,16 @@ def here() -> Origin:
     return Origin(own, inner, part)
 
 
+def is_recomputing() -> bool:
+    """In a backward pass: whether a checkpoint is running its forward again."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+        if frame.f_code.co_filename.endswith("torch/utils/checkpoint.py"):
+            return True
+        frame = frame.f_back
+    return False
+
+
 def is_ours() -> bool:
     """Whether onemesh itself, and not the script, has called torch."""
     frame: FrameType | None = sys._getframe(1)

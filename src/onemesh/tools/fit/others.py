@@ -9,11 +9,13 @@ from onemesh._torch.patches import Patches
 from onemesh.job.comm.group import Group
 from onemesh.tensor import items, redistribute
 from onemesh.tensor.axis import Axis
-from onemesh.tensor.collectives import AllReduce, Collective
+from onemesh.tensor.collectives import AllGather, AllReduce, Collective
 from onemesh.tensor.owners import Owners, Placement
 from onemesh.tensor.rules import indexing
 from onemesh.tensor.sharded import is_sharded
 from onemesh.tools.fit import hollow, origins
+from onemesh.tools.fit.ledger import Ledger
+from onemesh.tools.fit.work import GATHER, Task
 from onemesh.tools.virtual_gpu.labels import storage_of, unseen
 
 
@@ -24,7 +26,8 @@ class Others:
         indexed: The lines that have picked among the rows by indices without values.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
         self.indexed: dict[str, None] = {}
         self._owner: int | None = None  # the one rank that has a term in the running call's sums
 
@@ -40,6 +43,8 @@ class Others:
         """The fake group repeats this rank's bytes, which will not do where the ranks hold unlike amounts."""
         result: torch.Tensor = original(call, x, *args)
         with wrappers.unwatched():
+            if isinstance(call, AllGather) and call.axis.size > 1 and call.axis.name != "tensor":
+                self._ledger.steps[-1].tasks.append(Task(GATHER, None, result.nbytes, origin=origins.here()))
             if blank := hollow.blank_of(x):
                 hollow.forget(result, blank)
             elif not isinstance(call, AllReduce):

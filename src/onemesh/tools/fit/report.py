@@ -5,13 +5,27 @@ import itertools
 import textwrap
 from typing import Any
 
-from onemesh.tools.fit.answer import Answer, Choice, Refusal
-from onemesh.tools.fit.gpus import size
+from onemesh.tools.fit.answer import Answer, Choice, Question, Refusal
+from onemesh.tools.fit.gpus import COMPARED, CONTEXT, MARGIN, MIB, TIME_ERRORS, size
 from onemesh.tools.spread import undivided
 
 _MARKS = {"weights": "W", "optimizer": "O", "other": "+", "gradients": "G", "activations": ":"}
-_ROWS = 10
+_ROWS, _GATHERS = 10, 6
 _EXPANDABLE = "PYTORCH_ALLOC_CONF=expandable_segments:True"
+_LISTED = (
+    "allocated",
+    "reserved",
+    "marginal",
+    "flops",
+    "sent",
+    "copied",
+    "step_seconds",
+    "compute_seconds",
+    "waiting_seconds",
+    "mfu",
+    "hours",
+    "dollars",
+)
 _PHASES = {"forward": "", "backward": "backward of ", "optimizer": "the optimizer's part of "}
 
 
@@ -21,6 +35,16 @@ def flops(count: float) -> str:
         if count >= unit:
             return f"{count / unit:.1f} {prefix}FLOP"
     return f"{count:.0f} FLOP"
+
+
+def duration(seconds: float) -> str:
+    """`250 ms`."""
+    value, unit = (seconds * 1000, "ms") if seconds < 0.9995 else (seconds, "s")
+    return f"{value:,.0f} {unit}" if value >= 99.95 else f"{value:#.3g} {unit}"
+
+
+def _dollars(amount: float) -> str:
+    return f"${amount:,.{2 if amount < 100 else 0}f}"
 
 
 def machines(answer: Answer) -> str:
@@ -53,6 +77,47 @@ def _tensor(row: dict[str, Any]) -> tuple[str, str, str, str]:
     return size(row["bytes"]), row["part"], shape, source
 
 
+def _time(answer: Answer, question: Question) -> list[str]:
+    timing = answer.timing
+    if timing.step_seconds is None:
+        return ["A size tells no speed: name a card with --gpu, to get a step's time and cost."]
+    compute, waiting = (duration(part or 0) for part in (timing.compute_seconds, timing.waiting_seconds))
+    lines = [
+        f"A step {'takes' if answer.fits else 'would take'} {duration(timing.step_seconds)}: {compute} of "
+        f"compute, and {waiting} of waiting for other GPUs and the host. The MFU is {timing.mfu:.0%}."
+    ]
+    if answer.hours is not None:
+        cost = "" if answer.dollars is None else f", and cost {_dollars(answer.dollars)}"
+        lines.append(
+            f"{question.total_steps:,} steps take {answer.hours:,.{1 + (answer.hours < 1)}f} hours{cost}."
+        )
+    elif question.price is not None:
+        lines.append(
+            f"1,000 steps cost {_dollars(timing.step_seconds / 3.6 * answer.ranks * question.price)}."
+        )
+    usual, worst = TIME_ERRORS
+    lines.append(
+        f"On published runs of language models on A100s and H100s, such a time was off by {usual:.0%} at the "
+        f"median, and by {worst:.0%} at worst."
+        + f" It has not been compared with any on a {answer.gpu}."
+        * (answer.gpu not in COMPARED)
+    )
+    lines = [*textwrap.wrap(" ".join(lines), 110), "", "The costliest lines, with their backward:"]
+    return lines + [
+        f"  {duration(row['seconds']):>10}  {row['where']}, mostly {row['operator'].strip('_')}"
+        for row in timing.lines
+    ]
+
+
+def _gathers(answer: Answer) -> list[str]:
+    large = [row for row in answer.gathers if row["bytes"] >= MIB][:_GATHERS]
+    rows = [
+        f"  {size(row['bytes']):>10}  {row['where']}" + f", {row['count']} times" * (row["count"] > 1)
+        for row in large
+    ]
+    return ["", "These lines gather the batch, so that each GPU gets all of a tensor:", *rows] if rows else []
+
+
 def _chunked(answer: Answer) -> str:
     return f'a loss that is computed in {answer.chunks} chunks, as under "Logits" in the manual\'s mesh.md'
 
@@ -69,6 +134,11 @@ def _hint(answer: Answer) -> str | None:
         return f"the tensors fit, but not with the gaps between them; it fits under {_EXPANDABLE}"
     if answer.chunks:
         return f"it fits with {_chunked(answer)}"
+    if answer.peak["step"] > answer.steps:
+        return (
+            "the peak comes after training steps: evaluate under torch.no_grad(), move what each batch keeps to "
+            "the CPU (in a Trainer, `eval_accumulation_steps=1`), and save no whole copy on the GPU"
+        )
     if answer.seen.choice is not None:
         return "`onemesh fit --search` lists the settings with which it fits"
     if not answer.divided:
@@ -80,22 +150,31 @@ def _hint(answer: Answer) -> str | None:
     return "most is weights, gradients and optimizer state: shard them over more GPUs, as FSDP does"
 
 
-def describe(answer: Answer, *, hints: bool = True) -> str:
+def describe(answer: Answer, question: Question, *, hints: bool = True) -> str:
     """All of an answer."""
     need, peak = answer.reserved + answer.overhead, answer.peak
     verdict = "fits" if answer.fits else "does not fit"
     lines = [f"onemesh: it {verdict} {machines(answer)}: {size(need)} of {size(answer.capacity)} on each", ""]
+    if answer.marginal:
+        lines[0] += f". That is marginal: a fit may be {MARGIN:.0%} off"
     if not answer.divided:
         warning = undivided.message(answer.ranks, f"onemesh spread -n {answer.ranks}")
         lines.insert(0, f"onemesh: {warning} `onemesh fit --spread` answers for that.")
     rows = [(f"{_MARKS[part]} {part}", answer.parts[part]) for part in answer.parts]
     rows += [("  allocated at the peak", answer.allocated), ("  reserved by the allocator", answer.reserved)]
-    rows += [("  CUDA and NCCL, assumed" if answer.ranks > 1 else "  CUDA itself, assumed", answer.overhead)]
-    lines += [f"  {name:<28}{size(count):>10}" for name, count in rows]
-    lines += [
-        "",
-        f"The peak is in {_PHASES[peak['phase']]}step {peak['step']}: {peak['operator']} at {peak['where']}",
+    rows += [
+        (
+            "  CUDA and NCCL, assumed" if answer.overhead > CONTEXT else "  CUDA itself, assumed",
+            answer.overhead,
+        )
     ]
+    lines += [f"  {name:<28}{size(count):>10}" for name, count in rows]
+    when = (
+        "what follows the steps"
+        if peak["step"] > answer.steps
+        else f"{_PHASES[peak['phase']]}step {peak['step']}"
+    )
+    lines += ["", f"The peak is in {when}: {peak['operator']} at {peak['where']}"]
     lines += [*_picture(answer), "", "The largest tensors then:"]
     table = [_tensor(row) for row in answer.largest]
     width = max(len(row[2]) for row in table)
@@ -106,6 +185,8 @@ def describe(answer: Answer, *, hints: bool = True) -> str:
         "",
         f"Each step, on each GPU: {flops(answer.flops)}, {size(answer.sent)} sent to other GPUs, "
         f"{size(answer.copied)} copied to and from the host.",
+        *_time(answer, question),
+        *_gathers(answer),
         "",
         "Assumed:",
     ]
@@ -141,8 +222,11 @@ def _brief(answer: Answer) -> str:
 
 
 def _figures(answer: Answer) -> dict[str, str]:
+    seconds = answer.timing.step_seconds
     return {
-        "memory": size(answer.reserved + answer.overhead),
+        "memory": size(answer.reserved + answer.overhead) + " (marginal)" * answer.marginal,
+        **({} if seconds is None else {"step": duration(seconds)}),
+        **({} if answer.dollars is None else {"cost": _dollars(answer.dollars)}),
         "compute": flops(answer.flops),
         "sent": size(answer.sent),
         "copied": size(answer.copied),
@@ -151,8 +235,8 @@ def _figures(answer: Answer) -> dict[str, str]:
 
 def option(answer: Answer) -> dict[str, Any]:
     """One result of a search, in plain values."""
-    figures = {name: getattr(answer, name) for name in ("allocated", "reserved", "flops", "sent", "copied")}
-    return dataclasses.asdict(answer.seen.choice or Choice()) | figures
+    figures = answer.as_json()
+    return dataclasses.asdict(answer.seen.choice or Choice()) | {name: figures[name] for name in _LISTED}
 
 
 def describe_result(layout: Choice, result: Answer | Refusal) -> str:
@@ -172,9 +256,8 @@ def describe_search(given: Answer, options: list[Answer]) -> str:
         cells = [_settings(answer) | _figures(answer) for answer in options]
         rows = [list(cells[0]), *([text or "no option" for text in row.values()] for row in cells)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            f"These fit {machines(given)}, the cheapest first. The figures are for one GPU and one step."
-        ]
+        order = "the least work" if given.timing.step_seconds is None else "the fastest"
+        lines = [f"These fit {machines(given)}, {order} first. Memory and work are for one GPU and one step."]
         lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     if given.seen.spreads:
         lines.append("note: the batch size was kept; a smaller one with accumulation needs less memory")

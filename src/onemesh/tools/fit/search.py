@@ -103,9 +103,9 @@ def _climb(script: Script, question: Question, ladder: list[Choice]) -> Iterator
             return
 
 
-def cost(answer: Answer) -> tuple[float, int]:
-    """FLOPs, where they differ by more than a few in a hundred, and then traffic."""
-    return float(f"{answer.flops:.1e}"), answer.sent + answer.copied
+def cost(answer: Answer) -> tuple[float, ...]:
+    """Time. Without it FLOPs, where they differ by more than a few in a hundred, and then traffic."""
+    return answer.timing.step_seconds or 0, float(f"{answer.flops:.1e}"), answer.sent + answer.copied
 
 
 def search(script: Script, question: Question, given: Answer) -> Generator[Result, None, None]:

@@ -47,14 +47,14 @@ class Session:
 
     def __init__(self, question: Question, result: str) -> None:
         self._question, self._result = question, result
-        self._ledger = Ledger(question.gpu.capacity - gpus.overhead(question.ranks))
+        self._ledger = Ledger(question.gpu.capacity - gpus.CONTEXT)
         self._values, self._has_optimizer = Values(question.stand_in), False
         self._stepped: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._open: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._steps = self._passes = self._world = 0
         self._notes: list[str] = []
         self._idle: list[str] = []
-        self._seen, self._others = Seen(), Others()
+        self._seen, self._others = Seen(), Others(self._ledger)
         self._leaving = threading.Lock()
 
     @contextlib.contextmanager
@@ -82,7 +82,7 @@ class Session:
         patches.wrap(torch.autograd, "_engine_run_backward", self._backward)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
-        Counting(self._ledger, self._values, self.refuse).install(patches)
+        Counting(self._ledger, self._values, question.per_machine, self.refuse).install(patches)
         try:
             if question.spread is None:
                 yield
@@ -118,7 +118,7 @@ class Session:
     def _witness(self, event: dict[str, Any]) -> None:
         if event["event"] == "note" and "compile" in event["message"]:
             self._notes.append(
-                f"The code runs without torch.compile ({event['where']}), which often saves memory."
+                f"The code runs without torch.compile ({event['where']}), which often saves memory and time."
             )
         elif event["event"] == "rank":
             self._world = event["size"]
@@ -227,7 +227,21 @@ class Session:
             found.append("cuDNN's recurrent layers keep as much as torch's plain ones.")
         if unknown := sorted(self._ledger.options().keys() - {"expandable_segments"}):
             found.append(f"The allocator's option {some(unknown)} has no effect.")
-        return found + self._notes
+        return found + self._of_time() + self._notes
+
+    def _of_time(self) -> list[str]:
+        question, ledger = self._question, self._ledger
+        if (sheet := question.gpu.sheet) is None:
+            return []
+        found = ["The GPU never waits for data, and the time leaves out evaluations and saves."]
+        if question.ranks > question.per_machine:
+            rate = (question.network or sheet.network) * 8 / 1e9
+            found.append(
+                f"Each machine has {question.per_machine} GPUs, and {rate:g} Gb/s of network for each."
+            )
+        if len(ledger.allocators) > 1:
+            found.append("The GPUs of this one process take turns.")
+        return found
 
     def _leave(self, result: Answer | Refusal) -> NoReturn:
         self._leaving.acquire()

@@ -127,6 +127,15 @@ def _grouped_flops(first: Any, second: Any, *args: Any, out_val: Any, **kwargs: 
     return int(2 * out_val.numel() * first.shape[-1])
 
 
+def _unmasked(operator: Any, args: Any, kwargs: Any) -> float:
+    """The share of its scores that attention computes. torch's counter takes no notice of `is_causal`."""
+    given = dict(zip((arg.name for arg in operator._schema.arguments), args, strict=False)) | kwargs
+    if not given.get("is_causal"):
+        return 1
+    queries, keys = given["query"].shape[-2], given["key"].shape[-2]
+    return float(queries / keys / 2 if queries <= keys else 1 - keys / queries / 2)
+
+
 def _grouped(first: Any, second: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
     """torch's meta kernel takes only bfloat16, though CUDA's has a path for other dtypes."""
     groups = [] if first.dim() != second.dim() else [len(offs if first.dim() == 2 else first)]
@@ -159,6 +168,7 @@ def plan(operator: Any, args: Any, kwargs: Any) -> Plan:
             raise NotImplementedError("its result is sparse")
         count = _FLOPS.get(operator.overloadpacket)
         flops = int(count(*args, **kwargs, out_val=result)) if count else 0
+        flops = int(flops * _unmasked(operator, args, kwargs))
         result = tree_map_only(torch.Tensor, outline, result)
         outlines = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Outline)]
         found = _plans[key] = Plan(result, outlines, flops)

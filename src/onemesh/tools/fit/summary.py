@@ -7,11 +7,13 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from onemesh.tools.fit import timing
 from onemesh.tools.fit.allocator import Allocator
 from onemesh.tools.fit.answer import Answer, Question
 from onemesh.tools.fit.gpus import MARGIN, MIB, size
 from onemesh.tools.fit.ledger import Allocation, Ledger
 from onemesh.tools.fit.origins import ACTIVATIONS, PARTS
+from onemesh.tools.fit.work import GATHER, Work
 
 _COLUMNS, _LARGEST, _CHUNKS = 64, 6, (8, 64)
 
@@ -122,6 +124,16 @@ def _growth(ledger: Ledger, gpu: int, steps: int, allocated: int) -> list[str]:
     ]
 
 
+def _gathers(work: Work) -> list[dict[str, Any]]:
+    """The lines at which each rank gets all of a tensor of the batch, the most bytes first."""
+    lines = collections.defaultdict(list)
+    for task in work.tasks:
+        if task.kind == GATHER:
+            lines[str(task.origin)].append(task.nbytes)
+    by_size = sorted(lines.items(), key=lambda line: -sum(line[1]))
+    return [{"where": where, "count": len(sizes), "bytes": sum(sizes)} for where, sizes in by_size]
+
+
 def summarize(ledger: Ledger, question: Question, steps: int) -> Answer:
     """The answer for the fullest GPU, after so many steps."""
     gpu, allocator = max(
@@ -135,24 +147,34 @@ def summarize(ledger: Ledger, question: Question, steps: int) -> Answer:
             allocated, at, cause, at_peak = sum(parts.values()), index, allocation, dict(parts)
     step = max(number for number, work in enumerate(ledger.steps) if work.start <= at)
     work, fits = ledger.steps[steps - 1], not allocator.failures
+    # A late group of NCCL's has had the cache emptied.
+    reserved = min(allocator.peak_reserved, ledger.capacity) if fits else allocator.peak_reserved
+    sheet, total, price = question.gpu.sheet, question.total_steps, question.price
+    timed = timing.play(work.tasks, sheet, question.network or sheet.network) if sheet else timing.Timing()
+    hours = timed.step_seconds * total / 3600 if timed.step_seconds and total else None
     return Answer(
         fits=fits,
+        marginal=abs(reserved - ledger.capacity) <= MARGIN * question.gpu.capacity,
         gpu=question.gpu.name,
         ranks=question.ranks,
         capacity=question.gpu.capacity,
         overhead=question.gpu.capacity - ledger.capacity,
         allocated=allocated,
-        reserved=allocator.peak_reserved,
+        reserved=reserved,
         parts=at_peak,
         peak={"where": str(cause.origin), "operator": cause.what, "phase": cause.phase, "step": step + 1},
         largest=_largest(ledger, gpu, at),
         steps=steps,
         flops=work.flops,
-        sent=round(work.sent),
+        sent=work.sent,
         copied=work.copied,
         retries=allocator.retries if fits else 0,
         fits_if_expandable=fits or _fits(ledger, gpu, Allocator(ledger.capacity, True), lambda a: a.nbytes),
         chunks=None if fits else _chunks(ledger, gpu),
         timeline=_timeline(ledger, gpu, step, at),
+        gathers=_gathers(work),
+        timing=timed,
+        hours=hours,
+        dollars=None if hours is None or price is None else hours * question.ranks * price,
         assumptions=_growth(ledger, gpu, steps, allocated),
     )

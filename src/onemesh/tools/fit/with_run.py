@@ -2,8 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
+import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,9 +22,10 @@ from onemesh.step.data.parts import PartLoop
 from onemesh.step.data.shares import Division
 from onemesh.step.models import recompute, shard_writes
 from onemesh.tensor.random import attention
-from onemesh.tools.fit import hollow, saving
+from onemesh.tools.fit import hollow, origins, saving
 from onemesh.tools.fit.answer import Choice, Seen
 from onemesh.tools.fit.ledger import Ledger
+from onemesh.tools.fit.work import Task
 from onemesh.tools.virtual_gpu.labels import unseen
 
 _BY_ROW = attention.by_row
@@ -49,22 +53,28 @@ def _save_weights(run: Run, model: Any, path: Any, **options: Any) -> None:
     saving.leave_folder(os.path.dirname(path) or "." if str(path).endswith(".safetensors") else path)
 
 
-def _three_parts(loop: PartLoop, parts: Iterator[Any], ledger: Ledger) -> Iterator[Any]:
+def _some_parts(loop: PartLoop, parts: Iterator[Any], ledger: Ledger) -> Iterator[Any]:
     """The first two parts and the last. Those between are taken to be like the second."""
-    work = before = after = ledger.steps[-1]
-    backwards = 0
+    tasks, second, backwards = ledger.steps[-1].tasks, list[Task](), 0
     for data in parts:
         part = loop.step.part
         assert part is not None
         if part.number < 2 or part.is_last:
-            before = dataclasses.replace(work)
+            start = len(tasks)
             yield data
-            after, backwards = dataclasses.replace(work), part.backwards
+            second, backwards = tasks[start:], part.backwards
         else:
             part.backwards = backwards
-            work.flops += after.flops - before.flops
-            work.sent += after.sent - before.sent
-            work.copied += after.copied - before.copied
+            tasks += second
+
+
+def _unless_compiled(compiled: set[origins.Origin], original: Any, *args: Any) -> Any:
+    """A Run's attention dropout has no fused kernel where it is compiled, and so in its recomputation."""
+    stack = traceback.walk_stack(sys._getframe())
+    here = origins.here()._replace(own=None, part=None)
+    if any(frame.f_code.co_name == "compile_wrapper" for frame, _ in stack):
+        compiled.add(here)
+    return None if here in compiled else original(*args)
 
 
 def install(patches: Patches, ledger: Ledger, forced: Choice | None, seen: Seen) -> None:
@@ -99,7 +109,7 @@ def install(patches: Patches, ledger: Ledger, forced: Choice | None, seen: Seen)
             seen.rows = math.ceil(rows / self.step.rows_axis.size) if self.step.exact else rows
             note(microbatch=min(division.size, seen.rows))
         parts = original(self, whole, rows, division, make)
-        return _three_parts(self, parts, ledger) if forced else parts
+        return _some_parts(self, parts, ledger) if forced else parts
 
     patches.wrap(Run, "model", model)
     patches.wrap(Run, "loader", loader)
@@ -111,6 +121,7 @@ def install(patches: Patches, ledger: Ledger, forced: Choice | None, seen: Seen)
     patches.set(Reader, fill=_fill)
     # Virtual GPUs have no fused attention, but a fit has.
     patches.set(attention, by_row=_BY_ROW, drawing_from=lambda *args: contextlib.nullcontext())
+    patches.wrap(attention, "choose", functools.partial(_unless_compiled, set()))
     same = torch.zeros(0, device="cpu")
     for module in (recompute, shard_writes):  # they look for changes in weights, which have no values here
         patches.set(module, digest_of=lambda weight: same)

@@ -13,8 +13,10 @@ from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[
 from torch.distributed import distributed_c10d as c10d
 
 from onemesh._torch.patches import Patches
-from onemesh.tools.fit import hollow
-from onemesh.tools.fit.ledger import Ledger, allocation_of
+from onemesh.tools.fit import hollow, tracing
+from onemesh.tools.fit.gpus import NCCL
+from onemesh.tools.fit.ledger import Ledger, allocation_of, current_stream
+from onemesh.tools.fit.work import Task, Team
 from onemesh.tools.rehearsal.job import LAUNCHER_VARIABLES
 from onemesh.tools.virtual_gpu import collectives
 from onemesh.tools.virtual_gpu.labels import HOST
@@ -31,7 +33,7 @@ def _sent(call: collectives.Call, ranks: int) -> float:
         return share * outputs
     if call.kind in ("reduce_scatter", "all_to_all", "scatter"):
         return share * inputs
-    return inputs if ranks > 1 else 0
+    return inputs
 
 
 def _deliver(call: collectives.Call, ranks: int) -> None:
@@ -59,18 +61,37 @@ def _deliver(call: collectives.Call, ranks: int) -> None:
             hollow.forget(tensor, blank or hollow.UNKNOWN)
 
 
-def collective(operator: Any, args: Any, ledger: Ledger) -> Any:
-    """Stand in for one of c10d's operators. The fake group's own would copy a tensor once for each rank."""
-    call = collectives.describe(operator, args)
-    ranks = call.group.size()
-    if call.kind != "barrier":
-        if any(map(allocation_of, call.inputs)):
-            ledger.steps[-1].sent += _sent(call, ranks)
-        _deliver(call, ranks)
-    done: torch.futures.Future[Any] = torch.futures.Future()
-    done.set_result(call.outputs)
-    work, results = _create_work_from_future(done).boxed(), len(operator._schema.returns)
-    return (args[0], work) if results == 2 else work if results else None
+class Collectives:
+    """Stands in for c10d's operators. The fake group's own would copy a tensor once for each rank."""
+
+    def __init__(self, ledger: Ledger, per_machine: int) -> None:
+        self._ledger, self._per_machine = ledger, per_machine
+        self._teams: dict[str, Team] = {}
+
+    def __call__(self, operator: Any, args: Any) -> Any:
+        call = collectives.describe(operator, args)
+        ranks, tensors = call.group.size(), call.inputs + call.outputs
+        if call.kind != "barrier":
+            if ranks > 1 and any(map(allocation_of, tensors)):
+                task = Task(call.kind, current_stream(), _sent(call, ranks), needs=tracing.due(tensors))
+                task.team, task.aside = self._team(call.group), call.asynchronous
+                self._ledger.steps[-1].tasks.append(task)
+                tracing.fills(task, call.outputs if task.aside else [])
+            _deliver(call, ranks)
+        done: torch.futures.Future[Any] = torch.futures.Future()
+        done.set_result(call.outputs)
+        work, results = _create_work_from_future(done).boxed(), len(operator._schema.returns)
+        return (args[0], work) if results == 2 else work if results else None
+
+    def _team(self, group: Any) -> Team:
+        """NCCL takes a group's buffers at its first call."""
+        if group.group_name not in self._teams:
+            members = dist.get_process_group_ranks(group)
+            self._teams[group.group_name] = Team(
+                len(members), sum(rank < self._per_machine for rank in members)
+            )
+            self._ledger.set_aside(NCCL)
+        return self._teams[group.group_name]
 
 
 def _fake_group(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -35,6 +35,7 @@ class Call(NamedTuple):
         reduction: `SUM` or the like, if it reduces.
         peer: The root, or the other end, as a rank of the group.
         uneven: The ranks may bring tensors of different sizes.
+        asynchronous: The caller's stream does not wait for it.
     """
 
     kind: str
@@ -45,6 +46,7 @@ class Call(NamedTuple):
     peer: int | None
     tag: int
     uneven: bool
+    asynchronous: bool = True
 
 
 def describe(operator: Any, args: Any) -> Call:
@@ -65,6 +67,7 @@ def describe(operator: Any, args: Any) -> Call:
         next((given[name] for name in ("root_rank", "src", "dst") if name in given), None),
         given.get("tag", 0),
         kind == "all_to_all" and bool(given.get("output_split_sizes", True)),
+        given.get("async_op", True),
     )
 
 

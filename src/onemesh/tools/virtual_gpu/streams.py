@@ -107,7 +107,7 @@ class Event:
         arrivals.wait(self._copies)
 
     def query(self) -> bool:
-        self.synchronize()
+        arrivals.wait(self._copies)
         return True
 
 
