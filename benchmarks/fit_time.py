@@ -66,7 +66,9 @@ def measure():
         for *run, published in runs:
             answer, tokens = predict(*run)
             name = "{}{}, {} x {}, {} tokens x {} rows, {}".format(title, *run[:5], f"{run[6]} recomputed")
-            found.append(harness.Result(name, "published", [answer.timing.step_seconds], [tokens / published]))
+            found.append(
+                harness.Result(name, "published", [answer.timing.step_seconds], [tokens / published])
+            )
         errors = [100 * abs(result.ratio - 1) for result in found]
         results += found
         for name, error, limit in (("median", statistics.median(errors), 10), ("worst", max(errors), 25)):

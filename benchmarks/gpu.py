@@ -10,6 +10,7 @@ import importlib.util
 import json
 import os
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -50,7 +51,7 @@ def run_all(commands, seconds, folder, warm_by=None):
 def tests(virtual):
     """Without a GPU they are skipped. Their twins on virtual GPUs are part of `make test`."""
     files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in path.read_text()]
-    command = [ROOT / "benchmarks/gpu_tests.py", "-p", "onemesh.pytest_plugin", "-m", "gpu", "-q"]
+    command = [ROOT / "benchmarks/gpu_tests.py", "-p", "onemesh.pytest_plugin", "-m", "gpu", "-v"]
     if importlib.util.find_spec("xdist") and not virtual:
         command += ["-n", min(len(os.sched_getaffinity(0)), 8), "--dist", "loadfile"]
     return {"tests": [*command, "--tb=short", "--continue-on-collection-errors", *files]}
@@ -65,13 +66,24 @@ def benchmarks(way, virtual, folder):
     return {f"{part.replace(':', ', ')}, {way}": [*command, part] for part in parts}
 
 
+def predictions(virtual, folder):
+    """They run beside the tests, so that they slow no step that is timed."""
+    lines = (folder / "machine.log").read_text(errors="replace").splitlines()
+    card = next((line.partition(" on ")[2] for line in lines if line.startswith("torch ")), "")
+    given = ["h100", MODELS[0], "--small"] if virtual else [card, *MODELS]
+    return {"fit": [ROOT / "benchmarks/gpu_fit.py", folder, *given]}
+
+
 def results(folder, virtual):
     samples, found = {}, []
     for path in sorted(folder.glob("*.json")):
         name, runtime, unit, values = json.loads(path.read_text())
         samples.setdefault((name, unit), {})[runtime] = values
     for (name, unit), sides in samples.items():
-        if len(sides) == 2:
+        if {"fit", "plain"} <= sides.keys():
+            measured = [statistics.median(sides["plain"])]
+            found.append(harness.Result(f"{name}, by `fit`", "measured", sides["fit"], measured, None, unit))
+        if {"onemesh", "plain"} <= sides.keys():
             target = None if virtual else 1.1 if name.startswith("Dropout") else 1.03
             found.append(
                 harness.Result(name, "plain PyTorch", sides["onemesh"], sides["plain"], target, unit)
@@ -107,15 +119,14 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         # What is quick and sure comes first. The report is whole after each stage, should the machine go.
-        for commands, seconds, warm_by in (
-            ({"machine": ["-c", about]}, 30, None),
-            (benchmarks("eager", virtual, folder), EAGER, EAGER - TIMING),
-            (tests(virtual), TESTS, None),
-            (benchmarks("compiled", virtual, folder), COMPILED, COMPILED - TIMING),
+        for commands, *limits in (
+            (lambda: {"machine": ["-c", about]}, 30, None),
+            (lambda: benchmarks("eager", virtual, folder), EAGER, EAGER - TIMING),
+            (lambda: tests(virtual) | predictions(virtual, folder), TESTS, None),
+            (lambda: benchmarks("compiled", virtual, folder), COMPILED, COMPILED - TIMING),
         ):
-            parts |= (
-                run_all(commands, 600, folder) if virtual else run_all(commands, seconds, folder, warm_by)
-            )
+            seconds, warm_by = (600, None) if virtual else limits
+            parts |= run_all(commands(), seconds, folder, warm_by)
             arguments.report.write_text(text := report(parts, folder, virtual))
     print(text)
     sys.exit(any(code != 0 for code, _ in parts.values()))

@@ -78,7 +78,7 @@ def steps(folder, name, runtime, way, device, small):
                 loss.backward()
                 opt.step()
 
-            for _ in range(1 if small else 10):
+            for _ in range(1 if small and way != "fitted" else 10):
                 step()
             torch.get_device_module(device).synchronize()
             print("warm")
@@ -105,13 +105,13 @@ def dropout(folder, small):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("way", choices=["eager", "compiled"])
+    parser.add_argument("way", choices=["eager", "compiled", "fitted"])
     parser.add_argument("parts", nargs="+", metavar="MODEL:RUNTIME")
     parser.add_argument("--small", action="store_true", help="tiny models, without a GPU")
     arguments = parser.parse_args()
     folder, way, small = arguments.folder, arguments.way, arguments.small
     device = "cpu" if small and way == "compiled" else "cuda"  # virtual GPUs compile nothing
-    with om.testing.virtual_gpus(1) if small and device == "cuda" else contextlib.nullcontext():
+    with om.testing.virtual_gpus(1) if small and way == "eager" else contextlib.nullcontext():
         for name, runtime in (part.split(":") for part in arguments.parts):
             if name == "dropout":
                 dropout(folder, small)

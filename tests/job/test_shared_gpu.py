@@ -50,5 +50,6 @@ def test_three_ranks_and_then_two_end_as_one_does(tmp_path, virtual, backend):
                 tmp_path, *arguments, env={"ONEMESH_SHARED_BACKEND": backend}, command=command
             ) as job:
                 job.wait()
-                assert (job.code, job.err) == (0, "")
+                said = [line for line in job.err.splitlines() if "[c10d]" not in line]  # as without DNS
+                assert (job.code, said) == (0, [])
     assert distance(torch.load(tmp_path / "many.pt"), torch.load(tmp_path / "one.pt")) < 1e-9

@@ -108,8 +108,9 @@ def test_blocks_never_overlap_and_all_comes_back(expands):
 
 
 def test_gpus_by_name_and_by_size():
-    assert {gpus.named(text).name for text in ("h100", "H100", "NVIDIA H100 80GB")} == {"h100"}
-    assert gpus.named("RTX 4090") == gpus.named("4090")
+    assert {gpus.named(text).name for text in ("h100", "H100", "NVIDIA H100 80GB HBM3")} == {"h100"}
+    assert gpus.named("NVIDIA A100-SXM4-40GB").name == "a100-40gb"
+    assert gpus.named("NVIDIA GeForce RTX 4090") == gpus.named("4090")
     assert [gpus.named(text).capacity for text in ("24GiB", "24 gb", "1.5GiB", "512MiB")] == [
         24 * GIB,
         24 * GIB,

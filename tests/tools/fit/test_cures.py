@@ -9,11 +9,16 @@ import pytest
 from fits import RUN, START, WEIGHTS, answered, command
 from jobs import Job, wait_until, write
 
-from onemesh.tools.fit import report
+from onemesh.tools.fit import gpus, report
+from onemesh.tools.fit.answer import Question
 from onemesh.tools.fit.search import ladders
 from onemesh.tools.spread import Spread
 
 ROOT = Path(__file__).parents[3]
+
+
+def described(answer):
+    return report.describe(answer, Question(answer.ranks, gpus.named("h100")))
 
 
 def searched(body, *options):
@@ -75,7 +80,7 @@ train(run.model(stack(depth=1)))
 def test_a_script_for_one_device_is_told_of_spread_which_a_search_makes_fit():
     body = "train(stack().cuda(), fused=True)"
     alone = answered(body, 2, "1.9GiB")
-    first = report.describe(alone).splitlines()[0]
+    first = described(alone).splitlines()[0]
     assert "nothing is divided" in first and "`onemesh spread -n 2`" in first
     out, table, options = searched(body, "-n", 2, "--gpu", "2.9GiB", "--spread")
     assert "does not fit" in out.splitlines()[0] and "nothing is divided" not in out
@@ -103,7 +108,7 @@ for ids in run.loader(torch.ones(2, 1 << 17, dtype=torch.int64), 1):
     opt.step()
 """
     whole, cut = (answered(body, 8, "8GiB", mesh=mesh) for mesh in (None, "context=8"))
-    assert (whole.fits, cut.fits) == (False, True) and "--search" in report.describe(whole)
+    assert (whole.fits, cut.fits) == (False, True) and "--search" in described(whole)
     assert cut.flops == whole.flops / 8 and cut.allocated < whole.allocated / 4
 
 
@@ -121,6 +126,6 @@ for ids in run.loader(torch.ones(4, 1 << 14, dtype=torch.int64), 2):
 """
     plain = body.replace("LOSS", "F.cross_entropy(head(body(ids)).flatten(0, 1).float(), ids.flatten())")
     answer = answered(plain, 2, "10GiB")
-    assert not answer.fits and "it fits with a loss that is computed in 8 chunks" in report.describe(answer)
+    assert not answer.fits and "it fits with a loss that is computed in 8 chunks" in described(answer)
     assert answered(manual[0] + body.replace("LOSS", "chunked_loss(head, body(ids), ids)"), 2, "10GiB").fits
     assert answered(plain, 2, "2.2GiB").chunks is None

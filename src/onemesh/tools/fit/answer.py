@@ -83,7 +83,7 @@ class Seen:
 
 @dataclass
 class Answer:
-    """One GPU's memory over a run, and a step's time. Sizes are bytes; docs/fitting.md describes the fields."""
+    """One GPU's memory over a run, and a step's time. docs/fitting.md describes the fields."""
 
     fits: bool
     marginal: bool

@@ -288,8 +288,9 @@ class Counting(TorchDispatchMode):
                     heir_of=first if node and traits.name in _IN_PLACE_IN_BACKWARD else None,
                     origin=origin,
                 )
-        if traits.name in ("cat", "stack") and (joined := allocation_of(result)):
-            if more := sum(each.more.nbytes for each in map(allocation_of, operands) if each and each.more):
+        if traits.name in ("cat", "stack"):
+            more = sum(each.more.nbytes for each in map(allocation_of, operands) if each and each.more)
+            if more and (joined := allocation_of(result)):
                 self._ledger.extend(joined, more)
         return result
 

@@ -24,7 +24,7 @@ class Sheet:
         half: The peak of its tensor cores in half precision, without sparsity, summing in float32.
         single: The peak in float32.
         products: The share of a peak that large matrix products sustain within its power limit.
-        attention: The share that FlashAttention-2's forward reaches.
+        attention: The share that flash attention's forward sustains.
         memory: Its memory's bandwidth.
         link: To the other GPUs of its machine.
         host: To the host.
@@ -52,23 +52,23 @@ class Sheet:
 # The GiB that CUDA offers, rounded down; the compute capability; and a `Sheet`, in TFLOP/s, GB/s and, for
 # the network, Gb/s. Without NVLink, GPUs reach each other through the host, at half its link's speed.
 _KNOWN: dict[str, tuple[float, tuple[int, int], tuple[float, ...]]] = {
-    "b200": (178.3, (10, 0), (2250, 75, 0.65, 0.35, 7700, 900, 64, 400)),
-    "h200": (139.7, (9, 0), (989, 67, 0.68, 0.35, 4800, 450, 64, 400)),
-    "h100-nvl": (93.0, (9, 0), (835, 60, 0.6, 0.35, 3900, 32, 64, 100)),
-    "h100": (79.1, (9, 0), (989, 67, 0.68, 0.35, 3350, 450, 64, 400)),
-    "a100": (79.1, (8, 0), (312, 19.5, 0.8, 0.65, 2039, 300, 32, 200)),
-    "a100-40gb": (39.3, (8, 0), (312, 19.5, 0.8, 0.65, 1555, 300, 32, 200)),
-    "a6000": (47.4, (8, 6), (155, 38.7, 0.75, 0.6, 768, 16, 32, 12.5)),
-    "a40": (44.3, (8, 6), (150, 37.4, 0.75, 0.6, 696, 16, 32, 12.5)),
-    "l40s": (44.3, (8, 9), (362, 91.6, 0.6, 0.5, 864, 16, 32, 12.5)),
-    "a10g": (21.9, (8, 6), (70, 35, 0.9, 0.8, 600, 16, 32, 12.5)),
-    "l4": (21.9, (8, 9), (121, 30.3, 0.5, 0.45, 300, 16, 32, 12.5)),
-    "rtx5090": (31.3, (12, 0), (210, 105, 0.9, 0.8, 1792, 32, 64, 12.5)),
-    "rtx4090": (23.5, (8, 9), (165, 82.6, 0.9, 0.8, 1008, 16, 32, 12.5)),
-    "rtx3090": (23.5, (8, 6), (71, 35.6, 0.9, 0.8, 936, 16, 32, 12.5)),
-    "v100-32gb": (31.7, (7, 0), (125, 15.7, 0.75, 0.5, 900, 150, 16, 12.5)),
-    "v100": (15.7, (7, 0), (125, 15.7, 0.75, 0.5, 900, 150, 16, 12.5)),
-    "t4": (14.5, (7, 5), (65, 8.1, 0.45, 0.35, 320, 8, 16, 12.5)),
+    "b200": (178.3, (10, 0), (2250, 75, 0.6, 0.3, 7700, 900, 64, 400)),
+    "h200": (139.7, (9, 0), (989, 67, 0.62, 0.3, 4800, 450, 64, 400)),
+    "h100-nvl": (93.0, (9, 0), (835, 60, 0.55, 0.3, 3900, 32, 64, 100)),
+    "h100": (79.1, (9, 0), (989, 67, 0.62, 0.3, 3350, 450, 64, 400)),
+    "a100": (79.1, (8, 0), (312, 19.5, 0.77, 0.55, 2039, 300, 32, 200)),
+    "a100-40gb": (39.3, (8, 0), (312, 19.5, 0.77, 0.55, 1555, 300, 32, 200)),
+    "a6000": (47.4, (8, 6), (155, 38.7, 0.72, 0.5, 768, 16, 32, 12.5)),
+    "a40": (44.3, (8, 6), (150, 37.4, 0.72, 0.5, 696, 16, 32, 12.5)),
+    "l40s": (44.3, (8, 9), (362, 91.6, 0.55, 0.45, 864, 16, 32, 12.5)),
+    "a10g": (21.9, (8, 6), (70, 35, 0.88, 0.7, 600, 16, 32, 12.5)),
+    "l4": (21.9, (8, 9), (121, 30.3, 0.48, 0.4, 300, 16, 32, 12.5)),
+    "rtx5090": (31.3, (12, 0), (210, 105, 0.88, 0.7, 1792, 32, 64, 12.5)),
+    "rtx4090": (23.5, (8, 9), (165, 82.6, 0.88, 0.7, 1008, 16, 32, 12.5)),
+    "rtx3090": (23.5, (8, 6), (71, 35.6, 0.88, 0.7, 936, 16, 32, 12.5)),
+    "v100-32gb": (31.7, (7, 0), (125, 15.7, 0.72, 0.45, 900, 150, 16, 12.5)),
+    "v100": (15.7, (7, 0), (125, 15.7, 0.72, 0.45, 900, 150, 16, 12.5)),
+    "t4": (14.5, (7, 5), (65, 8.1, 0.42, 0.3, 320, 8, 16, 12.5)),
 }
 _UNITS = (1e12, 1e12, 1, 1, 1e9, 1e9, 1e9, 1e9 / 8)
 _SPELLINGS = {re.sub(r"\W|rtx", "", name): name for name in _KNOWN}
@@ -77,7 +77,7 @@ _SPELLINGS |= {"h10080gb": "h100", "a10080gb": "a100", "v10016gb": "v100", "a10"
 
 @dataclass(frozen=True)
 class Gpu:
-    """A kind of GPU: its name, its bytes of memory, its compute capability, and its speeds if they are known."""
+    """A kind of GPU: its name, its bytes of memory, its compute capability, and its speeds if known."""
 
     name: str
     capacity: int
@@ -92,7 +92,7 @@ def named(text: str) -> Gpu:
         capacity = int(float(size[1]) * (MIB if size[2] == "m" else GIB))
         if capacity:
             return Gpu(f"GPU of {size[1]} {size[2].upper()}iB", capacity)
-    name = _SPELLINGS.get(re.sub(r"[\W_]|rtx|nvidia", "", plain))
+    name = _SPELLINGS.get(re.sub(r"[\W_]|rtx|nvidia|geforce|tesla|sxm\d?|hbm\de?", "", plain))
     if name is None:
         close = difflib.get_close_matches(plain, _KNOWN, 1, cutoff=0.8)  # an h800 is no misspelt h200
         guess = f"did you mean {close[0]}? " if close else ""
@@ -110,7 +110,7 @@ def bandwidth(text: str) -> float:
     found = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?) ?([MGT])(b|bit|B)(?:/s|ps)", text.strip())
     if not (found and float(found[1])):
         raise InvalidArgumentError(
-            f"--network takes one GPU's share of the network, such as 400Gb/s or 50GB/s, but got {text!r:.80}",
+            f"--network takes one GPU's share, such as 400Gb/s or 50GB/s, but got {text!r:.80}",
             hint="b is for bits and B for bytes; divide a machine's figure by its GPUs",
         )
     return float(found[1]) * {"M": 1e6, "G": 1e9, "T": 1e12}[found[2]] / (1 if found[3] == "B" else 8)

@@ -37,6 +37,7 @@ class Allocation:
     name: str | None = None
     block: Block | None = None
     more: "Allocation | None" = None
+    is_more: bool = False
 
 
 class Lease:
@@ -152,7 +153,7 @@ class Ledger:
                     (round(nbytes / allocation.nbytes), *allocation.kind[0]),
                     allocation.kind[1],
                 )
-                allocation.more = dataclasses.replace(allocation, nbytes=nbytes, kind=kind, block=None)
+                allocation.more = dataclasses.replace(allocation, nbytes=nbytes, kind=kind, is_more=True)
                 self._start(allocation.more)
 
     def set_aside(self, nbytes: int) -> None:

@@ -136,8 +136,8 @@ def _hint(answer: Answer) -> str | None:
         return f"it fits with {_chunked(answer)}"
     if answer.peak["step"] > answer.steps:
         return (
-            "the peak comes after training steps: evaluate under torch.no_grad(), move what each batch keeps to "
-            "the CPU (in a Trainer, `eval_accumulation_steps=1`), and save no whole copy on the GPU"
+            "the peak follows the steps: evaluate under torch.no_grad(), and move what is kept to the CPU; "
+            "in a Trainer, set `eval_accumulation_steps=1`"
         )
     if answer.seen.choice is not None:
         return "`onemesh fit --search` lists the settings with which it fits"

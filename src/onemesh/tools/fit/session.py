@@ -8,6 +8,7 @@ import random
 import re
 import sys
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Iterator
@@ -25,10 +26,23 @@ from onemesh._torch.patches import Patches
 from onemesh._util.wording import some
 from onemesh.step.current import step as run_steps
 from onemesh.tools.attribution import LIMIT_HINT
-from onemesh.tools.fit import gpus, kernels, meters, origins, saving, summary, with_run, with_spread, world
+from onemesh.tools.fit import (
+    gpus,
+    kernels,
+    meters,
+    origins,
+    rewriting,
+    saving,
+    summary,
+    with_run,
+    with_spread,
+    world,
+)
 from onemesh.tools.fit.answer import Answer, Attempt, Question, Refusal, Seen
 from onemesh.tools.fit.dispatch import Counting
+from onemesh.tools.fit.later import Later
 from onemesh.tools.fit.ledger import Ledger, assign
+from onemesh.tools.fit.loops import loops
 from onemesh.tools.fit.others import Others
 from onemesh.tools.fit.values import Values
 from onemesh.tools.rehearsal.crashes import from_traceback
@@ -55,7 +69,10 @@ class Session:
         self._notes: list[str] = []
         self._idle: list[str] = []
         self._seen, self._others = Seen(), Others(self._ledger)
-        self._leaving = threading.Lock()
+        self._leaving, self._began = threading.Lock(), time.monotonic()
+        self._stretches = False
+        self._later: Later | None = None
+        self._compared: tuple[list[str], int] = [], 0  # with the run that gets another stand-in
 
     @contextlib.contextmanager
     def stage(self) -> Iterator[None]:
@@ -77,6 +94,7 @@ class Session:
         self._values.install(patches)
         with_run.install(patches, self._ledger, question.choice, self._seen)
         self._others.install(patches)
+        rewriting.install(patches)
         saving.Saving(self.refuse).install(patches)
         patches.wrap(Optimizer, "__init__", self._make_optimizer)
         patches.wrap(torch.autograd, "_engine_run_backward", self._backward)
@@ -105,7 +123,9 @@ class Session:
             self._end_step()
         if not self._steps:
             self._leave(Refusal("the script ended without an optimizer's step", _NO_STEP))
-        self._finish(ended=True)
+        if self._later is None:
+            self._conclude()
+        self._finish()
 
     def refuse(self, message: str, hint: str) -> NoReturn:
         """Give up at the script's present line."""
@@ -135,10 +155,13 @@ class Session:
     def _make_optimizer(self, original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         self._stepped[optimizer] = 0
-        self._has_optimizer = True
+        self._has_optimizer = loops.on = True
+        loops.steps = self._ledger.steps
 
     def _backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        self._passes += 1
+        if self._later is not None:
+            self._finish("it trains again")
+        self._passes = loops.passes = self._passes + 1
         if self._passes > _IDLE_PASSES and not self._has_optimizer:
             self.refuse(f"the script ran {_IDLE_PASSES} backward passes, and made no optimizer", _NO_STEP)
         return original(*args, **kwargs)
@@ -148,6 +171,8 @@ class Session:
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._open[optimizer] -= 1
+        if self._later is not None:
+            return
         if self._open[optimizer] or optimizer not in self._stepped:  # it called its base's step, or wraps one
             return
         with unseen():
@@ -160,7 +185,10 @@ class Session:
         if self._stepped[optimizer] >= _MORE_STEPS or all(self._stepped.values()):
             self._end_step()
             if self._steps == self._question.steps:
-                self._finish(ended=False)
+                self._conclude()
+                if not self._question.goes_on:
+                    self._finish()
+                self._later = Later(self._ledger, self._finish, time.monotonic() - self._began)
 
     def _end_step(self) -> None:
         """A step is over once each optimizer has stepped. One that keeps the others waiting is left out."""
@@ -171,10 +199,12 @@ class Session:
                 del self._stepped[optimizer]
         self._steps += 1
         if run_steps.active and (batch := run_steps.active.batch):
-            self._seen.batch = batch.global_rows
+            self._seen.batch, self._stretches = batch.global_rows, run_steps.active.mesh.context.size > 1
         self._ledger.end_step()
+        loops.end_step()
 
-    def _finish(self, ended: bool) -> NoReturn:
+    def _conclude(self) -> None:
+        """The steps are over, and the script's models may soon be gone."""
         ledger, question = self._ledger, self._question
         ledger.settle()
         if not ledger.events:
@@ -186,26 +216,45 @@ class Session:
         modules = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.nn.Module)]
         with unseen():
             _name_weights(modules)
+        if any(isinstance(thing, torch.nn.RNNBase) for thing in modules):
+            self._notes.append("cuDNN's recurrent layers keep as much as torch's plain ones.")
+        self._compared = list(self._values.numbers), ledger.digest
+
+    def _finish(self, stopped: str | None = None) -> NoReturn:
+        """`stopped` says why the script does not get to its end."""
+        ledger, question = self._ledger, self._question
+        ledger.lock.acquire()
+        ledger.settle()
+        with unseen():
             answer = summary.summarize(ledger, question, self._steps)
-        answer.assumptions += self._assumptions(ended, modules)
+        answer.assumptions += self._assumptions(stopped)
         answer.divided = question.ranks == 1 or bool(self._world) or len(ledger.allocators) > 1
-        if run_steps.active and run_steps.active.mesh.context.size > 1:  # a chunk would be one rank's stretch
+        if self._stretches:  # a chunk would be one rank's own tokens
             answer.chunks = None
         answer.seen = self._seen
         answer.seen.imports = list(filter(_SLOW_IMPORTS.fullmatch, sys.modules))
         self._leave(answer)
 
-    def _assumptions(self, ended: bool, modules: list[torch.nn.Module]) -> list[str]:
+    def _assumptions(self, stopped: str | None) -> list[str]:
         question, values, steps = self._question, self._values, self._steps
         found = []
-        if ended and steps < question.steps:
+        if steps < question.steps:
             found.append(f"The script ended after {steps} of {question.steps} steps.")
         if steps == 1:
             found.append("A second step would start with the optimizer's state, and so may need more.")
         found.append(
             f"Later batches are no larger than those of the first {steps} step{'s' * (steps > 1)}; if "
-            "lengths depend on the data, put the longest first. Later evaluation and saving need no more."
+            "lengths depend on the data, put the longest first."
         )
+        if stopped:
+            last = next((task.origin for task in reversed(self._ledger.steps[-1].tasks) if task.origin), None)
+            where = origins.here() if origins.here().inner else last or "the last step"
+            found.append(f"Nothing after {where} needs more. The fit stopped there, since {stopped}.")
+        elif self._later is not None:
+            found.append(
+                "Evaluations and saves need no more than on the fit's short way to the script's end."
+            )
+        found += self._later.notes if self._later else []
         if self._world > 1:
             found.append("All ranks are like rank 0.")
         if question.ranks > 1 and self._others.indexed:
@@ -223,8 +272,6 @@ class Session:
             found.append(
                 "cuDNN's workspaces fit into what is left; it takes slower kernels where they do not."
             )
-        if any(isinstance(thing, torch.nn.RNNBase) for thing in modules):
-            found.append("cuDNN's recurrent layers keep as much as torch's plain ones.")
         if unknown := sorted(self._ledger.options().keys() - {"expandable_segments"}):
             found.append(f"The allocator's option {some(unknown)} has no effect.")
         return found + self._of_time() + self._notes
@@ -244,8 +291,10 @@ class Session:
         return found
 
     def _leave(self, result: Answer | Refusal) -> NoReturn:
+        if isinstance(result, Refusal) and self._later is not None:  # the steps have their answer
+            self._finish(f"it cannot go on: {result.message.splitlines()[0].rstrip('.')}")
         self._leaving.acquire()
-        attempt = Attempt(result, list(self._values.numbers), self._ledger.digest)
+        attempt = Attempt(result, *self._compared)
         with open(f"{self._result}.{os.getpid()}", "wb") as file:
             pickle.dump(attempt, file)
         os.replace(file.name, self._result)

@@ -53,7 +53,7 @@ def _chunks(ledger: Ledger, gpu: int) -> int | None:
     logits = max(losses, key=math.prod)
 
     def resize(chunks: int, each: Allocation) -> int:
-        shape = each.kind[0] if each.kind and each.part == ACTIVATIONS else ()
+        shape: Any = each.kind[0] if each.kind and each.part == ACTIVATIONS else ()
         is_logits = len(shape) > 1 and shape[-1] == logits[-1] and 2 * math.prod(shape) > math.prod(logits)
         return -(-each.nbytes // chunks) if is_logits else each.nbytes
 

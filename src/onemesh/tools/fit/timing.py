@@ -12,10 +12,10 @@ from onemesh.tools.fit.work import CONVOLUTION, DOWNLOAD, EFFICIENT, FLASH, GATH
 # ranks, inside a machine and between machines.
 _ISSUE, _START, _NEAR, _FAR = 10e-6, 2e-6, 5e-6, 20e-6
 # The shares of a data sheet's bandwidth that kernels and transfers reach.
-_MEMORY, _LINK = 0.75, 0.8
+_MEMORY, _LINK = 0.7, 0.8
 # Of a large product's speed, what cuDNN's convolutions reach; of flash attention's, the kernel for masks.
 _CONVOLUTION, _EFFICIENT = 0.6, 0.6
-_BACKWARD = 0.9  # attention's, of the speed of its forward
+_BACKWARD = 0.75  # attention's, of the speed of its forward
 _CONTENTION = 0.15  # the share of the GPU that a collective takes from the kernels beside it
 _HOST = 25e9  # bytes a second, for a rank's share of the host's cores
 _LINES = 5

@@ -27,7 +27,7 @@ _OVERWRITING = frozenset(
     ["copy_", "_foreach_copy_", "fill_", "zero_", "_foreach_zero_", "normal_", "uniform_", "bernoulli_"]
 )
 _KINDS = {"flash": work.FLASH, "efficient": work.EFFICIENT, "conv": work.CONVOLUTION, "": work.PRODUCT}
-_next_node = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
+_next_node = torch._C._autograd._get_sequence_nr
 
 
 def _bytes(tensor: torch.Tensor) -> int:

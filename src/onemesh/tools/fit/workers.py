@@ -37,9 +37,10 @@ def as_they_come(tasks: Sequence[Callable[[], Iterator[T]]]) -> Generator[T, Non
                 with theirs:
                     process.start()
                     running[ours] = process
-            for pipe in wait(list(running)):
+            ready: list[Any] = wait(list(running))
+            for pipe in ready:
                 try:
-                    result = pipe.recv()  # type: ignore[union-attr]
+                    result = pipe.recv()
                 except EOFError:
                     (process := running.pop(pipe)).join()
                     if process.exitcode:
