@@ -40,8 +40,11 @@ HELD_OUT = [
     ("Llama3 70B", 64, "A100", 8192, 1, 1, "all", 331),
     ("Llama2 13B", 64, "A100", 4096, 2, 1, "none", 2162),
     ("Llama2 13B", 64, "A100", 4096, 2, 1, "some", 1904),
+    ("Llama2 7B hybrid", 128, "A100", 4096, 2, 1, "none", 3760),
+    ("Llama2 13B hybrid", 128, "A100", 4096, 1, 1, "none", 1700),
     ("MPT 125M", 8, "A100", 2048, 32, 2, "none", 141737),
     ("MPT 760M", 8, "H100", 512, 96, 2, "none", 83749),
+    ("MPT 3B", 8, "H100", 4096, 5, 6, "none", 20964),
     ("MPT 13B", 64, "H100", 2048, 2, 1, "none", 4800),
     ("MPT 7B", 128, "A100 40GB", 2048, 18, 1, "all", 3623),
 ]
@@ -49,13 +52,13 @@ HELD_OUT = [
 
 def predict(model, ranks, gpu, length, rows, passes, recomputed):
     """The answer, and a GPU's tokens in a step."""
-    (family, size), passes = model.split(), min(passes, MOST_PASSES)
+    (family, size, *hybrid), passes = model.split(), min(passes, MOST_PASSES)
     if family == "MPT":
         name, args = "mpt_fsdp.py", [size, length, rows, passes, recomputed]
     else:
-        name, args = "llama_fsdp.py", ["--model", model, "--length", length, "--rows", rows]
-        args += ["--recomputed", recomputed]
-    answer = fit(Script(str(JOBS / name), list(map(str, args))), Question(ranks, GPUS[gpu]))
+        name, args = "llama_fsdp.py", ["--model", f"{family} {size}", "--length", length, "--rows", rows]
+        args += ["--recomputed", recomputed, *["--hybrid"] * len(hybrid)]
+    answer = fit(Script(str(JOBS / name), list(map(str, args))), Question(ranks, GPUS[gpu], goes_on=False))
     return answer, length * rows * passes
 
 

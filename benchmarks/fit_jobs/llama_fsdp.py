@@ -20,6 +20,7 @@ os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
 MODELS = {
     "Llama3 8B": (128256, 4096, 14336, 4, 32),
     "Llama3 70B": (128256, 8192, 28672, 8, 80),
+    "Llama2 7B": (32000, 4096, 11008, 1, 32),
     "Llama2 13B": (32000, 5120, 13824, 1, 40),
 }
 parser = argparse.ArgumentParser()
@@ -27,6 +28,7 @@ parser.add_argument("--model", choices=MODELS, default="Llama3 8B")
 parser.add_argument("--length", type=int, default=8192)
 parser.add_argument("--rows", type=int, default=2, help="on each GPU")
 parser.add_argument("--recomputed", choices=["none", "some", "all"], default="some")
+parser.add_argument("--hybrid", action="store_true", help="shard within each machine")
 parser.add_argument("--run", action="store_true")
 args = parser.parse_args()
 (WORDS, WIDTH, HIDDEN, SHARED, LAYERS), HEAD, LENGTH = MODELS[args.model], 128, args.length
@@ -121,7 +123,9 @@ if args.run:
     batches = run.loader(torch.randint(WORDS, (2 * args.rows * ranks, LENGTH)), args.rows * ranks)
     model, backward = run.model(model, shard=True), run.backward
 else:
-    mesh, precision = init_device_mesh("cuda", (ranks,)), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    axes = {"replicate": ranks // 8, "shard": 8} if args.hybrid else {"shard": ranks}
+    mesh = init_device_mesh("cuda", tuple(axes.values()), mesh_dim_names=tuple(axes))
+    precision = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     for unit in (*model.blocks, model):
         last = unit is model or unit is model.blocks[-1]
         fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=not last)

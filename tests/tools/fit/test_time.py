@@ -27,7 +27,7 @@ def summed(nbytes=10**10, team=(8, 8), kind="all_reduce", stream=0, **more):
     return Task(kind, stream, nbytes, team=Team(*team), **more)
 
 
-def test_a_kernel_takes_the_longer_of_its_arithmetic_and_its_traffic():
+def test_a_kernel_takes_the_time_of_its_arithmetic_and_its_traffic():
     assert 0.5 < play([product()], H100, NETWORK).mfu < 0.8
     assert seconds(product(precision="tf32")) == pytest.approx(2 * seconds(product()), rel=0.01)
     assert seconds(product(precision="float32")) > 10 * seconds(product())

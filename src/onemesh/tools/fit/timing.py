@@ -42,8 +42,9 @@ def _rate(task: Task, sheet: Sheet) -> float:
 
 
 def _kernel(task: Task, sheet: Sheet) -> float:
+    """Tiles are loaded and stored between their sums, which is why narrow products are slower."""
     arithmetic = task.flops / _rate(task, sheet) if task.flops else 0
-    return _START + max(arithmetic, task.nbytes / (sheet.memory * _MEMORY))
+    return _START + arithmetic + task.nbytes / (sheet.memory * _MEMORY)
 
 
 def _transfer(task: Task, sheet: Sheet, network: float) -> tuple[str, float]:
