@@ -34,7 +34,7 @@ class Block(nn.Sequential):
     def __init__(self):
         super().__init__(nn.Linear(4096, 16384, bias=False), nn.GELU(), nn.Linear(16384, 4096, bias=False))
 with torch.device("meta"):
-    model = nn.Sequential(*(Block() for _ in range(4)))
+    model = nn.Sequential(*(Block() for _ in range(2)))
 run.model(model, shard=True)
 opt = torch.optim.AdamW(model.parameters())
 data = run.loader(torch.ones(32, 1, 1), 16, microbatch=4)
@@ -45,7 +45,7 @@ for step, parts in data.steps(100):
     for x in parts:
         loss = run.backward(model(x.expand(-1, 4096, 4096)).square().mean())
     opt.step()
-    run.print(loss.item(), run.should_stop())
+    run.print(run.should_stop())
     (run.save("out", state) / "notes.txt").write_text("beside it")
 """
 

@@ -48,13 +48,12 @@ def test_the_layouts_of_a_search():
 
 
 def test_a_search_lists_what_fits_and_its_first_line_does():
-    body = RUN.replace("range(4)", "range(2)").replace("loss.item(), ", "")
-    out, table, options = searched(body, "-n", 2, "--gpu", "5.5GiB")
+    out, table, options = searched(RUN, "-n", 2, "--gpu", "5.5GiB")
     assert "does not fit" in out.splitlines()[0] and len(options) > 1
     best = options[0]
     assert f"--mesh {best['mesh']}" in table[1]
     settings = ", ".join(f"{name}={best[name]}" for name in ("shard", "recompute", "offload"))
-    changed = body.replace("shard=True", settings).replace("microbatch=4", f"microbatch={best['microbatch']}")
+    changed = RUN.replace("shard=True", settings).replace("microbatch=4", f"microbatch={best['microbatch']}")
     answer = answered(changed, 2, "5.5GiB", mesh=best["mesh"])
     assert answer.fits and (answer.flops, answer.sent) == (best["flops"], best["sent"])
     assert answer.allocated == pytest.approx(best["allocated"], rel=0.001)  # it ran only some of the parts
@@ -78,13 +77,14 @@ train(run.model(stack(depth=1)))
 
 
 def test_a_script_for_one_device_is_told_of_spread_which_a_search_makes_fit():
-    body = "train(stack().cuda(), fused=True)"
-    alone = answered(body, 2, "1.9GiB")
+    body = "train(stack(depth=1).cuda(), rows=1 << 16)"
+    alone = answered(body, 2, "t4")
     first = described(alone).splitlines()[0]
     assert "nothing is divided" in first and "`onemesh spread -n 2`" in first
-    out, table, options = searched(body, "-n", 2, "--gpu", "2.9GiB", "--spread")
-    assert "does not fit" in out.splitlines()[0] and "nothing is divided" not in out
-    assert table[0].split()[:3] == ["onemesh", "spread", "memory"]
+    out, table, options = searched(body, "-n", 2, "--gpu", "t4", "--spread")
+    assert "nothing is divided" not in out
+    assert table[0].split()[:4] == ["onemesh", "spread", "memory", "step"]
+    assert (seconds := [one["step_seconds"] for one in options]) == sorted(seconds) and len(set(seconds)) > 1
     assert any(row.split()[:3] == ["--shard", "--mesh", "shard=2"] for row in table)
     assert next(one["flops"] for one in options if one["mesh"] == "shard=2") == alone.flops / 2
 

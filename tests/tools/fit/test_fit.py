@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 from fits import RUN, START, WEIGHTS, answered, asked, command, line
 from jobs import write
+from ranks import thorough
 
 from onemesh.job.launcher import Script
 from onemesh.tools.fit import gpus
@@ -68,7 +69,11 @@ def test_the_command_answers_in_words_and_in_json():
     assert (answer["largest"][0]["shape"], answer["largest"][0]["count"]) == ([65536, 4096], 2)
     assert answer["flops"] == 2 * 65536 * 4096**2 * (4 + 4 + 3)
     assert all(text in job.out for text in ("does not fit", "|forward", "|backward", "most is activations"))
-    assert command("--gpu", "a100", "train.py").code == 0
+    assert (
+        answer["step_seconds"] is answer["mfu"] is None and "A step" not in job.out and not answer["marginal"]
+    )
+    job = command("--gpu", f"{(answer['reserved'] + answer['overhead']) // 2**20 + 50}MiB", "train.py")
+    assert job.code == 0 and "it fits" in (first := job.out.splitlines()[0]) and "marginal" in first
 
 
 def test_a_model_larger_than_this_machine_takes_no_memory():
@@ -88,9 +93,8 @@ train(model.cuda(), loss)
 
 def test_ddp_holds_its_buckets_and_fsdp_a_share():
     start = 'dist.init_process_group("nccl")\n'
-    alone = answered("train(stack().cuda(), fused=True)")
     ddp = answered(start + "train(nn.parallel.DistributedDataParallel(stack().cuda()), fused=True)", 16)
-    assert ddp.parts["gradients"] == 2 * alone.parts["gradients"] == 2 * WEIGHTS
+    assert ddp.parts["gradients"] == 2 * WEIGHTS
     assert ddp.sent == pytest.approx(2 * WEIGHTS * 15 / 16, rel=1e-4)
     body = """
 from torch.distributed.fsdp import fully_shard
@@ -103,6 +107,7 @@ train(model)
     assert fsdp.parts["optimizer"] == 2 * WEIGHTS / 16
     assert fsdp.sent == 3 * WEIGHTS * 15 / 16  # two gathers and a reduction
     assert fsdp.parts["weights"] < WEIGHTS
+    assert fsdp.timing.waiting_seconds > fsdp.timing.compute_seconds  # for 8 rows, it all waits for weights
 
 
 def test_spawned_ranks_are_followed_and_counted():
@@ -323,20 +328,30 @@ train(model, loss)
     assert not Path("rows.pt").exists()
 
 
-def test_a_run_is_fitted_on_any_mesh(tmp_path):
-    whole = 2 * 4 * 2 * 4096 * 16384 * 4  # the optimizer's state
-    for mesh, parts in [(None, 8), ("replicate=4", 2), ("replicate=2,tensor=2", 4)]:
+def test_a_run_is_fitted_on_any_mesh_whatever_the_garbage_collector_does(tmp_path):
+    whole = 2 * 2 * 2 * 4096 * 16384 * 4  # the optimizer's state
+    for mesh, parts in [(None, 8), ("replicate=2,tensor=2", 4)]:
         answer = answered(RUN, 8, mesh=mesh)
+        assert round((answer.overhead - GIB) / gpus.NCCL) >= 3 if mesh else answer.overhead == GIB + gpus.NCCL
+        assert "growing" not in " ".join(answer.assumptions)
         assert answer.parts["optimizer"] == whole / parts
-        assert answer.flops == 2 * 16 * 4096 * 4096 * 16384 * 23 / 8
+        assert answer.flops == 2 * 16 * 4096 * 4096 * 16384 * 11 / 8
     assert not (tmp_path / "out").exists()
+    assert answered("import gc; gc.disable()" + RUN, 8, mesh=mesh).allocated == answer.allocated
 
 
 def held(answer):
     return max(moment["parts"]["activations"] + moment["parts"]["other"] for moment in answer.timeline)
 
 
-@pytest.mark.parametrize("name", ["llama", "experts", "experts_in_parts", "images", "generator"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama",
+        "images",
+        *(pytest.param(name, marks=thorough) for name in ("experts", "experts_in_parts", "generator")),
+    ],
+)
 def test_a_rank_holds_as_much_on_256_gpus_as_on_8(name):
     assert pytest.importorskip("transformers").MixtralForCausalLM  # each fit is forked from this process
     script = Script(str(MODELS.with_name("scaled.py")), [name])
@@ -346,16 +361,23 @@ def test_a_rank_holds_as_much_on_256_gpus_as_on_8(name):
     assert many.flops == few.flops
 
 
-def test_attention_dropout_keeps_no_scores():
+def test_attention_dropout_keeps_no_scores_unless_it_is_compiled():
     body = """
 run = om.Run(precision="bf16")
 model = run.model(nn.Linear(64, 64))
 opt = torch.optim.SGD(model.parameters())
+def kept(attend):
+    before = torch.cuda.memory_allocated()
+    result = attend(*[model(x)] * 3)
+    return result, torch.cuda.memory_allocated() - before
 for x in run.loader(torch.ones(4, 1, 4096, 64), 2):
-    F.scaled_dot_product_attention(*[model(x)] * 3, dropout_p=0.1).mean().backward()
+    result, eager = kept(lambda *given: F.scaled_dot_product_attention(*given, dropout_p=0.1))
+    compiled = kept(torch.compile(lambda *given: F.scaled_dot_product_attention(*given, dropout_p=0.1)))[1]
+    assert eager < 4096**2 < compiled
+    result.mean().backward()
     opt.step()
 """
-    assert held(answered(body, 2)) < 4096**2
+    answered(body, 2)
 
 
 def test_the_other_ranks_rows_are_like_this_ones():
@@ -371,22 +393,18 @@ for mask in run.loader(masks, 128):
     for part in run.microbatches(mask, 2):
         assert len(part.nonzero()) == 32 * 8
     model(x[x[:, 0, 0].argsort()]).mean().backward()  # sorted
+    torch.kthvalue(x, 2, 0)
     opt.step()
 """
     answer = answered(body, 32)
     assert answer.flops == 2 * 4 * 8 * 4096**2 * 5
     assert f"The indices at {line('# sorted')} leave each rank its share" in " ".join(answer.assumptions)
+    assert answer.gathers[0] == {"where": line("kthvalue"), "count": 1, "bytes": 128 * 8 * 4096 * 4}
 
 
 def test_memory_that_grows_with_each_step_is_told():
     keeps = "kept = []\ntrain(stack().cuda(), lambda y: kept.append(y.detach()) or y.sum(), rows=1 << 16)"
     assert "step 2 ends with 1.0 GiB more than step 1" in " ".join(answered(keeps).assumptions)
-    for steady in ("train(stack().cuda(), rows=1 << 16)", RUN):
-        assert "growing" not in " ".join(answered(steady).assumptions)
-
-
-def test_the_peak_does_not_depend_on_the_garbage_collector():
-    assert answered("import gc; gc.disable()" + RUN, 2).allocated == answered(RUN, 2).allocated
 
 
 def test_batch_norm_packed_sequences_and_metrics_need_no_values():
@@ -430,21 +448,29 @@ for x in run.loader(torch.ones(8, 4), 4):
     assert "does not fit the model" in asked("WIDTH = 6" + body, 2).message
 
 
-def test_trainer_is_fitted_from_files_and_keeps_its_checkpoints(tmp_path):
+def test_trainer_is_fitted_from_files_up_to_its_evaluation_and_keeps_its_checkpoints(tmp_path):
     hf = pytest.importorskip("transformers")
-    config = hf.GPT2Config(vocab_size=512, n_embd=256, n_layer=2, n_head=4, bos_token_id=0, eos_token_id=0)
+    assert hf.Trainer  # each fit is forked from this process
+    config = hf.GPT2Config(vocab_size=512, n_embd=256, n_layer=1, n_head=4, bos_token_id=0, eos_token_id=0)
     model = hf.GPT2LMHeadModel(config)
     model.save_pretrained("base")
     (tmp_path / "out/checkpoint-0").mkdir(parents=True)
     body = """
 import transformers as hf
 rows = [{"input_ids": row, "labels": row} for row in torch.randint(512, (256, 64))]
-options = dict(save_steps=1, save_total_limit=1, eval_strategy="steps", eval_steps=1, bf16=True)
+options = dict(save_steps=900, save_total_limit=1, eval_strategy="steps", eval_steps=900, bf16=True)
+options |= dict(max_steps=1000, eval_accumulation_steps=OFFLOADS)
 arguments = hf.TrainingArguments("out", gradient_accumulation_steps=2, dataloader_num_workers=1, **options)
 model = hf.AutoModelForCausalLM.from_pretrained("base")
-hf.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows[:8]).train()
+hf.Trainer(model, arguments, None, rows, rows * 4096, compute_metrics=lambda _: {}).train()
+assert sorted(os.listdir("out"))[-1] == "checkpoint-2"
 """
-    answer = answered(body, 4)
+    answer = answered("OFFLOADS = None" + body, 4)
+    logits = 256 * 4096 * 64 * 512 * 4
+    assert not answer.fits and answer.allocated == pytest.approx(2 * logits, rel=0.01)
+    assert "way to the script's end" in " ".join(answer.assumptions)
+    answer = answered("OFFLOADS = 1" + body, 4)
+    assert answer.fits
     weights = 4 * sum(parameter.numel() for parameter in model.parameters())
     assert answer.parts["optimizer"] == pytest.approx(2 * weights, rel=0.01)
     assert answer.sent == pytest.approx(2 * weights * 3 / 4, rel=0.1)

@@ -7,6 +7,7 @@ from pathlib import Path
 import cloudpickle
 import pytest
 from fits import answered, line
+from ranks import thorough
 
 from onemesh.tools.fit.gpus import GIB
 from onemesh.tools.fit.loops import Loops, loops
@@ -142,6 +143,7 @@ socket.create_connection({server.getsockname()})
     assert not Path("out/done").exists()
 
 
+@thorough
 def test_lightning_validates_though_its_epoch_is_long():
     pytest.importorskip("lightning")
     body = """

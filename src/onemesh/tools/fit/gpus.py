@@ -13,7 +13,7 @@ MARGIN = 0.05  # of the memory: how far a fit is off on most published peaks
 # vary with the driver and the network.
 CONTEXT, NCCL = GIB, int(0.7 * GIB)
 # How far a step's time is off on the published runs of docs/benchmarks.md, at the median and at worst.
-TIME_ERRORS, COMPARED = (0.05, 0.2), ("a100", "a100-40gb", "h100")
+TIME_ERRORS, COMPARED = (0.04, 0.23), ("a100", "a100-40gb", "h100")
 
 
 @dataclass(frozen=True)

@@ -218,7 +218,8 @@ def _settings(answer: Answer) -> dict[str, str]:
 
 
 def _brief(answer: Answer) -> str:
-    return "; ".join(filter(None, _settings(answer).values())) or "no option"
+    whole = ["unsharded"] * (not (answer.seen.choice and answer.seen.choice.shard))
+    return "; ".join(filter(None, [*whole, *_settings(answer).values()]))
 
 
 def _figures(answer: Answer) -> dict[str, str]:
@@ -242,11 +243,11 @@ def option(answer: Answer) -> dict[str, Any]:
 def describe_result(layout: Choice, result: Answer | Refusal) -> str:
     """What has come of one layout, in a line."""
     if isinstance(result, Refusal):
-        return f"cannot run: {f'--mesh {layout.mesh}' if layout.mesh else 'no option'}: {result.message}"
+        return f"cannot run: {f'--mesh {layout.mesh}' if layout.mesh else 'unsharded'}: {result.message}"
     if result.fits:
         return f"fits: {_brief(result)}: {', '.join(list(_figures(result).values())[:2])}"
     cure = f"; it would with {_chunked(result)}" if result.chunks else ""
-    return f"does not fit: {_brief(result)}: {_figures(result)['memory']}{cure}"
+    return f"does not fit: {_brief(result)}: {size(result.reserved + result.overhead)} or more{cure}"
 
 
 def describe_search(given: Answer, options: list[Answer]) -> str:

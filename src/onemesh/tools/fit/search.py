@@ -12,6 +12,7 @@ from onemesh.tools.fit.answer import Answer, Choice, Question, Refusal
 Try = Callable[[Choice], Answer | Refusal]
 Result = tuple[Choice, Answer | Refusal]
 _MOST_SIZES = 4
+_MUCH = 0.1  # of a step
 
 
 def ladders(ranks: int, per_machine: int, rows: int) -> list[list[Choice]]:
@@ -36,7 +37,9 @@ def ladders(ranks: int, per_machine: int, rows: int) -> list[list[Choice]]:
 
 
 def _room(answer: Answer) -> int:
-    return answer.capacity - answer.overhead
+    """The bytes for its tensors. A run that failed in its first step had no optimizer state at its peak."""
+    state = max(moment["parts"]["optimizer"] for moment in answer.timeline)
+    return int(answer.capacity - answer.overhead - max(0, state - answer.parts["optimizer"]))
 
 
 def _resting(answer: Answer) -> int:
@@ -91,16 +94,20 @@ def _rows(answer: Answer) -> int:
 
 
 def _climb(script: Script, question: Question, ladder: list[Choice]) -> Iterator[Result]:
-    """It ends with a layout that fits as it is, since a longer axis would only add traffic."""
+    """It ends where a longer axis has made a step slower, or could only add traffic."""
 
     def attempt(choice: Choice) -> Answer | Refusal:
         return job.attempt(script, dataclasses.replace(question, choice=choice)).result
 
+    before = None
     for layout in ladder:
         yield layout, (answer := explore(attempt, layout, layout.shard or question.ranks == 1))
-        choice = isinstance(answer, Answer) and answer.fits and answer.seen.choice
-        if choice and not (choice.recompute or choice.offload):
-            return
+        if isinstance(answer, Answer) and answer.fits and (choice := answer.seen.choice):
+            waiting, step = answer.timing.waiting_seconds or 0, answer.timing.step_seconds or 0
+            on_network = question.ranks > question.per_machine and waiting > _MUCH * step
+            if (before and cost(answer) > before) or not (choice.recompute or choice.offload or on_network):
+                return
+            before = cost(answer)
 
 
 def cost(answer: Answer) -> tuple[float, ...]:

@@ -184,9 +184,11 @@ class Session:
         self._stepped[optimizer] += 1
         if self._stepped[optimizer] >= _MORE_STEPS or all(self._stepped.values()):
             self._end_step()
-            if self._steps == self._question.steps:
+            # A search has no use for more of a run that has failed.
+            failed = self._question.choice and any(each.failures for each in self._ledger.allocators.values())
+            if failed or self._steps == self._question.steps:
                 self._conclude()
-                if not self._question.goes_on:
+                if failed or not self._question.goes_on:
                     self._finish()
                 self._later = Later(self._ledger, self._finish, time.monotonic() - self._began)
 
@@ -229,7 +231,8 @@ class Session:
             answer = summary.summarize(ledger, question, self._steps)
         answer.assumptions += self._assumptions(stopped)
         answer.divided = question.ranks == 1 or bool(self._world) or len(ledger.allocators) > 1
-        if self._stretches:  # a chunk would be one rank's own tokens
+        # Under `context` a chunk would be one rank's own tokens. One step hides the optimizer's state.
+        if self._stretches or (self._steps == 1 and not (question.choice and question.choice.offload)):
             answer.chunks = None
         answer.seen = self._seen
         answer.seen.imports = list(filter(_SLOW_IMPORTS.fullmatch, sys.modules))

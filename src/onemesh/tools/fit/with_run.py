@@ -54,12 +54,15 @@ def _save_weights(run: Run, model: Any, path: Any, **options: Any) -> None:
 
 
 def _some_parts(loop: PartLoop, parts: Iterator[Any], ledger: Ledger) -> Iterator[Any]:
-    """The first two parts and the last. Those between are taken to be like the second."""
+    """The first two parts and the last. Those between are taken to be like the second.
+
+    The first step, which is not timed and has no optimizer state, leaves out the second too.
+    """
     tasks, second, backwards = ledger.steps[-1].tasks, list[Task](), 0
     for data in parts:
         part = loop.step.part
         assert part is not None
-        if part.number < 2 or part.is_last:
+        if part.number < min(2, len(ledger.steps)) or part.is_last:
             start = len(tasks)
             yield data
             second, backwards = tasks[start:], part.backwards
