@@ -104,7 +104,7 @@ for step in range(1, 100_000):
 PILES = {  # of 4096 results of 16 MiB each
     "torch.cat([model(rows) for _ in range(1 << 12)])  # here": 128,
     "kept = rows[:0]\n            for _ in loader: kept = torch.cat([kept, model(rows)])  # here": 128,
-    "torch.cat([model(rows).cpu() for _ in loader])": 0,
+    "new, kept = None, []\n            for _ in loader: old, new = new, model(rows); kept.append(new.cpu())": 0,
 }
 
 
@@ -141,6 +141,23 @@ socket.create_connection({server.getsockname()})
     assert answer.allocated > 4 * GIB and answer.peak["where"] == "saving.py:3"
     assert f"Nothing after {line('create_connection')} needs more" in " ".join(answer.assumptions)
     assert not Path("out/done").exists()
+
+
+def test_generate_ends_at_its_greatest_length_and_its_cache_counts():
+    assert pytest.importorskip("transformers").GPT2LMHeadModel  # each fit is forked from this process
+    body = """
+import transformers as hf
+model = hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=1)).cuda()
+opt, prompts = torch.optim.SGD(model.parameters()), torch.ones(1024, 8, dtype=torch.int64).cuda()
+for _ in range(100):
+    x = model.generate(prompts[:2], max_new_tokens=3, do_sample=True)
+    assert x.shape == (2, 11)
+    model(x, labels=x).loss.backward()
+    opt.step()
+model.generate(prompts, max_new_tokens=1016)
+"""
+    keys = 1024 * 1024 * 768 * 4
+    assert answered(body).allocated == pytest.approx(3 * keys, rel=0.1)  # with values, and a `cat` of either
 
 
 @thorough

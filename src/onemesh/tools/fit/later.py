@@ -16,13 +16,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from onemesh._torch.patches import Patches
 from onemesh.tools import sandbox
-from onemesh.tools.fit import origins
+from onemesh.tools.fit import frameworks, origins
 from onemesh.tools.fit.gpus import MIB, size
 from onemesh.tools.fit.ledger import Allocation, Ledger
 from onemesh.tools.fit.loops import loops
 
-# In tasks, or in steps' worth of them if that is more: when loops are cut short, and when all is.
-_AT_LEISURE, _AT_MOST = (2000, 0.1), (20_000, 2)
+# In tasks, or in steps' worth of them if that is more: when loops are cut short; and when all is, counted
+# from the last loop that was, or from the start.
+_AT_LEISURE, _AT_A_STRETCH, _AT_MOST = (1000, 0.1), (4000, 2), (20_000, 6)
 _PATIENCE = 10.0  # seconds, or as many as the steps took
 _SLIGHT = 0.005  # of a GPU's memory
 # A script that has not trained must not tell anyone that it has, nor upload a model, nor stop its machine.
@@ -37,10 +38,11 @@ class Later:
 
     Attributes:
         notes: What was assumed of loops that were cut short.
+        cut_at: The tasks so far, when one last was.
     """
 
     def __init__(self, ledger: Ledger, stop: Callable[[str], NoReturn], seconds: float) -> None:
-        self.ledger, self.notes = ledger, dict[str, None]()
+        self.ledger, self.notes, self.cut_at = ledger, dict[str, None](), 0
         self._stop, self._process, patches = stop, os.getpid(), Patches()
         self._step, self._passes = len(ledger.steps[-2].tasks), WeakIdKeyDictionary()
         sandbox.current().permits.withdraw()
@@ -49,16 +51,18 @@ class Later:
         for owner, name in ((socket.socket, "send"), (socket.socket, "sendall"), (ssl.SSLSocket, "send")):
             patches.wrap(owner, name, self._send)
         patches.wrap(_BaseDataLoaderIter, "__next__", self._next_batch)
-        _hurry_frameworks(patches)
+        frameworks.hurry(patches)
         loops.shorten = self._shorten
         os.register_at_fork(after_in_child=lambda: setattr(loops, "shorten", None))
 
-    def has_spent(self, budget: tuple[int, float]) -> bool:
-        return len(self.ledger.steps[-1].tasks) > max(budget[0], budget[1] * self._step)
+    def has_spent(self, budget: tuple[int, float], since: int = 0) -> bool:
+        return len(self.ledger.steps[-1].tasks) - since > max(budget[0], budget[1] * self._step)
 
     def _watch(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline and not self.has_spent(_AT_MOST):
+            if self.has_spent(_AT_A_STRETCH, self.cut_at):
+                break
             time.sleep(0.05)
         self._stop("it takes too long")
 
@@ -90,6 +94,10 @@ class Later:
         return original(iterator)
 
 
+def _total(allocations: list[Allocation]) -> int:
+    return sum(each.nbytes for each in allocations)
+
+
 def _length(iterable: Any) -> float:
     try:
         return len(iterable) if isinstance(iterable, Sized) else math.inf
@@ -116,13 +124,15 @@ class _Rounds:
         marks.append(len(ledger.events))
         # A list keeps what the round before made. A `cat` makes one tensor anew, and longer.
         joined = [each for each in self._alive(*marks[-2:]) if each.what == "cat"]
-        growth = sum(each.nbytes for each in joined) - self._joined
+        growth = _total(joined) - self._joined
         self._joined += growth
         rounds, unknown = len(marks) - 1, self._left == math.inf
         if rounds < (5 if unknown else 2) or self._left < 3 or not later.has_spent(_AT_LEISURE):
             return False  # of two nested iterators, the one with a length decides
-        kept, where = self._alive(*marks[-3:-1]), origins.here()
-        each_round = sum(each.nbytes for each in kept) + max(0, growth)
+        kept, where, later.cut_at = self._alive(*marks[-3:-1]), origins.here(), len(tasks)
+        if rounds > 2 and 4 * _total(self._alive(*marks[-4:-2])) < _total(kept):
+            kept = []  # for one round only, as a batch that is fetched ahead
+        each_round = _total(kept) + max(0, growth)
         if unknown:
             more = f" Each keeps {size(each_round)} more on the GPU." * (each_round >= MIB)
             later.notes[f"The loop at {where} needs no more than in its first {rounds} rounds.{more}"] = None
@@ -136,33 +146,10 @@ class _Rounds:
                 ledger.extend(each, each.nbytes * left)
             for each in joined if self._is_last else ():
                 ledger.extend(each, growth * left * each.nbytes // self._joined)
-        later.notes[f"All rounds of the loop at {where} are like its first {rounds}."] = None
+        later.notes[f"All rounds of the loop at {where} are like its first few."] = None
         return not self._is_last
 
     def _alive(self, start: int, end: int) -> list[Allocation]:
         events = filter(None, self._later.ledger.events[start:end])
         made = (each for each, starts in events if starts and not each.is_more)
         return [each for each in made if each.block and each.part != origins.WEIGHTS]
-
-
-def _hurry_frameworks(patches: Patches) -> None:
-    """Have a `Trainer` and Lightning evaluate and save now, if they ever would, and then stop."""
-
-    def on_step_end(original: Any, handler: Any, args: Any, state: Any, control: Any, **more: Any) -> Any:
-        control = original(handler, args, state, control, **more)
-        control.should_evaluate |= args.eval_strategy == "steps"
-        control.should_save |= args.save_strategy == "steps"
-        control.should_training_stop = True
-        return control
-
-    def on_advance_end(original: Any, loop: Any, *args: Any, **kwargs: Any) -> Any:
-        trainer, fitting = loop.trainer, loop.trainer.fit_loop
-        trainer.should_stop, fitting.min_epochs, loop.min_steps = True, 0, None
-        trainer.check_val_every_n_epoch = trainer.check_val_every_n_epoch and 1
-        return original(loop, *args, **kwargs)
-
-    if callbacks := sys.modules.get("transformers.trainer_callback"):
-        patches.wrap(callbacks.CallbackHandler, "on_step_end", on_step_end)
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        if module := sys.modules.get(f"{package}.loops.training_epoch_loop"):
-            patches.wrap(module._TrainingEpochLoop, "on_advance_end", on_advance_end)

@@ -27,6 +27,7 @@ from onemesh._util.wording import some
 from onemesh.step.current import step as run_steps
 from onemesh.tools.attribution import LIMIT_HINT
 from onemesh.tools.fit import (
+    frameworks,
     gpus,
     kernels,
     meters,
@@ -95,6 +96,7 @@ class Session:
         with_run.install(patches, self._ledger, question.choice, self._seen)
         self._others.install(patches)
         rewriting.install(patches)
+        frameworks.end_generation(patches)
         saving.Saving(self.refuse).install(patches)
         patches.wrap(Optimizer, "__init__", self._make_optimizer)
         patches.wrap(torch.autograd, "_engine_run_backward", self._backward)
