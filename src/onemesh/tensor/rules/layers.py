@@ -15,7 +15,7 @@ from onemesh.tensor.plans import Operand, Plan, along, fixed, match, same
 from onemesh.tensor.random import stream
 from onemesh.tensor.rules.products import balanced
 from onemesh.tensor.rules.table import Answer, Function, python_rule, rule
-from onemesh.tensor.sharded import dress, from_local, is_sharded, layout_of, peel
+from onemesh.tensor.sharded import axes_of, dress, from_local, is_sharded, layout_of, peel
 
 Tensor = torch.Tensor
 
@@ -192,7 +192,8 @@ def attention(
 def _on_own_heads(*args: Any, **kwargs: Any) -> Any:
     """Where `tensor` shards the heads of the stretches, they move without a gather of the heads."""
     peeled = [peel(x) for x in args[:3]]
-    if len(peeled) < 3 or any(len(layouts) != 2 or layouts[1].dim != x.ndim - 3 for x, layouts in peeled):
+    by_heads = [len(axes_of(each)) == len(each) == 2 and each[1].dim == x.ndim - 3 for x, each in peeled]
+    if by_heads != [True] * 3:
         return NotImplemented
     heads, mask = peeled[0][1][1], kwargs.get("attn_mask", args[3] if args[3:] else None)
     even = all(len(set(inner.held.counts)) == 1 and inner.held.in_order for _, (_, inner) in peeled)
