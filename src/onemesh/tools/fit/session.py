@@ -8,6 +8,7 @@ import random
 import re
 import sys
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Iterator
@@ -15,7 +16,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
@@ -24,11 +24,26 @@ from torch.optim.optimizer import (
 
 from onemesh._torch.patches import Patches
 from onemesh._util.wording import some
+from onemesh.step.current import step as run_steps
 from onemesh.tools.attribution import LIMIT_HINT
-from onemesh.tools.fit import gpus, kernels, meters, origins, saving, summary, with_run, world
-from onemesh.tools.fit.answer import Answer, Attempt, Question, Refusal
+from onemesh.tools.fit import (
+    frameworks,
+    gpus,
+    kernels,
+    meters,
+    origins,
+    rewriting,
+    saving,
+    summary,
+    with_run,
+    with_spread,
+    world,
+)
+from onemesh.tools.fit.answer import Answer, Attempt, Question, Refusal, Seen
 from onemesh.tools.fit.dispatch import Counting
+from onemesh.tools.fit.later import Later
 from onemesh.tools.fit.ledger import Ledger, assign
+from onemesh.tools.fit.loops import loops
 from onemesh.tools.fit.others import Others
 from onemesh.tools.fit.values import Values
 from onemesh.tools.rehearsal.crashes import from_traceback
@@ -38,6 +53,7 @@ from onemesh.tools.virtual_gpu.switch import switched_on
 
 _MORE_STEPS = 8  # for which one optimizer may step while another has not
 _IDLE_PASSES = 100  # backward passes, with no optimizer in sight
+_SLOW_IMPORTS = re.compile(r"transformers\..*modeling_\w+|onemesh.step.models.sharding")
 _NO_STEP = "a fit counts the calls of a torch optimizer's `step()`; give the script arguments to train with"
 
 
@@ -46,15 +62,18 @@ class Session:
 
     def __init__(self, question: Question, result: str) -> None:
         self._question, self._result = question, result
-        self._ledger = Ledger(question.gpu.capacity - gpus.overhead(question.ranks))
+        self._ledger = Ledger(question.gpu.capacity - gpus.CONTEXT)
         self._values, self._has_optimizer = Values(question.stand_in), False
         self._stepped: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._open: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._steps = self._passes = self._world = 0
         self._notes: list[str] = []
         self._idle: list[str] = []
-        self._seen, self._others = with_run.Seen(), Others()
-        self._leaving = threading.Lock()
+        self._seen, self._others = Seen(), Others(self._ledger)
+        self._leaving, self._began = threading.Lock(), time.monotonic()
+        self._stretches = False
+        self._later: Later | None = None
+        self._compared: tuple[list[str], int] = [], 0  # with the run that gets another stand-in
 
     @contextlib.contextmanager
     def stage(self) -> Iterator[None]:
@@ -68,22 +87,28 @@ class Session:
             seed(0)
         patches.put(os.environ, "CUDA_VISIBLE_DEVICES", None)
         patches.put(os.environ, "USE_HUB_KERNELS", "NO")
-        world.install(patches, question.ranks)
+        world.install(patches, question.ranks, question.per_machine)
         forget_cached_answers()
-        patches.enter_context(switched_on(min(question.ranks, gpus.PER_MACHINE), self._witness))
+        patches.enter_context(switched_on(min(question.ranks, question.per_machine), self._witness))
         meters.install(patches, self._ledger, question.gpu)
         kernels.install(patches)
         self._values.install(patches)
-        self._seen = with_run.install(patches, self._ledger, question.choice)
+        with_run.install(patches, self._ledger, question.choice, self._seen)
         self._others.install(patches)
+        rewriting.install(patches)
+        frameworks.end_generation(patches)
         saving.Saving(self.refuse).install(patches)
         patches.wrap(Optimizer, "__init__", self._make_optimizer)
         patches.wrap(torch.autograd, "_engine_run_backward", self._backward)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
-        Counting(self._ledger, self._values, self.refuse).install(patches)
+        Counting(self._ledger, self._values, question.per_machine, self.refuse).install(patches)
         try:
-            yield
+            if question.spread is None:
+                yield
+            else:
+                with with_spread.stage(patches, question.spread, question.choice, self._seen):
+                    yield
         except SystemExit as end:
             if end.code:
                 self._leave(Refusal(f"the script exited with {end.code!r}", self._guessed()))
@@ -100,7 +125,9 @@ class Session:
             self._end_step()
         if not self._steps:
             self._leave(Refusal("the script ended without an optimizer's step", _NO_STEP))
-        self._finish(ended=True)
+        if self._later is None:
+            self._conclude()
+        self._finish()
 
     def refuse(self, message: str, hint: str) -> NoReturn:
         """Give up at the script's present line."""
@@ -113,7 +140,7 @@ class Session:
     def _witness(self, event: dict[str, Any]) -> None:
         if event["event"] == "note" and "compile" in event["message"]:
             self._notes.append(
-                f"The code runs without torch.compile ({event['where']}), which often saves memory."
+                f"The code runs without torch.compile ({event['where']}), which often saves memory and time."
             )
         elif event["event"] == "rank":
             self._world = event["size"]
@@ -130,10 +157,13 @@ class Session:
     def _make_optimizer(self, original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         self._stepped[optimizer] = 0
-        self._has_optimizer = True
+        self._has_optimizer = loops.on = True
+        loops.steps = self._ledger.steps
 
     def _backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        self._passes += 1
+        if self._later is not None:
+            self._finish("it trains again")
+        self._passes = loops.passes = self._passes + 1
         if self._passes > _IDLE_PASSES and not self._has_optimizer:
             self.refuse(f"the script ran {_IDLE_PASSES} backward passes, and made no optimizer", _NO_STEP)
         return original(*args, **kwargs)
@@ -143,6 +173,8 @@ class Session:
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._open[optimizer] -= 1
+        if self._later is not None:
+            return
         if self._open[optimizer] or optimizer not in self._stepped:  # it called its base's step, or wraps one
             return
         with unseen():
@@ -154,8 +186,13 @@ class Session:
         self._stepped[optimizer] += 1
         if self._stepped[optimizer] >= _MORE_STEPS or all(self._stepped.values()):
             self._end_step()
-            if self._steps == self._question.steps:
-                self._finish(ended=False)
+            # A search has no use for more of a run that has failed.
+            failed = self._question.choice and any(each.failures for each in self._ledger.allocators.values())
+            if failed or self._steps == self._question.steps:
+                self._conclude()
+                if failed or not self._question.goes_on:
+                    self._finish()
+                self._later = Later(self._ledger, self._finish, time.monotonic() - self._began)
 
     def _end_step(self) -> None:
         """A step is over once each optimizer has stepped. One that keeps the others waiting is left out."""
@@ -165,9 +202,13 @@ class Session:
                 self._idle.append(type(optimizer).__name__)
                 del self._stepped[optimizer]
         self._steps += 1
+        if run_steps.active and (batch := run_steps.active.batch):
+            self._seen.batch, self._stretches = batch.global_rows, run_steps.active.mesh.context.size > 1
         self._ledger.end_step()
+        loops.end_step()
 
-    def _finish(self, ended: bool) -> NoReturn:
+    def _conclude(self) -> None:
+        """The steps are over, and the script's models may soon be gone."""
         ledger, question = self._ledger, self._question
         ledger.settle()
         if not ledger.events:
@@ -179,26 +220,47 @@ class Session:
         modules = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.nn.Module)]
         with unseen():
             _name_weights(modules)
+        if any(isinstance(thing, torch.nn.RNNBase) for thing in modules):
+            self._notes.append("cuDNN's recurrent layers keep as much as torch's plain ones.")
+        self._compared = list(self._values.numbers), ledger.digest
+
+    def _finish(self, stopped: str | None = None) -> NoReturn:
+        """`stopped` says why the script does not get to its end."""
+        ledger, question = self._ledger, self._question
+        ledger.lock.acquire()
+        ledger.settle()
+        with unseen():
             answer = summary.summarize(ledger, question, self._steps)
-        answer.assumptions += self._assumptions(ended, modules)
-        answer.choice, answer.rows = self._seen.choice, self._seen.rows
-        answer.imports = [name for name in sys.modules if re.fullmatch(r"transformers\..*modeling_\w+", name)]
+        answer.assumptions += self._assumptions(stopped)
+        answer.divided = question.ranks == 1 or bool(self._world) or len(ledger.allocators) > 1
+        # Under `context` a chunk would be one rank's own tokens. One step hides the optimizer's state.
+        if self._stretches or (self._steps == 1 and not (question.choice and question.choice.offload)):
+            answer.chunks = None
+        answer.seen = self._seen
+        answer.seen.imports = list(filter(_SLOW_IMPORTS.fullmatch, sys.modules))
         self._leave(answer)
 
-    def _assumptions(self, ended: bool, modules: list[torch.nn.Module]) -> list[str]:
+    def _assumptions(self, stopped: str | None) -> list[str]:
         question, values, steps = self._question, self._values, self._steps
         found = []
-        if ended and steps < question.steps:
+        if steps < question.steps:
             found.append(f"The script ended after {steps} of {question.steps} steps.")
         if steps == 1:
             found.append("A second step would start with the optimizer's state, and so may need more.")
         found.append(
             f"Later batches are no larger than those of the first {steps} step{'s' * (steps > 1)}; if "
-            "lengths depend on the data, put the longest first. Later evaluation and saving need no more."
+            "lengths depend on the data, put the longest first."
         )
-        if question.ranks > 1 and not self._world and not dist.is_initialized():
-            found.append("The script made no process group, so each GPU holds all that one would.")
-        elif question.ranks > 1:
+        if stopped:
+            last = next((task.origin for task in reversed(self._ledger.steps[-1].tasks) if task.origin), None)
+            where = origins.here() if origins.here().inner else last or "the last step"
+            found.append(f"Nothing after {where} needs more. The fit stopped there, since {stopped}.")
+        elif self._later is not None:
+            found.append(
+                "Evaluations and saves need no more than on the fit's short way to the script's end."
+            )
+        found += self._later.notes if self._later else []
+        if self._world > 1:
             found.append("All ranks are like rank 0.")
         if question.ranks > 1 and self._others.indexed:
             lines = ", ".join(self._others.indexed)
@@ -215,15 +277,29 @@ class Session:
             found.append(
                 "cuDNN's workspaces fit into what is left; it takes slower kernels where they do not."
             )
-        if any(isinstance(thing, torch.nn.RNNBase) for thing in modules):
-            found.append("cuDNN's recurrent layers keep as much as torch's plain ones.")
         if unknown := sorted(self._ledger.options().keys() - {"expandable_segments"}):
             found.append(f"The allocator's option {some(unknown)} has no effect.")
-        return found + self._notes
+        return found + self._of_time() + self._notes
+
+    def _of_time(self) -> list[str]:
+        question, ledger = self._question, self._ledger
+        if (sheet := question.gpu.sheet) is None:
+            return []
+        found = ["The GPU never waits for data, and the time leaves out evaluations and saves."]
+        if question.ranks > question.per_machine:
+            rate = (question.network or sheet.network) * 8 / 1e9
+            found.append(
+                f"Each machine has {question.per_machine} GPUs, and {rate:g} Gb/s of network for each."
+            )
+        if len(ledger.allocators) > 1:
+            found.append("The GPUs of this one process take turns.")
+        return found
 
     def _leave(self, result: Answer | Refusal) -> NoReturn:
+        if isinstance(result, Refusal) and self._later is not None:  # the steps have their answer
+            self._finish(f"it cannot go on: {result.message.splitlines()[0].rstrip('.')}")
         self._leaving.acquire()
-        attempt = Attempt(result, list(self._values.numbers), self._ledger.digest)
+        attempt = Attempt(result, *self._compared)
         with open(f"{self._result}.{os.getpid()}", "wb") as file:
             pickle.dump(attempt, file)
         os.replace(file.name, self._result)

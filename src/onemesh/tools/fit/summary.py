@@ -1,17 +1,21 @@
 """Work out the answer from a run's ledger."""
 
 import collections
+import functools
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from onemesh.tools.fit import timing
 from onemesh.tools.fit.allocator import Allocator
 from onemesh.tools.fit.answer import Answer, Question
-from onemesh.tools.fit.gpus import MIB, size
+from onemesh.tools.fit.gpus import MARGIN, MIB, size
 from onemesh.tools.fit.ledger import Allocation, Ledger
-from onemesh.tools.fit.origins import PARTS
+from onemesh.tools.fit.origins import ACTIVATIONS, PARTS
+from onemesh.tools.fit.work import GATHER, Work
 
-_COLUMNS, _LARGEST = 64, 6
+_COLUMNS, _LARGEST, _CHUNKS = 64, 6, (8, 64)
 
 
 def _history(ledger: Ledger, gpu: int) -> Iterator[tuple[int, Allocation, dict[str, int]]]:
@@ -25,18 +29,39 @@ def _history(ledger: Ledger, gpu: int) -> Iterator[tuple[int, Allocation, dict[s
                 yield index, allocation, parts
 
 
-def _fits_if_expandable(ledger: Ledger, gpu: int) -> bool:
-    allocator, blocks = Allocator(ledger.capacity, expandable=True), {}
+def _fits(ledger: Ledger, gpu: int, allocator: Allocator, resize: Callable[[Allocation], int]) -> bool:
+    """Whether the run would fit with another allocator, or with tensors of other sizes."""
+    blocks = {}
     for event in ledger.events:
         if event is None:
             allocator.empty_cache()
         elif event[0].gpu == gpu and event[1]:
-            blocks[event[0]] = allocator.allocate(event[0].nbytes, event[0].stream)
+            blocks[event[0]] = allocator.allocate(resize(event[0]), event[0].stream)
             if allocator.failures:
                 return False
         elif event[0].gpu == gpu:
             allocator.free(blocks.pop(event[0]))
     return True
+
+
+def _chunks(ledger: Ledger, gpu: int) -> int | None:
+    """In how many chunks the loss would have to be computed, for the run to fit with room to spare."""
+    made = (event[0] for event in ledger.events if event)
+    losses = [each.kind[0] for each in made if each.what == "_log_softmax" and each.kind and each.kind[0]]
+    if not losses:
+        return None
+    logits = max(losses, key=math.prod)
+
+    def resize(chunks: int, each: Allocation) -> int:
+        shape: Any = each.kind[0] if each.kind and each.part == ACTIVATIONS else ()
+        is_logits = len(shape) > 1 and shape[-1] == logits[-1] and 2 * math.prod(shape) > math.prod(logits)
+        return -(-each.nbytes // chunks) if is_logits else each.nbytes
+
+    room, expands = int(ledger.capacity * (1 - MARGIN)), ledger.allocators[gpu].expandable
+    fitting = (
+        n for n in _CHUNKS if _fits(ledger, gpu, Allocator(room, expands), functools.partial(resize, n))
+    )
+    return next(fitting, None)
 
 
 def _largest(ledger: Ledger, gpu: int, until: int) -> list[dict[str, Any]]:
@@ -99,6 +124,16 @@ def _growth(ledger: Ledger, gpu: int, steps: int, allocated: int) -> list[str]:
     ]
 
 
+def _gathers(work: Work) -> list[dict[str, Any]]:
+    """The lines at which each rank gets all of a tensor of the batch, the most bytes first."""
+    lines = collections.defaultdict(list)
+    for task in work.tasks:
+        if task.kind == GATHER:
+            lines[str(task.origin)].append(task.nbytes)
+    by_size = sorted(lines.items(), key=lambda line: -sum(line[1]))
+    return [{"where": where, "count": len(sizes), "bytes": sum(sizes)} for where, sizes in by_size]
+
+
 def summarize(ledger: Ledger, question: Question, steps: int) -> Answer:
     """The answer for the fullest GPU, after so many steps."""
     gpu, allocator = max(
@@ -112,23 +147,34 @@ def summarize(ledger: Ledger, question: Question, steps: int) -> Answer:
             allocated, at, cause, at_peak = sum(parts.values()), index, allocation, dict(parts)
     step = max(number for number, work in enumerate(ledger.steps) if work.start <= at)
     work, fits = ledger.steps[steps - 1], not allocator.failures
+    # A late group of NCCL's has had the cache emptied.
+    reserved = min(allocator.peak_reserved, ledger.capacity) if fits else allocator.peak_reserved
+    sheet, total, price = question.gpu.sheet, question.total_steps, question.price
+    timed = timing.play(work.tasks, sheet, question.network or sheet.network) if sheet else timing.Timing()
+    hours = timed.step_seconds * total / 3600 if timed.step_seconds and total else None
     return Answer(
         fits=fits,
+        marginal=abs(reserved - ledger.capacity) <= MARGIN * question.gpu.capacity,
         gpu=question.gpu.name,
         ranks=question.ranks,
         capacity=question.gpu.capacity,
         overhead=question.gpu.capacity - ledger.capacity,
         allocated=allocated,
-        reserved=allocator.peak_reserved,
+        reserved=reserved,
         parts=at_peak,
         peak={"where": str(cause.origin), "operator": cause.what, "phase": cause.phase, "step": step + 1},
         largest=_largest(ledger, gpu, at),
         steps=steps,
         flops=work.flops,
-        sent=round(work.sent),
+        sent=work.sent,
         copied=work.copied,
         retries=allocator.retries if fits else 0,
-        fits_if_expandable=fits or (not allocator.expandable and _fits_if_expandable(ledger, gpu)),
+        fits_if_expandable=fits or _fits(ledger, gpu, Allocator(ledger.capacity, True), lambda a: a.nbytes),
+        chunks=None if fits else _chunks(ledger, gpu),
         timeline=_timeline(ledger, gpu, step, at),
+        gathers=_gathers(work),
+        timing=timed,
+        hours=hours,
+        dollars=None if hours is None or price is None else hours * question.ranks * price,
         assumptions=_growth(ledger, gpu, steps, allocated),
     )

@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
+import sys
+import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,20 +22,13 @@ from onemesh.step.data.parts import PartLoop
 from onemesh.step.data.shares import Division
 from onemesh.step.models import recompute, shard_writes
 from onemesh.tensor.random import attention
-from onemesh.tools.fit import hollow, saving
-from onemesh.tools.fit.answer import Choice
+from onemesh.tools.fit import hollow, origins, saving
+from onemesh.tools.fit.answer import Choice, Seen
 from onemesh.tools.fit.ledger import Ledger
+from onemesh.tools.fit.work import Task
 from onemesh.tools.virtual_gpu.labels import unseen
 
 _BY_ROW = attention.by_row
-
-
-@dataclass
-class Seen:
-    """What a script has asked of its Run: its settings, and this rank's rows if it cuts them into parts."""
-
-    choice: Choice | None = None
-    rows: int = 0
 
 
 def _check(original: Any, deferred: Deferred, tensor: Any, verify: Any) -> None:
@@ -58,32 +53,42 @@ def _save_weights(run: Run, model: Any, path: Any, **options: Any) -> None:
     saving.leave_folder(os.path.dirname(path) or "." if str(path).endswith(".safetensors") else path)
 
 
-def _three_parts(loop: PartLoop, parts: Iterator[Any], ledger: Ledger) -> Iterator[Any]:
-    """The first two parts and the last. Those between are taken to be like the second."""
-    work = before = after = ledger.steps[-1]
-    backwards = 0
+def _some_parts(loop: PartLoop, parts: Iterator[Any], ledger: Ledger) -> Iterator[Any]:
+    """The first two parts and the last. Those between are taken to be like the second.
+
+    The first step, which is not timed and has no optimizer state, leaves out the second too.
+    """
+    tasks, second, backwards = ledger.steps[-1].tasks, list[Task](), 0
     for data in parts:
         part = loop.step.part
         assert part is not None
-        if part.number < 2 or part.is_last:
-            before = dataclasses.replace(work)
+        if part.number < min(2, len(ledger.steps)) or part.is_last:
+            start = len(tasks)
             yield data
-            after, backwards = dataclasses.replace(work), part.backwards
+            second, backwards = tasks[start:], part.backwards
         else:
             part.backwards = backwards
-            work.flops += after.flops - before.flops
-            work.sent += after.sent - before.sent
-            work.copied += after.copied - before.copied
+            tasks += second
 
 
-def install(patches: Patches, ledger: Ledger, forced: Choice | None) -> Seen:
+def _unless_compiled(compiled: set[origins.Origin], original: Any, *args: Any) -> Any:
+    """A Run's attention dropout has no fused kernel where it is compiled, and so in its recomputation."""
+    stack = traceback.walk_stack(sys._getframe())
+    here = origins.here()._replace(own=None, part=None)
+    if any(frame.f_code.co_name == "compile_wrapper" for frame, _ in stack):
+        compiled.add(here)
+    return None if here in compiled else original(*args)
+
+
+def install(patches: Patches, ledger: Ledger, forced: Choice | None, seen: Seen) -> None:
     """Patch `Run`. `forced` takes the place of the script's own settings."""
-    seen = Seen()
 
     def note(**settings: Any) -> None:
         seen.choice = dataclasses.replace(seen.choice or forced or Choice(), **settings)
 
     def model(original: Any, run: Run, module: Any, **options: Any) -> Any:
+        if seen.spreads:  # it has stood back for the script's own Run
+            seen.choice, seen.spreads = None, False
         if forced is None:
             note(**{name: True for name in ("shard", "recompute", "offload") if options.get(name)})
         else:
@@ -107,7 +112,7 @@ def install(patches: Patches, ledger: Ledger, forced: Choice | None) -> Seen:
             seen.rows = math.ceil(rows / self.step.rows_axis.size) if self.step.exact else rows
             note(microbatch=min(division.size, seen.rows))
         parts = original(self, whole, rows, division, make)
-        return _three_parts(self, parts, ledger) if forced else parts
+        return _some_parts(self, parts, ledger) if forced else parts
 
     patches.wrap(Run, "model", model)
     patches.wrap(Run, "loader", loader)
@@ -119,9 +124,9 @@ def install(patches: Patches, ledger: Ledger, forced: Choice | None) -> Seen:
     patches.set(Reader, fill=_fill)
     # Virtual GPUs have no fused attention, but a fit has.
     patches.set(attention, by_row=_BY_ROW, drawing_from=lambda *args: contextlib.nullcontext())
+    patches.wrap(attention, "choose", functools.partial(_unless_compiled, set()))
     same = torch.zeros(0, device="cpu")
     for module in (recompute, shard_writes):  # they look for changes in weights, which have no values here
         patches.set(module, digest_of=lambda weight: same)
     patches.wrap(Deferred, "check", _check)
     patches.set(versions, compare=lambda *args: None)
-    return seen
