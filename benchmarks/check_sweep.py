@@ -1,4 +1,4 @@
-"""Whether `onemesh check` passes correct scripts for many seeds, and names each planted or reported fault.
+"""Whether `onemesh check` passes correct scripts for many seeds, and names and cures each known fault.
 
 It takes minutes, so the tests hold a sample. Each check is forked from this process, which has the imports.
 The scripts in check_reports/ were written anew from the public reports that they link to.
@@ -31,15 +31,21 @@ def sweep(framework, seeds, faults):
     imports.preload((plants.SCRIPTS / f"with_{framework}.py").read_text())
     planted = plants.PLANTS[framework]
     cases = [(f"seed {seed}", seed, [], None) for seed in range(seeds)]
-    if cure := plants.MENDED_ACCUMULATION.get(framework):
-        mended = [planted["accumulation"][0], cure]
-        cases += [(f"mended accumulation, seed {seed}", seed, mended, None) for seed in range(seeds)]
-    cases += [(name, 0, [plant[0]], plant) for name, plant in planted.items() if name in (faults or [name])]
+    for name, plant in ((name, plant) for name, plant in planted.items() if name in (faults or [name])):
+        cases.append((name, 0, [plant.changes], plant))
+        cases += [(f"{name}, mended", 0, [plant.changes, plant.mend], plant)] * bool(plant.mend)
     for name, seed, changes, plant in cases:
         with tempfile.TemporaryDirectory() as top:
             plants.prepare(folder := Path(top), framework, *changes)
             _, result = plants.check(folder, seed)
-            good = plants.names(folder, result, plant) if plant else result["verdict"] == "same"
+            good = result["verdict"] == "same"
+            if plant:
+                mended = len(changes) > 1
+                good = (
+                    plants.is_cured(result, plant)
+                    if mended
+                    else plants.names(folder, result, framework, plant)
+                )
         yield tell(f"{framework}, {name}", good, result)
 
 

@@ -19,6 +19,12 @@ THOROUGH = bool(os.environ.get("THOROUGH"))
 thorough = pytest.mark.skipif(not THOROUGH, reason="set THOROUGH=1")
 
 
+def some(names, *always):
+    """Parameters for a test, of which the others run only with THOROUGH=1."""
+    assert set(always) <= set(names)
+    return [name if name in always else pytest.param(name, marks=thorough) for name in names]
+
+
 class PlainLoader(DataLoader):
     def epochs(self, n):
         return range(n)

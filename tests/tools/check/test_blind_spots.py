@@ -3,6 +3,7 @@
 import pytest
 from check_plants import check, source_at
 from jobs import write
+from ranks import some, thorough
 
 import onemesh.tools.check.probe  # noqa: F401  (each check is forked from this process)
 from onemesh.tools.check import imports
@@ -69,7 +70,7 @@ def test_a_sound_script_passes_through_all_of_it(tmp_path):
     assert 2 < result["steps"] < 8 and not (tmp_path / "ckpt").exists()
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", some(FAULTS, "printed", "resume"))
 def test_a_fault_beyond_the_first_steps_is_named(tmp_path, name):
     changes, cause, line = FAULTS[name]
     code, result = checked(tmp_path, SCRIPT, changes, n=2)
@@ -78,6 +79,7 @@ def test_a_fault_beyond_the_first_steps_is_named(tmp_path, name):
     assert line in source_at(tmp_path, finding["where"])
 
 
+@thorough
 def test_experts_and_their_balancing_loss_pass(tmp_path):
     pytest.importorskip("transformers")
     imports.preload(EXPERTS)
@@ -98,7 +100,7 @@ def test_an_optimizer_that_rounds_inside_passes_on_shards(tmp_path):
     assert code == 0 and {note["kind"] for note in result["notes"]} <= {"rounding"}, result
 
 
-@pytest.mark.parametrize(("factor", "code"), [("1", 0), ("(1 + RANK // 2)", 1)])
+@pytest.mark.parametrize(("factor", "code"), [pytest.param("1", 0, marks=thorough), ("(1 + RANK // 2)", 1)])
 def test_a_mesh_sets_the_ranks_and_the_layout(tmp_path, factor, code):
     body = f"""
     run = om.Run(seed=0)

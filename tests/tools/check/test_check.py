@@ -7,7 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 from jobs import Job, line_of, write
+from ranks import some, thorough
 
+import onemesh.tools.check.probe  # noqa: F401  (each check is forked from this process)
 from onemesh.tensor.axis import Axis
 from onemesh.tensor.owners import Owners, Placement
 from onemesh.tensor.sharded import from_local
@@ -72,6 +74,12 @@ FAULTS = {
     ),
     "rank": ({"# in the loop": "x = x + RANK"}, "rank", "the input of Sequential", "backward("),
     "rank in parts": (PARTS | {"# in the loop": "x = x + RANK"}, "rank", "the input of Seq", "backward("),
+    "hook": (
+        {"# in the loop": "model[0].bias.register_hook(lambda g: g * run.world_size)"},
+        "world size",
+        "gradient of 0.bias",
+        "backward(",
+    ),
     "local_map": (
         {"# in the loop": "x = om.local_map(lambda x: x - x.mean(0))(x)"},
         *("local_map", "the output of om.local_map", "local_map"),
@@ -104,17 +112,17 @@ def check(folder, changes, *options):
         return job.wait()
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", some(FAULTS, "scaled rate", "rank", "local_map", "unseeded", "hook"))
 def test_a_fault_is_named_with_its_place_and_cause(tmp_path, name):
     changes, cause, what, line = FAULTS[name]
     job = check(tmp_path, changes, "--json")
     assert job.code == 1, job.out + job.err
     found = json.loads(job.out)["difference"]
     assert (found["cause"], found["step"], found["where"]) == (cause, 1, line_of(tmp_path, line))
-    assert what in found["what"]
+    assert what in found["what"] and (name != "hook" or "3 times" in found["values"])
 
 
-@pytest.mark.parametrize("seeding", ["# after the run", "run = om.Run(seed=0)"])
+@pytest.mark.parametrize("seeding", ["# after the run", pytest.param("run = om.Run(seed=0)", marks=thorough)])
 @pytest.mark.quick
 def test_a_ranks_seed_is_named_when_it_makes_the_run_refuse(tmp_path, seeding):
     job = check(
@@ -124,7 +132,7 @@ def test_a_ranks_seed_is_named_when_it_makes_the_run_refuse(tmp_path, seeding):
     assert f"a seed is taken from the rank ({line_of(tmp_path, 'RANK)')})" in job.out
 
 
-@pytest.mark.parametrize("name", SOUND)
+@pytest.mark.parametrize("name", some(SOUND, *list(SOUND)[:4]))
 def test_a_sound_script_passes(tmp_path, name):
     job = check(tmp_path, SOUND[name], "--json")
     assert job.code == 0, job.out + job.err
@@ -193,6 +201,7 @@ USES_ITS_SAVES = """
 """
 
 
+@thorough
 def test_a_script_reads_back_what_it_saved_and_leaves_no_file(tmp_path):
     job = check(tmp_path, {"# in the loop": USES_ITS_SAVES})
     assert job.code == 0, job.out + job.err

@@ -1,16 +1,19 @@
-"""`onemesh check` on scripts without `om.Run`. benchmarks/check_sweep.py plants each fault by itself."""
+"""`onemesh check` on scripts without `om.Run`. THOROUGH=1 plants each fault by itself, and cures it."""
 
 import re
 import textwrap
 from pathlib import Path
 
 import pytest
-from check_plants import FRAMEWORKS, PLANTS, SCRIPTS, check, names, prepare, source_at
+from check_plants import FRAMEWORKS, PLANTS, SCRIPTS, check, cure_of, is_cured, names, prepare, source_at
 from jobs import Job
+from ranks import some, thorough
 
 import onemesh.tools.check.plain.job
 import onemesh.tools.virtual_gpu.switch  # noqa: F401  (each check is forked from this process)
 from onemesh.tools.check import imports
+from onemesh.tools.check.plain import questions
+from onemesh.tools.check.plain.cures import CURES
 
 HEAD = """\
 import os, random, numpy as np, torch, torch.distributed as dist, torch.nn.functional as F
@@ -36,13 +39,16 @@ def kinds(result, part="findings"):
 
 
 def with_imports(framework):
-    pytest.importorskip(
-        {"ddp": "torch", "fsdp": "torch", "trainer": "transformers"}.get(framework, framework)
-    )
     imports.preload((SCRIPTS / f"with_{framework}.py").read_text())
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+def planted(folder, framework, *changes):
+    with_imports(framework)
+    prepare(folder, framework, *changes)
+    return check(folder, options=("--devices", "cpu", "--steps", 3))[1]
+
+
+@pytest.mark.parametrize("framework", some(FRAMEWORKS, "ddp", "fsdp", "trainer"))
 def test_a_correct_script_passes_and_leaves_the_folders_as_they_were(tmp_path, framework):
     with_imports(framework)
     prepare(tmp_path, framework)
@@ -59,7 +65,8 @@ def test_a_correct_script_passes_and_leaves_the_folders_as_they_were(tmp_path, f
     before = files()
     code, result = check(tmp_path, options=("--devices", "cpu", "--steps", 2))
     assert (code, result["verdict"]) == (0, "same"), result
-    assert result["steps"] >= 2 and result["compared"]["evaluations"] and result["largest"] < 1e-4
+    assert result["steps"] >= 2 and result["largest"] < 1e-4
+    assert result["compared"]["evaluations"] or framework == "fabric"
     assert kinds(result, "notes") == ["same-dropout"] * (framework == "trainer")
     assert files() == before
 
@@ -67,25 +74,83 @@ def test_a_correct_script_passes_and_leaves_the_folders_as_they_were(tmp_path, f
 @pytest.mark.parametrize(
     ("framework", "faults"),
     [
+        ("small", "plateau, early stop, root, statistics, schedule"),
+        ("small", "skip, own buffer, hook"),
+        ("small", "resume, batch norm"),
+        ("small", "unfrozen, stream"),
         ("ddp", "no set_epoch, padded, noise, token mean"),
-        ("ddp", "seed by rank, sum"),
         ("ddp", "no sampler, past"),
         ("ddp", "one epoch, gather"),
-        ("ddp", "outside, not finite"),
-        ("ddp", "accumulation"),
-        ("accelerate", "reseeded, padded, noise, sum"),
-        ("accelerate", "no sampler, never synced"),
-        ("lightning", "padded, noise, gather"),
-        ("trainer", "token mean"),
+        ("accelerate", "reseeded, padded, noise, sum, schedule"),
+        ("lightning", "noise, gather, root, logged"),
+        ("trainer", "count"),
     ],
 )
 def test_planted_faults_are_named_at_their_lines(tmp_path, framework, faults):
-    with_imports(framework)
     plants = [PLANTS[framework][fault] for fault in faults.split(", ")]
-    prepare(tmp_path, framework, *(plant[0] for plant in plants))
-    code, result = check(tmp_path, options=("--devices", "cpu", "--steps", 2))
-    assert (code, kinds(result)) == (1, sorted(plant[1] for plant in plants)), result
-    assert all(names(tmp_path, result, plant) for plant in plants), result
+    result = planted(tmp_path, framework, *(plant.changes for plant in plants))
+    assert (result["verdict"], kinds(result)) == ("different", sorted(plant.kind for plant in plants)), result
+    assert all(names(tmp_path, result, framework, plant) for plant in plants), result
+    assert all("onemesh spread" in one["hint"] or one["kind"] == "resume" for one in result["findings"])
+    assert "hook" not in faults or "0.bias is 2 times one device's" in result["findings"][1]["message"]
+
+
+def test_a_decision_that_the_ranks_agree_on_and_a_resume_that_goes_on_pass(tmp_path):
+    plants = [PLANTS["small"][fault] for fault in ("resume", "guard", "batch norm")]
+    harmless = {"optimizer.zero_grad()": "optimizer.zero_grad()\n        if x.max() > 9: print(x)"}
+    result = planted(
+        tmp_path, "small", *(one for plant in plants for one in (plant.changes, plant.mend)), harmless
+    )
+    assert (result["verdict"], result["notes"]) == ("same", []), result
+
+
+def test_each_cure_has_a_plant():
+    covered = {cure_of(framework, plant)[:2] for framework in PLANTS for plant in PLANTS[framework].values()}
+    assert covered == {(cause, framework) for cause in CURES for framework in CURES[cause]}
+
+
+@thorough
+@pytest.mark.parametrize(("framework", "fault"), [(one, fault) for one in PLANTS for fault in PLANTS[one]])
+def test_each_fault_is_named_and_its_cure_works(tmp_path, framework, fault):
+    plant = PLANTS[framework][fault]
+    assert names(tmp_path, result := planted(tmp_path, framework, plant.changes), framework, plant), result
+    if plant.mend:
+        assert is_cured(result := planted(tmp_path, framework, plant.changes, plant.mend), plant), result
+
+
+def test_code_whose_comparisons_are_heard_does_what_it_did():
+    source = """
+class Limits:
+    within = 0 < 2 <= 2 != any(m > 0 for m in range(2))
+found = [1 < n < 4 or n is None for n in range(5)], all(*[[1 > 0]]), (lambda x=2 >= 3: x)(), f"{1 == 1}"
+if (score := 3) > (best := 1) + 1:
+    best, waited = score, 0
+"""
+    sites = []
+
+    class Ears:
+        see = staticmethod(lambda site, value: value)
+        ask = staticmethod(lambda site, answer: sites.append(site) or answer)
+
+    plain, heard = {}, {questions.NAME: Ears}
+    exec(source, plain)
+    exec(questions._compile(source, "/mine/train.py", "exec"), heard)
+    assert (heard["found"], heard["best"]) == (plain["found"], plain["best"]) and len(sites) == 10
+
+
+def test_code_that_goes_to_another_program_is_left_as_it_is(tmp_path):
+    code, result = own(
+        tmp_path,
+        """
+        import types
+        is_small = types.FunctionType((lambda x: x < 1).__code__, {"__builtins__": {}})  # as cloudpickle's
+        assert is_small(0)
+        net = DDP(nn.Linear(4, 1))
+        net(data[rank::world][0][:8 // world]).mean().backward()
+        torch.optim.SGD(net.parameters(), 0.1).step()
+        """,
+    )
+    assert (code, kinds(result, "notes")) == (0, ["not-checked"]), result
 
 
 def test_what_may_be_meant_is_a_note_at_its_line(tmp_path):
@@ -93,7 +158,7 @@ def test_what_may_be_meant_is_a_note_at_its_line(tmp_path):
         tmp_path,
         """
         loader = DataLoader(data, 4, sampler=DistributedSampler(data))
-        net = DDP(nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Dropout(), nn.Linear(6, 1)))
+        net = DDP(nn.Sequential(nn.Linear(4, 6), nn.Dropout(), nn.Linear(6, 1)))
         opt = torch.optim.SGD(net.parameters(), 0.01 * world)
         for x, y in loader:
             F.mse_loss(net(x), y).backward()
@@ -103,33 +168,12 @@ def test_what_may_be_meant_is_a_note_at_its_line(tmp_path):
     )
     assert (code, result["verdict"], result["steps"]) == (0, "same", 3), result
     lines = {
-        "batch-norm": "net(x)",
         "same-dropout": "net(x)",
         "learning-rate": "SGD",
         "padded-rows": "Sampler",
     }
     assert kinds(result, "notes") == sorted(lines)
     assert all(lines[note["kind"]] in source_at(tmp_path, note["where"]) for note in result["notes"])
-
-
-def test_a_scheduler_that_steps_once_per_rank_is_a_note(tmp_path):
-    with_imports("accelerate")
-    body = """
-        acc = Accelerator()
-        opt = torch.optim.SGD((net := nn.Linear(4, 1)).parameters(), 1.0)
-        net, opt, plan = acc.prepare(net, opt, torch.optim.lr_scheduler.LinearLR(opt, 1.0, 0.0, 4))
-        for step in range(4):
-            acc.backward(net(torch.randn(2, 4, device=acc.device)).mean())
-            opt.step()
-            plan.step()
-    """
-    code, result = own(tmp_path, body, start="from accelerate import Accelerator\n")
-    assert (code, result["verdict"], kinds(result, "notes")) == (
-        2,
-        "incomplete",
-        ["not-compared", "scheduler"],
-    )
-    assert "0.5 on 2 ranks and 0.75 on one" in result["notes"][1]["message"]
 
 
 def test_random_numbers_of_all_kinds_reach_the_one_rank(tmp_path):
@@ -200,26 +244,6 @@ def test_an_unseeded_split_is_named_and_a_generator_of_ones_own_is_no_finding(tm
     assert "random_split" in result["findings"][0]["hint"]
 
 
-def test_a_stream_that_all_ranks_read_whole_is_named(tmp_path):
-    code, result = own(
-        tmp_path,
-        """
-        class Endless(IterableDataset):
-            def __iter__(self):
-                while True:
-                    yield from data
-
-        net = DDP(nn.Linear(4, 1))
-        opt = torch.optim.SGD(net.parameters(), 0.1)
-        for x, y in DataLoader(Endless(), 4):
-            F.mse_loss(net(x), y).backward()
-            opt.step()
-        """,
-    )
-    assert (code, kinds(result)) == (1, ["same-rows"])
-    assert "IterableDataset" in result["findings"][0]["hint"]
-
-
 def test_ranks_may_slice_one_batch_and_drop_the_padding_after_a_gather(tmp_path):
     code, result = own(
         tmp_path,
@@ -243,7 +267,9 @@ def test_ranks_may_slice_one_batch_and_drop_the_padding_after_a_gather(tmp_path)
     ("loss", "words", "options"),
     [
         ("F.mse_loss(net(x.view(4, 4)), y)", "on one rank: RuntimeError: shape", ["--strict"]),
-        ("F.mse_loss(net(x), y, reduction='sum') / 4", "divided by one rank's batch size", []),
+        pytest.param(
+            "F.mse_loss(net(x), y, reduction='sum') / 4", "one rank's batch size", [], marks=thorough
+        ),
     ],
 )
 def test_a_batch_size_in_the_code_is_no_finding_but_is_told(tmp_path, loss, words, options):
@@ -262,7 +288,8 @@ def test_a_batch_size_in_the_code_is_no_finding_but_is_told(tmp_path, loss, word
     assert words in result["notes"][0]["message"]
 
 
-def test_a_script_that_spawns_a_fixed_number_of_ranks_is_followed(tmp_path):
+@pytest.mark.parametrize("method", some(["fork", "spawn"], "fork"))
+def test_a_script_that_starts_a_fixed_number_of_ranks_is_followed(tmp_path, method):
     body = """
         def main(rank, world_size, store):
             dist.init_process_group("nccl", store, rank=rank, world_size=world_size)
@@ -276,10 +303,11 @@ def test_a_script_that_spawns_a_fixed_number_of_ranks_is_followed(tmp_path):
 
         if __name__ == "__main__":
             import tempfile
-            torch.multiprocessing.spawn(main, (2, f"file://{tempfile.mkdtemp()}/store"), nprocs=2)
+            store = f"file://{tempfile.mkdtemp()}/store"
+            torch.multiprocessing.start_processes(main, (2, store), nprocs=2, start_method="METHOD")
             torch.load("what the ranks would have saved")
     """
-    code, result = own(tmp_path, body, "-n", 3, start="")
+    code, result = own(tmp_path, body.replace("METHOD", method), "-n", 3, start="")
     assert (code, result["ranks"], kinds(result)) == (1, 2, ["summed-loss"]), result
     assert ".sum()" in source_at(tmp_path, result["findings"][0]["where"])
 
@@ -288,13 +316,13 @@ def test_a_script_for_one_device_is_refused(tmp_path):
     (tmp_path / "train.py").write_text(HEAD + "torch.optim.SGD(nn.Linear(1, 1).parameters()).step()")
     with Job(tmp_path, "check", "--devices", "cpu", "train.py") as job:
         assert job.wait().code == 2
-    assert "joins no process group" in job.err
+    assert "joins no process group" in job.err and "--spread" in job.err
 
 
 @pytest.mark.gpu(2)
 @pytest.mark.parametrize("fault", [None, "token mean"])
 def test_on_real_gpus(tmp_path, fault):
-    prepare(tmp_path, "ddp", *([PLANTS["ddp"][fault][0]] if fault else []))
+    prepare(tmp_path, "ddp", *([PLANTS["ddp"][fault].changes] if fault else []))
     code, result = check(tmp_path, options=("-n", 2))
     assert (code, kinds(result)) == ((1, ["token-mean"]) if fault else (0, [])) and result["steps"]
 

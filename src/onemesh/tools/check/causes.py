@@ -168,6 +168,8 @@ def _cause(first: Finding, logs: list[Log]) -> str:
         return "data"
     if first.kind != "setting" and not logs[0].exact:
         return "inexact"
+    if factor := first.facts.get("factor"):
+        found, expected = factor, 1
     if isinstance(found, int | float) and isinstance(expected, int | float) and expected:
         powers = (n, 1 / n, math.sqrt(n)) if first.kind == "setting" else (n, 1 / n)
         if any(math.isclose(found / expected, power, rel_tol=10 * first.limit) for power in powers):

@@ -32,6 +32,18 @@ def dot(one: torch.Tensor, other: torch.Tensor) -> float:
     return float((_real(one) * _real(other)).nan_to_num(0, 0, 0).sum())
 
 
+def factor(mine: torch.Tensor, theirs: torch.Tensor) -> float | None:
+    """The plain factor by which `mine` differs from `theirs`, if there is one."""
+    if mine.shape != theirs.shape or not (square := norm(theirs) ** 2):
+        return None
+    found = dot(mine, theirs) / square
+    return (
+        found
+        if abs(found - 1) > 1e-3 and found and distance(_real(mine), _real(theirs) * found) < 1e-3
+        else None
+    )
+
+
 def nudged(values: torch.Tensor, eps: float, direction: int) -> torch.Tensor:
     """`values` with their last bits changed, for arithmetic whose precision is `eps`, or float32's."""
     eps = max(eps, torch.finfo(torch.float32).eps)

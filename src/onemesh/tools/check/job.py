@@ -30,7 +30,7 @@ def check(request: Request, write: Sequence[str]) -> Result:
         count, env = _for_plain(request.n, devices, gpus)
         os.environ.update(resources.thread_variables(count))
         with contextlib.suppress(plain.MakesRun):
-            result = plain.Check(request.script, box, env, request.say)(second, count, request.steps)
+            result = plain.check(request, box, second, count, env)
             if request.mesh:
                 message = (
                     "`--mesh` was not used: it arranges the ranks of a script with `om.Run` or `--spread`"

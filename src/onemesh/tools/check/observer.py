@@ -123,7 +123,7 @@ class Observer:
             return
         total = self._reference.value(call)
         for name, parameter in reversed(named) if total is not None else ():
-            pieces, found = self._reference.pieces(call + name), parameter.grad
+            pieces, found, factor = self._reference.pieces(call + name), parameter.grad, None
             if not pieces or found is None:
                 error = 0.0 if not pieces and found is None else math.inf
             else:
@@ -131,9 +131,10 @@ class Observer:
                 mine = found.to_dense() if found.is_sparse else local(found)
                 # A gradient that is zero in theory, as that of a bias before a norm, is all rounding.
                 error = compare.distance(mine, expected, max(compare.norm(pieces[0].values), total / 100))
+                factor = compare.factor(mine, expected) if error > self._limit else None
                 if mine.shape == expected.shape and not found.is_sparse:
                     mine.copy_(expected)
-            self._find("gradient", call + name, f"the gradient of {name}", error)
+            self._find("gradient", call + name, f"the gradient of {name}", error, factor=factor)
 
     def weights(self, words: str, models: list[nn.Module] | None = None) -> None:
         """Compare the weights, by the size of their last change, then take over the reference's."""

@@ -28,7 +28,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Remark:
-    """A finding or a note. `where` is the user's file and line."""
+    """A finding. `where` is the user's file and line."""
 
     kind: str
     where: str | None
@@ -38,6 +38,10 @@ class Remark:
     def text(self, title: str) -> str:
         head = f"{title}: {self.where}: " if self.where else f"{title}: "
         return head + self.message + (f"\n  hint: {self.hint}" if self.hint else "")
+
+
+class Note(Remark):
+    """A remark that does not fail the check."""
 
 
 @dataclass

@@ -208,6 +208,8 @@ def _values(n: int, found: causes.Difference) -> str:
     runs = "two runs on one rank" if found.cause == "unseeded" else f"rank {found.rank} and one rank"
     if isinstance(finding.facts.get("found"), int | float):
         values = f"{finding.facts['found']:.7g} on {n} ranks, {finding.facts['expected']:.7g} on one"
+    elif finding.facts.get("factor"):
+        values = f"on {n} ranks it is {finding.facts['factor']:.3g} times that on one"
     elif finding.error == math.inf:
         values = f"{runs} disagree in shape, or in what is None, zero or NaN"
     else:

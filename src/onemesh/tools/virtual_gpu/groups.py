@@ -156,10 +156,26 @@ def _broadcast_many(original: Any, group: Any, tensors: Any, *args: Any, **kwarg
     return original(group, tensors, *args, **kwargs)
 
 
+def _average(group: Any, method: str, args: Any) -> Any:
+    """NCCL averages whole numbers too, as Lightning's `sync_dist` asks it to, and rounds toward zero."""
+    tensors, options = tensors_in(args[:1]), args[-1]
+    averages = isinstance(options, dist.AllreduceOptions) and options.reduceOp == dist.ReduceOp.AVG
+    if not averages or tensors[0].is_floating_point():
+        return None
+    options.reduceOp = dist.ReduceOp.SUM
+    (work := group.allreduce(*args)).wait()
+    for tensor in tensors:
+        tensor.div_(group.size(), rounding_mode=None if tensor.is_complex() else "trunc")
+    return work
+
+
 def _checked(method: str) -> Any:
     def call(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
         _check(group.group_name, method, (*args, *kwargs.values()))
-        work = uneven.emulate(group, method, args) if _is_nccl(group, args) else None
+        work = None
+        if _is_nccl(group, args):
+            emulate = _average if method == "allreduce" else uneven.emulate
+            work = emulate(group, method, args)
         return original(group, *args, **kwargs) if work is None else work
 
     return call

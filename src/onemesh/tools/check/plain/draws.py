@@ -97,8 +97,10 @@ class Draws:
         given = dict(zip(names, args, strict=False)) | kwargs
         if not given.get("training"):
             return original(input, *args, **kwargs)
-        if not self._synced:
+        if not self._synced and torch.is_grad_enabled():
             self._state.trace.see("batch norm")
+        elif not self._synced and self._state.current is not None:  # as `update_bn` does for averaged weights
+            self._state.trace.see("statistics", loader=self._state.current.loader)
         weight, bias = (t if t is None else t.to(input.dtype) for t in map(given.get, ("weight", "bias")))
         return F.group_norm(input, 1, weight, bias, given.get("eps", 1e-5))
 
@@ -159,7 +161,7 @@ class Draws:
     def _note(self, place: str, values: torch.Tensor, shuffles: bool, own: bool) -> None:
         if self._state.current is None:
             return
-        frame = user_frame()
+        self._state.current.draws, frame = True, user_frame()
         caller = f"{frame.f_code.co_name} {type(frame.f_locals.get('self')).__name__}" if frame else ""
         _, counts = values.flatten()[:64].double().unique(return_counts=True)
         shares = (counts / counts.sum()).tolist()

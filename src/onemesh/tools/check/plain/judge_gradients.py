@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
 
-from onemesh.tools.check.plain.cures import cure
-from onemesh.tools.check.plain.trace import Facts, Step, Trace, divides_batches
-from onemesh.tools.check.result import Remark
+from onemesh.tools.check.plain.cures import CURES, cure
+from onemesh.tools.check.plain.runs import Run, Runs
+from onemesh.tools.check.plain.trace import Facts, Step, Trace, divides_batches, drifts
+from onemesh.tools.check.result import Note, Remark, last_error
 
-NOT_COMPARED = "gradients were not compared: "
 _MARGIN = 8
 # By the key of its cure, a cause's kind and words.
 _CAUSES = {
@@ -24,6 +24,45 @@ _CAUSES = {
     "clipping": ("clipping", "each rank clips its own gradient, before they are averaged"),
     "summed gradients": ("scaled-gradient", "the losses agree, but the gradients are not averaged once"),
     "backward": ("gradient", "the losses agree, so backward or what follows it differs"),
+}
+CURES |= {
+    "token mean": {
+        "": "sum the loss, all-reduce the count of items over the step's batches, and call backward on "
+        "`loss_sum * world_size / count`",
+        "accelerate": "sum the loss, take `count = accelerator.reduce(count)` over the step's batches, and "
+        "pass `loss_sum * accelerator.num_processes / count` to backward",
+        "lightning": "sum the loss, and return `loss_sum / self.all_gather(count).float().mean()`",
+        "fabric": "sum the loss, and pass `loss_sum / fabric.all_reduce(count.float())` to backward",
+        "trainer": "give the Trainer a `compute_loss_func(outputs, labels, num_items_in_batch)` that divides "
+        "the summed loss by `num_items_in_batch`, in place of the model's mean or your `compute_loss`",
+    },
+    "trainer's count": {"trainer": "pass `average_tokens_across_devices=True` to TrainingArguments"},
+    "trainer's function": {
+        "trainer": "in `compute_loss_func`, divide the summed loss by `num_items_in_batch`"
+    },
+    "sum": {
+        "": "take the mean over rows, or multiply the loss by `world_size`",
+        "accelerate": "take the mean over rows, or multiply the loss by `accelerator.num_processes`",
+        "lightning": "take the mean over rows, or multiply the loss by `self.trainer.world_size`",
+        "trainer": "take the mean over rows, or multiply the loss by `self.args.world_size`",
+    },
+    "scaled": {"": "the ranks' gradients are averaged already: leave the number of ranks out of the loss"},
+    "summed gradients": {"": "divide the all-reduced gradients by the number of ranks, and only once"},
+    "accumulation": {"": "divide each part's loss by the number of parts that this rank accumulates"},
+    "gather": {
+        "": "gather with `torch.distributed.nn.functional.all_gather`, which carries gradients back",
+        "lightning": "gather with `self.all_gather(x, sync_grads=True)`",
+        "fabric": "gather with `fabric.all_gather(x, sync_grads=True)`",
+    },
+    "compares rows": {
+        "": "compute it from all ranks' rows, gathered by `torch.distributed.nn.functional.all_gather`",
+        "lightning": "compute it from all ranks' rows, gathered by `self.all_gather(x, sync_grads=True)`",
+    },
+    "padding": {"": "mask the padding in the model and in the loss, or pad all batches to one length"},
+    "clipping": {
+        "": "clip once per step, after the gradients are averaged, with one limit for any rank count"
+    },
+    "backward": {"": "look for a gradient hook, a detached statistic of the batch, or a use of the rank"},
 }
 
 
@@ -62,7 +101,56 @@ class Pair:
         return self.error > max(self.limit, _MARGIN * noise)
 
 
-def pairs(traces: list[Trace], one: Trace, steps: int, in_turn: bool) -> tuple[list[Pair], Remark | None]:
+def judge(runs: Runs) -> Iterator[Remark]:
+    traces, result = runs.traces, runs.result
+    if not runs.steps:
+        backwards = traces[0].seen.get("unstepped", {}).get("backwards")
+        yield _not_compared(
+            None, "no `torch.optim.Optimizer` steps" if backwards else "the script does not train"
+        )
+    elif obstacle := next((t.seen["unjoinable"] for t in traces if "unjoinable" in t.seen), None):
+        yield _not_compared(obstacle["where"], obstacle["why"])
+    elif any(drifts(traces)):
+        yield _not_compared(None, "the ranks have no common one")
+    elif replay := runs.replay:
+        # In an epoch that was cut, steps that are taken in turn would end at other batches.
+        one, steps = (
+            replay.traces[0],
+            min(runs.steps, runs.many.plan.steps if replay.plan.in_turn else runs.steps),
+        )
+        pairs, excuse = _pairs(traces, one, steps, replay.plan.in_turn)
+        yield from [excuse] if excuse else _too_few(replay, steps)
+        yield from _notes(pairs, one)
+        apart = [pair for pair in pairs if pair.is_beyond(None)]
+        if apart and apart[0].error < 0.2 and _culprit(apart[0]) is None:
+            apart, result.amplifies = [pair for pair in apart if pair.is_beyond(runs.nudged)], True
+        if apart:
+            yield (remark := _explain(apart[0], traces, one))
+        if pairs and not (apart and isinstance(remark, Note)):
+            result.verdict, result.steps = "same", len(pairs)
+            result.compared["gradients"] = sum(len(pair.one.parameters) for pair in pairs)
+            result.largest = min(max(pair.error for pair in pairs), 1e300)
+
+
+def _not_compared(where: str | None, why: str, hint: str = "", head: str = "gradients were") -> Note:
+    return Note("not-compared", where, f"{head} not compared: {why}", hint)
+
+
+def _too_few(replay: Run, steps: int) -> Iterator[Note]:
+    one = replay.traces[0]
+    head = f"steps after {len(one.steps)} were" if one.steps else "gradients were"
+    if len(one.steps) >= steps or "not finite" in one.seen:
+        return
+    if obstacle := one.seen.get("unjoinable"):
+        yield _not_compared(obstacle["where"], obstacle["why"], "", head)
+    elif not replay.outcome.ok:
+        hint = "the script must take its batch size from the batch, and run with a world size of 1"
+        yield _not_compared(None, f"on one rank: {last_error(replay.outcome)}", hint, head)
+    elif not one.steps or "accumulates" in one.seen:
+        yield _not_compared(None, "one rank takes other steps than the several", "", head)
+
+
+def _pairs(traces: list[Trace], one: Trace, steps: int, in_turn: bool) -> tuple[list[Pair], Remark | None]:
     """The steps that can be compared, and why the first of the others cannot."""
     halves = [trace.seen["half"]["eps"] for trace in (*traces, one) if "half" in trace.seen]
     limit, found, excuse = max([1e-4, *(4 * eps for eps in halves)]), [], None
@@ -75,10 +163,9 @@ def pairs(traces: list[Trace], one: Trace, steps: int, in_turn: bool) -> tuple[l
         why = _mismatch(traces, ranks, alone, in_turn)
         if why is None:
             found.append(Pair(number, ranks, alone, limit))
-        excuse = excuse or (
-            why and Remark("not-compared", why[0], f"step {number + 1} was not compared: {why[1]}")
-        )
-    return found, excuse or None
+        elif excuse is None:
+            excuse = _not_compared(*why, head=f"step {number + 1} was")
+    return found, excuse
 
 
 def _mismatch(
@@ -114,7 +201,7 @@ def _mismatch(
     return None
 
 
-def culprit(pair: Pair) -> tuple[Facts, list[Facts]] | None:
+def _culprit(pair: Pair) -> tuple[Facts, list[Facts]] | None:
     """The first term whose share in one rank's loss is not the mean of its shares in the ranks' losses."""
     mine, *theirs = ([term for term in step.terms if term["factor"]] for step in (pair.one, *pair.ranks))
     if any([term["where"] for term in own] != [term["where"] for term in mine] for own in theirs):
@@ -127,22 +214,27 @@ def culprit(pair: Pair) -> tuple[Facts, list[Facts]] | None:
     return None
 
 
-def explain(pair: Pair, traces: list[Trace], one: Trace) -> tuple[bool, Remark]:
-    """The cause of a difference, and whether it is a finding."""
+def _explain(pair: Pair, traces: list[Trace], one: Trace) -> Remark:
+    """The cause of a difference, or a note if the replay may have made it."""
     cause, where = _of_the_loss(pair) or _of_backward(pair)
     if "own generator" in one.seen and cause in ("compares rows", "padding", "backward"):
         why = "they differ, but the loop draws from a generator of its own, which the check cannot replay"
         hint = "draw with torch, or with the functions of `np.random` and `random`"
-        return False, Remark("not-compared", where, NOT_COMPARED + why, hint)
+        return _not_compared(where, why, hint)
     if excuse := _fixed_number(pair, cause, traces[0], one):
-        return False, excuse
+        return excuse
     worst, factor = max(pair.one.parameters, key=lambda facts: facts["error"]), pair.factor
     if factor is not None and abs(factor - 1) > pair.limit:
         how = f"the gradient is {factor:.3g} times one device's"
+    elif worst.get("factor"):
+        how = f"the gradient of {worst['name']} is {worst['factor']:.3g} times one device's"
     else:
         how = f"the gradient of {worst['name']} is {worst['error']:.1e} (relative) from one device's"
     kind, why = _CAUSES[cause]
-    return True, Remark(kind, where, f"{why}: at step {pair.number + 1} {how}", cure(cause, traces[0]))
+    if cause == "token mean" and (trainer := traces[0].seen.get("trainer")):
+        cause = "trainer's function" if trainer["own_function"] else cause
+        cause = cause if trainer["averages"] else "trainer's count"
+    return Remark(kind, where, f"{why}: at step {pair.number + 1} {how}", cure(cause, traces[0]))
 
 
 def _fixed_number(pair: Pair, cause: str, trace: Trace, one: Trace) -> Remark | None:
@@ -153,17 +245,15 @@ def _fixed_number(pair: Pair, cause: str, trace: Trace, one: Trace) -> Remark | 
     for divisor, where in pair.one.divisors if pair.is_close(pair.factor, 1 / len(pair.ranks)) else ():
         if cause == "sum" and any(math.isclose(divisor, size) for size in sizes):
             why = "the loss is divided by one rank's batch size, which the joined batch exceeds"
-            return Remark(
-                "not-compared", where, NOT_COMPARED + why, "divide by the batch's rows, as `len(x)`"
-            )
+            return _not_compared(where, why, "divide by the batch's rows, as `len(x)`")
         if "fixed count" in one.seen and math.isclose(divisor * len(pair.ranks), 1):
             why = "the loss is multiplied by what may be a fixed number of ranks"
-            return Remark("not-compared", where, NOT_COMPARED + why, "use `dist.get_world_size()`")
+            return _not_compared(where, why, "use `dist.get_world_size()`")
     return None
 
 
 def _of_the_loss(pair: Pair) -> tuple[str, str | None] | None:
-    if (found := culprit(pair)) is None:
+    if (found := _culprit(pair)) is None:
         return None
     (term, several), step = found, pair.ranks[0]
     where, value = term["where"], term["value"]
@@ -199,18 +289,18 @@ def _of_backward(pair: Pair) -> tuple[str, str | None]:
     return "backward", backward
 
 
-def notes(found: list[Pair], one: Trace) -> Iterator[Remark]:
+def _notes(found: list[Pair], one: Trace) -> Iterator[Remark]:
     if found and "half" in one.seen:
         message = f"in {one.seen['half']['name']}, a difference below {found[0].limit:.0e} passes as rounding"
-        yield Remark("precision", None, message, "check in float32 to see smaller faults")
+        yield Note("precision", None, message, "check in float32 to see smaller faults")
     for pair in found[:1] if "scaler" not in one.seen else ():
         step = pair.ranks[0]
         terms = [term for term in step.terms if term["factor"]]
         if len(terms) == len(step.backwards) > 1 and len({term["where"] for term in terms}) == 1:
-            means = all(t["name"] != "sum" and t["factor"] == 1 for t in terms) and culprit(pair) is None
+            means = all(t["name"] != "sum" and t["factor"] == 1 for t in terms) and _culprit(pair) is None
             if means and len(set(step.backwards)) == 1:
                 message = (
                     f"{len(terms)} accumulated losses are added undivided, so the gradient is that many "
                 )
                 message += "times the one of a single large batch"
-                yield Remark("undivided", step.backwards[0], message, cure("accumulation", one))
+                yield Note("undivided", step.backwards[0], message, cure("accumulation", one))

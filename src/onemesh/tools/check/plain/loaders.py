@@ -126,6 +126,7 @@ class Loaders:
         facts, state = self.facts(loader), self._state
         if state.plan.records:
             facts["length"] = original(loader)
+            facts["counted"] = facts.get("counted") or line(1) == line()
             return int(facts["length"])
         theirs = state.recorded[0].loaders.get(loader._onemesh_name, {})
         if "length" not in theirs:

@@ -2,7 +2,10 @@
 
 import builtins
 import functools
+import inspect
+import itertools
 import math
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from onemesh._torch import autograd
 from onemesh._torch.patches import Original, Patches
+from onemesh._util import nest
 from onemesh.tools.check import printed
 from onemesh.tools.check.plain.trace import Facts, State, line
 
@@ -62,16 +66,14 @@ class Losses(TorchFunctionMode):
         one = self._state.current
         if one is not None and one.ended and not one.trains and len(one.figures) < 4096:
             with self._state:
-                few = value.numel() <= _FEW and not value.is_complex()
-                for number in value.detach().flatten().tolist() if few else ():
-                    one.figures.append({"value": float(number), "where": line(), "reduced": reduced})
+                one.figures += [{"value": x, "where": line(), "reduced": reduced} for x in _few(value)]
 
     def _print(self, original: Original, *args: Any, **kwargs: Any) -> None:
         one = self._state.current
         if one is not None and one.ended and not one.trains and line(1) == line():
             for number in printed.numbers(" ".join(map(str, args))):
                 facts = {"value": number.value, "where": line(), "reduced": False, "digits": number.digits}
-                one.figures.append(facts)
+                one.figures.append(facts | {"unit": number.unit})
         original(*args, **kwargs)
 
     def _scalar(self, name: str, args: Any, kwargs: Any, result: torch.Tensor) -> None:
@@ -93,6 +95,8 @@ class Losses(TorchFunctionMode):
         if state.hidden or autograd.in_backward():
             return original(tensors, *args, **kwargs)
         state.train()
+        if not state.step.backwards and (one := state.current) and one.indices:
+            state.step.batch = one.indices[-1] or one.marks[-1]
         state.step.backwards.append(line())
         if len(state.step.backwards) > _PATIENCE:
             self._stop()
@@ -114,16 +118,21 @@ class Losses(TorchFunctionMode):
             return original(tensors, *args, **kwargs)
 
     def _combine(self, name: str, original: Original, *args: Any, **kwargs: Any) -> Any:
-        result, one = original(*args, **kwargs), self._state.current
-        if one is not None and not one.trains and not self._state.hidden:
-            one.combined.append({"where": line(), "gathers": "gather" in name})
-            if "reduce" in name and result is None:
-                self.figure(args[0] if args else kwargs["tensor"], reduced=True)
+        state, one = self._state, self._state.current
+        if one is None or one.trains or state.hidden:
+            return original(*args, **kwargs)
+        given = list(inspect.signature(original).bind(*args, **kwargs).arguments.items())
+        mine, op = given[name.startswith("all_gather")][1], dict(given).get("op", dist.ReduceOp.SUM)
+        with state:
+            facts = {"values": _few(mine), "sums": op in (dist.ReduceOp.SUM, dist.ReduceOp.AVG)}
+        one.combined.append(facts | {"where": state.blamed or line(), "gathers": "gather" in name})
+        if (result := original(*args, **kwargs)) is None and "reduce" in name:
+            self.figure(mine, reduced=True)
         return result
 
     def _gather(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         """On one device there is no gather to cut the gradient, so the one rank's does not."""
-        result = self._combine("gather", original, *args, **kwargs)
+        result = self._combine("all_gather", original, *args, **kwargs)
         out, tensor = (*args, *kwargs.values())[:2]
         if not self._exact and isinstance(tensor, torch.Tensor) and self._note_gather(tensor):
             whole = out[0] if isinstance(out, list) else out
@@ -147,6 +156,17 @@ class Losses(TorchFunctionMode):
             return False
         state.step.gathers.append({"where": line(), "attached": tensor.requires_grad})
         return True
+
+
+def _few(data: Any) -> list[float]:
+    """The numbers in a tensor or in a container, unless they are too many for figures."""
+    found: list[float] = []
+    for _, leaf in itertools.islice(nest.leaves(data), _FEW + 1):
+        if type(leaf) is torch.Tensor and not leaf.is_complex() and leaf.layout == torch.strided:
+            found += leaf.detach().flatten()[: _FEW + 1].tolist()
+        elif isinstance(leaf, numbers.Real):
+            found.append(float(leaf))
+    return list(map(float, found)) if len(found) <= _FEW else []
 
 
 def _items(name: str, args: Any, kwargs: Any, source: torch.Tensor) -> float:

@@ -14,8 +14,10 @@ from onemesh.step.current import step as steps
 from onemesh.tools.check.plain import processes
 from onemesh.tools.check.plain.draws import Draws
 from onemesh.tools.check.plain.frameworks import Frameworks
+from onemesh.tools.check.plain.judge_resume import Saves
 from onemesh.tools.check.plain.loaders import Loaders
 from onemesh.tools.check.plain.losses import Losses
+from onemesh.tools.check.plain.questions import Questions
 from onemesh.tools.check.plain.trace import Plan, State, Step
 from onemesh.tools.check.plain.weights import Weights
 from onemesh.tools.rehearsal.events import EventLog
@@ -58,10 +60,11 @@ class _Probe:
         self._loaders, self._draws = Loaders(state, self._stop), Draws(state)
         if not plan.records:
             state.begins = self._draws.watch_generators
-        losses = Losses(state, self._stop)
-        for part in (self._processes, self._loaders, self._draws, Weights(state, self._stepped), losses):
+        losses, questions, self._saves = Losses(state, self._stop), Questions(state, self._stop), Saves(state)
+        weights = Weights(state, self._stepped)
+        for part in (self._processes, self._loaders, self._draws, weights, losses, questions, self._saves):
             part.install(patches)
-        Frameworks(state, self._loaders, losses, patches).install()
+        Frameworks(state, self._loaders, losses, questions, patches).install()
         patches.callback(steps.started.listen(self._run_made))
 
     def finish(self) -> None:
@@ -87,12 +90,13 @@ class _Probe:
     def _stepped(self) -> None:
         state, plan = self._state, self._state.plan
         self._draws.end_step()
+        self._saves.end_step()
         state.trace.steps.append(state.step)
         state.step = Step()
         if self._processes.is_rank:
             state.trace.write(plan, state.rank)
         more = 0
-        if plan.records:
+        if plan.records and not plan.brief:
             training = [state.trace.loaders[one.loader] for one in state.trace.passes if one.trains]
             more = _EPOCH_ENDS * any(not facts["stream"] for facts in training)
         if state.number >= plan.steps + more:

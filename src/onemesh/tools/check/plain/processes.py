@@ -21,7 +21,7 @@ from onemesh.tools.check.plain.trace import Plan, State
 from onemesh.tools.rehearsal.job import LAUNCHER_VARIABLES
 
 _COUNTS = re.compile(r"world|procs?$|processes|gpus?$|ranks$|devices$|^(n|ws|size)$", re.I)
-_LAST_RANK = 30.0  # seconds for which a rank that is done waits for the others
+_LAST_RANK = 5.0  # seconds for which a rank that is done waits for the others, which may be waiting for it
 
 
 def forget_launcher() -> None:

@@ -52,8 +52,8 @@ def mark(value: torch.Tensor | bytes) -> int:
     return xxhash.xxh3_64_intdigest(value if isinstance(value, bytes) else _bytes(value))
 
 
-def _random_state() -> int:
-    return mark(pack((torch.get_rng_state(), np.random.get_state(), random.getstate())))
+def _random_state() -> set[int]:
+    return {mark(pack(state)) for state in (torch.get_rng_state(), np.random.get_state(), random.getstate())}
 
 
 class Keeping:
@@ -64,7 +64,7 @@ class Keeping:
 
     def __init__(self, collate: Callable[[Any], Any], batched: bool) -> None:
         self._collate, self._batched = collate, batched
-        self._state: int | None = None
+        self._state: set[int] | None = None
 
     def note_state(self) -> None:
         """Call it before a read, so that the script's own draws are not taken for the data set's."""
@@ -83,7 +83,7 @@ class Keeping:
                 again = [pickle.loads(sample) for sample in samples]
                 again = nest.tensors(self._collate(again if self._batched else again[0]))
                 drawn = b"" if pack(again) == drawn else drawn
-        return batch, samples, drawn, None if earlier in (None, self._state) else self._state
+        return batch, samples, drawn, min(self._state - (earlier or self._state), default=None)
 
 
 def join(samples: list[bytes], drawn: list[bytes], collate: Callable[[Any], Any], batched: bool) -> Any:

@@ -3,7 +3,7 @@
 import json
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
@@ -32,6 +32,9 @@ class Plan:
         in_turn: Replay the ranks' batches one after the other, since the script accumulates more on one rank.
         padded: Replay the rows that pad an evaluation too.
         nudged: Change the last bits of the weights, to see what rounding does.
+        asks: Hear the comparisons of the user's code.
+        trial: The site of a comparison that gets `answer` on all ranks, or for None, the opposite on one.
+        brief: End after `steps`, and not after some epochs more.
     """
 
     folder: Path
@@ -43,6 +46,10 @@ class Plan:
     in_turn: bool = False
     padded: bool = False
     nudged: bool = False
+    asks: bool = True
+    trial: str | None = None
+    answer: bool | None = None
+    brief: bool = False
 
     @property
     def records(self) -> bool:
@@ -61,6 +68,8 @@ class Step:
     """One optimizer step on one rank, with all that led to it.
 
     Attributes:
+        start: A checksum of some weights before it.
+        batch: The indices or the checksums of the last batch before its first backward call.
         backwards: The line of each backward call.
         terms: Each reduction of a tensor to a part of the loss.
         calls: Each outermost forward pass with gradients.
@@ -74,6 +83,8 @@ class Step:
     """
 
     where: str | None = None
+    start: int | None = None
+    batch: list[int] | None = None
     backwards: list[str | None] = field(default_factory=list)
     terms: list[Facts] = field(default_factory=list)
     calls: list[Facts] = field(default_factory=list)
@@ -97,13 +108,14 @@ class Pass:
     Attributes:
         marks: For each batch that the script got, a checksum of each sample.
         indices: For each of those, the samples' indices, in a map-style data set.
-        stirs: For each, the random state after it, if reading it took random numbers.
+        stirs: For each, the state after it of a generator from which reading it has drawn.
         cut_at: The batches that were given before the pass was sent to its last one.
         whole: Whether the file of its indices holds the entire epoch.
         after: The optimizer steps before it.
         trains: Whether a backward call used it.
         trimmed: Whether the framework drops the rows that pad it.
-        combined: The calls between ranks that were made during or after it.
+        draws: Whether the script drew random numbers during or after it.
+        combined: The calls between ranks during or after it, each with the numbers that this rank gave.
         figures: The numbers that the script took from tensors or printed, from its end to the next pass.
     """
 
@@ -120,6 +132,7 @@ class Pass:
     trains: bool = False
     evaluates: bool = False
     trimmed: bool = False
+    draws: bool = False
     combined: list[Facts] = field(default_factory=list)
     figures: list[Facts] = field(default_factory=list)
 
@@ -131,6 +144,7 @@ class Trace:
     steps: list[Step] = field(default_factory=list)
     passes: list[Pass] = field(default_factory=list)
     loaders: dict[str, Facts] = field(default_factory=dict)
+    questions: dict[str, Facts] = field(default_factory=dict)
     seen: dict[str, Facts] = field(default_factory=dict)
 
     def see(self, kind: str, **facts: Any) -> None:
@@ -166,6 +180,8 @@ class State:
         recorded: In a replay, the traces of the several ranks.
         step: The step that is under way.
         current: The pass that gave the last batch.
+        given: The batches so far.
+        blamed: The user's line for what a framework is doing on its behalf, if that is known.
         begins: Called at the first batch of each pass before the first step.
         looked: Whether the last forward pass since then was not one of training.
     """
@@ -174,6 +190,8 @@ class State:
         self.plan, self.trace, self.step = plan, Trace(), Step()
         self.recorded = [] if plan.records else Trace.read(plan, RECORD)
         self.current: Pass | None = None
+        self.blamed: str | None = None
+        self.given = 0
         self.rank, self.looked, self._thread = rank, False, threading.local()
         self.begins: Callable[[], None] = lambda: None
         self._fresh: list[Pass] = []
@@ -184,7 +202,7 @@ class State:
         self.settle()
         if not self.number and not self.step.backwards and self.current is not one:
             self.begins()
-        self.current = one
+        self.current, self.given = one, self.given + 1
         self._fresh.append(one)
 
     def settle(self) -> None:
@@ -235,6 +253,17 @@ def divides_batches(traces: list[Trace]) -> bool:
     rows = [trace.steps[0].calls[0]["rows"] for trace in traces if trace.steps and trace.steps[0].calls]
     slices = len(rows) > 1 and rows[0] != rows[1] and sum(map(len, rows)) <= len(first)
     return slices or "tensor parallel" in traces[0].seen
+
+
+def drifts(traces: list[Trace]) -> Iterator[tuple[int, list[Step], list[tuple[Facts, ...]]]]:
+    """Each step after which finite weights differ: its number, the ranks' steps, and their facts of those."""
+    for number, steps in enumerate(zip(*(trace.steps for trace in traces), strict=False)):
+        if len({str([facts["shape"] for facts in step.parameters]) for step in steps}) > 1:
+            return  # each rank has its own part of the model
+        columns = zip(*(step.parameters for step in steps), strict=True)
+        apart = [column for column in columns if len({facts["weight"] for facts in column}) > 1]
+        if apart and all(facts["finite"] for column in apart for facts in column):
+            yield number, list(steps), apart
 
 
 def line(least: int = 2) -> str | None:

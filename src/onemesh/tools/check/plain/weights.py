@@ -32,6 +32,7 @@ class Weights:
         self._met: set[str] = set()
         self._roots: list[nn.Module] = []
         self._wrappers: list[DistributedDataParallel] = []
+        self._frozen: set[int] = set()  # the parameters that were so when they were last wrapped
         self._lines: dict[int, str | None] = {}
         self._depth = self._stepping = 0
         self._looked = False
@@ -43,7 +44,9 @@ class Weights:
         patches.wrap(torch.optim.Optimizer, "add_param_group", self._group_added)
         patches.wrap(torch.optim.lr_scheduler.LRScheduler, "step", self._scheduled)
         patches.wrap(torch.optim.lr_scheduler.SequentialLR, "step", self._scheduled)
-        patches.wrap(torch.nn.utils, "clip_grad_norm_", self._clip)
+        for holder in torch.nn.utils, torch.nn.utils.clip_grad:
+            patches.wrap(holder, "clip_grad_norm_", self._clip)
+        patches.wrap(torch.nn.utils, "clip_grads_with_norm_", self._clip)
         patches.wrap(torch.amp.GradScaler, "scale", self._scale)
         handles = (
             register_optimizer_step_pre_hook(self._before_step),
@@ -63,6 +66,8 @@ class Weights:
     def _wrapped(self, original: Original, wrapper: Any, *args: Any, **kwargs: Any) -> None:
         original(wrapper, *args, **kwargs)
         self._wrappers.append(wrapper)
+        self._frozen -= set(map(id, wrapper.parameters()))
+        self._frozen |= {id(parameter) for parameter in wrapper.parameters() if not parameter.requires_grad}
 
     def _group_added(self, original: Original, optimizer: Any, group: Any) -> None:
         original(optimizer, group)
@@ -87,11 +92,13 @@ class Weights:
         return original(scaler, outputs)
 
     def _clip(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        norm, step = original(*args, **kwargs), self._state.step
+        """Clipping would hide a gradient's factor. The norm before it is the result, or else an argument."""
+        result, step = original(*args, **kwargs), self._state.step
         if step.clipped_at is None:
+            norm = result if result is not None else args[2] if args[2:] else kwargs["total_norm"]
             with self._state:
                 step.norm, step.clipped_at = float(_whole(norm)), line()
-        return norm
+        return result
 
     def _call(self, original: Original, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         state = self._state
@@ -193,6 +200,8 @@ class Weights:
         parameters = _parameters(optimizer)
         step.where, step.rates = line(), [float(group.get("lr") or 0) for group in optimizer.param_groups]
         step.parameters = self._describe(parameters, self._lines.get(id(optimizer)))
+        trained = [p for p in parameters.values() if p.requires_grad]
+        step.start = key(*(samples.mark(local(p.data)) for p in trained[:2] + trained[-2:]))
         found = {name: _whole(p.grad).to_dense() for name, p in parameters.items() if p.grad is not None}
         for facts, name in zip(step.parameters, parameters, strict=True):
             facts["gradient"] = samples.mark(found[name]) if name in found else None
@@ -218,6 +227,7 @@ class Weights:
                 # A gradient that is zero in theory, as that of a bias before a norm, is all rounding.
                 facts["error"] = compare.distance(other, one, max(compare.norm(one), total / 100))
                 if one.shape == other.shape:
+                    facts["factor"] = compare.factor(other, one)
                     across += compare.dot(one, other)
                     their_square += compare.norm(other) ** 2
         if total and their_square:
@@ -235,6 +245,7 @@ class Weights:
                     facts = known.setdefault(id(parameter), {"name": name, "where": made, "roots": []})
                     if number < 0:
                         facts["wrapper"] = vars(root)["_onemesh_made"][1] or ""
+                        facts["frozen"] = id(parameter) in self._frozen
                     else:
                         facts["roots"].append(number)
         described = []
