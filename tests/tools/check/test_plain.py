@@ -77,7 +77,7 @@ def test_a_correct_script_passes_and_leaves_the_folders_as_they_were(tmp_path, f
         ("small", "plateau, early stop, root, statistics, schedule"),
         ("small", "skip, own buffer, hook"),
         ("small", "resume, batch norm"),
-        ("small", "unfrozen, stream"),
+        ("small", "unfrozen, new sampler"),
         ("ddp", "no set_epoch, padded, noise, token mean"),
         ("ddp", "no sampler, past"),
         ("ddp", "one epoch, gather"),

@@ -5,7 +5,8 @@ import json
 import pytest
 from check_plants import check, source_at
 from jobs import Job, write
-from spreading import SCRIPTS, thorough
+from ranks import thorough
+from spreading import SCRIPTS
 
 import onemesh.tools.check.probe
 import onemesh.tools.spread.session

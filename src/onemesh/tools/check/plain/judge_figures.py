@@ -22,10 +22,10 @@ CURES |= {
         "`self.global_rank + i * self.trainer.world_size < len(dataset)`. Or test with `Trainer(devices=1)`",
     },
     "no mean": {
-        "": "all-reduce the sums and counts that it is made of, or gather the predictions, and compute it after "
-        "that",
-        "lightning": "gather the sums and counts that it is made of with `self.all_gather`, and compute it after "
-        "that",
+        "": "all-reduce the sums and counts that it is made of, or gather the predictions, and "
+        "compute it after that",
+        "lightning": "gather the sums and counts that it is made of with `self.all_gather`, and "
+        "compute it after that",
     },
     "uncombined": {"": "all-reduce the sums and the count before they are divided and printed"},
 }

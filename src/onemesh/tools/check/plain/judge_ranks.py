@@ -69,12 +69,12 @@ CURES |= {
     },
     "schedule": {
         "": "step it once for each step of the optimizer",
-        "accelerate": "multiply the schedule's length by `accelerator.num_processes`, unless it was counted in "
-        "the batches of a loader before `prepare`",
+        "accelerate": "multiply the schedule's length by `accelerator.num_processes`, unless it was "
+        "counted in the batches of a loader before `prepare`",
     },
     "unfrozen": {
-        "": "wrap the module again after unfreezing; or wrap it unfrozen, with `find_unused_parameters=True`, "
-        "and freeze after wrapping"
+        "": "wrap the module again after unfreezing; or wrap it unfrozen, with "
+        "`find_unused_parameters=True`, and freeze after wrapping"
     },
     "statistics": {
         "": "take them from a loader of all rows; or convert the model with "
