@@ -55,7 +55,7 @@ def test_a_kernel_that_fails_its_proof_is_not_used_and_says_so_once():
     assert not fused.works(device)
 
 
-def offsets_for_attention():
+def offsets_for_attention(by_row=attention.by_row):  # virtual GPUs replace it
     """With stand-ins for the fused kernels: the seed and the offset of each call."""
     starts = []
 
@@ -64,6 +64,7 @@ def offsets_for_attention():
         return torch.no_grad()
 
     fakes = {
+        "by_row": by_row,
         "drawing_from": drawing_from,
         "proves_itself": lambda *_: True,
         "sdpa_kernel": lambda _: torch.no_grad(),

@@ -225,6 +225,20 @@ def test_a_signal_reaches_all_ranks_at_one_place(tmp_path):
     assert (trial.work / "last words").exists()
 
 
+def test_a_collectors_callback_may_read_the_clock_on_one_rank(tmp_path):
+    script = write(
+        tmp_path,
+        """
+        import gc
+        gc.callbacks.append(lambda *_: time.perf_counter())
+        if PID != os.getpid():
+            gc.collect()
+        torch.nn.Linear(2, 1)(torch.ones(4, 2)).sum().backward()
+        """,
+    )
+    Trial(tmp_path / "job", script, 2, "--timeout", 10).end()
+
+
 def test_ranks_that_part_get_one_report_with_their_lines(tmp_path):
     script = write(
         tmp_path,

@@ -66,14 +66,20 @@ state, thread = _State(), _Thread()
 
 
 def begin(undo: Patches) -> None:
-    def collecting(phase: str, _: Any) -> None:
-        state.collector = threading.get_ident() if phase == "start" else 0
+    def first(phase: str, _: Any) -> None:
+        if phase == "start":  # others' callbacks must run between ours
+            state.collector = threading.get_ident()
+            gc.callbacks[:] = [*(one for one in gc.callbacks if one is not last), last]
+
+    def last(phase: str, _: Any) -> None:
+        if phase == "stop":
+            state.collector = 0
 
     def forked() -> None:
         state.fixed, state.forked = Scope.OWN, True
 
     state.fixed, state.forked = None, False
-    gc.callbacks.append(collecting)
+    gc.callbacks.insert(0, first)
     os.register_at_fork(after_in_child=forked)
     undo.callback(setattr, state, "fixed", Scope.OWN)
 
