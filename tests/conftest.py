@@ -9,6 +9,13 @@ import pytest
 import torch
 import torch._dynamo  # an optimizer imports it; forked ranks inherit it for free
 
+from onemesh.job.comm import gloo_threads
+
+if (
+    "PYTEST_XDIST_WORKER" in os.environ
+):  # the ranks share the cores with another worker's, so none stays awake
+    gloo_threads._POLLING = 0
+
 HERE = os.path.dirname(__file__)
 STARTERS = {"launch", "subprocess", "multiprocessing", "fork", "pytester", "Script", "Job"}
 

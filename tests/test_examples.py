@@ -12,6 +12,7 @@ import pytest
 import sklearn.datasets  # noqa: F401  # once, for all the jobs that are forked from here
 import torch
 from jobs import Job, wait_until
+from ranks import thorough
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -104,6 +105,7 @@ def test_the_loss_falls(tmp_path, name):
     assert last < 0.7 * first
 
 
+@thorough
 @pytest.mark.timeout(900)
 def test_the_real_fine_tune_has_one_loss_curve_and_lowers_perplexity(tmp_path, text):
     sizes = [text, "--steps", 4, "--batch-size", 5, "--microbatch", 2, "--length", 20]

@@ -12,11 +12,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from global_helpers import B, me
+from ranks import THOROUGH
 
 import onemesh as om
 
 FOLDER = Path(__file__).parents[2] / "examples" / "global_tensors"
-STEPS, ROWS = 20, 7
+STEPS, ROWS = 20 if THOROUGH else 3, 7
 
 
 def _state(model, optimizer):

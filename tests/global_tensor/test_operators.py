@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from global_helpers import B, P, S, all_sbps, assert_value, lay_out, me, one_world
+from ranks import THOROUGH
 
 import onemesh as om
 from onemesh._util import nest
@@ -246,15 +247,16 @@ LINE = one_world(
     | {f"{name} stays split": functools.partial(_stays_split, name) for name in BY_ROWS}
     | {"once": _says_so_once, "partial": _partial_sums_wait},
 )
-GRID = one_world(4, {name: functools.partial(_check, name, [[3, 1], [0, 2]]) for name in NAMES})
+ON_A_GRID = NAMES if THOROUGH else NAMES[::4]
+GRID = one_world(4, {name: functools.partial(_check, name, [[3, 1], [0, 2]]) for name in ON_A_GRID})
 ASIDE = one_world(
     2, {name: functools.partial(_check, name, [1]) for name in NAMES if name not in NEED_VALUES}
 )
 
 
-@pytest.mark.parametrize("world", [LINE, GRID], ids=["3 ranks", "2 by 2"])
-def test_values_and_gradients_match_one_device(world):
-    for name in NAMES:
+@pytest.mark.parametrize(("world", "names"), [(LINE, NAMES), (GRID, ON_A_GRID)], ids=["3 ranks", "2 by 2"])
+def test_values_and_gradients_match_one_device(world, names):
+    for name in names:
         world(name)
 
 

@@ -17,11 +17,11 @@ from torch.utils.checkpoint import checkpoint
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import shards
-from ranks import Plain, float64
+from ranks import THOROUGH, Plain, float64
 
 import onemesh as om
 
-SEEDS, LENGTH, MOST = 120, 10, 600
+SEEDS, LENGTH, MOST = 120 if THOROUGH else 48, 10, 600
 
 
 class Program:

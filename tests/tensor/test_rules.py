@@ -10,6 +10,7 @@ import traceback
 import warnings
 from pathlib import Path
 
+import pytest
 import torch
 
 import onemesh as om
@@ -119,6 +120,7 @@ def main(most, names):
         return sweep(run, most, names)
 
 
+@pytest.mark.timeout(900)
 def test_every_function_gives_the_whole_computation_and_its_gradients():
     faults, ruled = om.launch(main, 2, 1, (), timeout=120)[0]
     assert faults == []

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from programs import Programs, in_plain_pytorch
-from ranks import distance
+from ranks import distance, thorough
 from torch import nn
 from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
@@ -392,7 +392,9 @@ def differing(found, expected):
     }
 
 
-@pytest.mark.parametrize(("n", "batch_size"), [(2, 8), (3, 4), (4, 3)], ids=["even", "uneven", "empty"])
+@pytest.mark.parametrize(
+    ("n", "batch_size"), [pytest.param(2, 8, marks=thorough), (3, 4), (4, 3)], ids=["even", "uneven", "empty"]
+)
 def test_every_step_is_exact_and_quiet(n, batch_size):
     assert differing(ALL.outcomes(n, batch_size), ALL.outcomes(1, batch_size)) == {}
 

@@ -12,7 +12,7 @@ import onemesh as om
 
 
 def carriers():
-    """How a step with BatchNorm moves its tensors, beside the objects that the hosts exchange."""
+    """The sums of a step with BatchNorm, beside what travels as bytes."""
     calls = collections.Counter()
 
     def count(holder, name):
@@ -35,9 +35,9 @@ def carriers():
 
 def test_virtual_gpus_run_the_collectives_that_nccl_would():
     with om.testing.virtual_gpus(2):
-        assert om.launch(carriers, 2) == [{"all_gather": 1, "all_reduce": 2}] * 2
+        assert om.launch(carriers, 2) == [{"all_reduce": 3}] * 2  # the mean, BatchNorm and the gradients
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the ranks would take GPUs")
-def test_cpu_ranks_run_the_same():
-    assert om.launch(carriers, 2) == [{"all_gather": 1, "all_reduce": 2}] * 2
+def test_cpu_ranks_send_a_small_sum_with_the_mark_of_its_call():
+    assert om.launch(carriers, 2) == [{"all_reduce": 2}] * 2

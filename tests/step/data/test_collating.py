@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from collates import COUNT, DRAWS, KEEPS, MIXES, WIDTH, decode, image, pads, speech, tokens
-from ranks import Cases, error_of, on_ranks
+from ranks import THOROUGH, Cases, error_of, on_ranks
 from shards import calls
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data
@@ -135,7 +135,7 @@ def a_rank_reads_and_holds_only_its_own_large_tensors(run):
 
 @cases
 def other_sources_and_workers_give_the_same(run):
-    for name in SOME:
+    for name in SOME if THOROUGH else SOME[::2]:
         sample, collate = EXACT[name]
         sources = [
             (list(Samples(sample)), {}),

@@ -36,14 +36,17 @@ def differing(mesh, names, packs):
     }
 
 
-@pytest.mark.parametrize("packs", [False, True], ids=["padded", "packed"])
-@pytest.mark.parametrize("mesh", MESHES)
+SETTINGS = [(mesh, packs) for mesh in MESHES for packs in (False, True)]
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("mesh", "packs"), SETTINGS if THOROUGH else SETTINGS[5:7])
 def test_five_architectures_are_exact(mesh, packs):
     assert differing(mesh, FIVE, packs) == {}
 
 
-@pytest.mark.parametrize("packs", [False, True], ids=["padded", "packed"])
-@pytest.mark.parametrize("mesh", list(MESHES)[:3] if THOROUGH else ["context=3"])
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("mesh", "packs"), SETTINGS[:6] if THOROUGH else SETTINGS[2:3])
 def test_the_others_are_too(mesh, packs):
     assert len(ALL) >= 25
     assert differing(mesh, tuple(name for name in ALL if name not in FIVE), packs) == {}

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from ranks import distance, error_of, float64, whole
+from ranks import distance, error_of, float64, thorough, whole
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
@@ -238,7 +238,12 @@ def results(n, device, virtual):
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(
     ("n", "virtual"),
-    [(1, True), (2, True), (4, True), *(pytest.param(n, False, marks=pytest.mark.gpu(n)) for n in (1, 2, 4))],
+    [
+        (1, True),
+        (2, True),
+        pytest.param(4, True, marks=thorough),
+        *(pytest.param(n, False, marks=pytest.mark.gpu(n)) for n in (1, 2, 4)),
+    ],
     ids=[f"{n} {kind}" for kind, n in itertools.product(("virtual", "real"), (1, 2, 4))],
 )
 def test_gpus_give_the_cpus_answer(name, n, virtual):

@@ -240,7 +240,11 @@ class ShardOps:
 def _as(values: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     """A leaf with these values, which is a parameter if `x` is."""
     is_parameter = isinstance(x, torch.nn.Parameter)
-    return torch.nn.Parameter(values, x.requires_grad) if is_parameter else values.requires_grad_(x.requires_grad)
+    return (
+        torch.nn.Parameter(values, x.requires_grad)
+        if is_parameter
+        else values.requires_grad_(x.requires_grad)
+    )
 
 
 def _reduction(name: str, x: torch.Tensor, args: Any, kwargs: Any) -> Any:
