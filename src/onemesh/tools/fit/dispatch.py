@@ -78,14 +78,14 @@ class Counting(TorchDispatchMode):
             return self._run(func, shapes.traits(func), args, kwargs)
 
     def _run(self, func: Any, traits: Traits, args: Any, kwargs: Any) -> Any:
-        if traits.composite or (func.namespace in _OPEN and traits.name != "wait_tensor"):
+        if traits.composite or (traits.namespace in _OPEN and traits.name != "wait_tensor"):
             with self.on():
                 if func in kernels.COMPOSITES:
                     return overrides.compose(func, kernels.COMPOSITES[func], *args, **kwargs)
                 if traits.composite:
                     return overrides.decompose(func, *args, **kwargs)
                 return func.redispatch(_CPU, *args, **kwargs)
-        if func.namespace == "c10d":
+        if traits.namespace == "c10d":
             return self._collective(func, args)
         if not traits.reads:
             return self._view(func, traits, args, kwargs)

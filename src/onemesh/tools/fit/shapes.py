@@ -53,6 +53,7 @@ class Traits(NamedTuple):
     """
 
     name: str
+    namespace: str
     reads: bool
     composite: bool
     written: tuple[tuple[int, str], ...]
@@ -80,6 +81,7 @@ def traits(operator: Any) -> Traits:
     ]
     return Traits(
         name,
+        operator.namespace,
         reads=bool(makes or written or scalar) and not viewing,
         composite=kernels == [True, False, False],
         written=tuple((at, arg.name) for at, arg in written),
