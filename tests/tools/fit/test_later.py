@@ -104,7 +104,7 @@ for step in range(1, 100_000):
 PILES = {  # of 4096 results of 16 MiB each
     "torch.cat([model(rows) for _ in range(1 << 12)])  # here": 128,
     "kept = rows[:0]\n            for _ in loader: kept = torch.cat([kept, model(rows)])  # here": 128,
-    "new, kept = None, []\n            for _ in loader: old, new = new, model(rows); kept.append(new.cpu())": 0,
+    "y, kept = 0, []\n            for _ in loader: last, y = y, model(rows); kept.append(y.cpu())": 0,
 }
 
 

@@ -1,6 +1,8 @@
 """A step's time and cost."""
 
 import json
+import re
+import statistics
 from pathlib import Path
 
 import pytest
@@ -62,6 +64,13 @@ def test_a_collective_goes_at_the_pace_of_its_slowest_link():
     assert seconds(summed(team=(16, 8)), network=1e15) == pytest.approx(seconds(summed()), rel=0.01)
     assert seconds(summed(team=(16, 8), kind="all_to_all")) > 4 * seconds(summed(team=(16, 8)))
     assert seconds(summed(8, (1024, 8))) > 5 * seconds(summed(8))
+
+
+def test_the_error_that_an_answer_tells_is_that_of_the_benchmark():
+    table = (Path(__file__).parents[3] / "docs/benchmarks.md").read_text().partition("<!-- fit_time -->")[2]
+    ratios = re.findall(r"published: .*? \| ([\d.]+) ", table.partition("<!-- end -->")[0])
+    errors = [abs(float(ratio) - 1) for ratio in ratios]
+    assert (statistics.median(errors), max(errors)) == pytest.approx(gpus.TIME_ERRORS, abs=0.011)
 
 
 def test_the_speed_of_a_network():

@@ -49,11 +49,8 @@ class Counting(TorchDispatchMode):
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._ledger, self._values, self._refuse = ledger, values, refuse
-        self._budgets, self._tracer, self._collective = (
-            list(_BUDGET),
-            tracing.Tracer(ledger),
-            Collectives(ledger, per_machine),
-        )
+        self._tracer, self._collective = tracing.Tracer(ledger), Collectives(ledger, per_machine)
+        self._budgets = list(_BUDGET)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -103,9 +100,8 @@ class Counting(TorchDispatchMode):
         written = shapes.written_by(traits, args, kwargs) if traits.written else []
         origin = _NOWHERE if place == HOST else origins.here()
         if traits.in_place:
-            if not sparse and (
-                download := self._tracer.operator(traits, tensors, written, None, place, origin)
-            ):
+            dense = not (sparse or (written and written[0].is_nested))
+            if dense and (download := self._tracer.operator(traits, tensors, written, None, place, origin)):
                 tracing.fills(download, written)
             return self._in_place(func, traits, args, kwargs, written, blanks, place)
         if traits.name == "_pack_padded_sequence" and blanks and hollow.blank_of(args[1]) is None:
