@@ -48,13 +48,14 @@ def test_the_layouts_of_a_search():
 
 
 def test_a_search_lists_what_fits_and_its_first_line_does():
-    out, table, options = searched(RUN, "-n", 2, "--gpu", "5.5GiB")
+    body = RUN.replace("(32, 1, 1), 16, microbatch=4", "(20, 1, 1), 10, microbatch=5")
+    out, table, options = searched(body, "-n", 2, "--gpu", "6.4GiB")
     assert "does not fit" in out.splitlines()[0] and len(options) > 1
     best = options[0]
     assert f"--mesh {best['mesh']}" in table[1]
     settings = ", ".join(f"{name}={best[name]}" for name in ("shard", "recompute", "offload"))
-    changed = RUN.replace("shard=True", settings).replace("microbatch=4", f"microbatch={best['microbatch']}")
-    answer = answered(changed, 2, "5.5GiB", mesh=best["mesh"])
+    changed = body.replace("shard=True", settings).replace("microbatch=5", f"microbatch={best['microbatch']}")
+    answer = answered(changed, 2, "6.4GiB", mesh=best["mesh"])
     assert answer.fits and (answer.flops, answer.sent) == (best["flops"], best["sent"])
     assert answer.allocated == pytest.approx(best["allocated"], rel=0.001)  # it ran only some of the parts
 

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from fits import RUN, START, WEIGHTS, answered, asked, command, line
 from jobs import write
-from ranks import thorough
+from ranks import THOROUGH, thorough
 
 from onemesh.job.launcher import Script
 from onemesh.tools.fit import gpus
@@ -212,7 +212,7 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.parametrize("name", [name for name in REFUSED if THOROUGH or name not in ("unique", "a share")])
 def test_what_cannot_be_known_gets_a_message_and_no_figure(name):
     body, text = REFUSED[name]
     refusal = asked(body, timeout=1 if name == "no end" else 100)
