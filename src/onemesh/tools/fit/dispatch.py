@@ -49,11 +49,8 @@ class Counting(TorchDispatchMode):
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._ledger, self._values, self._refuse = ledger, values, refuse
-        self._budgets, self._tracer, self._collective = (
-            list(_BUDGET),
-            tracing.Tracer(ledger),
-            Collectives(ledger, per_machine),
-        )
+        self._tracer, self._collective = tracing.Tracer(ledger), Collectives(ledger, per_machine)
+        self._budgets = list(_BUDGET)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -78,14 +75,14 @@ class Counting(TorchDispatchMode):
             return self._run(func, shapes.traits(func), args, kwargs)
 
     def _run(self, func: Any, traits: Traits, args: Any, kwargs: Any) -> Any:
-        if traits.composite or (func.namespace in _OPEN and traits.name != "wait_tensor"):
+        if traits.composite or (traits.namespace in _OPEN and traits.name != "wait_tensor"):
             with self.on():
                 if func in kernels.COMPOSITES:
                     return overrides.compose(func, kernels.COMPOSITES[func], *args, **kwargs)
                 if traits.composite:
                     return overrides.decompose(func, *args, **kwargs)
                 return func.redispatch(_CPU, *args, **kwargs)
-        if func.namespace == "c10d":
+        if traits.namespace == "c10d":
             return self._collective(func, args)
         if not traits.reads:
             return self._view(func, traits, args, kwargs)
@@ -103,9 +100,8 @@ class Counting(TorchDispatchMode):
         written = shapes.written_by(traits, args, kwargs) if traits.written else []
         origin = _NOWHERE if place == HOST else origins.here()
         if traits.in_place:
-            if not sparse and (
-                download := self._tracer.operator(traits, tensors, written, None, place, origin)
-            ):
+            dense = not (sparse or (written and written[0].is_nested))
+            if dense and (download := self._tracer.operator(traits, tensors, written, None, place, origin)):
                 tracing.fills(download, written)
             return self._in_place(func, traits, args, kwargs, written, blanks, place)
         if traits.name == "_pack_padded_sequence" and blanks and hollow.blank_of(args[1]) is None:
