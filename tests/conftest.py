@@ -13,7 +13,7 @@ from onemesh.job.comm import gloo_threads
 
 if (
     "PYTEST_XDIST_WORKER" in os.environ
-):  # the ranks share the cores with another worker's, so none stays awake
+):  # another worker needs the cores, so no rank stays awake
     gloo_threads._POLLING = 0
 
 HERE = os.path.dirname(__file__)

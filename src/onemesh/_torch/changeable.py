@@ -41,6 +41,7 @@ def make_changeable(patches: Patches) -> None:
         return original(kind, data.detach() if type(data) is Parameter else data, requires_grad)
 
     patches.set(nn.Parameter, __new__=staticmethod(new))
+    kinds: Any
     for kinds in optimizer._foreach_supported_types, _foreach_utils._foreach_supported_types:
         kinds.append(Parameter)
         patches.callback(kinds.remove, Parameter)

@@ -75,8 +75,8 @@ def _conv_on_stretches(
         tails = redistribute.local_as(tail, axis, None)
         mine = torch.cat([tails[..., max(rank - 1, 0) * reach : rank * reach], mine], 2)
     skipped = int(lasts[rank - 1] * step - (ends[rank - 1] - reach)) if rank else 0
-    weight, bias = (None if x is None else redistribute.local_as(x, axis, None) for x in (weight, bias))
-    result = func(mine[..., skipped:], weight, bias, step, 0, gap, groups)
+    weights = (None if x is None else redistribute.local_as(x, axis, None) for x in (weight, bias))
+    result = func(mine[..., skipped:], *weights, step, 0, gap, groups)
     return from_local(result, axis, Placement(2, Owners.of(counts)))
 
 
@@ -203,7 +203,7 @@ def _on_own_heads(*args: Any, **kwargs: Any) -> Any:
         or (heads.axis.group.device.type == "cuda" and (kwargs.get("dropout_p") or any(args[4:5])))
     ):
         return NotImplemented
-    own = (from_local(x, outer.axis, outer.placement) for x, (outer, _) in peeled)
+    own: Any = (from_local(x, outer.axis, outer.placement) for x, (outer, _) in peeled)
     with stream.at(heads.axis, heads.placement, [heads.dim]):
         result = F.scaled_dot_product_attention(*own, *args[3:], **kwargs)
     plain, layouts = peel(result)

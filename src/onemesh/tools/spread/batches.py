@@ -9,6 +9,7 @@ import torch
 from onemesh._util import nest
 from onemesh._util.seeds import key, now_and_then
 from onemesh.job.comm.agreement import require_same
+from onemesh.step.current.batch import Batch
 from onemesh.step.current.current_batch import Holder
 from onemesh.step.current.step import Step
 from onemesh.step.data.digest import digest
@@ -44,13 +45,14 @@ class Batches:
         apart = self._step.current.reading or callers.thread.own or callers.state.forked
         return threading.get_ident() == self._thread and not apart
 
-    def begin(self, rows: int) -> None:
+    def begin(self, rows: int) -> Batch:
         """Make a new batch the current one."""
         once.take_signals()
         self._count, self.begun = self._count + 1, True
         batch = new_batch(self._step, rows, key("batch", self._count, rows))
         batch.sizes = context.sizes
         self._step.current.give(self._holder, batch)
+        return batch
 
     @staticmethod
     def expect(sizes: dict[int, Any]) -> None:

@@ -79,7 +79,7 @@ class HostMemory:
         for parameter in module.parameters(recurse=False):
             self.written(parameter)
 
-    def _restored(self, storage: torch.UntypedStorage, location: str) -> Any:
+    def _restored(self, storage: Any, location: str) -> Any:
         read = location == "cpu" and storage.nbytes() >= _LARGE
         return self._shared(storage) if read and self._active and self._in_company() else None
 
@@ -96,7 +96,7 @@ class HostMemory:
             if path and theirs == size:
                 with contextlib.suppress(RuntimeError):  # a sandbox hides the other processes
                     shared = torch.UntypedStorage.from_file(path, False, size)
-                    shared.is_copy = True
+                    shared.is_copy = True  # type: ignore[union-attr]
             job.barrier(_KIND)
         return shared
 

@@ -194,6 +194,5 @@ class Loaders:
         else:
             return data
         batches.loaded = True
-        batches.begin(rows)
-        self._step.events.batch_given(self._step.batch, data)
+        self._step.events.batch_given(batches.begin(rows), data)
         return data

@@ -116,7 +116,7 @@ class Models:
             or not (batches.in_company() and _has_weights(module))
         ):
             return None
-        if functions.transforming() or torch.jit.is_tracing():
+        if functions.transforming() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return None
         model, sizes, pairs = self._model_of(module), context.sizes, list[tuple[Tensor, Tensor]]()
         batches.begun, axis = True, self._step.rows_axis

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -44,7 +44,7 @@ class Saving:
         mine = local(x)
         place = id(mine.untyped_storage()), x.shape, x.stride(), x.dtype
         if place not in saved:
-            saved[place] = mine, self._share(x.detach().full_tensor().cpu())
+            saved[place] = mine, self._share(cast(DTensor, x.detach()).full_tensor().cpu())
         return saved[place][1].detach()
 
     def _reduce(self, x: Tensor, protocol: int) -> Any:
