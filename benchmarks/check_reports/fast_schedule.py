@@ -1,4 +1,4 @@
-"""A prepared scheduler ends after 1/N of the steps. It may be meant, so it is a note.
+"""A prepared scheduler ends after 1/N of the steps.
 
 https://github.com/huggingface/diffusers/issues/3954
 Expected: scheduler

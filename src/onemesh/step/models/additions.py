@@ -6,7 +6,7 @@ import copyreg
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -60,7 +60,7 @@ class _Additions:
         vars(twin).update(vars(self._module))
         vars(twin).update({name: OrderedDict(vars(twin)[name]) for name in self._hooks})
         self.remove(twin)
-        make, args, *rest = twin.__reduce_ex__(protocol)
+        make, args, *rest = cast(Any, twin.__reduce_ex__(protocol))
         if make is copyreg.__newobj__:  # type: ignore[attr-defined]  # pickle would compare the classes
             make, args = copyreg._reconstructor, (self._kind, object, None)  # type: ignore[attr-defined]
         return make, args, *rest

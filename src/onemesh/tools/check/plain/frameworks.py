@@ -29,7 +29,7 @@ def line_that_matters(remark: Remark, trace: Trace) -> str | None:
     role = "optimizer" if remark.kind in ("learning-rate", "scheduler") else "settings"
     if _OF_THE_LOSS.search(remark.kind) and "Arguments" not in remark.hint:
         role = "loss"
-    return lines.get(role) or lines.get("settings") or remark.where  # type: ignore[no-any-return]
+    return lines.get(role) or lines.get("settings") or remark.where
 
 
 def _defined(*functions: Any) -> str | None:

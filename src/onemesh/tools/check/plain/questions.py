@@ -93,10 +93,10 @@ def _keeps_best(branch: ast.If, test: ast.Compare) -> bool:
     return False
 
 
-def _compile(source: Any, filename: str, *args: Any, **kwargs: Any) -> Any:
+def _compile(source: Any, filename: str, mode: str, **_: Any) -> Any:
     if ownership(filename) == 2:
         source = ast.fix_missing_locations(_Rewriter(filename).visit(ast.parse(source, filename)))
-    return compile(source, filename, *args, **kwargs | {"dont_inherit": True})
+    return compile(source, filename, mode, dont_inherit=True)
 
 
 def _get_code(original: Original, loader: Any, name: str) -> Any:

@@ -92,7 +92,7 @@ class Runs:
 
     @property
     def one(self) -> Trace | None:
-        return self.replay and self.replay.traces[0]
+        return self.replay.traces[0] if self.replay else None
 
     @functools.cached_property
     def padded(self) -> Trace | None:
