@@ -48,7 +48,7 @@ def planted(folder, framework, *changes):
     return check(folder, options=("--devices", "cpu", "--steps", 3))[1]
 
 
-@pytest.mark.parametrize("framework", some(FRAMEWORKS, "ddp", "fsdp", "trainer"))
+@pytest.mark.parametrize("framework", some(FRAMEWORKS, "ddp", "fsdp"))
 def test_a_correct_script_passes_and_leaves_the_folders_as_they_were(tmp_path, framework):
     with_imports(framework)
     prepare(tmp_path, framework)

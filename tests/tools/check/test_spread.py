@@ -58,7 +58,8 @@ def script(folder, changes=(), rows=3001):
 @pytest.mark.parametrize(
     ("changes", "options", "ranks"),
     [
-        ({}, "--spread --shard --mesh context=2", 4),
+        ({}, "--spread --shard --mesh context=2 -n 2", 2),
+        pytest.param({}, "--spread --shard --mesh context=2", 4, marks=thorough),
         pytest.param(WITH_RUN, "--mesh context=2 -n 2", 2, marks=thorough),
         pytest.param({}, "--spread --recompute", 3, marks=thorough),
         pytest.param(WITH_RUN, "--spread -n 2", 2, marks=thorough),

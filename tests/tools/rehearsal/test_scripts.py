@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from jobs import Job
+from ranks import thorough
 
 from onemesh.job.launcher import Script, run_job
 from onemesh.tools.rehearsal.job import rehearse
@@ -125,6 +126,7 @@ def test_framework_gives_the_cpus_loss(name, package, shapes, tmp_path, monkeypa
         assert loss(outcome.output) == pytest.approx(loss(on_cpu.output), rel=1e-5)
 
 
+@thorough
 def test_libraries_can_be_imported_during_a_rehearsal():
     source = "import lightning, torch; from transformers import Trainer; torch.ones(1).cuda()"
     Path("train.py").write_text(source)
