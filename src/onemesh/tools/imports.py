@@ -31,7 +31,8 @@ class _Finder:
 
             def load_and_act(module: Any) -> None:
                 load(module)
-                self._act(module)
+                if module.__name__ == name:  # a loader may serve many modules, as pytest's does
+                    self._act(module)
 
             spec.loader.exec_module = load_and_act
         return spec
