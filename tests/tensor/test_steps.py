@@ -381,7 +381,8 @@ REFUSED = {
     "a squared norm",
     "a statistic that is only looked at",
 }
-ALL = Programs(APART | MIXING | MIXING_DRAWS)
+TIME_ON_DIM_0 = with_module(lambda: nn.LSTM(4, 4, 2, dropout=0.5), lambda f, x: f(x, f(x)[1])[0])
+ALL = Programs(APART | MIXING | MIXING_DRAWS | {"time on dim 0": TIME_ON_DIM_0})
 
 
 def differing(found, expected):

@@ -180,7 +180,7 @@ def match(
             sorted(labels[x], key=lambda name: -max(sizes[name])) if x.numel >= _WORTH_DEALING else ()
         )
         label = next((name for name in others if name in kept and free[name][0] >= x.axis.size), None)
-        if label is None or not all(restores):
+        if label is None or not (restores[0] if deals else all(restores)):
             return Plan({}, [None], restores=restores) if all(restores) else None
         owners = x.axis.even(free[label][0])
 

@@ -1,5 +1,6 @@
 """What `torch.nn`'s layers call: convolutions, pooling, norms, embeddings, attention and recurrence."""
 
+import functools
 import math
 import re
 from collections.abc import Sequence
@@ -9,7 +10,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from onemesh._torch import compiler
 from onemesh.tensor import redistribute
+from onemesh.tensor.axis import Axis
+from onemesh.tensor.collectives import exchange
+from onemesh.tensor.context import context
 from onemesh.tensor.owners import Kind, Owners, Placement
 from onemesh.tensor.plans import Operand, Plan, along, fixed, match, same
 from onemesh.tensor.random import stream
@@ -180,7 +185,7 @@ def attention(
         scaled=batch[-1] if batch and options.get("enable_gqa") else None,
         deals=batch[::-1],
         needs_rows=True,
-        shortcut=_on_own_heads if stretched else None,
+        shortcut=functools.partial(_on_own_heads, query.axis) if stretched else None,
     )
     if plan and plan.outputs[0] and dropout_p:
         dim = plan.outputs[0].dim
@@ -189,20 +194,31 @@ def attention(
     return plan
 
 
-def _on_own_heads(*args: Any, **kwargs: Any) -> Any:
-    """Where `tensor` shards the heads of the stretches, they move without a gather of the heads."""
+def _has_own_heads(axis: Axis, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a deeper axis shards the heads of this rank's stretches evenly."""
     peeled = [peel(x) for x in args[:3]]
-    by_heads = [len(axes_of(each)) == len(each) == 2 and each[1].dim == x.ndim - 3 for x, each in peeled]
+    by_heads = [
+        len(axes_of(each)) == len(each) == 2 and each[0].axis is axis and each[1].dim == x.ndim - 3
+        for x, each in peeled
+    ]
     if by_heads != [True] * 3:
+        return False
+    mask = kwargs.get("attn_mask", args[3] if args[3:] else None)
+    return (
+        all(len(set(inner.held.counts)) == 1 and inner.held.in_order for _, (_, inner) in peeled)
+        and (mask is None or mask.shape[-3:-2] in ((), (1,)))
+        and not (axis.group.device.type == "cuda" and (kwargs.get("dropout_p") or any(args[4:5])))
+    )
+
+
+def _on_own_heads(axis: Axis, /, *args: Any, **kwargs: Any) -> Any:
+    """Where `tensor` shards the heads of the stretches, they move without a gather of the heads."""
+    if compiler.is_tracing() or not any(other.depth > axis.depth for other in context.axes):
         return NotImplemented
-    heads, mask = peeled[0][1][1], kwargs.get("attn_mask", args[3] if args[3:] else None)
-    even = all(len(set(inner.held.counts)) == 1 and inner.held.in_order for _, (_, inner) in peeled)
-    if (
-        not even
-        or (mask is not None and mask.shape[-3:-2] not in ((), (1,)))
-        or (heads.axis.group.device.type == "cuda" and (kwargs.get("dropout_p") or any(args[4:5])))
-    ):
+    if not all(exchange(axis, _has_own_heads(axis, args, kwargs))):  # each rank's shard has its own layout
         return NotImplemented
+    peeled = [peel(x) for x in args[:3]]
+    heads = peeled[0][1][1]
     own: Any = (from_local(x, outer.axis, outer.placement) for x, (outer, _) in peeled)
     with stream.at(heads.axis, heads.placement, [heads.dim]):
         result = F.scaled_dot_product_attention(*own, *args[3:], **kwargs)
@@ -238,6 +254,7 @@ def recurrent(func: Function, input: Operand, state: Any, weights: Any, /, *rest
         {input: labels, **{one: ["!layer", "row", "!width"] for one in states}},
         labels,
         ["!layer", "row"],
+        deals=["row"],
         func=lambda x, state, *rest: func(x, _dense(state), *rest),
         needs_rows=True,
     )
