@@ -8,6 +8,8 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
+from onemesh.errors import UnavailableError
+
 T = TypeVar("T")
 _MOST_AT_ONCE, _PR_SET_PDEATHSIG = 4, 1
 
@@ -45,7 +47,7 @@ def as_they_come(tasks: Sequence[Callable[[], Iterator[T]]]) -> Generator[T, Non
                     (process := running.pop(pipe)).join()
                     if process.exitcode:
                         message = f"a process of the search ended with status {process.exitcode}"
-                        raise ChildProcessError(message) from None
+                        raise UnavailableError(message, hint="see whether memory has run out") from None
                 else:
                     if isinstance(result, BaseException):
                         raise result
