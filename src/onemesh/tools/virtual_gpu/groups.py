@@ -159,7 +159,7 @@ def _broadcast_many(original: Any, group: Any, tensors: Any, *args: Any, **kwarg
 def _average(group: Any, method: str, args: Any) -> Any:
     """NCCL averages whole numbers too, as Lightning's `sync_dist` asks it to, and rounds toward zero."""
     tensors, options = tensors_in(args[:1]), args[-1]
-    averages = isinstance(options, dist.AllreduceOptions) and options.reduceOp.op == dist.ReduceOp.AVG
+    averages = isinstance(options, dist.AllreduceOptions) and options.reduceOp.op == dist.ReduceOp.AVG  # type: ignore[attr-defined]
     if not averages or tensors[0].is_floating_point():
         return None
     options.reduceOp = dist.ReduceOp.SUM
