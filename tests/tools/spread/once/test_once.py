@@ -35,6 +35,7 @@ class Trial:
         def enter():
             os.chdir(self.work)
             os.dup2(os.open(folder / "input", os.O_RDONLY), 0)
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
             sys.dont_write_bytecode = True
             sys.path.insert(1, str(SCRIPTS))
             sys.meta_path[:] = [each for each in sys.meta_path if "pytest" not in type(each).__module__]

@@ -26,7 +26,8 @@ from witness import fails, room, see
 
 os.mkdir("out")
 see(fails(os.mkdir, "out"), fails(open, "missing/file", "w"), fails(open, "missing"), fails(open, "out"))
-see(fails(os.rename, "missing", "other"), fails(torch.save, 1, "missing/x.pt"), fails(os.listdir, "missing"))
+see(fails(os.rename, "missing", "other"), fails(os.listdir, "missing"))
+see(fails(torch.save, 1, "missing/x.pt").startswith("RuntimeError: Parent directory"))
 see(fails(Path("/dev/full").write_text, "x"), fails(np.save, "missing/a", [1]))
 Path("out/deep/er").mkdir(parents=True)
 
@@ -85,7 +86,7 @@ see(len(gzip.open("out/text.gz").read()), fails(open, "out/text.gz", "x"))  # no
 
 handlers = [logging.FileHandler("out/train.log"), logging.StreamHandler(sys.stdout)]
 handlers.append(logging.handlers.RotatingFileHandler("out/turning.log", maxBytes=20, backupCount=2))
-logging.basicConfig(level=logging.INFO, handlers=handlers, format="%(message)s")
+logging.basicConfig(level=logging.INFO, handlers=handlers, format="%(message)s", force=True)
 for step in range(9):
     logging.info("step %d", step)
 see(Path("out/train.log").read_text())
