@@ -11,9 +11,7 @@ import torch._dynamo  # an optimizer imports it; forked ranks inherit it for fre
 
 from onemesh.job.comm import gloo_threads
 
-if (
-    "PYTEST_XDIST_WORKER" in os.environ
-):  # another worker needs the cores, so no rank stays awake
+if "PYTEST_XDIST_WORKER" in os.environ:  # another worker needs the cores, so no rank stays awake
     gloo_threads._POLLING = 0
 
 HERE = os.path.dirname(__file__)

@@ -94,6 +94,14 @@ def python_and_numpy(m, x):
 
 
 @for_rows
+def writes_through_numpy(m, x):
+    x = x.detach().clone()
+    x.numpy()[:, 0] = 0
+    np.asarray(x)[::-1].sort(0)
+    return m(x)
+
+
+@for_rows
 def saved_and_copied(m, x):
     torch.save({"x": x}, file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()))["x"], pickle.loads(pickle.dumps(x))

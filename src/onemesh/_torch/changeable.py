@@ -51,7 +51,7 @@ def can_change(tensor: torch.Tensor) -> bool:
     return type(tensor) in (Parameter, DTensor)
 
 
-def become(parameter: Any, values: torch.Tensor) -> None:
+def become(parameter: Any, values: torch.Tensor, is_parameter: bool = True) -> None:
     """Make `parameter` a leaf with the memory and the layout of `values`. It has no gradient then."""
     with wrappers.functions_off():
         new: Any = values.detach() if type(values) is DTensor else Parameter(values.detach(), False)
@@ -59,7 +59,7 @@ def become(parameter: Any, values: torch.Tensor) -> None:
         parameter.__class__, new.__class__ = type(new), type(parameter)
         for slot in DTensor.__slots__:
             setattr(parameter, slot, getattr(values, slot, None))
-        parameter._is_param = True
+        parameter._is_param = is_parameter
         wrappers.swap(parameter, new)
 
 
@@ -84,6 +84,10 @@ def wrap_conversions(patches: Patches, takes: Callable[[nn.Parameter, Convert], 
 
     patches.wrap(nn.Module, "_apply", apply)
     patches.wrap(FSDPModule, "_apply", apply_to_unit)
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    return bool(torch._C._has_storage(tensor)) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def is_only_user(tensor: torch.Tensor) -> bool:

@@ -25,6 +25,11 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
+def point_at(tensor: Any, memory: torch.Tensor) -> None:
+    """Give a DTensor other memory of the same shape."""
+    tensor._local_tensor = memory
+
+
 def parts(tensor: torch.Tensor) -> list[Part]:
     """The non-empty blocks that this rank holds: one, but for FSDP over tensor parallelism."""
     if not isinstance(tensor, DTensor):

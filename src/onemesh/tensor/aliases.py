@@ -114,6 +114,23 @@ def _one_less() -> None:
     context.exposed -= 1
 
 
+_arrays: list[tuple[weakref.ref[Exposure], weakref.ref[Any]]] = []
+
+
+def lend_array(x: Tensor, whole: Tensor) -> None:
+    """NumPy has got `whole`. What it writes before the next use of `x`, or the next batch, is taken over."""
+    _arrays.append((weakref.ref(Exposure(x, whole)), weakref.ref(peel(x)[0].untyped_storage())))
+
+
+def collect_arrays() -> None:
+    """An exposure slows every call."""
+    while _arrays:
+        exposure, storage = (each() for each in _arrays.pop())
+        if exposure is not None and storage is not None:
+            exposure.collect(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage))
+            storage.exposures = [one for one in storage.exposures if one is not exposure]
+
+
 def exposed(x: Tensor) -> Tensor:
     """A plain tensor with the values of `x`, whose memory a kernel may read and write."""
     layout = x._layout  # type: ignore[attr-defined]

@@ -229,6 +229,12 @@ class _Members:
             raise AttributeError("a CPU tensor has no __cuda_array_interface__")
         return aliases.exposed(self).__cuda_array_interface__
 
+    def numpy(self: Any, *, force: bool = False) -> Any:
+        array = dispatch.call(Tensor.numpy, (self,), {"force": force})
+        if is_sharded(self) and self.is_cpu and context.part is None and type(array.base) is Tensor:
+            aliases.lend_array(self, array.base)
+        return array
+
     def __array__(self: Any, dtype: Any = None, copy: bool | None = None) -> Any:
         array = self.numpy()
         return array if dtype is None else array.astype(dtype, copy=False)
@@ -287,6 +293,7 @@ def _install() -> None:
             compiler.only_inline(function)
     compiler.only_inline(Sharded.add)
     own = [name for name in (*_OF_THE_SHARD, *vars(_Members)) if callable(getattr(Sharded, name, None))]
+    own.remove("numpy")  # it calls torch's
     composite(" ".join(own))(_unbound)
     python_rule(Sharded.is_contiguous)(lambda *_, **__: _unbound)  # for this one, C++ names the class's own
     rules.find.cache_clear()

@@ -6,7 +6,7 @@ import pickle
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from ranks import Cases, distance, weights
+from ranks import Cases, distance, weights, whole
 from torch import nn
 from torch.nn.utils import prune
 from transformer_zoo import Handwritten, gpt2
@@ -78,11 +78,25 @@ def changes_in_place_reach_the_shards(run):
     model.embed.weight.data[3].zero_()
     model.head.weight.data = model.head.weight.data * 2
     nn.init.orthogonal_(model.layers[0].qkv.weight)
+    nn.init.orthogonal_(model.layers[0].mlp[3].weight)  # wider than high
     nn.init.normal_(model.layers[1].out.weight)
     with torch.no_grad():
         model.layers[1].qkv.bias[5:30] = 1
         model.head.bias.copy_(torch.arange(22.0)).add_(torch.randn_like(model.head.bias))
     return model.to(run.device)(tokens()).detach(), weights(model)
+
+
+@cases
+def weights_are_swapped_through_data(run):
+    model, opt = handwritten(run)
+    parameters, state = list(model.parameters()), model.state_dict()
+    averages, kept = [p.data * 0.5 for p in parameters], [p.data for p in parameters]
+    seen = []
+    for values in averages, kept:
+        for parameter, value in zip(parameters, values, strict=True):
+            parameter.data = value
+        seen.append(fit(run, opt, lambda ids: model(ids).square().mean(), tokens()))
+    return seen, weights(model), [whole(x) for x in (*averages, *kept, *state.values())]
 
 
 @cases

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torchmetrics  # noqa: F401
 from ranks import thorough
-from spreading import assert_same, start, tensors_of
+from spreading import assert_same, assert_same_text, start, tensors_of
 from transformers import LlamaForCausalLM, Trainer  # noqa: F401
 
 LOOPS = [
@@ -22,6 +22,37 @@ LOOPS = [
     "with_inputs_that_matter",
 ]
 FRAMEWORKS = ["with_accelerate", "with_lightning", "with_the_trainer", "with_peft"]
+UNDER_AUTOCAST = """
+import copy, torch
+from torch import nn
+
+torch.manual_seed(0)
+model = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.Tanh()) for _ in range(6)))
+optimizer, saved = torch.optim.SGD(model.parameters(), 0.1), []
+[x] = torch.utils.data.DataLoader(torch.randn(6, 16), 6)
+x.requires_grad_()
+hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
+with torch.autocast("cpu"), hooks:
+    loss = model(x).float().square().mean()
+print(sum(t.shape == (16, 16) and t.untyped_storage().nbytes() > 0 for t in saved))
+loss.backward()
+optimizer.step()
+print(loss.item(), model(x).square().mean().item(), copy.deepcopy(model)(x).square().mean().item())
+torch.save(model.state_dict(), "a.pt")
+"""
+EARLY_ALIASES = """
+import torch
+from torch import nn
+
+inner, x = nn.Linear(4, 3), torch.randn(6, 4)
+early, copy = inner.state_dict(), inner.bias.detach().clone()
+inner(x)
+late, outer = inner.state_dict(), nn.Sequential(inner, nn.Linear(3, 1))
+outer(x).sum().backward()
+torch.optim.SGD(outer.parameters(), 0.1).step()
+print(torch.equal(late["bias"], inner.bias), not torch.equal(copy, inner.bias))
+print(early["bias"])
+"""
 OPTIONS = [
     "-n 2",
     "-n 3 --shard",
@@ -63,6 +94,23 @@ def test_dropout_and_augmentation_agree_between_rank_counts(tmp_path):
     )
     for job in others:
         assert_same(job, one, 1e-9)
+
+
+def test_under_autocast_no_rank_keeps_the_casts_of_all_weights(tmp_path):
+    (tmp_path / "train.py").write_text(UNDER_AUTOCAST)
+    one, two = (
+        start(tmp_path / command, command, tmp_path / "train.py")
+        for command in ("python", "spread -n 2 --shard")
+    )
+    assert one.out.split()[0] == "6" and two.out.split()[0] == "1"  # the last block stays whole
+    assert_same_text(two.out[1:], one.out[1:], 2e-2)
+    torch.testing.assert_close(*(tensors_of(job.folder / "a.pt") for job in (one, two)), rtol=0, atol=2e-3)
+
+
+def test_an_alias_of_a_weight_follows_it_or_refuses_its_use(tmp_path):
+    (tmp_path / "train.py").write_text(EARLY_ALIASES)
+    job = start(tmp_path / "job", "spread -n 2 --shard", tmp_path / "train.py", fails=True)
+    assert job.out == "True True\n" and "after the model's first call, or clone it" in job.err
 
 
 def test_the_first_of_three_ranks_does_a_third_of_the_work(tmp_path):

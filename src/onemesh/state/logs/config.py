@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from onemesh.errors import InvalidArgumentError
-from onemesh.state.logs.secrecy import HIDDEN, hide, is_secret
+from onemesh.state.logs.secrecy import HIDDEN, hide, is_secret, is_secret_within
 
 NAME = "config.json"
 _DEEPEST, _MOST = 32, 1_000_000
@@ -113,6 +113,9 @@ class Config:
 
     def _named(self, name: str, value: Any) -> Any:
         if not is_secret(name, value):
+            inner = value.items() if isinstance(value, dict) else ()
+            for key in [key for key, each in inner if is_secret_within(name, key, each)]:
+                value[key] = self._named("token", value[key])
             return value
         if isinstance(value, str | list):  # a dict of credentials also holds harmless texts, such as a region
             self._known.update(

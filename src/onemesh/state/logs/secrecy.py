@@ -38,6 +38,7 @@ _IN_TEXT = [
         r"(?<![^\s'\"=])[\w.-]+:(?!/)([^\s/]{1,999})@(?!sha256:)",
         r"(?i)[?&](?:key|code|pass)=([^&\s'\"]+)",
         r"(?:hooks\.slack\.com/services|/api/webhooks)/([^\s'\"]+)",
+        r"(?<![\w-])(?:-u|--user)[ =]['\"]?[^\s:'\"]{1,256}:([^\s'\"]+)",
         r"\bBearer +([\w.~+/=-]{6,})",
         r"(?s)(-----BEGIN [A-Z ]*PRIVATE KEY.*?(?:END [A-Z ]*PRIVATE KEY[A-Z ]*-----|$))",
         r"(?<![\w-])((?:hf_|gh[oprsu]_)[A-Za-z0-9]{30,}|(?:sk-|github_pat_|glpat-|xox[abp]-|AIza)[\w-]{20,}"
@@ -74,6 +75,13 @@ def is_secret(name: str, value: Any) -> bool:
     if letters.endswith("token") or words[-1] == "pass":
         return not _MARKUP.fullmatch(value)
     return not {"key", "token"}.isdisjoint(words) and _NO_FIELDS_NAME.fullmatch(value) is not None
+
+
+def is_secret_within(outer: str, name: str, value: Any) -> bool:
+    """Whether a text is one by its name and that of its dict together, as in `{"tokens": {"hf": ...}}`."""
+    outer, name = outer.lower(), name.lower()
+    joined = outer + name, name + outer.removesuffix("s")
+    return isinstance(value, str) and bool(value) and any(map(_OWNED.fullmatch, joined))
 
 
 def hide(text: str, note: Callable[[str], object] = len) -> str:

@@ -16,7 +16,7 @@ from onemesh.step.current.keys import Keys
 from onemesh.step.current.pace import Pace
 from onemesh.step.current.passes import Passes
 from onemesh.step.current.seeding import Seeding
-from onemesh.tensor import hooks
+from onemesh.tensor import aliases, hooks
 from onemesh.tensor.axis import Axis
 from onemesh.tensor.context import context
 from onemesh.tensor.random import stream
@@ -83,6 +83,7 @@ class Step:
 
     def _batch_changes(self, old: Batch | None, new: Batch | None) -> None:
         self.keys.switch(old, new)
+        aliases.collect_arrays()
         context.sizes, context.mark = ({}, 0) if new is None else (new.sizes, new.name)
         if self._stepped and new is not None and new.draws.states is None:  # no graph outlives its weights
             context.irregular, context.collectives, self._stepped = False, 0, False

@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 from torch.utils.hooks import RemovableHandle
 
-from onemesh._torch import local_parts, wrappers
+from onemesh._torch import changeable, local_parts, wrappers
 from onemesh._torch.local_parts import local
 from onemesh._torch.patches import Original, Patches
 from onemesh.errors import InvalidArgumentError
 from onemesh.step.gradients.parameters import gradient_hooks
-from onemesh.step.models import operators
+from onemesh.step.models import operators, shard_aliases
 from onemesh.step.models.shard_values import ShardValues
 from onemesh.tensor import redistribute
 from onemesh.tensor.sharded import Sharded, map_tensors, tensors_in
@@ -62,8 +62,13 @@ class ShardOps:
                 return NotImplemented
             with wrappers.functions_off():
                 name = getattr(func, "__name__", "__get__")
-                if name == "__get__" or torch.compiler.is_compiling():
+                if torch.compiler.is_compiling():
                     return func(*args, **(kwargs or {}))
+                if name in ("__get__", "detach"):
+                    result = func(*args, **(kwargs or {}))
+                    if values.owns(result) and (name == "detach" or func.__self__ is torch.Tensor.data):
+                        shard_aliases.note(next(tensors_in((args, kwargs))), result)
+                    return result
                 return self._call(name, func, args, kwargs or {})
 
         def full_tensor(original: Original, x: DTensor, **kwargs: Any) -> Any:
@@ -164,7 +169,16 @@ class ShardOps:
         with contextlib.nullcontext() if plain else values.alike():
             result = func(*args, **kwargs)
         whole = wholes[id(lead)]
+        if writes and whole.shape != lead.shape and not isinstance(lead, torch.nn.Parameter):  # as by `t_`
+            everywhere = [Replicate()] * len(lead.placements)
+            changeable.become(
+                lead,
+                local_parts.laid_out(whole.contiguous(), lead.device_mesh, everywhere, whole.shape),
+                False,
+            )
+            return lead
         if writes:
+            _require_same_form(lead, whole)
             self._assign(lead, whole)
             return lead if result is whole else result
         if isinstance(result, np.ndarray) and lead.device.type == lead.device_mesh.device_type:
@@ -223,9 +237,12 @@ class ShardOps:
             func(x, value)
         elif attribute == "grad":
             func(x, self._values.like(value, x) if value.shape == x.shape else value)
-        else:  # DTensor would go on with its old memory
+        elif not any(value is one for one in (x, *shard_aliases.others(x))):
             _require_same_form(x, value)
+            shard_aliases.part(x)
             self._assign(x, value)
+            if self._values.is_beside(value, x) and value.device == x.device:
+                shard_aliases.join(x, value)
 
     def _swap(self, swap: Original, old: torch.Tensor, new: torch.Tensor) -> None:
         """`Module.to` swaps each DTensor with its converted copy. Shards stay where `run.model` put them."""

@@ -113,6 +113,10 @@ class Sharder:
             member.disown()
         materialize.to_device(self._step, tape, root)
 
+    def _half(self) -> torch.dtype | None:
+        """The dtype in which to gather what autocast casts. A wrong one costs only time."""
+        return HALF_DTYPES.get(self._step.precision)
+
     def _put_away(self) -> None:
         for shards in self._parameters.shards:
             shards.put_away()
@@ -157,7 +161,7 @@ class Sharder:
                 member.hand_to(parameter)
             gradient_hooks(member.shard).update(fsdp.hooks_of(given[place]))
             if place not in tied and member.module not in plan.heads and half_weights.is_cast(*place):
-                member.half = HALF_DTYPES.get(self._step.precision)
+                member.half = self._half()
             if cut or member.half:
                 _Handout(member, functools.partial(self._as_whole, member, cut), cut is not None)
         if shapes:

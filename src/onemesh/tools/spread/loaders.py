@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from onemesh._torch import compiler, data_loaders
 from onemesh._torch.patches import Original, Patches
 from onemesh._util.seeds import key
+from onemesh.errors import ExactnessWarning
 from onemesh.step.current import step as steps
 from onemesh.step.current.step import Step
 from onemesh.step.data import holdings, sources
@@ -77,13 +78,13 @@ class _Reader(Reader):
 
     def _changes(self, order: Order) -> bool:
         """Whether the data set changes as it gives the first row. A row may then depend on those before."""
-        before = self._state()
+        before = self.state()
         first = self._seeder.read(lambda: self._samples(order.indices[:1], [key(order.seed, 0)]))
-        self._stateless = self._state() == before
+        self._stateless = self.state() == before
         self._first = [] if self._stateless else first
         return not self._stateless
 
-    def _state(self) -> int:
+    def state(self) -> int:
         return holdings.fingerprint(holdings.reach(self._dataset, "", code=False))
 
     def _samples(self, indices: list[Any], seeds: Sequence[int]) -> Any:
@@ -114,6 +115,7 @@ class Pass:
         apart = Form.OWN if collator.is_default or collator.is_local else Form.SAMPLES
         form = apart if ranks.size > 1 else Form.WHOLE
         self._cut = Cut(ranks.rank, ranks.size, True, None, form, self.reader.at_hand)
+        self._step, self._compares = step, not (loader.num_workers or self.reader.at_hand or ranks.size == 1)
         self._assembly = Assembly(step, collator, quiet=False, repeats=True)
 
     def __len__(self) -> int:
@@ -130,6 +132,18 @@ class Pass:
     def _task(self, indices: Any) -> _Task:
         order = self._order(indices)
         return _Task(self._cut, order) if order else _Task(None, Order(indices, 0, False, None))
+
+    def compare_data_sets(self) -> None:
+        """At the end of the pass. One that only some rows change was read apart, and has parted."""
+        step = self._step
+        if self._compares and len(step.mesh.job.distinct(self.reader.state(), "the end of a pass")) > 1:
+            step.notices.warn(
+                "data set",
+                "this data set has changed as some of its rows were read. Each rank's copy has only the changes "
+                "of its own rows, as a worker's would. If the script reads them, make them in its loop.",
+                None,
+                ExactnessWarning,
+            )
 
     def assembled(self, share: Share, order: Order) -> Share:
         """With one device's batch. A single row stays whole, so that all ranks do alike."""
@@ -182,7 +196,13 @@ class Loaders:
         return Order(indices, key(name, self._repeats[name]), False, None)
 
     def _give(self, original: Original, iterator: Any) -> Any:
-        data, batches = original(iterator), self._batches
+        batches = self._batches
+        try:
+            data = original(iterator)
+        except StopIteration:
+            if iterator in self._passes and batches.in_company():
+                self._passes[iterator].compare_data_sets()
+            raise
         if isinstance(data, Share):
             one, order = self._passes[iterator], (data.cursor or {})["order"]
             if not batches.in_company():  # a thread of the script's has taken the iterator over

@@ -13,6 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from onemesh._torch import autograd, compiler, functions
 from onemesh._torch.patches import Original, Patches
 from onemesh._util import nest
+from onemesh._util.shards import is_shard
+from onemesh.errors import UnimplementedError
 from onemesh.step.current.step import Step
 from onemesh.step.data.cutting import Cutting
 from onemesh.tensor.context import context
@@ -116,7 +118,13 @@ class Models:
             or not (batches.in_company() and _has_weights(module))
         ):
             return None
-        if functions.transforming() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        traces = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        if traces and any(map(is_shard, module.parameters())):
+            raise UnimplementedError(
+                "`torch.jit.trace` cannot take a model that `--shard` has sharded",
+                hint="trace a new model that has loaded this one's `state_dict()`",
+            )
+        if traces or functions.transforming():
             return None
         model, sizes, pairs = self._model_of(module), context.sizes, list[tuple[Tensor, Tensor]]()
         batches.begun, axis = True, self._step.rows_axis

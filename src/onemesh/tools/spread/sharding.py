@@ -4,6 +4,7 @@ A parameter that goes to the GPU becomes a shard at once, but FSDP2 takes a mode
 Until then the script may convert, resize, copy and wrap it. To do so later, it is taken back from FSDP2.
 """
 
+import sys
 import weakref
 from typing import Any
 
@@ -24,6 +25,7 @@ from onemesh.step.models import additions, shard_units
 from onemesh.step.models.gathering import Shards
 from onemesh.step.models.meta_tape import Tape
 from onemesh.step.models.sharding import Sharder
+from onemesh.tools.spread import stale
 from onemesh.tools.spread.host_memory import HostMemory
 
 Tensor = torch.Tensor
@@ -79,7 +81,7 @@ class Sharding(Sharder):
         self._memory.settle()
         self._busy = True
         try:
-            with torch.inference_mode(False), torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad(), stale.following(model):
                 self._placed, tape = weakref.ref(model), Tape(self._step.device)
                 shards = self.shard(tape, model, shard_units.find(model, True), None, self._offload)
                 shards.initialise()
@@ -90,6 +92,14 @@ class Sharding(Sharder):
         self._fitted.clear()
         del self.released[model]
         return shards
+
+    def _half(self) -> torch.dtype | None:
+        """Else backward would keep the casts of all weights. Accelerate's autocast begins inside the model."""
+        if torch.is_autocast_enabled(self._step.device.device.type):
+            return torch.get_autocast_dtype(self._step.device.device.type)
+        state = sys.modules.get("accelerate.state")
+        precision = state.AcceleratorState().mixed_precision if state and state.is_initialized() else ""
+        return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
 
     def _add(self, shards: Shards, module: Any, *args: Any) -> None:
         new = [p for p in module.parameters() if p.dim() and self._model_of(p) is None]

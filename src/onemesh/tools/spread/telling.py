@@ -65,7 +65,7 @@ class Telling:
         where = "as they leave the DataLoader" if self._batches.loaded else f"as they enter {entered}"
         each = " or ".join(map(str, dict.fromkeys((rows // self._ranks, math.ceil(rows / self._ranks)))))
         cut = f"batches are cut {where}: {rows} rows, {each} on each rank"
-        if self._ranks == 1 or rows < 2:
+        if self._ranks == 1 or rows < 2 or not self._divided:
             cut = f"batches of {_count(rows, 'row')} stay whole"
         job = self._step.mesh.job
         if not job.rank:
