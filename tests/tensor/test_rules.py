@@ -75,6 +75,7 @@ def sweep(run, most, names=(), report=lambda line: None):
     warnings.simplefilter("ignore")
     # Their wrappers would seed torch again, and so end the batch's keyed draws.
     common_utils.set_rng_seed = utils.set_rng_seed = lambda seed: None
+    common_utils.extract_test_fn = lambda: None  # it would read the stack's sources for each function
     faults, ruled = [], set()
     for op in op_db:
         if (

@@ -80,6 +80,8 @@ def gathered(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         tally = part.mixed(f"`{_name(func)}` has no rule that keeps the rows apart")
         if part.checks and writes(func) and id(first) in handles:
             raise changed(tally.what)
+    if part is not None and writes(func) and type(first) is Tensor and first.layout == torch.strided:
+        part.written.append(first.untyped_storage())
     for mirror in mirrors.values():
         source: Any = mirror.source
         if mirror.whole.shape == source.shape and not _reshapes(func):

@@ -66,7 +66,7 @@ class Part:
         doubt: What such a number means for the loss. Of the kind `sum`, it has the `constants` that would be
             in doubt if the loss were one; `unknown`, that the rows were scaled by a count.
         taken: The rows that were taken out of its tensors one by one, as in a loop.
-        written: The storages of the plain tensors into which a sum over its rows was written.
+        written: The storages of the plain tensors into which its rows, or a sum over them, were written.
     """
 
     def __init__(self, axis: Axis, rows: range, total: int, strict: bool, drawn: dict[int, int]) -> None:

@@ -62,6 +62,15 @@ def test_a_secret_is_hidden_under_any_spelling_and_at_any_depth():
     assert shown({"db": Pair("me", 1234)}) == {"db": {"user": "me", "password": "***"}}
 
 
+def test_a_secret_is_known_by_the_name_of_its_dict_too():
+    given = {"tokens": {"hf": "one", "pad": "<pad>"}, "wandb": {"key": "two"}, "get": "curl -u me:three x"}
+    assert configs.Config(given).values == {
+        "tokens": {"hf": "***", "pad": "<pad>"},
+        "wandb": {"key": "***"},
+        "get": "curl -u me:*** x",
+    }
+
+
 def test_what_is_no_secret_stays():
     assert shown(HARMLESS) == HARMLESS
 

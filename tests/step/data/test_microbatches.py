@@ -188,6 +188,16 @@ def running_center(m, x, y):
     return m(x).square().mean()
 
 
+def memory_bank(m, x, y):
+    m.center[y[:, 0] % WIDTH] = x[:, 0, 0]
+    return m(x + m.center.clone()).square().mean()
+
+
+def queue(m, x, y):
+    m.center = torch.cat([x[:, 0, 0], m.center])[:WIDTH]
+    return m(x).square().mean()
+
+
 class Fused(torch.autograd.Function):
     """A token mean that works out its gradient in forward."""
 
@@ -326,6 +336,8 @@ CHANGED = {
     "/ its own value": lambda m, x, y: m(x).square().mean() / x.square().mean().item(),
     "written into a vector": written_into_a_vector,
     "a running center": running_center,
+    "a memory bank": memory_bank,
+    "a queue": queue,
     "the gradient of a mean": functools.partial(gradient_penalty, reduce=torch.mean),
     "a Function on all rows": lambda m, x, y: Rounded.apply(m(x), True).square().mean(),
     "run.gather": lambda m, x, y: m.run.gather(m(x)).square().mean(),

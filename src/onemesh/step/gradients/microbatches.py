@@ -19,6 +19,7 @@ from onemesh.step.gradients.weighing import WholeBatch, number, ratio
 from onemesh.tensor.aliases import shares_memory
 from onemesh.tensor.microbatch import Part, changed
 from onemesh.tensor.random import stream
+from onemesh.tensor.sharded import is_sharded
 from onemesh.tensor.tallies import TINY, Constant, Divisor, Tally, hides_rows
 
 Tensor = torch.Tensor
@@ -118,7 +119,9 @@ class Microbatches(WholeBatch):
             for name, buffer in (pair for model in self._parameters.live() for pair in model.named_buffers()):
                 dense = type(buffer) is Tensor and buffer.layout == torch.strided
                 written = dense and any(buffer.untyped_storage() is one for one in part.written)
-                if buffer.is_floating_point() and (written or part.tally_of(buffer)):
+                if buffer.is_floating_point() and (
+                    written or part.tally_of(buffer) or is_sharded(buffer, part.axis)
+                ):
                     raise changed(f"the buffer {name} is updated from the rows of each one")
 
 

@@ -139,8 +139,8 @@ class Pass:
         if self._compares and len(step.mesh.job.distinct(self.reader.state(), "the end of a pass")) > 1:
             step.notices.warn(
                 "data set",
-                "this data set has changed as some of its rows were read. Each rank's copy has only the changes "
-                "of its own rows, as a worker's would. If the script reads them, make them in its loop.",
+                "this data set has changed as some of its rows were read. Each rank's copy has only the "
+                "changes of its own rows, as a worker's would. If the script reads them, make them in its loop.",
                 None,
                 ExactnessWarning,
             )

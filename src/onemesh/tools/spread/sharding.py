@@ -94,7 +94,7 @@ class Sharding(Sharder):
         return shards
 
     def _half(self) -> torch.dtype | None:
-        """Else backward would keep the casts of all weights. Accelerate's autocast begins inside the model."""
+        """Else backward keeps the casts of all weights. Accelerate's autocast begins inside the model."""
         if torch.is_autocast_enabled(self._step.device.device.type):
             return torch.get_autocast_dtype(self._step.device.device.type)
         state = sys.modules.get("accelerate.state")

@@ -43,7 +43,7 @@ def _sharing(weights: list[nn.Parameter]) -> list[Tensor]:
 def _refusing(kind: type) -> Any:
     def refuse(*_: Any, **__: Any) -> NoReturn:
         raise UnimplementedError(
-            "this tensor shared its memory with a weight that `--shard` has moved since, so it is out of date",
+            "this tensor shared its memory with a weight that `--shard` has moved, so it is out of date",
             hint="take `state_dict()`, `.data` or `detach()` after the model's first call, or clone it",
         )
 
