@@ -66,6 +66,7 @@ def test_an_example_passes_check(tmp_path, small_arguments, name, seed):
     assert job.out.startswith("same: 3 ranks")
 
 
+@thorough
 @pytest.mark.parametrize("name", NAMES)
 def test_an_example_passes_rehearse(tmp_path, small_arguments, name):
     assert (
@@ -73,6 +74,7 @@ def test_an_example_passes_rehearse(tmp_path, small_arguments, name):
     )
 
 
+@thorough
 def test_a_packed_adapter_on_a_mesh_has_one_ranks_losses(tmp_path, small_arguments):
     given = [*small_arguments("finetune.py"), "--lora", "--pack"]
     one = run(tmp_path, 1, "finetune.py", *given, "--out", "one")
@@ -83,6 +85,7 @@ def test_a_packed_adapter_on_a_mesh_has_one_ranks_losses(tmp_path, small_argumen
     assert figures(job.out, "loss") == pytest.approx(losses, 1e-5)
 
 
+@thorough
 def test_digits_are_learnt_to_the_same_weights_on_one_rank_and_on_three(tmp_path):
     for n in (1, 3):
         out = run(tmp_path, n, "digits.py", "--float64", "--save", f"{n}.safetensors")

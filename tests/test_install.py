@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from ranks import THOROUGH
 
 ROOT = Path(__file__).parent.parent
 SCRIPT = """
@@ -28,7 +29,7 @@ def call(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", "git"] if THOROUGH else ["wheel"])
 def test_an_installed_copy_trains(tmp_path, source):
     project, site = tmp_path / "project", tmp_path / "site"
     shutil.copytree(ROOT / "src", project / "src", ignore=shutil.ignore_patterns("__pycache__"))

@@ -4,6 +4,7 @@ import random
 import pytest
 import torch
 from global_helpers import B, P, S, all_sbps, assert_value, grids, lay_out, me
+from ranks import THOROUGH, thorough
 
 import onemesh as om
 from onemesh.global_tensor import network
@@ -77,7 +78,7 @@ def _random_cases(size, count):
     return count
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.parametrize("size", [1, 2, 3, 4] if THOROUGH else [1, 3])
 def test_any_shape_and_pair_of_layouts_keeps_value_and_gradient(size):
     assert om.launch(_random_cases, size, size, 80) == [80] * size
 
@@ -96,7 +97,7 @@ def _every_pair(shape, direct_ranks):
 
 @pytest.mark.parametrize(
     ("shape", "direct_ranks"),
-    [((5, 3), 8), ((4, 8), 1)],
+    [pytest.param((5, 3), 8, marks=thorough), ((4, 8), 1)],
     ids=["by sends", "by the collectives that GPUs use"],
 )
 def test_every_pair_of_sbps_on_a_line_and_on_a_grid(shape, direct_ranks):

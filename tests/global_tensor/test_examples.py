@@ -86,7 +86,7 @@ def _mobilenet_steps():
     return distances, layouts, transfers, channels, weights
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, 3] if THOROUGH else [3])
 def test_mobilenet_steps_match_one_device_and_activations_stay_split(size):
     results = om.launch(_mobilenet_steps, size)
     distances = [distance for result in results for distance in result[0]]

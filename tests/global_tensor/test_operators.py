@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from global_helpers import B, P, S, all_sbps, assert_value, lay_out, me, one_world
-from ranks import THOROUGH
+from ranks import THOROUGH, thorough
 
 import onemesh as om
 from onemesh._util import nest
@@ -260,6 +260,7 @@ def test_values_and_gradients_match_one_device(world, names):
         world(name)
 
 
+@thorough
 def test_a_rank_outside_the_placement_follows_along():
     for name in set(NAMES) - NEED_VALUES:
         ASIDE(name)

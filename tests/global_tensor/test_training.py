@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from global_helpers import B, P, S, all_sbps, assert_value, collect, grids, lay_out, me, one_world
+from ranks import thorough
 from torch import nn
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.utils.checkpoint import checkpoint
@@ -285,6 +286,7 @@ def _draws_on_every_layout(size):
     ]
 
 
+@thorough
 def test_one_seed_gives_the_same_numbers_for_any_layout_and_number_of_ranks():
     expected = om.launch(_draws_on_every_layout, 1, 1)[0][0]
     assert len({tuple(values.flatten().tolist()) for values in expected}) == len(expected)

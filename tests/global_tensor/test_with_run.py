@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from global_helpers import B, P, S, assert_value, lay_out
-from ranks import error_of
+from ranks import error_of, thorough
 from shards import calls
 from torch import nn
 
@@ -70,6 +70,7 @@ def test_a_batchs_tensor_keeps_its_value():
     om.launch(_take_over, 3)
 
 
+@thorough
 def test_torchrun_and_a_process_group_of_the_scripts_own(tmp_path):
     jobs.write(
         tmp_path,

@@ -9,6 +9,7 @@ import jobs
 import psutil
 import pytest
 from jobs import Job, line_of, run
+from ranks import thorough
 
 # The ranks note when they go wrong, so that a slow start on a busy machine is not counted.
 NOTE_TIME = "open('time', 'w').write(str(time.time()))"
@@ -101,6 +102,7 @@ def test_distinct_errors_come_in_the_order_of_time(tmp_path):
     assert err.index("rank 2 failed") < err.index("first\n") < err.index("ranks 0-1 failed")
 
 
+@thorough
 def test_thirty_two_ranks_train_and_fail_with_one_report(tmp_path):
     script = """
         run = om.Run()

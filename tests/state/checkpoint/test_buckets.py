@@ -16,6 +16,7 @@ import pytest
 import s3fs.core
 import torch
 from click.testing import CliRunner
+from ranks import thorough
 from s3 import Server
 from state.checkpoint.support import Net, load, same, save, shard, train, weights, world
 from torch import nn
@@ -134,6 +135,7 @@ def test_all_parts_of_an_upload_but_the_last_are_equally_large_as_r2_demands(ser
     assert (whole, last <= 5 << 20) == ([5 << 20] * 3, True)
 
 
+@thorough
 def test_30_kills_during_saves_lose_nothing(server):
     url = "s3://bucket/kills"
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from ranks import distance, on_ranks
+from ranks import THOROUGH, distance, on_ranks
 from state.checkpoint.support import same, weights, whole
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -47,7 +47,7 @@ def _script(path, shard=False, stop=None, stop_after_epoch=None, wait=True):
     return script
 
 
-@pytest.mark.parametrize("sharded_before", [False, True])
+@pytest.mark.parametrize("sharded_before", [False, True] if THOROUGH else [True])
 def test_a_stop_in_mid_epoch_on_3_ranks_changes_nothing_on_any_number(tmp_path, sharded_before):
     all_seen, expected = on_ranks(3, _script(tmp_path / "never", sharded_before))[0]
     before, _ = on_ranks(3, _script(tmp_path / "stopped", sharded_before, stop=6, wait=False))[0]

@@ -7,6 +7,7 @@ import pickle
 import pytest
 import safetensors.torch
 import torch
+from ranks import thorough
 from state.checkpoint.support import Net, same, save, shard, train, weights, world
 from torch import nn
 
@@ -236,6 +237,7 @@ def test_weights_that_we_did_not_write_are_neither_deleted_nor_left_to_hide_ours
         save_weights(world(), Net(), tmp_path / "model.pt")
 
 
+@thorough
 def test_distilgpt2_sharded_over_3_ranks_gives_the_logits_of_transformers_and_is_read_back(tmp_path):
     from huggingface_hub import snapshot_download
     from transformers import AutoConfig, AutoModelForCausalLM, GPT2Model

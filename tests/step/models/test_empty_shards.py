@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from ranks import Cases, distance, plain, weights
+from ranks import THOROUGH, Cases, distance, plain, weights
 from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
@@ -141,7 +141,7 @@ def microbatches_of_one_row(run):
     return [p.grad.full_tensor() if run.world_size > 1 else p.grad for p in model.parameters()]
 
 
-@pytest.mark.parametrize("n", [2, 3, 4])
+@pytest.mark.parametrize("n", [2, 3, 4] if THOROUGH else [4])
 @cases.each()
 def test_ranks_match_plain_torch(case, n):
     assert all(distance(found, plain(case)) < 1e-9 for found in cases.results(case, n))

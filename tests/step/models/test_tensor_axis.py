@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 import torch.nn.functional as F
-from ranks import distance, float64
+from ranks import THOROUGH, distance, float64
 from shards import calls, cut, whole
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -119,7 +119,7 @@ def results(ranks):
     return om.launch(_run, ranks) if ranks > 1 else _run()
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, 4] if THOROUGH else [4])
 @pytest.mark.parametrize("name", ON_SHARDS | GATHERED)
 def test_a_function_matches_that_of_the_whole(name, ranks):
     for found, made in (each[name] for each in results(ranks)):
@@ -128,7 +128,7 @@ def test_a_function_matches_that_of_the_whole(name, ranks):
             assert bool(made) == (name in GATHERED), made
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, 4] if THOROUGH else [4])
 @pytest.mark.parametrize("name", BLOCKS)
 def test_a_block_divides_its_work_for_four_sums_of_activations(name, ranks):
     for made, flops in (each[name] for each in results(ranks)):

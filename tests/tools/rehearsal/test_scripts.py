@@ -92,6 +92,7 @@ def test_distributed_script_matches_one_cpu(name, ranks):
     ]
 
 
+@thorough
 def test_spawned_ranks_have_the_gpus_too():
     verdict, outcome = rehearsed(source_of("correct", "ddp"), gpus=2)
     assert_clean(verdict, outcome)
@@ -126,6 +127,7 @@ def test_framework_gives_the_cpus_loss(name, package, shapes, tmp_path, monkeypa
         assert loss(outcome.output) == pytest.approx(loss(on_cpu.output), rel=1e-5)
 
 
+@thorough
 @thorough
 def test_libraries_can_be_imported_during_a_rehearsal():
     source = "import lightning, torch; from transformers import Trainer; torch.ones(1).cuda()"

@@ -80,7 +80,7 @@ def test_loops_match_one_device(options, loops, tmp_path):
     assert ("sharded" in job.err) == ("--" in options)
 
 
-@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("options", [pytest.param(OPTIONS[0], marks=thorough), *OPTIONS[1:]])
 def test_frameworks_match_one_device(options, frameworks, tmp_path):
     job = start(tmp_path, f"spread {options}", "frameworks.py", *FRAMEWORKS)
     assert_same(job, frameworks, 1e-6)  # a Llama's norms and loss are in float32

@@ -14,6 +14,7 @@ import jobs
 import pytest
 import torch
 from jobs import Job
+from ranks import thorough
 
 from onemesh.job.launcher import Script
 from onemesh.tools.sandbox.job import sandbox
@@ -354,6 +355,7 @@ def stored(trial):
     }, boards
 
 
+@thorough
 @pytest.mark.parametrize(
     ("script", "n", "imports"),
     [
