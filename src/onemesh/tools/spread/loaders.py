@@ -140,7 +140,7 @@ class Pass:
             step.notices.warn(
                 "data set",
                 "this data set has changed as some of its rows were read. Each rank's copy has only the "
-                "changes of its own rows, as a worker's would. If the script reads them, make them in its loop.",
+                "changes of its own rows, as a worker's would. To read them, make them in the loop.",
                 None,
                 ExactnessWarning,
             )
