@@ -125,7 +125,8 @@ def lend_array(x: Tensor, whole: Tensor) -> None:
 def collect_arrays() -> None:
     """An exposure slows every call."""
     while _arrays:
-        exposure, storage = (each() for each in _arrays.pop())
+        found = _arrays.pop()
+        exposure, storage = found[0](), found[1]()
         if exposure is not None and storage is not None:
             exposure.collect(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage))
             storage.exposures = [one for one in storage.exposures if one is not exposure]

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 
 from onemesh._util.callsite import place
-from onemesh._util.seeds import now_and_then
 from onemesh.step.collectives.weights import Weight
 from onemesh.step.current.step import Step
 from onemesh.step.gradients.parameters import Parameters
@@ -115,14 +114,13 @@ class Microbatches(WholeBatch):
         return dataclasses.replace(tally, constants=(*tally.constants, *suspects)) if suspects else tally
 
     def _refuse_statistics(self, part: Part) -> None:
-        if part.written or now_and_then(self._step.passes.done + 1):
-            for name, buffer in (pair for model in self._parameters.live() for pair in model.named_buffers()):
-                dense = type(buffer) is Tensor and buffer.layout == torch.strided
-                written = dense and any(buffer.untyped_storage() is one for one in part.written)
-                if buffer.is_floating_point() and (
-                    written or part.tally_of(buffer) or is_sharded(buffer, part.axis)
-                ):
-                    raise changed(f"the buffer {name} is updated from the rows of each one")
+        for name, buffer in (pair for model in self._parameters.live() for pair in model.named_buffers()):
+            dense = type(buffer) is Tensor and buffer.layout == torch.strided
+            written = dense and any(buffer.untyped_storage() is one for one in part.written)
+            if buffer.is_floating_point() and (
+                written or part.tally_of(buffer) or is_sharded(buffer, part.axis)
+            ):
+                raise changed(f"the buffer {name} is updated from the rows of each one")
 
 
 def _untallied(part: Part, loss: Tensor, needed: bool) -> Tally:

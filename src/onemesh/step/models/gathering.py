@@ -180,7 +180,8 @@ class Shards:
 
     def begin_backward(self, found: Survey) -> None:
         """Compare what each rank's graph will do to the units, and hold those on which they differ."""
-        self._alike = not (self._has_own_graphs or context.irregular)
+        # What a deeper axis has done to the graph, only the ranks along that axis know.
+        self._alike = not (self._has_own_graphs or context.irregular or len(context.axes) > 1)
         mine: dict[str, set[Mark]] = {}
         for birth in self._marks.keys() & map(autograd.birth, found.nodes):
             for path, mark in self._marks[birth]:
@@ -192,7 +193,7 @@ class Shards:
         everyone = [mine]
         digests = self._meet(None, key(sorted((path, sorted(marks)) for path, marks in mine.items())))
         if len(set(digests)) > 1:
-            everyone = self._step.mesh.rows.exchange(mine, self._kind)
+            everyone = self._step.mesh.gradients.exchange(mine, self._kind)
         marks = {path: [one.get(path, set()) for one in everyone] for path in set().union(*everyone)}
         hold = {path for path, all in marks.items() if _HELD in all[0] or any(each != all[0] for each in all)}
         if hold:  # FSDP2 leaves these to the end of its backward, which some rank may not have
@@ -225,7 +226,7 @@ class Shards:
         if self._alike and (stage is not None or not self._writes.kept):
             self._trail = []
             return [news]
-        group = self._step.mesh.rows
+        group = self._step.mesh.gradients
         while stage is None or not self._held.issuperset(self._stages[stage]):
             mine = stage, key(*self._trail), news, self._writes.kept
             stages, trails, told, kept = zip(*group.exchange(mine, self._kind), strict=True)

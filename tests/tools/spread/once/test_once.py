@@ -1,5 +1,6 @@
 """The ranks of `onemesh spread` against `python script.py`: the same files, and the same output."""
 
+import atexit
 import http.server
 import json
 import os
@@ -41,10 +42,12 @@ class Trial:
             sys.path.insert(1, str(SCRIPTS))
             sys.meta_path[:] = [each for each in sys.meta_path if "pytest" not in type(each).__module__]
             if n is None:  # in a fork, which has the imports already
+                atexit._clear()
                 sys.argv, sys.stdin = [script, *args], open(0)  # noqa: SIM115
                 for value in runpy.run_path(script, run_name="__main__").values():
                     if isinstance(value, type(sys.stdin)) and value is not sys.stdout:
                         value.close()
+                atexit._run_exitfuncs()
                 sys.exit(sys.stdout.flush())
 
         env = {"WITNESS": str(self.witness), **(env or {})}
