@@ -50,6 +50,10 @@ class Context:
     other_batches: Callable[[Any], Exception] | None = None
     warn: Callable[[str, str], None] = lambda topic, message: None
 
+    def begin_graphs(self) -> None:
+        """No graph is left. What a deeper axis does to the next, only the ranks along that axis will know."""
+        self.irregular, self.collectives = len(self.axes) > 1, 0
+
     def reset(self) -> None:
         """As in a process without a job."""
         fresh = Context(exposed=self.exposed)

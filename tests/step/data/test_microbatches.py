@@ -194,7 +194,7 @@ def memory_bank(m, x, y):
 
 
 def queue(m, x, y):
-    m.center = torch.cat([x[:, 0, 0], m.center])[:WIDTH]
+    m.center = torch.cat([x[:, 0, 0], torch.zeros(WIDTH)])[:WIDTH]
     return m(x).square().mean()
 
 
@@ -398,7 +398,10 @@ def all_losses(run):
     model = run.model(Net())
     model.run = run
     sizes = SIZES[run.world_size]
-    found = {name: [outcome(run, model, batch(), f, size) for size in sizes] for name, f in LOSSES.items()}
+    found = {}
+    for name, loss in LOSSES.items():
+        found[name] = [outcome(run, model, batch(), loss, size) for size in sizes]
+        model.center = torch.zeros(WIDTH)
     for name, loss in UNCLEAR.items():
         found[name, "weight"] = [
             outcome(run, model, batch(), loss, 5 // run.world_size + 1, lambda x, y: len(x))

@@ -17,7 +17,7 @@ from onemesh.tensor.sharded import axes_of, peel
 CAUSAL, ENCODERS = (
     list(architectures.MODELS[kind]) for kind in (hf.AutoModelForCausalLM, hf.AutoModelForMaskedLM)
 )
-ALL, FIVE = (*CAUSAL, *ENCODERS[:4]), ("llama", "gpt2", "mixtral", "bert", "jamba")
+ALL, FIVE = (*CAUSAL, *ENCODERS[:4]), ("llama", "gpt2", "qwen3_moe", "bert", "jamba")
 MESHES = {"context=2": 2, "context=3": 3, "shard=2,context=2": 4, "context=2,tensor=2": 4}
 
 

@@ -58,6 +58,7 @@ class Step:
             for axis in (self._rows, self.context_axis, self.tensor_axis)[not self.exact :]
             if axis.size > 1
         )
+        context.begin_graphs()
         context.deferred, context.require_company = self.deferred, self._require_company
         context.warn = functools.partial(self.notices.warn, category=SpeedWarning)
         undo.callback(context.reset)
@@ -86,7 +87,8 @@ class Step:
         aliases.collect_arrays()
         context.sizes, context.mark = ({}, 0) if new is None else (new.sizes, new.name)
         if self._stepped and new is not None and new.draws.states is None:  # no graph outlives its weights
-            context.irregular, context.collectives, self._stepped = False, 0, False
+            context.begin_graphs()
+            self._stepped = False
 
     def _require_company(self) -> None:
         self.company.forbid_in_turn("reading a sharded tensor")

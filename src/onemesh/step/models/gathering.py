@@ -180,8 +180,7 @@ class Shards:
 
     def begin_backward(self, found: Survey) -> None:
         """Compare what each rank's graph will do to the units, and hold those on which they differ."""
-        # What a deeper axis has done to the graph, only the ranks along that axis know.
-        self._alike = not (self._has_own_graphs or context.irregular or len(context.axes) > 1)
+        self._alike = not (self._has_own_graphs or context.irregular)
         mine: dict[str, set[Mark]] = {}
         for birth in self._marks.keys() & map(autograd.birth, found.nodes):
             for path, mark in self._marks[birth]:
