@@ -153,6 +153,22 @@ def test_code_that_goes_to_another_program_is_left_as_it_is(tmp_path):
     assert (code, kinds(result, "notes")) == (0, ["not-checked"]), result
 
 
+def test_a_guard_that_was_never_reached_gets_a_note(tmp_path):
+    code, result = own(
+        tmp_path,
+        """
+        net = DDP(nn.Linear(4, 1))
+        opt = torch.optim.SGD(net.parameters(), 0.1)
+        for step in range(2):
+            (loss := net(data[rank::world][0][:8 // world]).mean()).backward()
+            if step > 100 and loss > 3:
+                continue
+            opt.step()
+        """,
+    )
+    assert (code, kinds(result, "notes")) == (0, ["not-checked"]), result
+
+
 def test_what_may_be_meant_is_a_note_at_its_line(tmp_path):
     code, result = own(
         tmp_path,

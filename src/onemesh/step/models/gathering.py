@@ -190,9 +190,16 @@ class Shards:
             if (id(self), path) in leaves and not any(what == "gather" for what, _ in mine.get(path, ())):
                 mine.setdefault(path, set()).add(_HELD)
         everyone = [mine]
-        digests = self._meet(None, key(sorted((path, sorted(marks)) for path, marks in mine.items())))
+        group, digest = (
+            self._step.mesh.rows,
+            key(sorted((path, sorted(marks)) for path, marks in mine.items())),
+        )
+        digests = self._meet(None, digest)
+        if not self._alike and self._step.mesh.context.size > 1:  # its ranks share the shards too
+            group = self._step.mesh.gradients
+            digests = group.exchange(digest, self._kind)
         if len(set(digests)) > 1:
-            everyone = self._step.mesh.gradients.exchange(mine, self._kind)
+            everyone = group.exchange(mine, self._kind)
         marks = {path: [one.get(path, set()) for one in everyone] for path in set().union(*everyone)}
         hold = {path for path, all in marks.items() if _HELD in all[0] or any(each != all[0] for each in all)}
         if hold:  # FSDP2 leaves these to the end of its backward, which some rank may not have
@@ -225,7 +232,7 @@ class Shards:
         if self._alike and (stage is not None or not self._writes.kept):
             self._trail = []
             return [news]
-        group = self._step.mesh.gradients
+        group = self._step.mesh.rows
         while stage is None or not self._held.issuperset(self._stages[stage]):
             mine = stage, key(*self._trail), news, self._writes.kept
             stages, trails, told, kept = zip(*group.exchange(mine, self._kind), strict=True)

@@ -170,7 +170,7 @@ def summarize(ledger: Ledger, question: Question, steps: int) -> Answer:
         copied=work.copied,
         retries=allocator.retries if fits else 0,
         fits_if_expandable=fits or _fits(ledger, gpu, Allocator(ledger.capacity, True), lambda a: a.nbytes),
-        chunks=None if fits else _chunks(ledger, gpu),
+        chunks=None if fits or step >= steps else _chunks(ledger, gpu),
         timeline=_timeline(ledger, gpu, step, at),
         gathers=_gathers(work),
         timing=timed,

@@ -62,6 +62,12 @@ def judge(runs: Runs) -> Iterator[Remark]:
     trace, trials = runs.traces[0], 0
     if not runs.many.plan.asks:
         yield Note("not-checked", None, "not checked: branches, as a library compiles or sends away its code")
+    for site, facts in trace.questions.items():
+        if "guarded" in facts and not all(one.questions.get(site, facts)["moments"] for one in runs.traces):
+            message = (
+                "not checked: a comparison that some ranks never reached. Its figure must be all-reduced"
+            )
+            yield Note("not-checked", facts["where"], message)
     before = _symptoms(runs.many) or []
     for suspect in _suspects(runs.traces):
         facts = suspect.asked[0]

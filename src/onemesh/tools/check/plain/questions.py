@@ -38,9 +38,13 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_If(self, node: ast.If) -> ast.AST:
+        guarded = [self._site_of(test, _keeps_best(node, test)) for test in _guarded(node)]
         self._branches.append(node)
         self.generic_visit(node)
         self._branches.pop()
+        for site in guarded:
+            function = ast.Attribute(ast.Name(NAME, ast.Load()), "expect", ast.Load())
+            node.test = ast.copy_location(ast.Call(function, [ast.Constant(site), node.test], []), node.test)
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
@@ -65,12 +69,15 @@ class _Rewriter(ast.NodeTransformer):
 
     def _ask(self, node: ast.expr, mark: Callable[[], None], keeps_best: bool) -> ast.AST:
         outer = self._site
-        self._site = outer or f"{self._filename}:{node.lineno}:{node.col_offset}:{keeps_best:d}"
+        self._site = outer or self._site_of(node, keeps_best)
         self.generic_visit(node)
         mark()
         asked = node if outer else self._call("ask", node)
         self._site = outer
         return asked
+
+    def _site_of(self, node: ast.expr, keeps_best: bool) -> str:
+        return f"{self._filename}:{node.lineno}:{node.col_offset}:{keeps_best:d}"
 
     def _see(self, node: ast.expr) -> ast.expr:
         return self._call("see", node)
@@ -78,6 +85,21 @@ class _Rewriter(ast.NodeTransformer):
     def _call(self, method: str, node: ast.expr) -> ast.expr:
         function = ast.Attribute(ast.Name(NAME, ast.Load()), method, ast.Load())
         return ast.copy_location(ast.Call(function, [ast.Constant(self._site), node], []), node)
+
+
+def _guarded(branch: ast.If) -> list[ast.Compare]:
+    """In `if warm and loss > limit: continue`, the comparisons that a short run may never reach."""
+
+    def calls(node: ast.AST, *names: str) -> bool:
+        called = (one.func for one in ast.walk(node) if isinstance(one, ast.Call))
+        return any(getattr(one, "attr", getattr(one, "id", None)) in names for one in called)
+
+    leaves = any(isinstance(one, ast.Continue | ast.Break) for one in branch.body)
+    if not (isinstance(branch.test, ast.BoolOp) and (leaves or calls(branch, "save", "step"))):
+        return []
+    tests = [one for one in branch.test.values[1:] if isinstance(one, ast.Compare)]
+    orders = ast.Lt | ast.LtE | ast.Gt | ast.GtE
+    return [one for one in tests if isinstance(one.ops[0], orders) or calls(one, "min", "max")]
 
 
 def _keeps_best(branch: ast.If, test: ast.Compare) -> bool:
@@ -145,6 +167,13 @@ class Questions:
                 return not answer if type(answer) is bool else ~answer
         return answer
 
+    def expect(self, site: str, answer: Any) -> Any:
+        """Hear of a condition that has this comparison in it."""
+        if self._hears(site):
+            filename, number, *_ = site.rsplit(":", 3)
+            self._entry(site, place(filename, int(number)))["guarded"] = True
+        return answer
+
     def feed(self, where: str | None, value: Any, cause: str) -> None:
         """Hear of a figure on which a library acts."""
         with self._state:
@@ -162,10 +191,13 @@ class Questions:
         begun = site not in self._dropped and (state.given or state.trace.steps or state.step.calls)
         return bool(begun) and not state.hidden and threading.get_ident() == self._thread
 
+    def _entry(self, site: str, where: str | None) -> Facts:
+        return self._asked.setdefault(site, {"where": where, "feeds": True, "moments": {}})
+
     def _note(self, site: str, where: str | None, numbers: list[Facts], answer: bool | None) -> bool:
         """False if it was asked at this moment already."""
         state = self._state
-        moments = self._asked.setdefault(site, {"where": where, "feeds": True, "moments": {}})["moments"]
+        moments = self._entry(site, where)["moments"]
         moment = f"{state.number} {len(state.step.backwards)} {state.given}"
         if moment in moments:
             return False
