@@ -57,7 +57,7 @@ class _Files:
         self._mark = secrets.token_hex(3)  # in the names of this rank's own temporary files
         self._written: dict[str, int] = {}  # when rank 0 wrote each path
         self._folders: set[str] = set()  # that the script has made
-        self._is_apart = lead.job.rank >= lead.job.identity.local_size  # from rank 0's machine
+        self._is_apart = lead.job.rank != lead.job.identity.local_rank  # from rank 0's machine
         self._in_threads: set[str] = set()  # the paths that threads have changed, and their folders
         with callers.own():
             folder = lead.job.exchange(tempfile.gettempdir(), "onemesh spread")[0]
