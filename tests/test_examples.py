@@ -139,7 +139,7 @@ RECIPES = sorted(path.name for path in (EXAMPLES / "recipes").glob("*.py"))
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_a_recipe_learns_and_passes_check_rehearse_and_fit(tmp_path, name):
+def test_a_recipe_learns_and_passes_check_and_rehearse(tmp_path, name):
     import torch_geometric.nn  # noqa: F401  # as above
     import torchmetrics  # noqa: F401
 
@@ -151,5 +151,9 @@ def test_a_recipe_learns_and_passes_check_rehearse_and_fit(tmp_path, name):
     (metrics,) = tmp_path.glob("runs/*/metrics.jsonl")
     losses = [json.loads(line)["loss"] for line in metrics.read_text().splitlines()]
     assert sum(losses[-5:]) < 0.8 * sum(losses[:5])
-    (elsewhere := tmp_path / "fit").mkdir()
-    onemesh(elsewhere, "fit", "-n", 2, "--gpu", "h100", script)
+
+
+@thorough
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_passes_fit(tmp_path, name):
+    onemesh(tmp_path, "fit", "-n", 2, "--gpu", "h100", EXAMPLES / "recipes" / name)

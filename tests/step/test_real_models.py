@@ -257,7 +257,7 @@ def routed_experts_and_a_scalar(run, shard=False):
     return result
 
 
-@pytest.mark.parametrize("n", [2, 3, 5] if THOROUGH else [3, 5])
+@pytest.mark.parametrize("n", [2, 3, 5] if THOROUGH else [5])
 @cases.each()
 def test_ranks_match_one_rank(case, n):
     (expected,) = cases.results(sharded.get(case, case), 1)

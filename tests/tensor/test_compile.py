@@ -7,7 +7,7 @@ import pytest
 import shards
 import torch
 import torch.nn.functional as F
-from ranks import Cases, distance, error_of, on_ranks, warnings_of, weights
+from ranks import Cases, distance, error_of, on_ranks, thorough, warnings_of, weights
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -255,6 +255,7 @@ if run.is_main:
 """
 
 
+@thorough
 @pytest.mark.timeout(900)
 def test_a_transformer_is_one_graph_and_exact_under_inductor(tmp_path):
     jobs.write(tmp_path, TRANSFORMER)

@@ -387,7 +387,7 @@ def microbatches_hold_the_rows_of_the_uncut_batch(run):
     return spelled(parts(Samples(tokens), masks, parts=2))
 
 
-@pytest.mark.parametrize("n", [1, 2, 3, 4])
+@pytest.mark.parametrize("n", [1, 2, 3, 4] if THOROUGH else [1, 4])
 @everywhere.each()
 def test_on_any_ranks(case, n):
     assert everywhere.results(case, n) == [None] * n
