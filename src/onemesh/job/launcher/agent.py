@@ -141,6 +141,10 @@ class Agent(ElasticLoop):
                 return exchange.verdict
             if exchange.broken or (exchange.silence > self._lost_after and not self._leads):
                 return self._without_first_machine(local)
+            if (
+                exchange.proposal and exchange.silence > self._lost_after
+            ):  # its own store will pass on nothing
+                return exchange.proposal
         if exchange and self._leads:
             known = {**exchange.read(), **{status.rank: status for status in local}}
             absent = time.monotonic() - exchange.opened

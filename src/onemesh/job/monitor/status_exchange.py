@@ -54,6 +54,10 @@ class StatusExchange:
     def has_proposal(self) -> bool:
         return self._proposal is not None
 
+    @property
+    def proposal(self) -> Verdict | None:
+        return self._proposal
+
     def post(self, statuses: Sequence[Status]) -> None:
         first, self._mine = self._mine == "[]", encode(statuses)
         if first:  # it tells where the ranks run, which a diagnosis needs if they fall silent
