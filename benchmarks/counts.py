@@ -49,9 +49,12 @@ def measure():
             ours, theirs = (
                 om.launch(count, 2, runtime, workload)[0] for runtime in (peers.onemesh, peers.ddp)
             )
-        for what, mine, other in zip(("Collectives", "Host reads"), ours, theirs, strict=True):
+        targets = (theirs[0] + 1) / theirs[0], 1.0  # the mean may add one small collective
+        for what, mine, other, target in zip(
+            ("Collectives", "Host reads"), ours, theirs, targets, strict=True
+        ):
             results.append(
-                harness.Result(f"{what} per step, {name}, token mean", "DDP", [mine], [other], 1.0, "")
+                harness.Result(f"{what} per step, {name}, token mean", "DDP", [mine], [other], target, "")
             )
     return results
 

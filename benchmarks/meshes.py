@@ -202,14 +202,17 @@ def distances():
 
     expected, results = train(None), []
     for mesh, count in MESHES.items():
-        worst = max(
-            ranks.distance(*pair)
-            for found in om.launch(train, count, mesh)
-            for parts in zip(found, expected, strict=True)
-            for pair in zip(*parts, strict=True)
-        )
-        name = f"Six transformers on `{mesh}`, the furthest from one rank"
-        results.append(harness.Result(name, "allowed", [worst], [1e-9], 1.0, "distance"))
+        worlds = om.launch(train, count, mesh)
+        for limit, which in (1e-9, "Four transformers"), (1e-6, "Llama and T5, whose norms are in float32,"):
+            worst = max(
+                ranks.distance(*pair)
+                for found in worlds
+                for tolerance, *parts in zip(zoo.TOLERANCES.values(), found, expected, strict=True)
+                for pair in zip(*parts, strict=True)
+                if tolerance == limit
+            )
+            name = f"{which} on `{mesh}`: the furthest from one rank"
+            results.append(harness.Result(name, "allowed", [worst], [limit], 1.0, "distance"))
     return results
 
 

@@ -1,6 +1,7 @@
 """`onemesh spread` trains what `python` trains."""
 
 import shutil
+import sys
 
 # The ranks are forked from this process, and so need not import them.
 import accelerate  # noqa: F401
@@ -9,6 +10,7 @@ import peft  # noqa: F401
 import pytest
 import torch
 import torchmetrics  # noqa: F401
+from jobs import Job
 from ranks import thorough
 from spreading import assert_same, assert_same_text, start, tensors_of
 from transformers import LlamaForCausalLM, Trainer  # noqa: F401
@@ -111,6 +113,14 @@ def test_an_alias_of_a_weight_follows_it_or_refuses_its_use(tmp_path):
     (tmp_path / "train.py").write_text(EARLY_ALIASES)
     job = start(tmp_path / "job", "spread -n 2 --shard", tmp_path / "train.py", fails=True)
     assert job.out == "True True\n" and "after the model's first call, or clone it" in job.err
+
+
+def test_it_runs_as_a_module_too(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import torch\ntorch.nn.Linear(2, 2)(torch.ones(4, 2)).sum().backward()"
+    )
+    with Job(tmp_path, command=[sys.executable, "-m", "onemesh", "spread", "-n", "2", "train.py"]) as job:
+        assert job.wait().code == 0, job.err
 
 
 def test_the_first_of_three_ranks_does_a_third_of_the_work(tmp_path):

@@ -178,8 +178,8 @@ def _classify(frame: FrameType) -> _Code:
     main = getattr(sys.modules["__main__"], "__package__", None) or "__main__"
     packages = {
         _Code.WRAPPER: _WRAPPERS,
+        _Code.ONEMESH: ("onemesh",),  # it is the main package under `python -m onemesh`
         _Code.USER: ("__main__", main.partition(".")[0]),
-        _Code.ONEMESH: ("onemesh",),
         _Code.OWN: _OWN,
         _Code.ASIDE: _ASIDE,
         _Code.LIBRARY: ("torch.utils.tensorboard",),  # it names a folder by the time
