@@ -69,8 +69,10 @@ def torchscript_and_transforms(m, x):
     def centred(x):
         return x - x.mean(0)
 
-    with pytest.warns(DeprecationWarning):
-        scripted = torch.jit.trace(centred, torch.ones(7, 3))
+    scripted = centred
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+        with pytest.warns(DeprecationWarning):
+            scripted = torch.jit.trace(centred, torch.ones(7, 3))
     train(scripted(m(x)))
     each = torch.func.vmap(torch.func.grad(lambda row: row.sin().prod()))(x)
     return each, torch.func.grad(lambda x: centred(x).exp().sum())(x), torch.vmap(centred, 1, 1)(x)

@@ -77,7 +77,9 @@ def wrap_apply(patches: Patches, replacement: Callable[..., Any]) -> None:
         return replacement(original, kind, args, kwargs)
 
     compiler.only_inline(apply)
-    patches.set(base, apply=classmethod(apply))
+    # In torch 2.16 `Function.apply` is C++ itself, so an alias that was made earlier passes us by.
+    in_python = isinstance(vars(torch.autograd.Function).get("apply"), classmethod)
+    patches.set(base if in_python else torch.autograd.Function, apply=classmethod(apply))
 
 
 def wrap_module_hooks(patches: Patches, replacement: Callable[..., Any]) -> None:
