@@ -1,6 +1,8 @@
 """What autograd knows and does not tell: the order of its nodes, views, writes, and whether it is running."""
 
 import operator
+import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -77,9 +79,17 @@ def wrap_apply(patches: Patches, replacement: Callable[..., Any]) -> None:
         return replacement(original, kind, args, kwargs)
 
     compiler.only_inline(apply)
-    # In torch 2.16 `Function.apply` is C++ itself, so an alias that was made earlier passes us by.
-    in_python = isinstance(vars(torch.autograd.Function).get("apply"), classmethod)
-    patches.set(base if in_python else torch.autograd.Function, apply=classmethod(apply))
+    if isinstance(vars(torch.autograd.Function).get("apply"), classmethod):
+        patches.set(base, apply=classmethod(apply))
+        return
+    # In torch 2.16 `Function.apply` is C++ itself, so the aliases that modules have made would pass us by.
+    patches.set(torch.autograd.Function, apply=classmethod(apply))
+    for module in [one for one in list(sys.modules.values()) if type(one) is types.ModuleType]:
+        for name, value in list(vars(module).items()):
+            if type(value) is types.BuiltinMethodType and value.__name__ == "apply":
+                kind: Any = value.__self__
+                if isinstance(kind, torch.autograd.function.FunctionMeta):
+                    patches.put(vars(module), name, types.MethodType(apply, kind))
 
 
 def wrap_module_hooks(patches: Patches, replacement: Callable[..., Any]) -> None:
