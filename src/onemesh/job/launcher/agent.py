@@ -141,9 +141,7 @@ class Agent(ElasticLoop):
                 return exchange.verdict
             if exchange.broken or (exchange.silence > self._lost_after and not self._leads):
                 return self._without_first_machine(local)
-            if (
-                exchange.proposal and exchange.silence > self._lost_after
-            ):  # its own store will pass on nothing
+            if exchange.proposal and exchange.silence > self._lost_after:  # the store will not pass it on
                 return exchange.proposal
         if exchange and self._leads:
             known = {**exchange.read(), **{status.rank: status for status in local}}
@@ -159,12 +157,12 @@ class Agent(ElasticLoop):
             verdict = Verdict(1, "onemesh: another machine has come", machines=True)
         if verdict is None or (self.leaving and self._is_saving(local)):
             return None
-        if self._diagnosis.lingers and self._ranks and not (exchange and exchange.has_proposal):
+        if self._diagnosis.lingers and self._ranks and not (exchange and exchange.proposal):
             heading, _, rest = verdict.report.partition("\nHangError")
             verdict.report = "\n".join([heading, *self._ranks.frozen_stacks(local), f"HangError{rest}"])
         if exchange is None:
             return self._with_restart(verdict, statuses)
-        if not exchange.has_proposal:
+        if not exchange.proposal:
             exchange.propose(self._with_restart(verdict, statuses))
         return None
 

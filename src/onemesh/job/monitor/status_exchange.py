@@ -19,7 +19,8 @@ class StatusExchange:
 
     Attributes:
         verdict: The job's verdict, once there is one.
-        proposed: That verdict is this member's own.
+        proposal: The verdict that this member has proposed, if any.
+        proposed: The job's verdict is this member's own.
         broken: The store is gone.
         uneasy: Set by the member while it does not get on with its work.
         is_current: The posts are being fetched.
@@ -38,7 +39,7 @@ class StatusExchange:
         self._store: dist.Store = store.clone()  # type: ignore[attr-defined]  # a connection of its own
         self._index, self._count, self._reads = index, count, reads
         self._mine = "[]"
-        self._proposal: Verdict | None = None
+        self.proposal: Verdict | None = None
         self._posts: dict[int, tuple[bytes, float]] = {}
         self._parsed: dict[int, tuple[bytes, list[Status]]] = {}
         self.opened = self._heard = time.monotonic()
@@ -49,14 +50,6 @@ class StatusExchange:
     def silence(self) -> float:
         """Seconds since the store last answered."""
         return time.monotonic() - self._heard
-
-    @property
-    def has_proposal(self) -> bool:
-        return self._proposal is not None
-
-    @property
-    def proposal(self) -> Verdict | None:
-        return self._proposal
 
     def post(self, statuses: Sequence[Status]) -> None:
         first, self._mine = self._mine == "[]", encode(statuses)
@@ -76,7 +69,7 @@ class StatusExchange:
 
     def propose(self, verdict: Verdict) -> None:
         """Make `verdict` the job's, unless another member was first. `proposed` then tells whose it is."""
-        self._proposal = verdict
+        self.proposal = verdict
         self._wake.set()
 
     def close(self, seconds: float = 2) -> None:
@@ -119,8 +112,8 @@ class StatusExchange:
             known, changed = self._posts.get(index, (b"", now))
             self._posts[index] = (data, now if data != known else changed + pause)
         self.is_current = fetches
-        if self._proposal is not None:
-            mine = encode([self._index, dataclasses.asdict(self._proposal)])
+        if self.proposal is not None:
+            mine = encode([self._index, dataclasses.asdict(self.proposal)])
             self._store.compare_set("verdict", "", mine)
         if self._store.check(["verdict"]):
             author, fields = json.loads(self._store.get("verdict"))
