@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import sys
+import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -137,13 +138,15 @@ class MLflow(Tracker):
             earlier = mlflow.search_runs(filter_string=f"tags.onemesh = '{run}'", output_format="list")
             known = earlier[0].info.run_id if earlier else None
             active = mlflow.start_run(known, run_name=folder.name, tags={"onemesh": run})
-        self._run = active.info.run_id
+        self._client, self._run = mlflow.MlflowClient(), active.info.run_id
         if not earlier:  # a run's parameters cannot change
             mlflow.log_params(config.values)
 
     def write(self, step: int, values: Values) -> None:
-        numbers = {name: float(value) for name, value in values.items() if not isinstance(value, str)}
-        self._library.log_metrics(numbers, step, synchronous=False, run_id=self._run)
+        # `mlflow.log_metrics` would first read the whole run, while earlier values are being written to it.
+        metric, now = self._library.entities.Metric, int(time.time() * 1000)
+        numbers = [metric(name, float(x), now, step) for name, x in values.items() if not isinstance(x, str)]
+        self._client.log_batch(self._run, numbers, synchronous=False)
 
     def flush(self) -> None:
         self._library.flush_async_logging()
