@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import onemesh as om
-from onemesh._util import nest
+from onemesh._util import pytree
 
 # Without it the sweeps are shorter, so that the whole suite fits its time.
 THOROUGH = bool(os.environ.get("THOROUGH"))
@@ -152,7 +152,9 @@ def weights(*models):
 
 def distance(found, expected):
     """The relative distance between two nests of tensors, as one vector each."""
-    found, expected = (torch.cat([t.double().flatten() for t in nest.tensors(x)]) for x in (found, expected))
+    found, expected = (
+        torch.cat([t.double().flatten() for t in pytree.tensors(x)]) for x in (found, expected)
+    )
     return ((found - expected).norm() / expected.norm()).item()
 
 

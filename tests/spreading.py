@@ -9,7 +9,7 @@ import torch
 from jobs import Job
 from safetensors.torch import load_file
 
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh.job.launcher import Script
 
 SCRIPTS = Path(__file__).parent / "tools/spread/scripts"
@@ -53,7 +53,7 @@ def tensors_of(path: Path) -> dict:
     """Every leaf of a checkpoint, which must open without onemesh."""
     assert b"onemesh" not in path.read_bytes() and b"torch.distributed" not in path.read_bytes(), path
     saved = load_file(path) if path.suffix == ".safetensors" else torch.load(path, weights_only=False)
-    leaves = nest.leaves(saved.state_dict() if isinstance(saved, torch.nn.Module) else saved)
+    leaves = pytree.leaves(saved.state_dict() if isinstance(saved, torch.nn.Module) else saved)
     return {name: leaf for name, leaf in leaves if isinstance(leaf, torch.Tensor)}
 
 

@@ -8,10 +8,10 @@ import importlib as _importlib
 
 import lazy_loader
 
-from onemesh._util import moved as _moved
+from onemesh._util import pickled_names as _pickled_names
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 # `om.tensor` is a function. Only a package's first import binds its name here.
 _importlib.import_module("onemesh.tensor")
 del globals()["tensor"]
-_moved.serve_old_names()
+_pickled_names.serve_old_names()

@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from onemesh._torch import graphs
 from onemesh._torch.patches import Patches
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh.errors import InvalidArgumentError, require_integer
 from onemesh.job import devices, preemption
 from onemesh.job.comm import mesh_shape
@@ -502,7 +502,7 @@ class Run:
 
         with self._storing("run.resume", state) as job:
             own = self._checkpoints.resume(job, path, state)
-        held = {id(member) for _, member in nest.leaves(dict(state))} if self._loggers else ()
+        held = {id(member) for _, member in pytree.leaves(dict(state))} if self._loggers else ()
         note_resume([each for each in self._loggers if id(each) in held], own and own.get("logs", {}))
         if own is not None:
             self._restore(own, resumes=True, members=state)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 import onemesh as om
-from onemesh._util import nest
+from onemesh._util import pytree
 
 
 class FastSpeech(nn.Module):
@@ -124,8 +124,8 @@ def test_numbers_arrays_none_strings_and_nests_are_gathered(virtual_gpus):
         x, ["a", "bb", "c", "d", "e"], scale=torch.tensor(2)
     )
     assert out.loss.shape == (2,)
-    assert {tensor.device for tensor in nest.tensors(out)} == {torch.device("cuda:1")}
-    assert nest.map_tensors(torch.Tensor.tolist, out.extras) == {
+    assert {tensor.device for tensor in pytree.tensors(out)} == {torch.device("cuda:1")}
+    assert pytree.map_tensors(torch.Tensor.tolist, out.extras) == {
         "rows": [3, 2],
         "accuracy": [0.75, 0.5],
         "array": [[0, 1], [2, 3], [4, 5], [6, -1], [8, -1]],
@@ -163,7 +163,7 @@ def test_per_row_items_stay_whole(virtual_gpus, rows):
     images = om.PerRow(torch.ones(3, index + 1) for index in range(rows))
     found = parallel(lambda self, images: om.PerRow({"box": i * self.layer.bias[0]} for i in images))(images)
     assert [item["box"].shape for item in found] == [image.shape for image in images]
-    assert {tensor.device for tensor in nest.tensors(found)} == {torch.device("cuda:0")}
+    assert {tensor.device for tensor in pytree.tensors(found)} == {torch.device("cuda:0")}
     with pytest.raises(om.ShapeMismatchError, match=rf"args\[1\] to have an item for each of the {rows}"):
         parallel(everything)(images, om.PerRow(range(9)))
 

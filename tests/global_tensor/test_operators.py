@@ -10,7 +10,7 @@ from global_helpers import B, P, S, all_sbps, assert_value, lay_out, me, one_wor
 from ranks import THOROUGH, thorough
 
 import onemesh as om
-from onemesh._util import nest
+from onemesh._util import pytree
 
 
 def labels(*shape, classes=3):
@@ -162,7 +162,7 @@ OTHERS = {
 def _compare(function, wholes, placement, sbps):
     wholes = [whole.detach().requires_grad_(whole.requires_grad) for whole in wholes]
     laid = [lay_out(whole, placement, sbp) for whole, sbp in zip(wholes, sbps, strict=True)]
-    expected, found = nest.tensors(function(*wholes)), nest.tensors(function(*laid))
+    expected, found = pytree.tensors(function(*wholes)), pytree.tensors(function(*laid))
     pairs = [(want, got) for want, got in zip(expected, found, strict=True) if want.requires_grad]
     if pairs:
         sum(want.sin().sum() for want, _ in pairs).backward()
@@ -211,7 +211,7 @@ def _stays_split(name):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(om.global_tensor.network, "convert", spy)
-        results = [result for result in nest.tensors(function(*laid)) if result.requires_grad]
+        results = [result for result in pytree.tensors(function(*laid)) if result.requires_grad]
         if results:
             sum(result.sin().sum() for result in results).backward()
     assert not gathered, gathered

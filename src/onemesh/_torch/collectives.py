@@ -1,18 +1,36 @@
-"""Hear of the collectives that a script or a library calls by itself, and ask about their groups."""
+"""The one watcher of torch.distributed's collectives.
+
+`intercept` stands in c10d's operators, through which every collective passes, those that DDP and DTensor make
+in C++ too. `listen` hears only the calls made in Python, and so costs FSDP2's and DDP's nothing.
+"""
 
 import functools
 import os
-import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from onemesh._torch.patches import Patches
-from onemesh._util.callsite import is_library
+from onemesh._util import callsite, pytree
 
+_KINDS = {
+    "broadcast": "broadcast_",
+    "all_reduce": "allreduce_ allreduce_coalesced_",
+    "all_gather": "allgather_ _allgather_base_ allgather_coalesced_ allgather_into_tensor_coalesced_",
+    "reduce_scatter": "reduce_scatter_ _reduce_scatter_base_ reduce_scatter_tensor_coalesced_",
+    "reduce": "reduce_",
+    "gather": "gather_",
+    "scatter": "scatter_",
+    "all_to_all": "alltoall_ alltoall_base_",
+    "barrier": "barrier",
+    "send": "send",
+    "recv": "recv_ recv_any_source_",
+}
+_KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names.split()}
+_REDUCTIONS = {value.value: name for name, value in dist.ReduceOp.RedOpType.__members__.items()}
 # The methods of a process group that combine all ranks' tensors, each with the place of this rank's.
 # Functions such as `dist.all_reduce` end in these, also where they were imported by name.
 _METHODS = {
@@ -26,6 +44,64 @@ _FOLDER = os.path.dirname(dist.__file__) + os.sep
 _FRONTS = tuple(
     _FOLDER + name for name in ("distributed_c10d.py", "c10d_logger.py", f"nn{os.sep}functional.py")
 )
+
+
+class Call(NamedTuple):
+    """One rank's part in a collective.
+
+    Attributes:
+        reduction: `SUM` or the like, if it reduces.
+        peer: The root, or the other end, as a rank of the group.
+        uneven: The ranks may bring tensors of different sizes.
+        asynchronous: The caller's stream does not wait for it.
+    """
+
+    kind: str
+    group: Any
+    inputs: list[torch.Tensor]
+    outputs: list[torch.Tensor]
+    reduction: str | None
+    peer: int | None
+    tag: int
+    uneven: bool
+    asynchronous: bool = True
+
+
+def describe(operator: Any, args: Any) -> Call:
+    """What a call of one of c10d's operators asks for."""
+    given = dict(zip((arg.name for arg in operator._schema.arguments), args, strict=False))
+    kind = _KIND_OF.get(operator.overloadpacket.__name__, "barrier")
+    both = [] if kind == "barrier" else pytree.tensors(given.get("tensors"))
+    inputs, outputs = (
+        pytree.tensors([value for name, value in given.items() if name.startswith(side)])
+        for side in ("input", "output")
+    )
+    return Call(
+        kind,
+        dist.ProcessGroup.unbox(given["process_group"]),
+        inputs + both * (kind != "recv"),
+        outputs + both * (kind != "send"),
+        _REDUCTIONS[given["reduce_op"].op()] if "reduce_op" in given else None,
+        next((given[name] for name in ("root_rank", "src", "dst") if name in given), None),
+        given.get("tag", 0),
+        kind == "all_to_all" and bool(given.get("output_split_sizes", True)),
+        given.get("async_op", True),
+    )
+
+
+def intercept(patches: Patches, replacement: Callable[[Callable[..., Any], Call, Any], Any]) -> None:
+    """Make each of c10d's operators call `replacement(original, call, args)` before its back end."""
+
+    def kernel(operator: Any, keys: Any, *args: Any) -> Any:
+        # `redispatch` lets go of the GIL. gloo's threads take it while they hold the lock of their queue.
+        original = functools.partial(operator.redispatch, keys.remove(key))
+        with torch._C.DisableTorchFunction():
+            return replacement(original, describe(operator, args), args)
+
+    key = torch._C.DispatchKey.BackendSelect
+    operators = [getattr(torch.ops.c10d, name).default for name in _KIND_OF]
+    kernels = {operator: functools.partial(kernel, operator) for operator in operators}
+    patches.library_kernels("c10d", key.name, kernels, with_keyset=True)
 
 
 def listen(
@@ -55,11 +131,12 @@ def listen(
 
 def _foreign_caller() -> FrameType | None:
     """The frame outside torch and onemesh that has called a collective directly, if one has."""
-    frame: FrameType | None = sys._getframe(1)
     called = ""
-    while frame is not None and is_library(frame.f_code.co_filename):
-        called, frame = frame.f_code.co_filename, frame.f_back
-    return frame if called in _FRONTS else None
+    for frame in callsite.frames():
+        if not callsite.is_library(frame.f_code.co_filename):
+            return frame if called in _FRONTS else None
+        called = frame.f_code.co_filename
+    return None
 
 
 def is_registered(group: Any) -> bool:

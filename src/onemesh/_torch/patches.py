@@ -59,17 +59,24 @@ class Patches(contextlib.ExitStack):
         self.callback(assign, mapping.get(key))
         assign(value)
 
-    def kernels(self, replacements: Mapping[str, Replacement], backends: list[str]) -> None:
-        """Make each named aten operator call `replacement(original, ...)`, also where C++ calls it."""
-        library = torch.library.Library("aten", "IMPL")
+    def library_kernels(self, namespace: str, key: str, kernels: Mapping[Any, Any], **options: Any) -> None:
+        """Put kernels in the place of torch's, under a dispatch key."""
+        library = torch.library.Library(namespace, "IMPL")
         self.callback(library._destroy)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that a kernel is being overridden
-            for backend in backends:
-                for name, replacement in replacements.items():
-                    if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", backend):
-                        kernel = _kernel(torch.library.get_kernel(operator(name), backend), replacement)
-                        library.impl(name, kernel, backend, with_keyset=True, allow_override=True)
+            for name, kernel in kernels.items():
+                library.impl(name, kernel, key, allow_override=True, **options)
+
+    def kernels(self, replacements: Mapping[str, Replacement], backends: list[str]) -> None:
+        """Make each named aten operator call `replacement(original, ...)`, also where C++ calls it."""
+        for backend in backends:
+            kernels = {
+                name: _kernel(torch.library.get_kernel(operator(name), backend), replacement)
+                for name, replacement in replacements.items()
+                if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", backend)
+            }
+            self.library_kernels("aten", backend, kernels, with_keyset=True)
 
     def dtensor_operators(self, operators: Iterable[Any], replacement: Replacement) -> None:
         """Offer each call on a DTensor to `replacement(op, args, kwargs)`; NotImplemented declines it."""

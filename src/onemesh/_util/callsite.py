@@ -1,16 +1,38 @@
-"""Find the user's line behind a call, to name it in errors, warnings and reports."""
+"""The one walker of this thread's stack: whose code each frame runs, and which line of the user's to name."""
 
+import enum
 import functools
+import itertools
 import os
 import sys
 import sysconfig
 import warnings
+from collections.abc import Iterator
 from types import FrameType
 
 Line = tuple[str, int]
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_STDLIB, _SCRIPTS = (sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts"))
+
+
+class Owner(enum.IntEnum):
+    """Whose a file is, from the last that a report would blame to the first."""
+
+    LIBRARY = 0  # onemesh's, torch's or Python's
+    PACKAGE = 1  # another installed package's
+    USER = 2
+
+
+def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
+    """`frame` and its callers, innermost first. By default it is the frame that asks."""
+    return _outward(frame or sys._getframe(1))
+
+
+def _outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 @functools.cache
@@ -24,12 +46,38 @@ def is_library(filename: str) -> bool:
     return filename.startswith(_STDLIB) and "-packages" not in filename
 
 
+@functools.cache
+def owner(filename: str) -> Owner:
+    """Whose a file is. An installed command, such as `torchrun`, counts as a library."""
+    if is_library(filename) or filename.startswith(_SCRIPTS):
+        return Owner.LIBRARY
+    is_foreign = filename == "<string>" or filename.endswith((".pyx", ".pxi"))  # Cython's have no folder
+    return Owner.PACKAGE if f"-packages{os.sep}" in filename or is_foreign else Owner.USER
+
+
+def library_frames() -> Iterator[FrameType]:
+    """The frames of onemesh, torch and Python that stand between this call and anyone else's code."""
+    return itertools.takewhile(lambda frame: not owner(frame.f_code.co_filename), _outward(sys._getframe(1)))
+
+
 def user_frame() -> FrameType | None:
-    """The innermost frame of the user's code."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and (is_library(frame.f_code.co_filename) or _is_generated(frame)):
-        frame = frame.f_back
-    return frame
+    """The innermost frame that is no library's."""
+    for frame in _outward(sys._getframe(1)):
+        if not (is_library(frame.f_code.co_filename) or _is_generated(frame)):
+            return frame
+    return None
+
+
+def own_line() -> Line | None:
+    """The innermost line of the user's own files; failing that, of a package other than torch."""
+    fallback = None
+    for frame in _outward(sys._getframe(1)):
+        whose = owner(filename := frame.f_code.co_filename)
+        if whose is Owner.USER:
+            return filename, frame.f_lineno
+        if whose and fallback is None:
+            fallback = filename, frame.f_lineno
+    return fallback
 
 
 def _is_generated(frame: FrameType) -> bool:

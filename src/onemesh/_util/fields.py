@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from onemesh._util import nest
+from onemesh._util import pytree
 
 _PLAIN = frozenset((int, float, bool, str, bytes, type(None)))
 _OBJECTS_DEEP = 3
@@ -23,7 +23,7 @@ def fields(data: Any) -> dict[str, torch.Tensor]:
 def _collect(node: Any, path: str, found: dict[str, torch.Tensor], inside: tuple[int, ...]) -> None:
     if isinstance(node, torch.Tensor):
         found[path] = node
-    elif (members := nest.children(node)) is not None:
+    elif (members := pytree.children(node)) is not None:
         for name, member in members.items():
             if type(member) not in _PLAIN:
                 _collect(member, f"{path}[{name!r}]", found, inside)
@@ -42,7 +42,7 @@ def attributes(node: Any) -> dict[str, Any]:
     return {**held, **getattr(node, "__dict__", {})}
 
 
-def map_fields(function: Callable[[Any], Any], node: Any, is_leaf: nest.IsLeaf, depth: int = 0) -> Any:
+def map_fields(function: Callable[[Any], Any], node: Any, is_leaf: pytree.IsLeaf, depth: int = 0) -> Any:
     """`node` with `function` applied to each tensor and each container that `is_leaf`, as a copy."""
     if type(node) in _PLAIN:
         return node
@@ -50,8 +50,8 @@ def map_fields(function: Callable[[Any], Any], node: Any, is_leaf: nest.IsLeaf, 
         return function(node)
     if isinstance(node, torch.nn.utils.rnn.PackedSequence):
         return node
-    if (members := nest.children(node)) is not None:
-        return nest.rebuild(
+    if (members := pytree.children(node)) is not None:
+        return pytree.rebuild(
             node, {name: map_fields(function, one, is_leaf, depth) for name, one in members.items()}
         )
     if hasattr(type(node), "stores"):  # torch_geometric's, whose parts point back at the whole

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from onemesh._util import nest
+from onemesh._util import pytree
 
 Flats = dict[torch.dtype, torch.Tensor]
 
@@ -61,7 +61,7 @@ def pack(
         packer.dump(obj)
     else:
         file.write(
-            dumps(nest.map_tensors(lambda t: _Slot(pid) if (pid := packer.persistent_id(t)) else t, obj))
+            dumps(pytree.map_tensors(lambda t: _Slot(pid) if (pid := packer.persistent_id(t)) else t, obj))
         )
     flats = {dtype: torch.cat([t.reshape(-1).to(device) for t in ts]) for dtype, ts in packer.tensors.items()}
     return file.getvalue(), flats
@@ -72,4 +72,6 @@ def unpack(data: bytes, flats: Flats, loads: Callable[[bytes], Any] | None = Non
     unpacker = _Unpacker(data, flats)
     if loads is None:
         return unpacker.load()
-    return nest.map_leaves(lambda x: unpacker.persistent_load(x.pid) if type(x) is _Slot else x, loads(data))
+    return pytree.map_leaves(
+        lambda x: unpacker.persistent_load(x.pid) if type(x) is _Slot else x, loads(data)
+    )

@@ -10,7 +10,7 @@ from onemesh.cli._mesh import mesh_option, mesh_variables
 from onemesh.cli._spread import may_spread
 from onemesh.cli._target import MOST_STEPS, SETTINGS, in_sandbox, takes_script
 from onemesh.job.launcher import Script
-from onemesh.tools.attribution import MAX_GPUS
+from onemesh.tools.limits import MAX_GPUS
 from onemesh.tools.spread import Spread
 
 

@@ -16,9 +16,9 @@ from onemesh.cli._target import MOST_STEPS, SECONDS, SETTINGS, in_sandbox, takes
 from onemesh.errors import InvalidArgumentError
 from onemesh.job.launcher import Script
 from onemesh.job.launcher.options import Options
-from onemesh.tools.attribution import MAX_GPUS
 from onemesh.tools.fit import gpus, report
 from onemesh.tools.fit.answer import Answer, Question, Refusal
+from onemesh.tools.limits import MAX_GPUS
 from onemesh.tools.spread import Spread
 
 _HIGHEST_PRICE = 10**6

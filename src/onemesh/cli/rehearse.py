@@ -14,7 +14,7 @@ from onemesh.cli._target import SECONDS, SETTINGS, in_sandbox, takes_script
 from onemesh.job.comm import mesh_shape
 from onemesh.job.launcher import Script
 from onemesh.job.launcher.options import Options
-from onemesh.tools.attribution import MAX_GPUS
+from onemesh.tools.limits import MAX_GPUS
 from onemesh.tools.spread import Spread
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from onemesh._util.nest import map_leaves, map_tensors, rebuild
+from onemesh._util.pytree import map_leaves, map_tensors, rebuild
 from onemesh.data_parallel.padding import as_tensor, pad_to_largest, same_members
 from onemesh.data_parallel.rows import Sequences
 from onemesh.errors import ShapeMismatchError

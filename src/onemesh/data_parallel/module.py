@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from onemesh._torch.autograd import ready_engine
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh.data_parallel.gathering import gather
 from onemesh.data_parallel.replicating import replicate
 from onemesh.data_parallel.rows import Sequences
@@ -77,13 +77,13 @@ class DataParallel(nn.Module, Generic[M]):
         rows = count_rows((args, kwargs), self.dim) or 0
         if not self.device_ids:
             output = self.module(*args, **kwargs)
-            device = next((tensor.device for tensor in nest.tensors((output, args))), torch.device("cpu"))
+            device = next((tensor.device for tensor in pytree.tensors((output, args))), torch.device("cpu"))
             return gather([output], [rows], device, self.dim, self.pad_value, self._sequences)
         sizes = shares(rows, len(self.device_ids))
         devices = [torch.device("cuda", index) for index in self.device_ids[: len(sizes)]]
         self._check_home(devices[0])
-        if any(type(x) is Sharded for x in nest.tensors((args, kwargs))):  # threads cannot call other ranks
-            args, kwargs = nest.map_tensors(redistribute.whole, (args, kwargs))
+        if any(type(x) is Sharded for x in pytree.tensors((args, kwargs))):  # threads cannot call other ranks
+            args, kwargs = pytree.map_tensors(redistribute.whole, (args, kwargs))
         calls = scatter((args, kwargs), sizes, devices, self.dim, self._sequences)
         replicas = replicate(self.module, devices) if len(devices) > 1 else [self.module]
         outputs = _call_each(replicas, calls, devices)

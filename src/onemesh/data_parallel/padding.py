@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh.errors import InvalidArgumentError, ShapeMismatchError
 
 Lengths = torch.Tensor | Sequence[int] | np.ndarray[Any, Any]
@@ -105,7 +105,7 @@ def _collate(values: list[Any], pad_value: float, path: str) -> Any:
     members = same_members(values, path, "samples")
     if members is not None:
         collated = {key: _collate(column, pad_value, f"{path}[{key!r}]") for key, column in members.items()}
-        return nest.rebuild(values[0], collated)
+        return pytree.rebuild(values[0], collated)
     if all(isinstance(value, int | float) for value in values):
         return _numbers(values)
     tensors = [as_tensor(value) for value in values]
@@ -129,7 +129,7 @@ def as_tensor(value: Any) -> Any:
 
 def same_members(values: list[Any], path: str, owners: str) -> dict[Any, list[Any]] | None:
     """For containers of one structure, each key's values; None if they are no containers."""
-    members = [nest.children(value) for value in values]
+    members = [pytree.children(value) for value in values]
     if all(found is None for found in members):
         return None
     keys = [None if found is None else set(found) for found in members]
@@ -144,7 +144,7 @@ def same_members(values: list[Any], path: str, owners: str) -> dict[Any, list[An
 
 
 def _outline(value: Any) -> str:
-    members = nest.children(value)
+    members = pytree.children(value)
     kind = "None" if value is None else f"a {type(value).__name__}"
     if members is None:
         return kind

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from onemesh._util import nest
-from onemesh._util.nest import PerRow
+from onemesh._util import pytree
+from onemesh._util.pytree import PerRow
 from onemesh.errors import InvalidArgumentError
 
 __all__ = ["PerRow", "Sequences", "batch_dim"]  # stored pickles look for PerRow here
@@ -24,7 +24,7 @@ def batch_dim(leaf: Any, dim: int) -> int | None:
 
 
 def _arrays(node: Any) -> list[Any]:
-    return [leaf for _, leaf in nest.leaves(node) if isinstance(leaf, torch.Tensor | np.ndarray)]
+    return [leaf for _, leaf in pytree.leaves(node) if isinstance(leaf, torch.Tensor | np.ndarray)]
 
 
 def _has_rows(array: Any, rows: int, dim: int) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh.data_parallel.rows import PerRow, Sequences, batch_dim
 from onemesh.errors import ShapeMismatchError
 from onemesh.step.data.shares import share
@@ -14,7 +14,7 @@ from onemesh.step.data.shares import share
 
 def count_rows(arguments: Any, dim: int) -> int | None:
     """The size of the batch: that of a `PerRow`, or of the first tensor or array with more than one row."""
-    given = [leaf for _, leaf in nest.leaves(arguments, lambda node: isinstance(node, PerRow))]
+    given = [leaf for _, leaf in pytree.leaves(arguments, lambda node: isinstance(node, PerRow))]
     if marked := [len(leaf) for leaf in given if isinstance(leaf, PerRow)]:
         return marked[0]
     found = [(leaf, batch_dim(leaf, dim)) for leaf in given]
@@ -34,7 +34,7 @@ def scatter(
     """For each device, `arguments` with its rows."""
 
     def leaves(node: Any, path: str, is_call: bool = False) -> list[tuple[str, Any]]:
-        members = nest.children(node)
+        members = pytree.children(node)
         if members is None or (not is_call and sequences.is_column(node, sizes, dim, path)):
             return [(path, node)]
         return [pair for name, member in members.items() for pair in leaves(member, f"{path}[{name!r}]")]
@@ -43,7 +43,7 @@ def scatter(
     columns = [_cut(leaf, path, sizes, dim) for path, leaf in found]
     cut = {id(leaf) for _, leaf in found}
     return [
-        nest.with_leaves(
+        pytree.with_leaves(
             arguments, (_sent(column[index], device) for column in columns), lambda node: id(node) in cut
         )
         for index, device in enumerate(devices)
@@ -52,7 +52,7 @@ def scatter(
 
 def _sent(value: Any, device: torch.device) -> Any:
     if isinstance(value, torch.Tensor | PerRow):
-        return nest.map_tensors(lambda tensor: tensor.to(device), value)
+        return pytree.map_tensors(lambda tensor: tensor.to(device), value)
     return value
 
 

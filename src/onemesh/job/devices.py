@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh.errors import InvalidArgumentError, UnavailableError
 from onemesh.job.environment import shared_gpus, who
 
@@ -69,7 +69,7 @@ class Device(abc.ABC):
             return leaf.to(self.device) if self.device.type != "cpu" and hasattr(type(leaf), "to") else leaf
 
         # A packed sequence keeps its batch sizes on the CPU.
-        return nest.map_leaves(move, data, lambda node: isinstance(node, torch.nn.utils.rnn.PackedSequence))
+        return pytree.map_leaves(move, data, lambda node: isinstance(node, torch.nn.utils.rnn.PackedSequence))
 
     def precision_context(self, precision: Precision | str) -> contextlib.AbstractContextManager[Any]:
         """Autocast to `precision`; for fp32, a context that changes nothing."""

@@ -39,7 +39,7 @@ def meet(axis: Axis, value: T, merge: Callable[[list[T]], T], about: object = No
         return merge([value])
     if compiler.is_tracing():
         raise NotImplementedError("the ranks must tell each other sizes that depend on values")
-    context.require_company()
+    context.require_all_ranks()
     line = None if autograd.in_backward() else here()
     mark = line and (line[0].rpartition("/")[2], line[1]), about, context.mark
 
@@ -187,7 +187,7 @@ class AllReduce(Collective):
 
     def _run_marked(self, x: Tensor) -> Tensor:
         """With no wait on the host: the mark rides along, and a result whose marks differ is NaN."""
-        context.require_company()
+        context.require_all_ranks()
         line, axis = here(), self.axis
         mark = key(line and line[1], tuple(x.shape), context.mark) % 1021 + 1
         flat = x.reshape(-1).to(torch.promote_types(x.dtype, torch.float32))
@@ -309,7 +309,7 @@ class AllToAll(Collective):
     def _run_checked(self, x: Tensor, trains: bool) -> Tensor:
         if x.device.type == "cpu" or not trains:
             return super()._run_checked(x, trains)
-        context.require_company()  # its result is sharded, so a checked call comes before any read
+        context.require_all_ranks()  # its result is sharded, so a checked call comes before any read
         return self._run(x, READ)
 
 

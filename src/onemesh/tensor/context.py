@@ -27,7 +27,7 @@ class Context:
         irregular: Whether the ranks' graphs may have come to differ since the last backward pass.
         collectives: How many nodes that call other ranks were recorded since then.
         exposed: How many shards have lent their memory to a kernel. See `aliases`.
-        require_company: Raises if this rank cannot meet the others now.
+        require_all_ranks: Raises if this rank cannot meet the others now.
         other_batches: Makes the error for a group whose ranks have different marks.
         warn: Tells of a slow line, once for each topic and line.
     """
@@ -46,7 +46,7 @@ class Context:
     collectives: int = 0
     exposed: int = 0
     deferred: Deferred = field(default_factory=Deferred)
-    require_company: Callable[[], None] = lambda: None
+    require_all_ranks: Callable[[], None] = lambda: None
     other_batches: Callable[[Any], Exception] | None = None
     warn: Callable[[str, str], None] = lambda topic, message: None
 

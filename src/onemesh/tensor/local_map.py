@@ -8,7 +8,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import torch
 
 from onemesh._torch import autograd, compiler
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh._util.wording import by_rank
 from onemesh.errors import InvalidArgumentError, ShapeMismatchError
 from onemesh.tensor import collectives, execution, leaves, redistribute
@@ -63,14 +63,14 @@ class LocalMap(Generic[P, T]):
 
 @compiler.uncompiled
 def _on_shards(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    tensors = nest.tensors((args, kwargs))
+    tensors = pytree.tensors((args, kwargs))
     for x in tensors:
         if type(x) is Sharded and x._layout.axis is None and x._layout.fill is not None:
             x._layout.fill.decide(x, "", False, True, tensors)
     settled: list[Any] = list(map(redistribute.settle, tensors))
     sharded = [x for x in settled if is_sharded(x) and not x._layout.axis.depth]
     if not sharded:  # the other axes divide what a row holds, which nobody has vouched for
-        given, named = nest.map_tensors(redistribute.whole, (args, kwargs))
+        given, named = pytree.map_tensors(redistribute.whole, (args, kwargs))
         return function(*given, **named)
     layout = sharded[0]._layout
     axis, placements = layout.axis, dict[int, Placement]()
@@ -86,7 +86,7 @@ def _on_shards(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         placements[id(mine)] = placement
         return mine
 
-    given, named = nest.map_tensors(local, (args, kwargs))
+    given, named = pytree.map_tensors(local, (args, kwargs))
     context.irregular |= torch.is_grad_enabled()
     with unmapped([axis.base]), stream.at(axis, layout.placement, ()):
         result = (
@@ -94,7 +94,7 @@ def _on_shards(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             if layout.held.count
             else _without_rows(function, given, named, placements, layout.dim)
         )
-    return _placed(result, layout, nest.tensors((given, named)))
+    return _placed(result, layout, pytree.tensors((given, named)))
 
 
 def _without_rows(
@@ -104,16 +104,18 @@ def _without_rows(
     with contextlib.suppress(Exception):
         return function(*args, **kwargs)
     with autograd.unpacked():
-        given, named = nest.map_tensors(lambda x: execution.made_up(x, placements.get(id(x))), (args, kwargs))
+        given, named = pytree.map_tensors(
+            lambda x: execution.made_up(x, placements.get(id(x))), (args, kwargs)
+        )
         tried = function(*given, **named)
-    results = nest.tensors(tried)
+    results = pytree.tensors(tried)
     shapes = [[0 if at == dim else size for at, size in enumerate(x.shape)] for x in results]
-    zeros = iter(redistribute.zeros_after(nest.tensors((args, kwargs)), results, shapes))
-    return nest.map_tensors(lambda _: next(zeros), tried)
+    zeros = iter(redistribute.zeros_after(pytree.tensors((args, kwargs)), results, shapes))
+    return pytree.map_tensors(lambda _: next(zeros), tried)
 
 
 def _placed(result: Any, layout: Any, inputs: list[Tensor]) -> Any:
-    axis, dim, results = layout.axis, layout.dim, nest.tensors(result)
+    axis, dim, results = layout.axis, layout.dim, pytree.tensors(result)
     for x in results:
         if x.ndim <= dim:
             raise ShapeMismatchError(
@@ -137,7 +139,7 @@ def _placed(result: Any, layout: Any, inputs: list[Tensor]) -> Any:
             hint="pad them to a size that does not depend on the rows, such as that of an argument",
         )
     placed = iter([_one(x, [each[at] for each in outlines], layout, inputs) for at, x in enumerate(results)])
-    return nest.map_tensors(lambda _: next(placed), result)
+    return pytree.map_tensors(lambda _: next(placed), result)
 
 
 def _one(x: Tensor, outlines: list[Any], layout: Any, inputs: list[Tensor]) -> Tensor:

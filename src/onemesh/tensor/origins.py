@@ -9,11 +9,12 @@ import bisect
 import dis
 import functools
 import os
-import sys
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
 import torch
+
+from onemesh._util import callsite
 
 
 class Origin(NamedTuple):
@@ -159,9 +160,9 @@ _PASSES_ON = (
 
 def caller() -> FrameType:
     """The frame whose arithmetic is running. It may be torch's, as in a loss that is written in Python."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PASSES_ON):
-        frame = frame.f_back
+    for frame in callsite.frames():
+        if not frame.f_code.co_filename.startswith(_PASSES_ON):
+            break
     return frame
 
 
@@ -178,10 +179,8 @@ class Origins:
         self._begun: dict[tuple[int, CodeType], int] = {}
         self._seen: dict[tuple[int, int], Origin] = {}
         self._calls: dict[tuple[CodeType, int], bool] = {}
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
+        for frame in callsite.frames():
             self._begun[id(frame), frame.f_code] = frame.f_lasti
-            frame = frame.f_back
 
     def note(self, origin: Origin, frame: FrameType) -> None:
         """Know what the step that `frame` is at gives."""

@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data
 
 import onemesh as om
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh._util.fields import attributes, fields
 from onemesh.job.comm import wire
 from onemesh.step.data import parcels, shares
@@ -61,7 +61,7 @@ def spelled(x):
         return type(x), x.dtype, x.shape, x.detach().to_dense().double().numpy().tobytes()
     if isinstance(x, np.ndarray):
         return x.dtype, x.tolist()
-    members = x.to_dict() if hasattr(x, "stores") else nest.children(x)
+    members = x.to_dict() if hasattr(x, "stores") else pytree.children(x)
     members = attributes(x) or None if members is None else members
     return x if members is None else (type(x), {name: spelled(one) for name, one in members.items()})
 
@@ -341,7 +341,7 @@ def a_data_set_may_be_made_of_earlier_batches(run):
     for dataset, workers in (data.TensorDataset(features()), 0), (list(features()), 1), (holder, 0):
         loader = run.loader(dataset, 5, sampler=range(COUNT)[::-1], num_workers=workers)
         found = torch.cat(
-            [nest.tensors(batch)[0].reshape(-1, 1 if dataset is holder else 2) for batch in loader]
+            [pytree.tensors(batch)[0].reshape(-1, 1 if dataset is holder else 2) for batch in loader]
         )
         assert found[:, 0].tolist() == list(range(40, -1, -4))
     hidden = Samples(lambda index: kept[index])
@@ -355,7 +355,7 @@ def a_data_set_may_be_made_of_earlier_batches(run):
 def microbatches_hold_the_rows_of_the_uncut_batch(run):
     def parts(source, collate, **options):
         loader = run.loader(source, 9, collate_fn=collate, **options)
-        found = [[nest.map_tensors(redistribute.whole, part) for part in parts] for parts in loader]
+        found = [[pytree.map_tensors(redistribute.whole, part) for part in parts] for parts in loader]
         return found[0]
 
     def time_first(samples):

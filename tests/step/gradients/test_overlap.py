@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import onemesh as om
 from onemesh._torch.patches import Patches
-from onemesh._util import bucket_plan, nest
+from onemesh._util import bucket_plan, pytree
 from onemesh.step.gradients import accumulation, buckets
 from onemesh.tools.virtual_gpu import arrivals
 
@@ -104,7 +104,7 @@ def test_a_token_mean_makes_the_host_wait_for_no_gpu():
         def wait(until=None):
             """To be safe, virtual GPUs also count each backward, `where` and index that is no int."""
             name, args = map(sys._getframe(1).f_locals.get, ("name", "args"))
-            by_slices = name in ("__getitem__", "__setitem__") and not nest.tensors([args[1]])
+            by_slices = name in ("__getitem__", "__setitem__") and not pytree.tensors([args[1]])
             waits.extend([name] * (until is None and name not in ("backward", "where") and not by_slices))
 
         with float64(), om.Run() as run, Patches() as patches:

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
 import onemesh as om
-from onemesh._util import nest
+from onemesh._util import pytree
 
 CASES = {}
 
@@ -91,7 +91,7 @@ def microbatches_recomputation_and_reductions(run, folder, shard):
         results.append(run.backward(out.logsumexp(0).mean() + out.square().sum() / 99))
         optimizer.step()
         totals = run.sum({"rows": len(out), "cpu": batch[1].cpu().sum()}), run.mean(out.detach().mean())
-        results.append([torch.as_tensor(total) for _, total in nest.leaves(totals)])
+        results.append([torch.as_tensor(total) for _, total in pytree.leaves(totals)])
     results.append(run.gather(run.split(rows().tensors)))
     results.append(run.broadcast(torch.full((2,), run.rank + 1.0, device=run.device)))
     assert results[-1].device == run.device
@@ -220,7 +220,7 @@ def run_cases(device, folder):
     for name, (function, options, _) in CASES.items():
         with float64(), om.Run(device=device, **options) as run:
             assert str(run.device) == ("cpu" if device == "cpu" else f"cuda:{run.local_rank}")
-            results[name] = nest.map_tensors(lambda t: t.detach().cpu(), function(run, Path(folder, name)))
+            results[name] = pytree.map_tensors(lambda t: t.detach().cpu(), function(run, Path(folder, name)))
     return results
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import onemesh as om
-from onemesh._util import nest
+from onemesh._util import pytree
 
 GPU = torch.device("cuda", 1)
 
@@ -130,7 +130,7 @@ def virtual():
 
 
 def assert_same_on_both(compute):
-    expected, found = nest.tensors(compute(torch.device("cpu"))), nest.tensors(compute(GPU))
+    expected, found = pytree.tensors(compute(torch.device("cpu"))), pytree.tensors(compute(GPU))
     assert found
     assert {tensor.device for tensor in found} == {GPU}
     torch.testing.assert_close([tensor.cpu() for tensor in found], expected)
@@ -146,11 +146,11 @@ def test_module_matches_the_cpu_forward_and_backward(name):
         torch.manual_seed(0)
         arguments, make_inputs = CASES[name]
         module = getattr(nn, name)(*copy.deepcopy(arguments)).to(device)
-        inputs = nest.map_tensors(lambda tensor: tensor.to(device), list(make_inputs()))
+        inputs = pytree.map_tensors(lambda tensor: tensor.to(device), list(make_inputs()))
         if inputs[0].is_floating_point():
             inputs[0].requires_grad_()
         torch.manual_seed(1)
-        outputs = nest.tensors(module(*inputs))
+        outputs = pytree.tensors(module(*inputs))
         sum(output.square().sum() for output in outputs if output.requires_grad).backward()
         with torch.no_grad():
             evaluated = module.eval()(*inputs)
@@ -195,7 +195,9 @@ def test_optimizer_matches_the_cpu_and_resumes(name, options):
         optimizers = [getattr(torch.optim, name)(model.parameters(), lr=0.01, **options) for _ in range(2)]
         optimizers[0].step(closure)
         state = optimizers[0].state_dict()
-        optimizers[1].load_state_dict(state if name == "LBFGS" else nest.map_tensors(torch.Tensor.cpu, state))
+        optimizers[1].load_state_dict(
+            state if name == "LBFGS" else pytree.map_tensors(torch.Tensor.cpu, state)
+        )
         optimizers[1].step(closure)
         return model.weight
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from onemesh._torch.local_parts import local
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh._util.wording import listing, some
 from onemesh.errors import CheckpointError, Error, InvalidArgumentError
 from onemesh.job.comm.group import Job
@@ -83,7 +83,7 @@ class Load:
             self._reader.expect(self._tensors)
             for member in objects:
                 if len(undo) < len(small):
-                    undo.append((member.value, nest.map_leaves(_copy, members.get_state(member.value))))
+                    undo.append((member.value, pytree.map_leaves(_copy, members.get_state(member.value))))
                 self._restore(member)
 
         def restore_rest() -> Any:

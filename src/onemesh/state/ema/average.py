@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Partial
 from onemesh._torch import local_parts
 from onemesh._torch.local_parts import local
 from onemesh._torch.module_state import Watch, persistent_tensors, plain_names
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh._util.wording import listing
 from onemesh.errors import InvalidArgumentError, ShapeMismatchError, UnimplementedError, require_integer
 from onemesh.state.ema.flat import is_small, steps
@@ -228,7 +228,7 @@ def refuse_averaged(call: str, state: Any) -> None:
     if not _applied_now:
         return
     averaged = {mark for ema in _applied_now for mark in _marks(ema.model)}
-    if any(mark in averaged for _, leaf in nest.leaves(state) for mark in _marks(leaf)):
+    if any(mark in averaged for _, leaf in pytree.leaves(state) for mark in _marks(leaf)):
         raise InvalidArgumentError(
             f"`{call}` cannot be called on a model inside `ema.applied()`: the model holds the averages, "
             "and gets its own weights back when the block ends",

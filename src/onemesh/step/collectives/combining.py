@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from onemesh._util import nest
-from onemesh._util.nest import PerRow
+from onemesh._util import pytree
+from onemesh._util.pytree import PerRow
 from onemesh.step.collectives import gather, reduce, whole_values
 from onemesh.step.collectives.weights import Weights
 from onemesh.step.current.step import Step
@@ -28,11 +28,11 @@ def _of_whole_batch(step: Step) -> bool:
     return step.exact and (step.batch is not None or step.part is not None)
 
 
-def _company(step: Step, kind: str, x: Any) -> contextlib.AbstractContextManager[None]:
+def _ranks_for(step: Step, kind: str, x: Any) -> contextlib.AbstractContextManager[None]:
     """The block in which to combine `x`: a world of one if it is of the whole batch, else all ranks."""
     if _of_whole_batch(step):
         whole_values.require_alike(step, f"run.{kind}", x)
-        return step.company.by_itself()
+        return step.active.by_itself()
     if kind != "mean" and step.totals_are_whole and step.mesh.rows.size > 1:
         whole_values.refuse_totals(step, step.mesh.rows, f"run.{kind}", x)
     return contextlib.nullcontext()
@@ -40,21 +40,21 @@ def _company(step: Step, kind: str, x: Any) -> contextlib.AbstractContextManager
 
 def _reduced(step: Step, kind: str, x: Any, combine: Callable[[Any], Any]) -> Any:
     """A sharded tensor stands for all ranks already, and counts once."""
-    whole, leaves = _of_whole_batch(step), [leaf for _, leaf in nest.leaves(x)]
+    whole, leaves = _of_whole_batch(step), [leaf for _, leaf in pytree.leaves(x)]
     once = [type(leaf) is Sharded and (whole or _has_rows(leaf)) for leaf in leaves]
     pairs = list(zip(leaves, once, strict=True))
-    own = nest.with_leaves(x, [None if counted else redistribute.settle(leaf) for leaf, counted in pairs])
-    with _company(step, kind, x):
-        results = [leaf for _, leaf in nest.leaves(combine(own))]
+    own = pytree.with_leaves(x, [None if counted else redistribute.settle(leaf) for leaf, counted in pairs])
+    with _ranks_for(step, kind, x):
+        results = [leaf for _, leaf in pytree.leaves(combine(own))]
     results = [
         _widened(old, kind) if counted else new for (old, counted), new in zip(pairs, results, strict=True)
     ]
-    step.events.values_reduced(kind, result := nest.with_leaves(x, results))
+    step.events.values_reduced(kind, result := pytree.with_leaves(x, results))
     return result
 
 
 def _has_rows(node: Any) -> bool:
-    return any(is_sharded(redistribute.settle(x)) for x in nest.tensors(node))
+    return any(is_sharded(redistribute.settle(x)) for x in pytree.tensors(node))
 
 
 def _widened(x: torch.Tensor, kind: str) -> torch.Tensor:
@@ -64,13 +64,13 @@ def _widened(x: torch.Tensor, kind: str) -> torch.Tensor:
 
 
 def gathered(step: Step, x: Any, pad_value: float) -> Any:
-    for tensor in nest.tensors(x) if context.part is not None else ():
+    for tensor in pytree.tensors(x) if context.part is not None else ():
         if is_sharded(tensor, context.part.axis):
             context.part.require_apart(tensor._layout.owners)  # type: ignore[attr-defined]
     if _of_whole_batch(step) or not (step.exact and _has_rows(x)):
-        company = _company(step, "gather", x)
-        x = nest.map_tensors(redistribute.whole, x)
-        with company:
+        ranks = _ranks_for(step, "gather", x)
+        x = pytree.map_tensors(redistribute.whole, x)
+        with ranks:
             return gather.gather(step, x, pad_value, quiet=_of_whole_batch(step))
 
     # A batch's tensors count once, and so do the rows' items. What lies beside them is each rank's own.
@@ -81,11 +81,11 @@ def gathered(step: Step, x: Any, pad_value: float) -> Any:
             or (type(node) is list and all(map(_has_rows, node)))
         )
 
-    leaves = dict(nest.leaves(x, is_leaf))
+    leaves = dict(pytree.leaves(x, is_leaf))
     own = {path: leaf for path, leaf in leaves.items() if not _has_rows(leaf)}
     found = gathered(step, own, pad_value) if own else {}
     results = [
-        found[path] if path in own else nest.map_tensors(redistribute.whole, leaf)
+        found[path] if path in own else pytree.map_tensors(redistribute.whole, leaf)
         for path, leaf in leaves.items()
     ]
-    return nest.with_leaves(x, results, is_leaf)
+    return pytree.with_leaves(x, results, is_leaf)

@@ -8,7 +8,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh._util.strides import is_expanded
 from onemesh.errors import RankError
 from onemesh.job.comm import wire
@@ -24,8 +24,8 @@ def broadcast(step: Step, obj: Any) -> Any:
     job = step.mesh.job
     if job.size == 1:
         return obj
-    if any(map(is_sharded, nest.tensors(obj))):
-        obj = nest.map_tensors(whole, obj)
+    if any(map(is_sharded, pytree.tensors(obj))):
+        obj = pytree.map_tensors(whole, obj)
     data = bytearray(wire.dumps(obj, _save) if job.rank == 0 else 0)
     data = data.ljust(job.fold(len(data), max, "broadcast"), b"\0")
     job.broadcast(torch.frombuffer(data, dtype=torch.uint8), "broadcast")
@@ -46,12 +46,12 @@ def _save(obj: Any) -> bytes:
 def main_first(step: Step) -> Iterator[None]:
     """Rank 0 runs the block, then the others do."""
     job = step.mesh.job
-    if step.alone or step.company.taking_turns:
+    if step.alone or step.active.taking_turns:
         yield
         return
     # Filling a cache may draw numbers that reading it does not, so all go on from rank 0's state.
     state = job.exchange(None, "main_first")[0] if job.rank else None
-    with step.company.in_turns():
+    with step.active.in_turns():
         yield
     if state is None:
         job.exchange(generators.state_dict(step.device), "main_first")
@@ -71,7 +71,7 @@ def alone(step: Step, models: Iterable[torch.nn.Module]) -> Iterator[None]:
         for name, buffer in module.named_buffers(recurse=False)
     ]
     try:
-        with step.company.by_itself(), step.current.in_part(None), step.current.using(None):
+        with step.active.by_itself(), step.current.in_part(None), step.current.using(None):
             random_state, context.axes = generators.state_dict(step.device), ()
             try:
                 yield

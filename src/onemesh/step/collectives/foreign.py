@@ -10,13 +10,14 @@ import torch
 
 from onemesh._torch import collectives
 from onemesh._torch.patches import Patches
-from onemesh._util import nest
+from onemesh._util import callsite, pytree
 from onemesh.step.collectives.whole_values import refuse_totals
 from onemesh.step.current.step import Step
 from onemesh.tensor.fallback import not_own
 from onemesh.tensor.redistribute import settle
 from onemesh.tensor.sharded import is_sharded
 
+_OF_OBJECTS = ("all_gather_object", "gather_object")
 _EXACT = "; or have each rank see only its own rows, with `om.Run(exact=False)`"
 
 
@@ -45,14 +46,12 @@ def _called(step: Step, name: str, ranks: int, tensors: list[torch.Tensor], call
     if caller.f_code.co_name == "_has_unfinished_sequences":
         return
     x: Any = tensors[0] if len(tensors) == 1 else tensors
-    frame: Any = sys._getframe()
-    while frame is not caller and frame.f_code.co_name not in ("all_gather_object", "gather_object"):
-        frame = frame.f_back
+    frame = next(one for one in callsite.frames() if one is caller or one.f_code.co_name in _OF_OBJECTS)
     if frame is not caller:  # it sends the size of a pickle, and then its bytes. Neither shows the value
         if x.dtype == torch.uint8:
             return
         name, x = frame.f_code.co_name, frame.f_locals["obj"]
-    if any(is_sharded(settle(tensor)) for tensor in nest.tensors(x)):
+    if any(is_sharded(settle(tensor)) for tensor in pytree.tensors(x)):
         raise not_own(name)
     group = next((one for one in (step.mesh.job, step.mesh.rows) if one.size == ranks), None)
     if group is not None and ranks > 1:

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from onemesh._util import nest
-from onemesh._util.nest import PerRow
+from onemesh._util import pytree
+from onemesh._util.pytree import PerRow
 from onemesh._util.wording import by_rank
 from onemesh.errors import ShapeMismatchError
 from onemesh.step.collectives import header, nodes, per_row
@@ -30,7 +30,7 @@ def _is_column(step: Step, node: Any) -> bool:
         return False
     if _is_strings(node):
         return True
-    if isinstance(node, tuple) or nest.tensors(node):
+    if isinstance(node, tuple) or pytree.tensors(node):
         return False
     held = step.batch.held if step.batch else None
     return len(node) == held or not node or not all(_is_strings(e) and len(e) == held for e in node)
@@ -53,12 +53,12 @@ def gather(step: Step, x: Any, pad_value: float, quiet: bool = False) -> Any:
             headers = _exchange(step, leaves)
     paths = [path for path in headers[0].leaves if path != _SUSPECTS]
     results = {path: _leaf(step, path, leaves[path], headers, pad_value) for path in paths}
-    return nest.with_leaves(x, [results[path] for path in leaves], is_leaf)
+    return pytree.with_leaves(x, [results[path] for path in leaves], is_leaf)
 
 
-def _leaves(step: Step, x: Any, lists: list[str]) -> tuple[dict[str, Any], nest.IsLeaf]:
+def _leaves(step: Step, x: Any, lists: list[str]) -> tuple[dict[str, Any], pytree.IsLeaf]:
     """What is joined by itself, by path. The sequences at the paths in `lists` have an item for each row."""
-    whole = {id(node) for path, node in nest.nodes(x) if path in lists} if lists else set()
+    whole = {id(node) for path, node in pytree.nodes(x) if path in lists} if lists else set()
 
     def has_items(node: Any) -> bool:
         return isinstance(node, PerRow) or id(node) in whole
@@ -66,7 +66,7 @@ def _leaves(step: Step, x: Any, lists: list[str]) -> tuple[dict[str, Any], nest.
     def is_leaf(node: Any) -> bool:
         return has_items(node) or _is_column(step, node)
 
-    leaves = nest.leaves(x, is_leaf)
+    leaves = pytree.leaves(x, is_leaf)
     return {
         path: Items(leaf, step.device.device) if has_items(leaf) else leaf for path, leaf in leaves
     }, is_leaf

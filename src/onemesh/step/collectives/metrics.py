@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh._util.seeds import key
 from onemesh.errors import InvalidArgumentError, UnimplementedError
 from onemesh.job.comm import wire
@@ -71,7 +71,7 @@ class _Counter:
             _wrap_update=self._wrap_update,  # a copy makes its `update` with this
             forward=self._forward,
             _sync_dist=self._sync,
-            distributed_available_fn=self._has_company,
+            distributed_available_fn=self._has_peers,
             sync_on_compute=True,
             _to_sync=True,
             compute_with_cache=False,  # or a rank that was not updated would not call the others
@@ -80,13 +80,13 @@ class _Counter:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"_kinds": set()} | state)  # what 0.2 pickled has none
 
-    def _has_company(self) -> bool:
-        if len(self._kinds) > 1 and _has_company():
+    def _has_peers(self) -> bool:
+        if len(self._kinds) > 1 and _has_peers():
             raise InvalidArgumentError(
                 f"this {type(self._metric).__name__} has counted both whole batches and own values",
                 hint=f"{_IN_THE_LOOP} alone, or outside it alone",
             )
-        return _has_company() and True not in self._kinds
+        return _has_peers() and True not in self._kinds
 
     def _wrap_update(self, update: Callable[..., None]) -> Callable[..., None]:
         return self._guarded(type(self._metric)._wrap_update(self._metric, update))
@@ -115,7 +115,7 @@ class _Counter:
             return forward(*args, **kwargs)
         filler = step.part is not None and step.batch is not None and not step.batch.rows
         kept = {name: copy.deepcopy(getattr(metric, name)) for name in metric._defaults} if filler else {}
-        before, metric.dist_sync_on_step = metric.dist_sync_on_step, step.part is None and _has_company()
+        before, metric.dist_sync_on_step = metric.dist_sync_on_step, step.part is None and _has_peers()
         try:
             return self._count(step, forward, args, kwargs)
         finally:
@@ -130,7 +130,7 @@ class _Counter:
             kwargs = kwargs | {"weight": batch.held / batch.global_rows}  # a mean over the rows at hand
         if not metric._update_count:
             self._ends, self._unowned, self._kinds = {}, None, set()
-        sharded = any(type(tensor) is Sharded for tensor in nest.tensors(inputs))
+        sharded = any(type(tensor) is Sharded for tensor in pytree.tensors(inputs))
         self._kinds.add(whole := sharded or (step.exact and (batch is not None or step.part is not None)))
         if whole and not sharded:
             whole_values.require_alike(step, "run.metric", inputs[0] if len(inputs) == 1 else inputs)
@@ -175,7 +175,7 @@ class _Counter:
             for name, state in states.items()
         )
         with_grad = {
-            name for name, state in states.items() if any(t.requires_grad for t in nest.tensors(state))
+            name for name, state in states.items() if any(t.requires_grad for t in pytree.tensors(state))
         }
         ends, unowned = ({}, None) if self._inside else (self._ends, self._unowned if counted else None)
         with torch.no_grad():
@@ -206,7 +206,7 @@ class _Counter:
             setattr(metric, name, merged)
 
 
-def _has_company() -> bool:
+def _has_peers() -> bool:
     return steps.active is not None and steps.active.mesh.rows.size > 1
 
 
@@ -221,8 +221,8 @@ def _refuse_gathered(metric: Any, batch: Batch | None, inputs: list[Any]) -> Non
 
 def _checksum(inputs: list[Any], of_totals: bool) -> int | None:
     """Of some rows, and where those may be `of_totals`, of single numbers and of texts too."""
-    flats = [x.detach().flatten() for x in nest.tensors(inputs) if x.numel() > 1 or of_totals]
-    plain = [one for _, one in nest.leaves(inputs) if of_totals and isinstance(one, int | float | str)]
+    flats = [x.detach().flatten() for x in pytree.tensors(inputs) if x.numel() > 1 or of_totals]
+    plain = [one for _, one in pytree.leaves(inputs) if of_totals and isinstance(one, int | float | str)]
     return key([flat[:: len(flat) // 1024 + 1].tolist() for flat in flats], plain) if flats or plain else None
 
 
@@ -261,4 +261,4 @@ def _with_gradient(step: Step, merged: Any, mine: Any, adds: bool) -> Any:
             (tensor := tensor.clone().requires_grad_().clone()).register_hook(refuse)
         return tensor
 
-    return nest.map_tensors(guard, merged)
+    return pytree.map_tensors(guard, merged)

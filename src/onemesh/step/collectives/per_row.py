@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from onemesh._util import nest, packing
+from onemesh._util import packing, pytree
 from onemesh._util.callsite import here
-from onemesh._util.nest import PerRow
+from onemesh._util.pytree import PerRow
 from onemesh.job.comm import wire
 from onemesh.step.collectives import nodes
 from onemesh.step.current.step import Step
@@ -42,7 +42,7 @@ _fixed: weakref.WeakKeyDictionary[Step, dict[object, int]] = weakref.WeakKeyDict
 
 
 def suspects(step: Step, x: Any, path: str = "") -> Iterator[tuple[str, Suspect]]:
-    members = None if isinstance(x, PerRow) else nest.children(x)
+    members = None if isinstance(x, PerRow) else pytree.children(x)
     held = step.batch.held if step.batch else 0
     if type(x) in (list, tuple) and x and not isinstance(x[0], int | float | str):
         fixed, place = _fixed.setdefault(step, {}), (here(), path)
@@ -57,9 +57,9 @@ def suspects(step: Step, x: Any, path: str = "") -> Iterator[tuple[str, Suspect]
 
 def _suspect(items: Any, held: int) -> Suspect | None:
     arrays = [
-        {p: a for p, a in nest.leaves(item) if isinstance(a, torch.Tensor | np.ndarray)} for item in items
+        {p: a for p, a in pytree.leaves(item) if isinstance(a, torch.Tensor | np.ndarray)} for item in items
     ]
-    if not any(arrays) or (isinstance(items, list) and not nest.tensors(items)):
+    if not any(arrays) or (isinstance(items, list) and not pytree.tensors(items)):
         return None
     forms = {
         (type(item), *((p, a.ndim) for p, a in one.items())) for item, one in zip(items, arrays, strict=True)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh._util.wording import by_rank
 from onemesh.errors import InvalidArgumentError, ShapeMismatchError
 from onemesh.job.comm.group import each_once
@@ -48,14 +48,14 @@ class _Tally(NamedTuple):
 
 def total(step: Step, x: Any) -> Any:
     """The elementwise sum of `x` over the ranks that hold rows."""
-    leaves = dict(nest.leaves(x))
+    leaves = dict(pytree.leaves(x))
     tally = _meet(step, "sum", leaves, 1)
     return _combine(step, "sum", x, leaves, tally, min(_rows(step), 1))
 
 
 def mean(step: Step, x: Any, weight: Any, weights: Weights) -> Any:
     """The elementwise mean of `x` over the ranks, by weight."""
-    leaves, rows = dict(nest.leaves(x)), _rows(step)
+    leaves, rows = dict(pytree.leaves(x)), _rows(step)
     mine = weights.read(weight) if weight is not None else float(rows)
     if not rows:
         mine = 0.0
@@ -168,7 +168,7 @@ def _combine(step: Step, kind: str, x: Any, leaves: dict[str, Any], tally: _Tall
             raise number
         else:
             results[path] = number
-    return nest.with_leaves(x, [results[path] for path in leaves])
+    return pytree.with_leaves(x, [results[path] for path in leaves])
 
 
 def _tensor(step: Step, kind: str, leaf: Any, parts: list[Outline | _Plain], factor: Weight) -> Any:

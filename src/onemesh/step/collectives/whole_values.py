@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh._util.callsite import user_line
 from onemesh._util.seeds import key
 from onemesh.errors import InvalidArgumentError, RankError
@@ -88,12 +88,12 @@ def _is_column(node: Any) -> bool:
 
 def require_alike(step: Step, call: str, x: Any) -> None:
     """While a batch is current: raise if `x` differs among the ranks. The host waits for no GPU."""
-    step.company.forbid_in_turn(call)
+    step.active.forbid_in_turn(call)
     group, device = step.mesh.rows, step.device.device
     if group.size == 1:
         return
     mine, figures = dict[str, Summary](), dict[str, Tensor]()
-    for path, leaf in nest.leaves(x, _is_column):
+    for path, leaf in pytree.leaves(x, _is_column):
         leaf = settle(leaf)
         if isinstance(leaf, Tensor) and leaf.device.type != "cpu" and not is_sharded(leaf):
             mine[path], figures[path] = Summary(tuple(leaf.shape)), _figures(leaf).to(device)
@@ -130,14 +130,14 @@ def _compare(call: str, where: str | None, ranks: Sequence[dict[str, Summary]]) 
 
 def refuse_totals(step: Step, group: Group, call: str, x: Any, more: str = "") -> None:
     """Raise if a leaf of `x` is alike on all ranks and not zero, as a total over all rows is."""
-    step.company.forbid_in_turn(call)
+    step.active.forbid_in_turn(call)
     # A list that is joined is one value: two ranks' own predictions may well agree in some entries.
     joins, on_gpu = "gather" in call, step.device.device.type != "cpu"
     mine = {}
-    for path, leaf in nest.leaves(
-        x, lambda node: joins and isinstance(node, list) and not nest.tensors(node)
+    for path, leaf in pytree.leaves(
+        x, lambda node: joins and isinstance(node, list) and not pytree.tensors(node)
     ):
-        parts = [summary(one, on_gpu) for _, one in nest.leaves(leaf, _is_column)]
+        parts = [summary(one, on_gpu) for _, one in pytree.leaves(leaf, _is_column)]
         mine[path] = parts[0] if len(parts) == 1 else _joined(parts)
     ranks = group.distinct(mine, call.removeprefix("run."))
     for path in (path for path, one in ranks[0].items() if one.size and _alike(path, ranks)):

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh.step.current.batch import Batch, Part
 from onemesh.tensor.context import context
 
@@ -110,7 +110,7 @@ class CurrentBatch:
     def note_origin(self, data: Any, batch: Batch) -> None:
         """Under `exact=False`, know which batch a rank's plain tensors came from."""
         origins = self._origins
-        for tensor in nest.tensors(data):
+        for tensor in pytree.tensors(data):
             name = id(tensor)
             origins[name] = weakref.ref(tensor, lambda _, name=name: origins.pop(name, None)), batch  # type: ignore[misc]
 
@@ -118,7 +118,7 @@ class CurrentBatch:
         """The batch whose rows `inputs` are: the current one, unless they are known to come from another."""
         if self.chosen or not self._origins:
             return self.batch
-        found = [self._origins[id(t)][1] for t in nest.tensors(inputs) if id(t) in self._origins]
+        found = [self._origins[id(t)][1] for t in pytree.tensors(inputs) if id(t) in self._origins]
         return self.batch if not found or self.batch in found else found[0]
 
     def _drop(self, holder: Holder) -> None:

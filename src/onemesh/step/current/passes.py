@@ -4,7 +4,7 @@ from collections import deque
 from typing import Any
 
 from onemesh._torch import autograd
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh.step.current.batch import Batch
 
 
@@ -22,7 +22,7 @@ class Passes:
 
     def note_forward(self, output: Any, batch: Batch) -> None:
         """Under `exact=False`, a loss is weighed by the batch that its forward saw."""
-        births = {autograd.birth(x.grad_fn) for x in nest.tensors(output) if x.grad_fn is not None}
+        births = {autograd.birth(x.grad_fn) for x in pytree.tensors(output) if x.grad_fn is not None}
         if births:
             self._forwards.append((births, batch))
 

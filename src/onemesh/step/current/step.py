@@ -8,8 +8,8 @@ from onemesh.job.comm.mesh import Mesh
 from onemesh.job.deferred import Deferred
 from onemesh.job.devices import Device, Precision
 from onemesh.job.notices import Notices
+from onemesh.step.current.active_mesh import ActiveMesh
 from onemesh.step.current.batch import Batch, Part
-from onemesh.step.current.company import Company
 from onemesh.step.current.current_batch import CurrentBatch
 from onemesh.step.current.events import Event, Events
 from onemesh.step.current.keys import Keys
@@ -33,7 +33,7 @@ class Step:
 
     def __init__(self, mesh: Mesh, device: Device, precision: Precision, seed: int, exact: bool) -> None:
         self.device, self.precision, self.exact = device, precision, exact
-        self.company = Company(mesh)
+        self.active = ActiveMesh(mesh)
         self.current = CurrentBatch()
         self._keyed = exact or mesh.rows.size < mesh.job.size
         self.keys = Keys(self.current, device.device, exact, self._keyed)
@@ -59,7 +59,7 @@ class Step:
             if axis.size > 1
         )
         context.begin_graphs()
-        context.deferred, context.require_company = self.deferred, self._require_company
+        context.deferred, context.require_all_ranks = self.deferred, self._require_all_ranks
         context.warn = functools.partial(self.notices.warn, category=SpeedWarning)
         undo.callback(context.reset)
         undo.set(stream, in_step=self.keys.in_step)
@@ -90,8 +90,8 @@ class Step:
             context.begin_graphs()
             self._stepped = False
 
-    def _require_company(self) -> None:
-        self.company.forbid_in_turn("reading a sharded tensor")
+    def _require_all_ranks(self) -> None:
+        self.active.forbid_in_turn("reading a sharded tensor")
         if self.alone:
             raise UnimplementedError(
                 "a batch's tensor cannot be read under `run.alone()`, since one rank holds only its own rows",
@@ -100,7 +100,7 @@ class Step:
 
     @property
     def mesh(self) -> Mesh:
-        return self.company.mesh
+        return self.active.mesh
 
     @property
     def rows_axis(self) -> Axis:
@@ -109,7 +109,7 @@ class Step:
 
     @property
     def alone(self) -> bool:
-        return self.company.alone
+        return self.active.alone
 
     @property
     def batch(self) -> Batch | None:
@@ -126,7 +126,7 @@ class Step:
         return self.exact and bool(current.names) and not (current.chosen and current.batch is None)
 
     def forbid_in_part(self, what: str) -> None:
-        self.company.forbid_in_turn(what)
+        self.active.forbid_in_turn(what)
         if self.part is not None:
             raise InvalidArgumentError(
                 f"{what} cannot be called inside a microbatch",

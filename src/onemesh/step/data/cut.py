@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh.job.devices import pinned
 from onemesh.step.data import shares
 from onemesh.step.data.joining import Path
@@ -77,7 +77,7 @@ class Share:
     def pin_memory(self) -> "Share":
         """What a DataLoader's thread calls."""
         if self.pins:
-            self.data = nest.map_leaves(pinned, self.data, lambda node: hasattr(node, "pin_memory"))
+            self.data = pytree.map_leaves(pinned, self.data, lambda node: hasattr(node, "pin_memory"))
         return self
 
     def part(self, span: range) -> tuple[Any, Sequence[Any]]:

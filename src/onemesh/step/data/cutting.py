@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh._util.fields import fields, map_fields
-from onemesh._util.nest import PerRow
+from onemesh._util.pytree import PerRow
 from onemesh.step.data.parcels import weight
 from onemesh.tensor import redistribute
 from onemesh.tensor.axis import Axis
@@ -157,7 +157,7 @@ def arrays_of(node: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any
     listed = type(node) is list and node and type(node[0]) is type(node[-1]) in (int, float, str)
     if listed or isinstance(node, Tensor | np.ndarray):
         yield path, node
-    elif (members := nest.children(node)) is not None:
+    elif (members := pytree.children(node)) is not None:
         for name, member in members.items():
             yield from arrays_of(member, (*path, name))
     elif not isinstance(node, int | float | str):
@@ -191,7 +191,7 @@ def _can_shard(x: Any) -> bool:
 def _lists(batch: Any) -> Iterator[Sequence[Any]]:
     """Its sequences, the innermost first."""
     if not isinstance(batch, Tensor):
-        for member in (nest.children(batch) or {}).values():
+        for member in (pytree.children(batch) or {}).values():
             yield from _lists(member)
         if isinstance(batch, list | tuple):
             yield batch

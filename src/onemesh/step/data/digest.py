@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import xxhash
 
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh._util.seeds import key
 from onemesh.tensor.sharded import is_sharded
 
@@ -15,7 +15,7 @@ from onemesh.tensor.sharded import is_sharded
 def digest(data: Any) -> str:
     """A fingerprint of the tensors, arrays, numbers and strings in a nest."""
     state = xxhash.xxh3_64()
-    for _, leaf in nest.leaves(data):
+    for _, leaf in pytree.leaves(data):
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not is_sharded(leaf):
             flat = torch.empty(leaf.numel(), dtype=leaf.dtype, device="cpu")
             leaf = flat.copy_(leaf.detach().reshape(-1)).view(torch.uint8).numpy()
@@ -37,7 +37,7 @@ def outline(dataset: Any) -> int:
     It depends on no name or path. Nor does rounding change it, since the data may come from a model.
     """
     parts: list[object] = [len(dataset) if hasattr(dataset, "__len__") else None]
-    for _, leaf in nest.leaves(_held(dataset, 3) if parts[0] else [])[:24]:
+    for _, leaf in pytree.leaves(_held(dataset, 3) if parts[0] else [])[:24]:
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_meta:
             parts += [tuple(leaf.shape), *map(_rough, leaf.detach().reshape(-1)[:2].tolist())]
         elif isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biuf":
@@ -81,6 +81,6 @@ def probes(length: int, count: int) -> list[int]:
 def _is_numeric(value: Any) -> bool:
     if isinstance(value, list) and value:
         return all(
-            isinstance(leaf, torch.Tensor | np.ndarray | int | float) for _, leaf in nest.leaves(value[0])
+            isinstance(leaf, torch.Tensor | np.ndarray | int | float) for _, leaf in pytree.leaves(value[0])
         )
     return isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0

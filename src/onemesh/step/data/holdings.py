@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh._util.callsite import is_library
 from onemesh._util.seeds import key, now_and_then
 from onemesh.step.current import generators
@@ -95,7 +95,7 @@ def _named(path: str, thing: Any) -> Iterator[tuple[str, Any]]:
 def gather_sharded(dataset: Any) -> None:
     """Make whole what a data set holds of earlier batches, such as features. A rank may need any row."""
     things = [thing for _, thing in reach(dataset, "", code=False)]
-    for x in (x for thing in things for x in nest.tensors(thing)) if any(map(is_sharded, things)) else ():
+    for x in (x for thing in things for x in pytree.tensors(thing)) if any(map(is_sharded, things)) else ():
         if is_sharded(x):
             become(x, whole(x))
 

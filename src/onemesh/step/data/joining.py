@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh._util.fields import attributes
-from onemesh._util.nest import PerRow
+from onemesh._util.pytree import PerRow
 from onemesh.errors import Error, ShapeMismatchError
 from onemesh.step.data.digest import digest
 
@@ -31,7 +31,7 @@ def _is_sequence(node: Any) -> bool:
 def _members(node: Any, path: Path) -> dict[Any, Any] | None:
     if _is_array(node) or len(path) > _DEEPEST:
         return None
-    members = nest.children(node)
+    members = pytree.children(node)
     return attributes(node) or None if members is None else members
 
 
@@ -59,8 +59,8 @@ def replaced(node: Any, new: Mapping[Path, Any], path: Path = ()) -> Any:
     if not any(one[: len(path)] == path for one in new):
         return node
     members = {name: replaced(one, new, (*path, name)) for name, one in (_members(node, path) or {}).items()}
-    if nest.children(node) is not None:
-        return nest.rebuild(node, members)
+    if pytree.children(node) is not None:
+        return pytree.rebuild(node, members)
     twin = copy.copy(node)
     for name, member in members.items():
         object.__setattr__(twin, name, member)

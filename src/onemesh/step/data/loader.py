@@ -71,7 +71,7 @@ class Loader:
         register.enter(self._mark, generator)
         self._pinned: int | None = None  # the epoch that `epochs` gave last
         self._passes, self._compared = 0, False
-        if not step.company.taking_turns:
+        if not step.active.taking_turns:
             self._compare()
         self._refuse_empty()
 
@@ -251,12 +251,12 @@ class Loader:
         shares, number = self._plan.source.read(reading), reading.first
         by_itself = not isinstance(self._plan.source, Stream)
         while True:
-            before = context.require_company
-            context.require_company = refuse_sharded if by_itself and reading.cut.reads_a_part else before
+            before = context.require_all_ranks
+            context.require_all_ranks = refuse_sharded if by_itself and reading.cut.reads_a_part else before
             try:
                 share = next(shares, None)
             finally:
-                context.require_company = before
+                context.require_all_ranks = before
             self._check_step(share, reading.epoch, number, reading.first)
             if share is None:
                 return

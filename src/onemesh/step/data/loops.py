@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from onemesh._util import callsite
 from onemesh._util.callsite import is_library
 
 # The script's frames, outermost first.
@@ -26,13 +27,8 @@ class Stage(NamedTuple):
 
 
 def stack() -> Stack:
-    frame: FrameType | None = sys._getframe(1)
-    found = []
-    while frame is not None:
-        if not is_library(frame.f_code.co_filename):
-            found.append((frame.f_code, frame.f_lineno or 0))
-        frame = frame.f_back
-    return found[::-1]
+    found = [(frame.f_code, frame.f_lineno or 0) for frame in callsite.frames()]
+    return [(code, line) for code, line in found[::-1] if not is_library(code.co_filename)]
 
 
 def shared(one: Sequence[Stage], other: Sequence[Stage]) -> int:
@@ -126,10 +122,8 @@ class Loops:
             if sys.gettrace() in (on_call, None):
                 sys.settrace(earlier)
 
-        frame: FrameType | None = sys._getframe()
-        while frame is not None:
+        for frame in callsite.frames():
             theirs[frame], frame.f_trace = frame.f_trace, on_call(frame, "call", None)
-            frame = frame.f_back
         self.unwatch, self._tracer = unwatch, on_call
         sys.settrace(on_call)
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh._util.seeds import key
 from onemesh.step.current import generators
 from onemesh.step.current.batch import Batch
@@ -131,7 +131,7 @@ class Resuming:
         for mark in marks:
             mark.restored = mark.restored if mark.position.loaded else None
         self._own = [
-            (one, generators.own_state(one)) for _, one in nest.leaves(members) if generators.is_own(one)
+            (one, generators.own_state(one)) for _, one in pytree.leaves(members) if generators.is_own(one)
         ]
         self._put_back(state)
         if not resumes and not any(mark.restored for mark in marks):

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh._util.fields import attributes, fields
-from onemesh._util.nest import PerRow
+from onemesh._util.pytree import PerRow
 from onemesh.errors import InvalidArgumentError, ShapeMismatchError, require_integer
 
 _COLLATE_APART = (
@@ -64,17 +64,17 @@ def _is_array(node: Any) -> bool:
 
 
 def _arrays(node: Any) -> list[Any]:
-    return [leaf for _, leaf in nest.leaves(node) if _is_array(leaf)]
+    return [leaf for _, leaf in pytree.leaves(node) if _is_array(leaf)]
 
 
 def candidates(batch: Any) -> list[Any]:
     """The arrays and sequences in a batch, one of which has its rows."""
-    return [node for _, node in nest.nodes(batch) if _is_array(node) or isinstance(node, list | tuple)]
+    return [node for _, node in pytree.nodes(batch) if _is_array(node) or isinstance(node, list | tuple)]
 
 
 def count(batch: Any) -> int:
     """The rows in a collated batch: the length of a `PerRow`, or of the first of its outermost fields."""
-    for _, leaf in nest.leaves(batch, lambda node: isinstance(node, PerRow)):
+    for _, leaf in pytree.leaves(batch, lambda node: isinstance(node, PerRow)):
         if isinstance(leaf, PerRow):
             return len(leaf)
     level = [batch]
@@ -86,7 +86,7 @@ def count(batch: Any) -> int:
             plain = isinstance(node, list) and not _arrays(node)
             if plain or (isinstance(node, tuple) and node and all(isinstance(e, str) for e in node)):
                 return len(node)
-        inner = [child for node in level for child in (nest.children(node) or {}).values()]
+        inner = [child for node in level for child in (pytree.children(node) or {}).values()]
         lists = [node for node in level if isinstance(node, list) and node is not batch]
         for node in lists:
             if len({array.shape for array in _arrays(node)}) > 1 and len(lists) > 1:
@@ -133,7 +133,7 @@ class Cutter:
                 )
             self._found_rows |= len(node) == total
             return node[rows] if len(node) == total else node
-        members = nest.children(node)
+        members = pytree.children(node)
         if members is None:
             if total > 1 and not isinstance(node, torch.Tensor) and self._holds_rows(node, divides):
                 raise InvalidArgumentError(
@@ -150,7 +150,7 @@ class Cutter:
             self._found_rows = True
             return type(node)(node[rows])
         parts = {name: self._cut(one, rows, f"{path}[{name!r}]", divides) for name, one in members.items()}
-        return nest.rebuild(node, parts)
+        return pytree.rebuild(node, parts)
 
     def _holds_rows(self, node: Any, divides: bool) -> bool:
         arrays = [*attributes(node).values(), *(fields(node).values() if divides else ())]

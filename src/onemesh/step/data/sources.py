@@ -94,14 +94,14 @@ def other_rows(what: str, reading: Pass) -> CheckpointError:
 
 
 def refuse_sharded() -> None:
-    """As `context.require_company`, where a rank or its worker reads by itself."""
+    """As `context.require_all_ranks`, where a rank or its worker reads by itself."""
     raise of_a_batch()
 
 
 def start_worker(dataset: Any, start: Callable[[int], None] | None, worker: int) -> None:
     object.__setattr__(get_worker_info(), "dataset", dataset)  # scripts expect their own there
     guard_worker()
-    context.require_company = refuse_sharded
+    context.require_all_ranks = refuse_sharded
     if start is not None:
         start(worker)
 

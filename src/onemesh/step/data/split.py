@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh._util.fields import fields
 from onemesh._util.seeds import key, now_and_then
 from onemesh.errors import Error, InvalidArgumentError, ShapeMismatchError
@@ -45,7 +45,7 @@ class Splitter:
         step, axis = self._step, self._step.rows_axis
         step.forbid_in_part("run.split")
         stale = not step.exact and self._last is not None and step.batch is self._last
-        if callable(data) and nest.children(data) is None:
+        if callable(data) and pytree.children(data) is None:
             stale = False
             with step.current.using(None):
                 data = data()

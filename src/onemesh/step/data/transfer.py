@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh.job.devices import DeviceCPU
 from onemesh.step.current.step import Step
 from onemesh.step.data.cut import Share
@@ -65,7 +65,7 @@ def _send(step: Step, data: Any) -> Callable[[], Any]:
         return leaf if type(leaf) is Sharded and leaf.is_cuda else device.nest_to_device(leaf)
 
     with torch.cuda.stream(_streams[step]):
-        sent = nest.map_leaves(begin, data, _is_packed)
+        sent = pytree.map_leaves(begin, data, _is_packed)
     done = _streams[step].record_event()
 
     def arrive() -> Any:
@@ -73,7 +73,7 @@ def _send(step: Step, data: Any) -> Callable[[], Any]:
         current.wait_event(done)
         for tensor in copies:
             tensor.record_stream(current)  # or a later copy could take its memory while kernels still read it
-        return nest.map_leaves(rest, sent, _is_packed)
+        return pytree.map_leaves(rest, sent, _is_packed)
 
     return arrive
 

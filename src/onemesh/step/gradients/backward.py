@@ -90,7 +90,7 @@ class Backward:
         needs = "weigh each microbatch" if part else "scale the loss" * (step.precision is Precision.FP16)
         shards = not step.alone and bool(self.parameters.shards)
         if step.alone and any(axis.size > 1 for axis in leaves.survey(asked.roots).axes):
-            context.require_company()
+            context.require_all_ranks()
         if step.mesh.job.size == 1 and not (needs or shards or is_zero(weight)):
             return self._on_one_rank(asked, loss, weight, explicit)
         found = leaves.survey(asked.roots, everything=not step.exact or context.irregular or shards)

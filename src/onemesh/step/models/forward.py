@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from onemesh._torch import autograd, compiler
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh.job.devices import HALF_DTYPES, Precision
 from onemesh.step.current import step as steps
 from onemesh.tensor.random import stream
@@ -112,7 +112,7 @@ def _widen(output: Any) -> Any:
     """Half-precision tensors as float32. Caches go back into the model, and stay as they are."""
     if isinstance(output, torch.Tensor):
         return output.float() if output.dtype in _HALF else output
-    members = nest.children(output)
+    members = pytree.children(output)
     if not members:
         return output
     wide = {
@@ -122,5 +122,5 @@ def _widen(output: Any) -> Any:
     return (
         output
         if all(wide[name] is member for name, member in members.items())
-        else nest.rebuild(output, wide)
+        else pytree.rebuild(output, wide)
     )

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from onemesh._torch import autograd, fsdp
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh._util.seeds import key, now_and_then
 from onemesh.errors import InvalidArgumentError, UnimplementedError
 from onemesh.job.comm.agreement import require_same_lists
@@ -118,7 +118,7 @@ class Shards:
                 "a sharded model cannot run under `run.alone()`, since one rank holds only part of it",
                 hint="run it on all ranks, and print on one",
             )
-        self._step.company.forbid_in_turn(self._kind)
+        self._step.active.forbid_in_turn(self._kind)
         for unit in reversed(list(self._units.values())):
             for member in unit.members:
                 if member.is_replaced:
@@ -127,7 +127,7 @@ class Shards:
                         hint="call `run.model(model)` again after adding or replacing parameters",
                     )
             unit.initialise()
-        on_batch = self._step.exact and any(type(x) is Sharded for x in nest.tensors(inputs))
+        on_batch = self._step.exact and any(type(x) is Sharded for x in pytree.tensors(inputs))
         self._alike = on_batch and not context.unmapped
         self._has_own_graphs |= not self._alike and torch.is_grad_enabled()
         if steps.active is self._step and (self._alike or self._splits):
@@ -154,7 +154,7 @@ class Shards:
                 self._mark(ROOT, _HELD, output)
             awaits = torch.is_grad_enabled()
             if meets and steps.active is self._step:
-                awaits = any(self._meet(None, any(tensor.requires_grad for tensor in nest.tensors(output))))
+                awaits = any(self._meet(None, any(tensor.requires_grad for tensor in pytree.tensors(output))))
         finally:
             self.door, self._compares, self._shards_written = None, False, False
             self._gathering.close()
@@ -294,7 +294,7 @@ class Shards:
         self._mark(path, _HELD if unit.held else ("gather", self._calls[path]), output)
 
     def _mark(self, path: str, mark: Mark, output: Any) -> None:
-        for tensor in nest.tensors(output):
+        for tensor in pytree.tensors(output):
             if tensor.grad_fn is not None:
                 self._remember(autograd.birth(tensor.grad_fn), path, mark)
 
@@ -369,5 +369,5 @@ def without_views(module: nn.Module, args: Any, output: Any) -> Any:
 
 def _replaced(output: Any, replace: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     """`output` itself, unless some of its tensors are replaced."""
-    new = {id(tensor): mine for tensor in nest.tensors(output) if (mine := replace(tensor)) is not tensor}
-    return nest.map_tensors(lambda tensor: new.get(id(tensor), tensor), output) if new else output
+    new = {id(tensor): mine for tensor in pytree.tensors(output) if (mine := replace(tensor)) is not tensor}
+    return pytree.map_tensors(lambda tensor: new.get(id(tensor), tensor), output) if new else output

@@ -3,7 +3,6 @@
 import contextlib
 import sys
 import threading
-import traceback
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +13,7 @@ from torch.nn.modules import module as every_module
 
 from onemesh._torch import compiler, dispatch, meta_device
 from onemesh._torch.patches import Original, Patches
+from onemesh._util import callsite
 from onemesh.job.devices import Device
 from onemesh.step.models.meta_tape import Tape
 
@@ -130,5 +130,5 @@ def _is_loading() -> bool:
     """`from_pretrained` builds on `meta` too, and fills the model itself."""
     return any(
         frame.f_code.co_name == "from_pretrained" and frame.f_globals["__name__"].startswith("transformers.")
-        for frame, _ in traceback.walk_stack(None)
+        for frame in callsite.frames()
     )

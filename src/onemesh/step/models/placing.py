@@ -49,7 +49,7 @@ class Models:
                 hint="put a lone parameter into one: `run.model(nn.ParameterList([scale]))`",
             )
         step, module = self._step, compiler.unwrap(given)
-        step.company.forbid_in_turn("run.model")
+        step.active.forbid_in_turn("run.model")
         _refuse_unfit(module)
         parameters = self._parameters
         shards = next((placed.shards for placed in parameters.placed if placed.module() is module), None)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh._util.callsite import here, place
 from onemesh._util.wording import by_rank
 from onemesh.errors import RankError
@@ -31,7 +31,7 @@ def require_same_call(step: Step, model: str, everyone: bool) -> None:
 def require_same_inputs(step: Step, model: str, inputs: Any) -> None:
     """Ranks along `tensor` add up their parts of a layer, which must be parts of the same rows."""
     mine = []
-    for tensor in (peel(x)[0] for x in nest.tensors(inputs)):
+    for tensor in (peel(x)[0] for x in pytree.tensors(inputs)):
         if type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_complex():
             values = tensor.detach().float().nan_to_num(0, 0, 0).double()
             mine.append((tuple(tensor.shape), values.sum().item(), values.abs().sum().item()))

@@ -123,7 +123,7 @@ class ShardValues:
     def _require_all(self) -> None:
         if self._mesh.job.size == 1:
             return
-        self._step.company.forbid_in_turn(_KIND)
+        self._step.active.forbid_in_turn(_KIND)
         if self._step.alone:
             raise UnimplementedError(
                 "a sharded tensor cannot be read under `run.alone()`, since one rank holds only part of it",

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh._util.callsite import user_line
 from onemesh._util.shards import is_shard, local
 from onemesh.job.devices import HALF_DTYPES
@@ -225,11 +225,11 @@ def _pieces(data: Any, start: int, rows: int) -> Iterator[tuple[str, str, Piece]
         return isinstance(node, list | tuple) and len(node) == rows > 0
 
     def plain(node: Any) -> list[tuple[str, torch.Tensor]]:
-        return [(path, leaf) for path, leaf in nest.leaves(node) if _has_values(leaf)]
+        return [(path, leaf) for path, leaf in pytree.leaves(node) if _has_values(leaf)]
 
     for path, leaf in plain(data):
         yield path, path, Piece(leaf, start, rows)
-    for path, node in nest.leaves(data, is_per_row):
+    for path, node in pytree.leaves(data, is_per_row):
         for row, member in enumerate(node if is_per_row(node) else ()):
             for inner, leaf in plain(member):
                 yield f"{path}[{row}]{inner}", f"{path} row {start + row}{inner}", Piece(leaf)

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from onemesh._torch import autograd, compiler
 from onemesh._torch.patches import Original, Patches
-from onemesh._util import nest
+from onemesh._util import callsite, pytree
 from onemesh._util.callsite import here, place, user_line
 from onemesh.errors import ExactnessWarning
 from onemesh.step.current import step as steps
@@ -26,7 +26,6 @@ from onemesh.step.current.batch import Batch
 from onemesh.step.current.events import Loss
 from onemesh.tensor.local_map import LocalMap
 from onemesh.tensor.random import stream
-from onemesh.tools.attribution import ownership
 from onemesh.tools.check import own_checkpoints, printed
 from onemesh.tools.check.course import Course
 from onemesh.tools.check.findings import RESUMED, Log, log_path
@@ -132,7 +131,7 @@ class _Probe:
         """What a script prints after an evaluation is its result."""
         step, line = self._step(), here()
         evaluated = step and not self._log.spread and self._last not in (None, step.batch)
-        if evaluated and line and ownership(line[0]) == 2:
+        if evaluated and line and callsite.owner(line[0]) is callsite.Owner.USER:
             text = " ".join(map(str, args))  # that of a sharded tensor shows no values
             for at, number in enumerate([] if "<sharded along" in text else printed.numbers(text)):
                 what = f"figure {at + 1} that line {line[1]} prints"
@@ -183,7 +182,7 @@ class _Probe:
     def _reduction(self, kind: str, result: Any) -> None:
         """Without a batch, the values are the ranks' own: a count of them, a time, a flag."""
         step = self._step()
-        for path, leaf in nest.leaves(result) if step and step.batch and step.part is None else ():
+        for path, leaf in pytree.leaves(result) if step and step.batch and step.part is None else ():
             if type(leaf) is torch.Tensor and leaf.numel() <= 1024 and leaf.is_floating_point():
                 self._observer.figure("reduction", f"the result of run.{kind}{path}", leaf.tolist())
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from onemesh.errors import InvalidArgumentError
 from onemesh.job.launcher import Outcome, Script
-from onemesh.tools.attribution import MAX_GPUS
+from onemesh.tools.limits import MAX_GPUS
 from onemesh.tools.spread import Spread
 
 _CODES = {"same": 0, "incomplete": 2, "different": 1, "error": 2}

@@ -115,8 +115,6 @@ def install(patches: Patches) -> None:
     """Put them into the dispatcher, so that torch's own calls reach them too."""
     overrides.composites(patches, COMPOSITES)
     # CUDA's autocast widens only after the softmax, so it keeps the result in both dtypes.
-    overrides.register(
-        patches, "aten", "AutocastCPU", {"cross_entropy_loss": torch.library.fallthrough_kernel}
-    )
+    patches.library_kernels("aten", "AutocastCPU", {"cross_entropy_loss": torch.library.fallthrough_kernel})
     patches.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
     torch._C._set_mkldnn_enabled(False)

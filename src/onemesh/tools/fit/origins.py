@@ -1,12 +1,12 @@
 """Tell from the stack which line makes a tensor, and what for."""
 
+import itertools
 import os
-import sys
-from types import CodeType, FrameType
+from types import CodeType
 from typing import NamedTuple
 
+from onemesh._util import callsite
 from onemesh._util.callsite import Line, place
-from onemesh.tools.attribution import ownership
 
 WEIGHTS, GRADIENTS, OPTIMIZER, ACTIVATIONS, OTHER = PARTS = (
     "weights",
@@ -54,7 +54,7 @@ def _role(code: CodeType) -> tuple[int, str | None, bool]:
     """Whose a function is, the part that its tensors belong to, and whether it runs a backward or a step."""
     filename, name = code.co_filename, code.co_name
     parts = (part for end, start, part in _MAKERS if filename.endswith(end) and name.startswith(start))
-    return ownership(filename), next(parts, None), name in ("_engine_run_backward", "wrapper")
+    return callsite.owner(filename), next(parts, None), name in ("_engine_run_backward", "wrapper")
 
 
 # By `id`, since a code object's hash is slow. The entry keeps it alive. Most frames have no role at all.
@@ -63,10 +63,9 @@ _roles: dict[int, tuple[CodeType, tuple[int, str | None, bool] | None]] = {}
 
 def here() -> Origin:
     """The origin of what is being made now."""
-    frame: FrameType | None = sys._getframe(1)
     own = inner = part = None
     driven = False  # a package's line that only starts a backward or a step says nothing
-    while frame is not None and (own is None or part is None):
+    for frame in callsite.frames():
         code = frame.f_code
         if (known := _roles.get(id(code))) is None:
             known = _roles[id(code)] = code, found if any(found := _role(code)) else None
@@ -74,39 +73,31 @@ def here() -> Origin:
             owner, role, drives = known[1]
             part = part or role
             if owner and own is None:
-                own = (code.co_filename, frame.f_lineno) if owner == 2 else None
+                own = (code.co_filename, frame.f_lineno) if owner == callsite.Owner.USER else None
                 if inner is None and (own or not driven):
                     inner = code.co_filename, frame.f_lineno
             driven = driven or drives
-        frame = frame.f_back
+            if own is not None and part is not None:
+                break
     return Origin(own, inner, part)
 
 
 def is_recomputing() -> bool:
     """In a backward pass: whether a checkpoint is running its forward again."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
-        if frame.f_code.co_filename.endswith("torch/utils/checkpoint.py"):
-            return True
-        frame = frame.f_back
-    return False
+    inner = itertools.takewhile(
+        lambda frame: frame.f_code.co_name != "_engine_run_backward", callsite.frames()
+    )
+    return any(frame.f_code.co_filename.endswith("torch/utils/checkpoint.py") for frame in inner)
 
 
 def is_ours() -> bool:
     """Whether onemesh itself, and not the script, has called torch."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not ownership(filename := frame.f_code.co_filename):
-        if filename.startswith(_OURS) and not filename.startswith((_TOOLS, f"{_OURS}_torch")):
-            return True
-        frame = frame.f_back
-    return False
+    files = (frame.f_code.co_filename for frame in callsite.library_frames())
+    return any(file.startswith(_OURS) and not file.startswith((_TOOLS, f"{_OURS}_torch")) for file in files)
 
 
 def is_under(paths: tuple[str, ...]) -> bool:
     """Whether a file with one of these in its path is running, beneath the user's innermost line."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and ownership(filename := frame.f_code.co_filename) < 2:
-        if any(path in filename for path in paths):
-            return True
-        frame = frame.f_back
-    return False
+    files = (frame.f_code.co_filename for frame in callsite.frames())
+    inner = itertools.takewhile(lambda file: callsite.owner(file) is not callsite.Owner.USER, files)
+    return any(path in file for file in inner for path in paths)

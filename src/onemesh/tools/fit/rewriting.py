@@ -18,8 +18,8 @@ from types import CodeType
 from typing import Any
 
 from onemesh._torch.patches import Patches
+from onemesh._util import callsite
 from onemesh.job.launcher import script
-from onemesh.tools.attribution import ownership
 
 _NAME = "__onemesh__"
 _TRAINS = re.compile(rb"backward|\.step\(|no_grad|inference_mode|\.eval\(|\.train\(|\.fit\(")
@@ -141,7 +141,7 @@ def install(patches: Patches) -> None:
     """Rewrite the script, and the user's modules that it imports."""
 
     def get_code(original: Any, loader: Any, name: str) -> Any:
-        is_users = ownership(loader.path) == 2
+        is_users = callsite.owner(loader.path) is callsite.Owner.USER
         return (is_users and rewritten(loader.get_data(loader.path), loader.path)) or original(loader, name)
 
     def compile_script(source: bytes, path: str, *args: Any, **kwargs: Any) -> Any:

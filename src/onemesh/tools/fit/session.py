@@ -25,7 +25,6 @@ from torch.optim.optimizer import (
 from onemesh._torch.patches import Patches
 from onemesh._util.wording import some
 from onemesh.step.current import step as run_steps
-from onemesh.tools.attribution import LIMIT_HINT
 from onemesh.tools.fit import (
     frameworks,
     gpus,
@@ -46,6 +45,7 @@ from onemesh.tools.fit.ledger import Ledger, assign
 from onemesh.tools.fit.loops import loops
 from onemesh.tools.fit.others import Others
 from onemesh.tools.fit.values import Values
+from onemesh.tools.limits import LIMIT_HINT
 from onemesh.tools.rehearsal.crashes import from_traceback
 from onemesh.tools.rehearsal.session import forget_cached_answers
 from onemesh.tools.virtual_gpu.labels import unseen

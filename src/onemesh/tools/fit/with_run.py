@@ -5,8 +5,6 @@ import dataclasses
 import functools
 import math
 import os
-import sys
-import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +12,7 @@ from typing import Any
 import torch
 
 from onemesh._torch.patches import Patches
+from onemesh._util import callsite
 from onemesh.job.comm import versions
 from onemesh.job.deferred import Deferred
 from onemesh.run import Run
@@ -73,9 +72,8 @@ def _some_parts(loop: PartLoop, parts: Iterator[Any], ledger: Ledger) -> Iterato
 
 def _unless_compiled(compiled: set[origins.Origin], original: Any, *args: Any) -> Any:
     """A Run's attention dropout has no fused kernel where it is compiled, and so in its recomputation."""
-    stack = traceback.walk_stack(sys._getframe())
     here = origins.here()._replace(own=None, part=None)
-    if any(frame.f_code.co_name == "compile_wrapper" for frame, _ in stack):
+    if any(frame.f_code.co_name == "compile_wrapper" for frame in callsite.frames()):
         compiled.add(here)
     return None if here in compiled else original(*args)
 

@@ -12,13 +12,13 @@ import torch.testing._internal.distributed.fake_pg  # it registers the back end
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 from torch.distributed import distributed_c10d as c10d
 
+from onemesh._torch import collectives
 from onemesh._torch.patches import Patches
 from onemesh.tools.fit import hollow, tracing
 from onemesh.tools.fit.gpus import NCCL
 from onemesh.tools.fit.ledger import Ledger, allocation_of, current_stream
 from onemesh.tools.fit.work import Task, Team
 from onemesh.tools.rehearsal.job import LAUNCHER_VARIABLES
-from onemesh.tools.virtual_gpu import collectives
 from onemesh.tools.virtual_gpu.labels import HOST
 from onemesh.tools.virtual_gpu.machine import machine
 

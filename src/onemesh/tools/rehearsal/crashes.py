@@ -6,10 +6,11 @@ It reads tracebacks as text, because that is how they come out of replicas, work
 import dataclasses
 import re
 
+from onemesh._util import callsite
 from onemesh._util.callsite import place
 from onemesh.job.monitor.failure import LOST_PEER
 from onemesh.job.monitor.hints import hint_for
-from onemesh.tools.attribution import LIMIT_HINT, ownership
+from onemesh.tools.limits import LIMIT_HINT
 from onemesh.tools.rehearsal.events import Event, Process
 from onemesh.tools.rehearsal.findings import Finding
 
@@ -68,8 +69,8 @@ def from_fault(event: Event) -> Finding:
 def from_traceback(text: str) -> Finding:
     """The finding for an exception that no virtual GPU raised."""
     frames = list(_FRAME.finditer(text))
-    blamed = max(reversed(frames), key=lambda frame: ownership(frame[1]), default=None)
-    where = place(blamed[1], int(blamed[2])) if blamed and ownership(blamed[1]) else None
+    blamed = max(reversed(frames), key=lambda frame: callsite.owner(frame[1]), default=None)
+    where = place(blamed[1], int(blamed[2])) if blamed and callsite.owner(blamed[1]) else None
     tail = text[frames[-1].start() :] if frames else text
     match = _EXCEPTION.search(tail)
     message = match[1] if match else tail.strip().rpartition("\n")[2]

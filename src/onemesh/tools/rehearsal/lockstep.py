@@ -13,22 +13,20 @@ import secrets
 import sys
 import threading
 import time
-from types import FrameType
 from typing import Any
 
 import psutil
 import torch.distributed as dist
 
 from onemesh._torch import frames
-from onemesh._torch.collectives import is_registered
+from onemesh._torch.collectives import Call, is_registered
+from onemesh._util import callsite
 from onemesh.errors import RankError
 from onemesh.job.monitor import stacks
-from onemesh.tools.attribution import ownership
 from onemesh.tools.rehearsal.calls import Calls, Entry
 from onemesh.tools.rehearsal.events import EventLog
 from onemesh.tools.rehearsal.findings import Finding
-from onemesh.tools.virtual_gpu.blame import current_line, show
-from onemesh.tools.virtual_gpu.collectives import Call
+from onemesh.tools.virtual_gpu.blame import show
 
 _TICK, _PATIENCE = 0.5, 4.0  # seconds; onemesh's own monitor is quicker, and so speaks first
 _WAITS_IN = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/graph.py", "/onemesh/job/comm/")
@@ -77,7 +75,7 @@ class Lockstep:
         self._counts[channel] += 1
         purpose, ours = _purpose(), call.group.group_name in self._ours
         shared += purpose if purpose.startswith("FSDP") else ""  # blocks of one size would mix unnoticed
-        number, where = self._counts[channel], show(current_line())
+        number, where = self._counts[channel], show(callsite.own_line())
         entry = Entry(self._world, self._rank, channel, number, members, text, shared, purpose, where, ours)
         with self._lock:
             self._write(vars(entry))
@@ -150,23 +148,14 @@ def _describe(call: Call, members: list[int]) -> tuple[str, str]:
 
 
 def _purpose() -> str:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not ownership(frame.f_code.co_filename):
-        if found := frames.purpose(frame):
-            return found
-        frame = frame.f_back
-    return ""
+    return next(filter(None, map(frames.purpose, callsite.library_frames())), "")
 
 
 def _is_ours() -> bool:
     """Whether onemesh, and not the script, is making a group."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not ownership(frame.f_code.co_filename):
-        module = frame.f_globals.get("__name__", "")
-        if module.startswith("onemesh.") and not module.startswith(("onemesh.tools.", "onemesh._torch.")):
-            return True
-        frame = frame.f_back
-    return False
+    modules = (frame.f_globals.get("__name__", "") for frame in callsite.library_frames())
+    below = ("onemesh.tools.", "onemesh._torch.")
+    return any(name.startswith("onemesh.") and not name.startswith(below) for name in modules)
 
 
 def _waits(positions: list[stacks.Position]) -> bool:
@@ -175,7 +164,7 @@ def _waits(positions: list[stacks.Position]) -> bool:
         filename = position.code.co_filename
         if any(part in filename for part in _WAITS_IN):
             return True
-        if ownership(filename):
+        if callsite.owner(filename):
             return "wait(" in linecache.getline(filename, position.line)
         if "/torch/" not in filename and "/onemesh/" not in filename:
             return False

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from onemesh.errors import Error, InvalidArgumentError
-from onemesh.tools.attribution import MAX_GPUS
+from onemesh.tools.limits import MAX_GPUS
 from onemesh.tools.rehearsal.crashes import from_traceback
 from onemesh.tools.rehearsal.events import EventLog
 from onemesh.tools.sandbox import python_path

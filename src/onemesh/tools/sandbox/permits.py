@@ -5,7 +5,8 @@ import os
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from types import FrameType
+
+from onemesh._util import callsite
 
 
 def is_under(path: str, roots: Iterable[str]) -> bool:
@@ -74,7 +75,4 @@ class Permits:
 
 
 def _is_calling(modules: tuple[str, ...]) -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and not str(frame.f_globals.get("__name__")).startswith(modules):
-        frame = frame.f_back
-    return frame is not None
+    return any(str(frame.f_globals.get("__name__")).startswith(modules) for frame in callsite.frames())

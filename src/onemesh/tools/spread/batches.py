@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh._util.seeds import key, now_and_then
 from onemesh.job.comm.agreement import require_same
 from onemesh.step.current.batch import Batch
@@ -40,7 +40,7 @@ class Batches:
         step.events.optimizer_stepped.listen(lambda _: self.expect({}))
         os.register_at_fork(after_in_child=lambda: self.expect({}))
 
-    def in_company(self) -> bool:
+    def on_all_ranks(self) -> bool:
         """Whether all ranks run this code at this point: no other thread or process, and no data set."""
         apart = self._step.current.reading or callers.thread.own or callers.state.forked
         return threading.get_ident() == self._thread and not apart
@@ -62,7 +62,7 @@ class Batches:
     def cut(self, data: Any, rows: Owners) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
         """`data` with each whole tensor sharded that has these rows on dim 0; and those, old and new."""
         axis, placement = self._step.rows_axis, Placement(0, rows)
-        wholes = {id(x): x for x in nest.tensors(data) if _is_whole(x) and len(x) == rows.size}
+        wholes = {id(x): x for x in pytree.tensors(data) if _is_whole(x) and len(x) == rows.size}
         if axis.size == 1 or not wholes:
             return data, []
         self._compare(list(wholes.values()))
@@ -84,7 +84,7 @@ class Batches:
 
 def rows_of(data: Any) -> int:
     """The length of the first whole tensor, or 0."""
-    lengths = [len(x) for x in nest.tensors(data) if _is_whole(x)]
+    lengths = [len(x) for x in pytree.tensors(data) if _is_whole(x)]
     return lengths[0] if lengths else 0
 
 
@@ -101,8 +101,8 @@ def _is_whole(x: Tensor) -> bool:
 
 def _replaced(node: Any, new: dict[int, Tensor]) -> Any:
     """Containers that hold none of them stay the same objects, since a model may fill one."""
-    members = None if isinstance(node, torch.nn.utils.rnn.PackedSequence) else nest.children(node)
+    members = None if isinstance(node, torch.nn.utils.rnn.PackedSequence) else pytree.children(node)
     if members is None:
         return new.get(id(node), node)
     changed = {name: _replaced(member, new) for name, member in members.items()}
-    return node if all(changed[name] is members[name] for name in members) else nest.rebuild(node, changed)
+    return node if all(changed[name] is members[name] for name in members) else pytree.rebuild(node, changed)

@@ -28,11 +28,11 @@ class HostMemory:
     """Shares weights as the script builds, initialises, converts and loads them.
 
     Args:
-        in_company: Whether all ranks are running the present line.
+        on_all_ranks: Whether all ranks are running the present line.
     """
 
-    def __init__(self, job: Job, in_company: Callable[[], bool], undo: Patches) -> None:
-        self._job, self._in_company, self._active = job, in_company, job.size > 1
+    def __init__(self, job: Job, on_all_ranks: Callable[[], bool], undo: Patches) -> None:
+        self._job, self._on_all_ranks, self._active = job, on_all_ranks, job.size > 1
         self._last: weakref.ref[Tensor] | None = None
         undo.callback(setattr, self, "_active", False)
         undo.kernels(dict.fromkeys(("normal_", "uniform_"), self._drawn), ["CPU"])
@@ -67,7 +67,7 @@ class HostMemory:
 
     def _is_large(self, x: Tensor) -> bool:
         plain = type(x) in (Tensor, changeable.Parameter) and x.is_cpu and x.layout == torch.strided
-        return plain and self._active and x.numel() * x.itemsize >= _LARGE and self._in_company()
+        return plain and self._active and x.numel() * x.itemsize >= _LARGE and self._on_all_ranks()
 
     def _drawn(self, kernel: Original, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         if (parameter := getattr(x.untyped_storage(), "parameter", lambda: None)()) is not None:
@@ -81,7 +81,7 @@ class HostMemory:
 
     def _restored(self, storage: Any, location: str) -> Any:
         read = location == "cpu" and storage.nbytes() >= _LARGE
-        return self._shared(storage) if read and self._active and self._in_company() else None
+        return self._shared(storage) if read and self._active and self._on_all_ranks() else None
 
     def _shared(self, storage: torch.UntypedStorage | None) -> Any:
         """The values of the machine's first rank, if they can be had. All ranks call it."""

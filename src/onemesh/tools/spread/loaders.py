@@ -171,7 +171,7 @@ class Loaders:
         data_loaders.wrap_passes(undo, self._begin, compiler.uncompiled(self._give))
 
     def _begin(self, original: Original, loader: DataLoader[Any]) -> Any:
-        if not self._batches.in_company():
+        if not self._batches.on_all_ranks():
             return original(loader)
         holdings.gather_sharded(loader.dataset)
         twin = object.__new__(DataLoader)
@@ -186,7 +186,7 @@ class Loaders:
 
     def _order(self, batch: Any) -> Order | None:
         """Its seed follows torch's generator and leaves that alone, so a resume draws the same numbers."""
-        if not (self._batches.in_company() and isinstance(batch, Sized) and len(batch)):
+        if not (self._batches.on_all_ranks() and isinstance(batch, Sized) and len(batch)):
             return None
         if (state := state_of(torch.default_generator)) != self._state:
             self._state, self._repeats = state, collections.Counter()
@@ -200,16 +200,16 @@ class Loaders:
         try:
             data = original(iterator)
         except StopIteration:
-            if iterator in self._passes and batches.in_company():
+            if iterator in self._passes and batches.on_all_ranks():
                 self._passes[iterator].compare_data_sets()
             raise
         if isinstance(data, Share):
             one, order = self._passes[iterator], (data.cursor or {})["order"]
-            if not batches.in_company():  # a thread of the script's has taken the iterator over
+            if not batches.on_all_ranks():  # a thread of the script's has taken the iterator over
                 return one.reader.__getitems__(_Task(None, order))
             share = one.assembled(data, order)
             data, rows = share.data, share.global_rows
-        elif batches.in_company() and (rows := rows_of(data)):
+        elif batches.on_all_ranks() and (rows := rows_of(data)):
             data = batches.cut(data, self._step.rows_axis.even(rows))[0] if rows > 1 else data
         else:
             return data

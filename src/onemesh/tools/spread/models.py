@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from onemesh._torch import autograd, compiler, functions
 from onemesh._torch.patches import Original, Patches
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh._util.shards import is_shard
 from onemesh.errors import UnimplementedError
 from onemesh.step.current.step import Step
@@ -115,7 +115,7 @@ class Models:
         if (
             _only_wraps(module)
             or autograd.in_backward()
-            or not (batches.in_company() and _has_weights(module))
+            or not (batches.on_all_ranks() and _has_weights(module))
         ):
             return None
         traces = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
@@ -128,7 +128,7 @@ class Models:
             return None
         model, sizes, pairs = self._model_of(module), context.sizes, list[tuple[Tensor, Tensor]]()
         batches.begun, axis = True, self._step.rows_axis
-        tensors = nest.tensors(inputs)
+        tensors = pytree.tensors(inputs)
         lead: Any = next((x for x in tensors if is_sharded(x, axis)), None)
         rows = rows_of(inputs) if lead is None else lead._layout.owners.size
         # A recomputation would not be cut, and must be as the first run was.
@@ -139,7 +139,7 @@ class Models:
         elif cuts and rows > 1 and _looks_batched(tensors[0], module is model):
             batches.begin(rows)
             inputs, pairs = batches.cut(inputs, axis.even(rows))
-        sharded = [x for x in nest.tensors(inputs) if is_sharded(x, axis)]
+        sharded = [x for x in pytree.tensors(inputs) if is_sharded(x, axis)]
         if sharded:
             mine = _sizes_of(sharded)
             batches.expect(mine | {size: one for size, one in sizes.items() if size not in mine})

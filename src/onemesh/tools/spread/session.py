@@ -43,7 +43,7 @@ def spreading(spread: Spread) -> Iterator[None]:
         telling,
         undo,
     )
-    showing.show_batches(batches.in_company, undo)
+    showing.show_batches(batches.on_all_ranks, undo)
 
     def stand_back(original: Original, *args: Any, **kwargs: Any) -> None:
         telling.stand_back(spread.shard or spread.recompute or spread.offload)
@@ -73,7 +73,7 @@ def _sharding(run: Run, batches: Batches, spread: Spread, undo: Patches) -> Any:
     from onemesh.tools.spread.saving import Saving
     from onemesh.tools.spread.sharding import Sharding  # FSDP takes a second to import
 
-    memory = HostMemory(step.mesh.job, batches.in_company, undo)
+    memory = HostMemory(step.mesh.job, batches.on_all_ranks, undo)
     Saving(memory.share, undo)
     run._models._sharder = Sharding(step, run._backward.parameters, memory, offload, undo)
     return run._models._sharder

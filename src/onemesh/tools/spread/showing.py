@@ -11,10 +11,10 @@ from onemesh.tensor.redistribute import whole
 from onemesh.tensor.sharded import Sharded, is_sharded
 
 
-def show_batches(in_company: Callable[[], bool], undo: Patches) -> None:
+def show_batches(on_all_ranks: Callable[[], bool], undo: Patches) -> None:
     def text(original: Original, x: torch.Tensor, **options: Any) -> str:
         return (
-            as_text(whole(x.detach()), x) if is_sharded(x) and in_company() else str(original(x, **options))
+            as_text(whole(x.detach()), x) if is_sharded(x) and on_all_ranks() else str(original(x, **options))
         )
 
     undo.wrap(Sharded, "__repr__", text)

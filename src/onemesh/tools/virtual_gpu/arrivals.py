@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from onemesh.tools.virtual_gpu.blame import current_line, show
+from onemesh._util import callsite
+from onemesh.tools.virtual_gpu.blame import show
 from onemesh.tools.virtual_gpu.labels import HOST, label_of, storage_of, tensors_in
 from onemesh.tools.virtual_gpu.machine import machine
 from onemesh.tools.virtual_gpu.rules import overloads
@@ -30,7 +31,7 @@ def sent(host: torch.Tensor) -> None:
     """Note that a copy into `host` has started."""
     if (storage := storage_of(host)) is not None:
         machine.copies += 1
-        storage._onemesh_copy = machine.copies, current_line()
+        storage._onemesh_copy = machine.copies, callsite.own_line()
 
 
 def wait(until: int | None = None) -> None:

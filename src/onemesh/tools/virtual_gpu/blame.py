@@ -1,33 +1,16 @@
 """Find the user's line, and the attribute that holds a stray tensor."""
 
 import collections
-import sys
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 import torch
 
+from onemesh._util import callsite
 from onemesh._util.callsite import Line, place
-from onemesh.tools.attribution import ownership
 from onemesh.tools.virtual_gpu.labels import label_of, storage_of
 
 _SEARCH_LIMIT = 50_000
-
-
-def current_line() -> Line | None:
-    """The innermost line of the user's own code; failing that, of a package other than torch."""
-    frame: FrameType | None = sys._getframe(1)
-    fallback = None
-    while frame is not None:
-        filename = frame.f_code.co_filename
-        owner = ownership(filename)
-        if owner == 2:
-            return filename, frame.f_lineno
-        if owner and fallback is None:
-            fallback = filename, frame.f_lineno
-        frame = frame.f_back
-    return fallback
 
 
 def show(line: Line | None) -> str | None:
@@ -72,14 +55,12 @@ def stepping_with_stray_state() -> bool:
 def _owners() -> list[Any]:
     """The modules, optimizers and user's objects whose methods are running, the innermost first."""
     owners = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    for frame in callsite.frames():
         owner = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
         if isinstance(owner, torch.nn.Module | torch.optim.Optimizer) or (
-            owner is not None and ownership(frame.f_code.co_filename) == 2
+            owner is not None and callsite.owner(frame.f_code.co_filename) is callsite.Owner.USER
         ):
             owners.append(owner)
-        frame = frame.f_back
     return owners
 
 
@@ -118,5 +99,6 @@ def _members(node: Any) -> Iterator[tuple[str, Any, bool]]:
 def _is_users(node: Any) -> bool:
     methods = vars(type(node)).values()
     return any(
-        hasattr(method, "__code__") and ownership(method.__code__.co_filename) == 2 for method in methods
+        hasattr(method, "__code__") and callsite.owner(method.__code__.co_filename) is callsite.Owner.USER
+        for method in methods
     )

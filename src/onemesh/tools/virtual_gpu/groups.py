@@ -11,8 +11,9 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.utils._pytree import tree_map_only
 
+from onemesh._torch import collectives
 from onemesh._torch.patches import Patches
-from onemesh.tools.virtual_gpu import arrivals, collectives, dtypes, faults, rules, uneven
+from onemesh.tools.virtual_gpu import arrivals, dtypes, faults, rules, uneven
 from onemesh.tools.virtual_gpu.blame import attribute_of
 from onemesh.tools.virtual_gpu.labels import HOST, Label, label_of, tensors_in, unseen
 from onemesh.tools.virtual_gpu.machine import DEVICES, DeviceTypeError, DeviceValueError, machine
@@ -128,8 +129,8 @@ def _require_dtype(kind: str, tensor: torch.Tensor) -> None:
         machine.fault(message, hint, DeviceTypeError, "kernel", attribute=attribute)
 
 
-def _admit(call: collectives.Call, args: Any) -> Any:
-    """Check a collective as NCCL would, tell the witness of it, and return its arguments for gloo."""
+def _admit(original: Any, call: collectives.Call, args: Any) -> Any:
+    """Check a collective as NCCL would, tell the witness of it, and hand it to gloo."""
     tensors = [*call.inputs, *call.outputs]
     if call.kind == "barrier":
         arrivals.wait()
@@ -144,7 +145,7 @@ def _admit(call: collectives.Call, args: Any) -> Any:
         if call.reduction is None and any(tensor.dtype in _FLOAT8 for tensor in tensors):
             args = tree_map_only(torch.Tensor, lambda tensor: tensor.view(torch.uint8), args)
     machine.witness({"event": "collective", "call": call})
-    return args
+    return original(*args)
 
 
 def _broadcast_many(original: Any, group: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
@@ -224,7 +225,7 @@ def install(patches: Patches) -> None:
     patches.wrap(c10d, "_new_process_group_helper", _new_group)
     listed = functools.partial(_device_types, dist.ProcessGroup._device_types)
     patches.set(dist.ProcessGroup, _device_types=property(listed))
-    collectives.install(patches, _admit)
+    collectives.intercept(patches, _admit)
     patches.wrap(dist, "_broadcast_coalesced", _broadcast_many)
     patches.wrap(c10d, "_tensor_to_object", _receive_object)
     patches.set(c10d, default_pg_nccl_timeout=datetime.timedelta(minutes=10))

@@ -7,9 +7,10 @@ from typing import Any, NoReturn
 
 import torch
 
+from onemesh._util import callsite
 from onemesh.errors import DeviceMismatchError, Error, UnavailableError, UnimplementedError
-from onemesh.tools.attribution import LIMIT_HINT, MAX_GPUS
-from onemesh.tools.virtual_gpu.blame import current_line, show
+from onemesh.tools.limits import LIMIT_HINT, MAX_GPUS
+from onemesh.tools.virtual_gpu.blame import show
 from onemesh.tools.virtual_gpu.labels import HOST, Label, label_of, unseen
 
 Witness = Callable[[dict[str, Any]], None]
@@ -136,7 +137,7 @@ class Machine:
 
     def label(self, place: int) -> Label:
         """The label for a tensor that the user's current line puts at `place`."""
-        label = Label(place, current_line())
+        label = Label(place, callsite.own_line())
         if place != HOST:
             self.tell_once("use", gpu=self._visible[place], received=self.thread.receiving)
         return label
@@ -156,7 +157,7 @@ class Machine:
         key = (os.getpid(), event, *facts.values())
         if key not in self._told:
             self._told.add(key)
-            self.witness({"event": event, "where": show(current_line()), **facts})
+            self.witness({"event": event, "where": show(callsite.own_line()), **facts})
 
     def fault(
         self,
@@ -167,7 +168,7 @@ class Machine:
         **facts: Any,
     ) -> NoReturn:
         """Raise CUDA's `message`, and tell the witness what the exception has no room for."""
-        where = show(current_line())
+        where = show(callsite.own_line())
         self.tell_once("fault", kind=kind, message=message, where=where, hint=hint, **facts)
         raise error(message, hint=hint, where=where)
 

@@ -1,7 +1,6 @@
 """Code of ours inside the dispatcher, for the calls that C++ makes and no torch function shows."""
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,16 +19,6 @@ def on_gpu(*tensors: torch.Tensor) -> bool:
     return (machine.thread.guess if place is None else place) != HOST
 
 
-def register(patches: Patches, namespace: str, key: str, kernels: Mapping[Any, Any], **options: Any) -> None:
-    """Put kernels in the place of torch's, under a dispatch key."""
-    library = torch.library.Library(namespace, "IMPL")
-    patches.callback(library._destroy)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that a kernel is being overridden
-        for operator, kernel in kernels.items():
-            library.impl(operator, kernel, key, allow_override=True, **options)
-
-
 def decompose(operator: Any, *args: Any, **kwargs: Any) -> Any:
     """Run torch's own code for an operator that is made of others."""
     return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
@@ -44,4 +33,4 @@ def compose(operator: Any, replacement: Callable[..., Any], /, *args: Any, **kwa
 def composites(patches: Patches, replacements: Mapping[Any, Callable[..., Any]]) -> None:
     """Replace operators that are made of others: after autocast, and before autograd."""
     kernels = {op: functools.partial(compose, op, replacement) for op, replacement in replacements.items()}
-    register(patches, "aten", "AutogradCPU", kernels)
+    patches.library_kernels("aten", "AutogradCPU", kernels)

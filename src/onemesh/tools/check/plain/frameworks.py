@@ -7,8 +7,8 @@ import re
 from typing import Any
 
 from onemesh._torch.patches import Original, Patches
+from onemesh._util import callsite
 from onemesh._util.callsite import place
-from onemesh.tools.attribution import ownership
 from onemesh.tools.check.plain.loaders import Loaders
 from onemesh.tools.check.plain.losses import Losses
 from onemesh.tools.check.plain.questions import Questions
@@ -35,7 +35,7 @@ def line_that_matters(remark: Remark, trace: Trace) -> str | None:
 def _defined(*functions: Any) -> str | None:
     """The line of the first of these that is the user's own."""
     codes = (getattr(inspect.unwrap(function), "__code__", None) for function in functions if function)
-    own = (code for code in codes if code and ownership(code.co_filename) == 2)
+    own = (code for code in codes if code and callsite.owner(code.co_filename) is callsite.Owner.USER)
     return next((place(code.co_filename, code.co_firstlineno) for code in own), None)
 
 

@@ -2,15 +2,13 @@
 
 import linecache
 import re
-import sys
-import traceback
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from onemesh._torch.patches import Original, Patches
-from onemesh.tools.attribution import ownership
+from onemesh._util import callsite
 from onemesh.tools.check import own_checkpoints
 from onemesh.tools.check.plain.cures import CURES, cure
 from onemesh.tools.check.plain.runs import Runs
@@ -49,8 +47,12 @@ class Saves:
 
     def _save(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         if self._state.number and not self._state.rank and "saved" not in self._state.trace.seen:
-            files = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())}
-            texts = ("".join(linecache.getlines(name)) for name in files if ownership(name) == 2)
+            files = {frame.f_code.co_filename for frame in callsite.frames()}
+            texts = (
+                "".join(linecache.getlines(name))
+                for name in files
+                if callsite.owner(name) is callsite.Owner.USER
+            )
             self._due |= any(map(_LOADS.search, texts))
         return original(*args, **kwargs)
 

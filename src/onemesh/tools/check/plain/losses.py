@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from onemesh._torch import autograd
 from onemesh._torch.patches import Original, Patches
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh.tools.check import printed
 from onemesh.tools.check.plain.trace import Facts, State, line
 
@@ -161,7 +161,7 @@ class Losses(TorchFunctionMode):
 def _few(data: Any) -> list[float]:
     """The numbers in a tensor or in a container, unless they are too many for figures."""
     found: list[float] = []
-    for _, leaf in itertools.islice(nest.leaves(data), _FEW + 1):
+    for _, leaf in itertools.islice(pytree.leaves(data), _FEW + 1):
         if type(leaf) is torch.Tensor and not leaf.is_complex() and leaf.layout == torch.strided:
             found += leaf.detach().flatten()[: _FEW + 1].tolist()
         elif isinstance(leaf, numbers.Real):

@@ -17,9 +17,9 @@ import numpy as np
 import torch
 
 from onemesh._torch.patches import Original, Patches
+from onemesh._util import callsite
 from onemesh._util.callsite import place
 from onemesh.job.launcher import script
-from onemesh.tools.attribution import ownership
 from onemesh.tools.check.plain.trace import Facts, State, line
 
 NAME = "__onemesh_questions__"
@@ -116,14 +116,18 @@ def _keeps_best(branch: ast.If, test: ast.Compare) -> bool:
 
 
 def _compile(source: Any, filename: str, mode: str, **_: Any) -> Any:
-    if ownership(filename) == 2:
+    if callsite.owner(filename) is callsite.Owner.USER:
         source = ast.fix_missing_locations(_Rewriter(filename).visit(ast.parse(source, filename)))
     return compile(source, filename, mode, dont_inherit=True)
 
 
 def _get_code(original: Original, loader: Any, name: str) -> Any:
     path = loader.get_filename(name)
-    return _compile(loader.get_data(path), path, "exec") if ownership(path) == 2 else original(loader, name)
+    return (
+        _compile(loader.get_data(path), path, "exec")
+        if callsite.owner(path) is callsite.Owner.USER
+        else original(loader, name)
+    )
 
 
 class Questions:

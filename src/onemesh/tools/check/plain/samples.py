@@ -16,7 +16,7 @@ import torch
 import xxhash
 from torch.utils.data import default_collate, default_convert
 
-from onemesh._util import nest
+from onemesh._util import pytree
 
 
 class Unjoinable(Exception):
@@ -78,10 +78,10 @@ class Keeping:
         batch = self._collate(data)
         earlier, self._state = self._state, _random_state()
         if samples is not None and self._collate not in (default_collate, default_convert):
-            drawn = pack(nest.tensors(batch))
+            drawn = pack(pytree.tensors(batch))
             if self._state == before:  # it may have a generator of its own
                 again = [pickle.loads(sample) for sample in samples]
-                again = nest.tensors(self._collate(again if self._batched else again[0]))
+                again = pytree.tensors(self._collate(again if self._batched else again[0]))
                 drawn = b"" if pack(again) == drawn else drawn
         return batch, samples, drawn, min(self._state - (earlier or self._state), default=None)
 
@@ -92,21 +92,21 @@ def join(samples: list[bytes], drawn: list[bytes], collate: Callable[[Any], Any]
     if not batched:
         parts = [collate(value) for value in values]
         for part, made in zip(parts, drawn if all(drawn) else (), strict=False):
-            _overwrite(nest.tensors(part), [pickle.loads(made)])
+            _overwrite(pytree.tensors(part), [pickle.loads(made)])
         return parts[0] if len(parts) == 1 else _concatenate(parts)
     batch = collate(values)
     if all(drawn):
-        _overwrite(nest.tensors(batch), [pickle.loads(part) for part in drawn])
+        _overwrite(pytree.tensors(batch), [pickle.loads(part) for part in drawn])
     return batch
 
 
 def _concatenate(parts: list[Any]) -> Any:
-    columns = list(zip(*([leaf for _, leaf in nest.leaves(part)] for part in parts), strict=False))
+    columns = list(zip(*([leaf for _, leaf in pytree.leaves(part)] for part in parts), strict=False))
     for column in columns:
         tensors = [leaf for leaf in column if isinstance(leaf, torch.Tensor) and leaf.dim()]
         if len(tensors) < len(column) or len({leaf.shape[1:] for leaf in tensors}) > 1:
             raise Unjoinable("the data set makes whole batches, which are not tensors of one shape")
-    return nest.with_leaves(parts[0], map(torch.cat, columns))
+    return pytree.with_leaves(parts[0], map(torch.cat, columns))
 
 
 def _overwrite(fields: list[torch.Tensor], parts: list[list[torch.Tensor]]) -> None:

@@ -1,19 +1,17 @@
 """What each process of a run is told, and what it leaves behind."""
 
 import json
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 
+from onemesh._util import callsite
 from onemesh._util.callsite import place
-from onemesh.tools.attribution import ownership
 
 Facts = dict[str, Any]
 RECORD = "many"
@@ -268,15 +266,13 @@ def drifts(traces: list[Trace]) -> Iterator[tuple[int, list[Step], list[tuple[Fa
 
 def line(least: int = 2) -> str | None:
     """The innermost line of the user's own files, or with `least` 1, of any package but torch and onemesh."""
-    frame: FrameType | None = sys._getframe(1)
     outermost = None
-    while frame is not None:
-        owner = ownership(frame.f_code.co_filename)
+    for frame in callsite.frames():
+        owner = callsite.owner(frame.f_code.co_filename)
         if owner >= least:
             return place(frame.f_code.co_filename, frame.f_lineno)
         if owner and frame.f_globals.get("__name__") == "__main__":  # an installed program
             outermost = outermost or place(frame.f_code.co_filename, frame.f_lineno)
-        frame = frame.f_back
     return outermost
 
 

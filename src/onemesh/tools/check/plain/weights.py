@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from onemesh._torch import autograd, module_state
 from onemesh._torch.patches import Original, Patches
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh._util.seeds import key
 from onemesh._util.shards import is_shard, local
 from onemesh.tools.check import compare
@@ -107,7 +107,7 @@ class Weights:
         if threading.current_thread() is not threading.main_thread():
             return original(module, *args, **kwargs)
         with state:
-            self._root(module, nest.tensors((args, kwargs)))
+            self._root(module, pytree.tensors((args, kwargs)))
         self._depth += 1
         try:
             return original(module, *args, **kwargs)

@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 from onemesh._torch.patches import Patches
+from onemesh._util import callsite
 from onemesh.job.launcher import Script
 from onemesh.step.current import step
 from onemesh.tools.sandbox import interception
@@ -163,14 +164,12 @@ def site() -> tuple[tuple[str, int], ...]:
 
 
 def _frames() -> Iterator[tuple[FrameType, _Code]]:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
+    for frame in callsite.frames():
         code = _codes.get(frame.f_code.co_filename) or _classify(frame)
         if code in (_Code.WRAPPER, _Code.ONEMESH) and frame.f_code in _bottoms:
             return
         if code is not _Code.WRAPPER:
             yield frame, code
-        frame = frame.f_back
 
 
 def _classify(frame: FrameType) -> _Code:

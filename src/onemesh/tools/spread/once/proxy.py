@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
-from onemesh._util import nest
+from onemesh._util import pytree
 from onemesh.errors import UnimplementedError
 from onemesh.job.comm import wire
 from onemesh.tensor.redistribute import whole
@@ -33,7 +33,9 @@ def host(lead: Lead, call: Call, pretend: Act | None = None, about: Any = None) 
         return call.run()
     args, kwargs = _arguments(call.name, call.args, call.kwargs)
     if scope is Scope.THREAD and about is None:
-        about = [leaf for _, leaf in nest.leaves([args, kwargs]) if isinstance(leaf, (*_PLAIN, os.PathLike))]
+        about = [
+            leaf for _, leaf in pytree.leaves([args, kwargs]) if isinstance(leaf, (*_PLAIN, os.PathLike))
+        ]
     value = _run(lead, call.name, lambda: call.original(*args, **kwargs), about, pretend, lead.change)
     if scope is Scope.SCRIPT:
         python, numpy, own = lead.read("draws", _generators)
@@ -62,9 +64,9 @@ def real(value: Any) -> Any:
 
 def gathered(value: Any) -> Any:
     """With whole tensors, which one rank can read alone."""
-    if all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in nest.tensors(value)):
+    if all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in pytree.tensors(value)):
         return value
-    return nest.map_tensors(lambda x: x.full_tensor() if isinstance(x, DTensor) else whole(x), value)
+    return pytree.map_tensors(lambda x: x.full_tensor() if isinstance(x, DTensor) else whole(x), value)
 
 
 def _generators() -> Any:

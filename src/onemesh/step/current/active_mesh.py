@@ -1,4 +1,4 @@
-"""With whom this rank works: with all others, in turn with them, or alone."""
+"""The mesh that is in force: the job's, or one of a single rank under `run.alone`."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,8 +9,8 @@ from onemesh.job.comm.mesh import Mesh
 from onemesh.job.environment import Identity
 
 
-class Company:
-    """The mesh that is in force. Under `alone` it is that of a job of one."""
+class ActiveMesh:
+    """Whether this rank works with all others, in turn with them, or alone."""
 
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh

@@ -1,4 +1,4 @@
-"""A pickle names a class by its module, so the modules of 0.1.0 still answer for what users could store."""
+"""A pickle names a class by its module, so the modules of past releases answer for what users stored."""
 
 import functools
 import importlib
@@ -7,6 +7,7 @@ import types
 
 _MOVED = {
     "_torch.virtual.random": ("tools.virtual_gpu.random", "GpuGenerator"),
+    "_util.nest": ("_util.pytree", "PerRow"),
     "data.loader": ("step.data.loader", "Loader"),
     "devices": ("job.devices", "Device", "DeviceCPU", "DeviceGPU", "Precision"),
     "ema.average": ("state.ema.average", "EMA"),

@@ -1,4 +1,4 @@
-"""Walk nests of mappings, sequences and dataclasses, keeping their types.
+"""Walk trees of mappings, sequences and dataclasses, keeping their types.
 
 torch's pytree treats every unregistered class as a leaf, among them users' dataclasses and
 tokenizers' `BatchEncoding`, and registering them would change torch for the whole process.
@@ -69,42 +69,42 @@ def _own_copy(node: Any) -> Any:
     return twin
 
 
-def map_leaves(function: Callable[[Any], Any], nest: Any, is_leaf: IsLeaf | None = None) -> Any:
-    """`nest` with each leaf replaced by `function(leaf)`. Containers that `is_leaf` accepts are leaves."""
-    members = None if is_leaf and is_leaf(nest) else children(nest)
+def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: IsLeaf | None = None) -> Any:
+    """`tree` with each leaf replaced by `function(leaf)`. Containers that `is_leaf` accepts are leaves."""
+    members = None if is_leaf and is_leaf(tree) else children(tree)
     if members is None:
-        return function(nest)
-    return rebuild(nest, {key: map_leaves(function, value, is_leaf) for key, value in members.items()})
+        return function(tree)
+    return rebuild(tree, {key: map_leaves(function, value, is_leaf) for key, value in members.items()})
 
 
-def map_tensors(function: Callable[[torch.Tensor], Any], nest: Any) -> Any:
-    """`nest` with each tensor replaced by `function(tensor)`."""
-    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, nest)
+def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    """`tree` with each tensor replaced by `function(tensor)`."""
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, tree)
 
 
-def leaves(nest: Any, is_leaf: IsLeaf | None = None, path: str = "") -> list[tuple[str, Any]]:
+def leaves(tree: Any, is_leaf: IsLeaf | None = None, path: str = "") -> list[tuple[str, Any]]:
     """Each leaf with its path, such as `['audio'][0]`, in the order of `map_leaves`."""
-    members = None if is_leaf and is_leaf(nest) else children(nest)
+    members = None if is_leaf and is_leaf(tree) else children(tree)
     if members is None:
-        return [(path, nest)]
+        return [(path, tree)]
     return [pair for key, value in members.items() for pair in leaves(value, is_leaf, f"{path}[{key!r}]")]
 
 
-def nodes(nest: Any, path: str = "") -> list[tuple[str, Any]]:
+def nodes(tree: Any, path: str = "") -> list[tuple[str, Any]]:
     """Each container and each leaf with its path, outermost first."""
-    members = (children(nest) or {}).items()
-    return [(path, nest), *(pair for key, value in members for pair in nodes(value, f"{path}[{key!r}]"))]
+    members = (children(tree) or {}).items()
+    return [(path, tree), *(pair for key, value in members for pair in nodes(value, f"{path}[{key!r}]"))]
 
 
-def tensors(nest: Any) -> list[torch.Tensor]:
-    """The tensors in `nest`, in order."""
-    if isinstance(nest, torch.Tensor):
-        return [nest]
-    members = nest if isinstance(nest, list | tuple) else (children(nest) or {}).values()
+def tensors(tree: Any) -> list[torch.Tensor]:
+    """The tensors in `tree`, in order."""
+    if isinstance(tree, torch.Tensor):
+        return [tree]
+    members = tree if isinstance(tree, list | tuple) else (children(tree) or {}).values()
     return [tensor for member in members for tensor in tensors(member)]
 
 
-def with_leaves(nest: Any, values: Iterable[Any], is_leaf: IsLeaf | None = None) -> Any:
-    """`nest` with its leaves replaced by `values`, in order."""
+def with_leaves(tree: Any, values: Iterable[Any], is_leaf: IsLeaf | None = None) -> Any:
+    """`tree` with its leaves replaced by `values`, in order."""
     supply = iter(values)
-    return map_leaves(lambda _: next(supply), nest, is_leaf)
+    return map_leaves(lambda _: next(supply), tree, is_leaf)
