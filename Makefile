@@ -62,5 +62,7 @@ $(BIN)/python:
 
 .PRECIOUS: $(VENV)/.%
 $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[$*]'
+	$(INSTALL) --no-compile --editable '.[$*]'
+	@# pip would compile on one core. Some packages ship files that do not compile, and are never imported.
+	@$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib > /dev/null 2>&1 || true
 	@touch $@

@@ -1,11 +1,13 @@
 """The private parts of torch that exactness stands on. FSDP2's are covered by the tests of sharding."""
 
+import subprocess
 import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+import onemesh as om
 from onemesh._torch import autograd, compiler, foreach, frames
 from onemesh._torch.patches import Patches
 from onemesh.tensor.random import samplers
@@ -75,3 +77,50 @@ def test_flattened_tensors_come_back_as_views():
     views = foreach.unflatten(flat, tensors)
     flat *= 2
     torch.testing.assert_close(views, [2 * tensor for tensor in tensors])
+
+
+class Double(torch.autograd.Function):
+    forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+
+def through_an_early_alias():
+    layer, weight = torch.nn.Identity(), torch.ones(1, requires_grad=True)
+    layer.forward = Double.apply
+    with om.Run(device="cpu") as run:
+        x = run.split(torch.ones(3, 1))
+        try:
+            y = layer(x * weight)
+        except om.UnimplementedError as error:
+            assert torch.__version__ >= "2.14" and "call `Double.apply(...)` itself" in str(error)
+            y = Double.apply(x * weight)
+        return torch.autograd.grad(y.sum(), weight)[0].item()
+
+
+@pytest.mark.quick
+def test_an_alias_of_a_custom_function_from_before_the_run_keeps_its_gradient_or_is_refused():
+    assert om.launch(through_an_early_alias, 2) == [6, 6]
+
+
+IMPORT_ALL = """
+import importlib, pkgutil, sys, types
+
+def members():
+    modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == "torch"]
+    classes = {x for module in modules for x in list(vars(module).values()) if issubclass(type(x), type)}
+    owners = [*modules, *(kind for kind in classes if not kind.__module__.startswith("onemesh"))]
+    return [(owner, name, x) for owner in owners for name, x in list(vars(owner).items())]
+
+import onemesh
+for module in pkgutil.walk_packages(onemesh.__path__, "onemesh."):
+    if not module.name.endswith(("__main__", "triton_noise")):
+        importlib.import_module(module.name)
+for owner, name, x in members():
+    function = x.fget if type(x) is property else x.__func__ if type(x) in (classmethod, staticmethod) else x
+    if type(function) is types.FunctionType and function.__globals__["__name__"].startswith("onemesh"):
+        print(owner, name)
+"""
+
+
+def test_importing_onemesh_patches_nothing():
+    patched = subprocess.run([sys.executable, "-c", IMPORT_ALL], capture_output=True, text=True)
+    assert (patched.returncode, patched.stdout) == (0, ""), patched.stderr

@@ -54,7 +54,7 @@ def samples_of(op, most, chance):
         trains = op.supports_autograd and dtype == torch.float64
         samples = [
             ((sample.input, *sample.args), sample.kwargs)
-            for sample in itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=trains), 200)
+            for sample in itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=trains), 25 * most)
         ]
         usable = [
             one

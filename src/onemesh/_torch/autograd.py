@@ -56,9 +56,10 @@ def unpacked() -> Any:
 
 
 def wrap_checkpoints(patches: Patches, replacement: Callable[..., Any]) -> None:
-    """Make a checkpoint that is not reentrant begin with `replacement(original, function, *args, **kwargs)`.
+    """`checkpoint` saves its arguments for the recomputation, and must save the shards, with their graphs.
 
-    `args` are its settings, and then the function's arguments, which it saves for the recomputation.
+    A checkpoint that is not reentrant then begins with `replacement(original, function, *args, **kwargs)`.
+    `args` are its settings, and then the function's arguments.
     """
     patches.wrap(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", replacement)
 
@@ -68,8 +69,13 @@ def sets_up_context(kind: Any) -> bool:
     return bool(torch.autograd.function._is_setup_context_defined(kind.setup_context))
 
 
-def wrap_apply(patches: Patches, replacement: Callable[..., Any]) -> None:
-    """Make every custom Function call `replacement(original, kind, args, kwargs)`, also by an alias."""
+def wrap_apply(patches: Patches, replacement: Callable[..., Any], bypassed: Callable[[Any], None]) -> None:
+    """A custom Function's `apply` never reaches `__torch_function__`, and would record no shard's graph.
+
+    Each then calls `replacement(original, kind, args, kwargs)`. In torch 2.16 `Function.apply` is C++ itself,
+    so an alias that was taken earlier passes that by. Modules' aliases are bound anew, and any other
+    calls `bypassed(kind)`.
+    """
     base = torch.autograd.function._SingleLevelFunction
 
     def original(kind: Any, *args: Any, **kwargs: Any) -> Any:
@@ -78,12 +84,17 @@ def wrap_apply(patches: Patches, replacement: Callable[..., Any]) -> None:
     def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
         return replacement(original, kind, args, kwargs)
 
-    compiler.only_inline(apply)
+    def node_made(node: Any) -> None:
+        """Only the making of its node shows a call through an alias of torch 2.16's own `apply`."""
+        if sys._getframe(1).f_code is not original.__code__:
+            bypassed(node._forward_cls)
+
+    compiler.only_inline(apply, node_made)
     if isinstance(vars(torch.autograd.Function).get("apply"), classmethod):
         patches.set(base, apply=classmethod(apply))
         return
-    # In torch 2.16 `Function.apply` is C++ itself, so the aliases that modules have made would pass us by.
     patches.set(torch.autograd.Function, apply=classmethod(apply))
+    patches.set(CUSTOM_NODE, __init__=node_made)
     for module in [one for one in list(sys.modules.values()) if type(one) is types.ModuleType]:
         for name, value in list(vars(module).items()):
             if type(value) is types.BuiltinMethodType and value.__name__ == "apply":
@@ -93,7 +104,10 @@ def wrap_apply(patches: Patches, replacement: Callable[..., Any]) -> None:
 
 
 def wrap_module_hooks(patches: Patches, replacement: Callable[..., Any]) -> None:
-    """`replacement(original, hook, register, args)` then puts a module's backward hooks on some tensors."""
+    """A module's backward hooks must see one device's gradients, and torch has no hook on their making.
+
+    `replacement(original, hook, register, args)` then puts them on a module's inputs or outputs.
+    """
     patches.wrap(torch.utils.hooks.BackwardHook, "_apply_on_tensors", replacement)
 
 
@@ -101,6 +115,7 @@ def on_old_module_hooks(patches: Patches, listener: Callable[[Any], None]) -> No
     """Call `listener(module)` after each forward of a module that `register_backward_hook` has hooked."""
 
     def hooked(original: Callable[..., None], module: Any, *args: Any) -> None:
+        """Only here does torch show that a module has a hook from the deprecated `register_backward_hook`."""
         listener(module)
         original(module, *args)
 
@@ -108,7 +123,10 @@ def on_old_module_hooks(patches: Patches, listener: Callable[[Any], None]) -> No
 
 
 def wrap_engine(patches: Patches, replacement: Callable[..., Any]) -> None:
-    """Make `backward` and `grad` call `replacement(engine, *its arguments)`."""
+    """A plain `loss.backward()` must start from this rank's share, and end with summed gradients.
+
+    `backward` and `grad` then call `replacement(engine, *its arguments)`.
+    """
     patches.wrap(torch.autograd, "_engine_run_backward", replacement)
 
 

@@ -23,7 +23,7 @@ _ARITHMETIC = operator.add, operator.sub, operator.mul, operator.truediv
 
 
 def _before_compiling(patches: Patches, prepare: Callable[[], object]) -> None:
-    """Dynamo takes seconds to import, so this waits until it is used."""
+    """Call `prepare` before the first `torch.compile`, since importing dynamo now would take seconds."""
     once = functools.cache(prepare)
 
     def first_use(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -44,7 +44,7 @@ def allow_autocast_switches(patches: Patches) -> None:
 
 
 def stand_in_for(patches: Patches, functions: dict[str, Callable[..., Any]]) -> None:
-    """Put Python functions in the place of `torch.zeros` and its kin. They must outlive the process's Runs.
+    """Factories such as `torch.zeros` get no tensor, so only a patch lets their results be sharded.
 
     `torch.device`, TorchScript and dynamo each keep a list of torch's functions, and must know both.
     """
@@ -57,14 +57,16 @@ def stand_in_for(patches: Patches, functions: dict[str, Callable[..., Any]]) -> 
 
 
 def edit_graphs(patches: Patches, editor: Editor, wrapper: type[torch.Tensor]) -> None:
-    """Pass all graphs through `editor`. Dynamo takes each tensor of the class `wrapper` for a plain one."""
+    """Pass all of dynamo's graphs through `editor`, and have it trace each `wrapper` as a plain tensor."""
 
     def compile_graph(original: Any, output: Any, graph: fx.GraphModule, inputs: Any) -> Any:
+        """A script names its own back end, so only here do we see each graph before it is compiled."""
         if output.export:
             return original(output, graph, inputs)
         return editor(graph, inputs, output.compiler_fn, lambda: original(output, graph, inputs))
 
     def hook() -> None:
+        """Dynamo would take a sharded tensor for a fake one, since it has no inner tensor to show."""
         from torch._dynamo import output_graph, reset_code_caches
         from torch._dynamo.variables import builder
 
@@ -78,6 +80,7 @@ def edit_graphs(patches: Patches, editor: Editor, wrapper: type[torch.Tensor]) -
 
 
 def _as_plain(wrapper: Any, original: Any, x: Any, tx: Any, *, source: Any, **options: Any) -> Any:
+    """Dynamo traces a sharded tensor as a plain one with the global shape, so the script's code is whole."""
     from torch._dynamo import guards
     from torch._dynamo.source import AttrSource
 
@@ -116,7 +119,7 @@ def redirect(node: fx.Node, replacement: Callable[..., Any]) -> None:
 
 
 def recompile(graph: fx.GraphModule) -> None:
-    """After `redirect`."""
+    """Regenerate a graph's code after `redirect`."""
     for module in graph.modules():
         if isinstance(module, fx.GraphModule):
             module.recompile()

@@ -43,7 +43,7 @@ def _version(x: Tensor) -> object:
 
 
 class Mirror:
-    """All of the sharded tensor `source`, as `whole`. A write to either reaches the other."""
+    """The all-gathered copy `whole` of the sharded tensor `source`. A write to either reaches the other."""
 
     def __init__(self, source: Tensor) -> None:
         self.source, trains = source, torch.is_grad_enabled()
@@ -55,13 +55,13 @@ class Mirror:
         self._seen = _version(peel(self.source)[0]), autograd.writes(self.whole)
 
     def refresh(self) -> None:
-        """Before a use of `whole`."""
+        """Before a use of the copy: gather again if the shards have changed."""
         if _version(peel(self.source)[0]) != self._seen[0]:
             self.whole.copy_(redistribute.whole(self.source))
             self._note()
 
     def flush(self, trusted: bool = True) -> None:
-        """After one. A kernel that is not `trusted` may have written without telling autograd."""
+        """After a use: write the copy back if it has changed, or if a kernel is not `trusted` to say so."""
         plain, layouts = peel(self.source)
         if autograd.writes(self.whole) != self._seen[1]:
             plain.copy_(redistribute.conform(self.whole, layouts))
@@ -72,7 +72,7 @@ class Mirror:
 
 
 class Exposure:
-    """A gathered copy whose address a kernel has got. Its writes are taken over when the shard is next used.
+    """A gathered copy whose `data_ptr` a kernel has got. Its writes reach the shard at that's next use.
 
     It lives on the shard's storage, so the address stays good, and views of the shard find it.
     """
@@ -98,7 +98,7 @@ class Exposure:
 
     @torch.no_grad()
     def collect(self, alias: Tensor) -> None:
-        """Take over what was written. `alias` is a tensor on the shard's storage."""
+        """Copy what was written into the shard. `alias` is any tensor on the shard's storage."""
         before, self._before = self._before, None
         if before is None:
             return
@@ -123,7 +123,7 @@ def lend_array(x: Tensor, whole: Tensor) -> None:
 
 
 def collect_arrays() -> None:
-    """An exposure slows every call."""
+    """Take over NumPy's writes at the end of a batch, since an open `Exposure` slows every operator."""
     while _arrays:
         found = _arrays.pop()
         exposure, storage = found[0](), found[1]()

@@ -10,7 +10,7 @@ from onemesh.tensor.owners import Held, Owners
 
 
 class Axis:
-    """Ranks that shard tensors together.
+    """A dim of the mesh and its process group, as a 1-D `DeviceMesh`.
 
     Attributes:
         name: `rows`, `context` or `tensor`.
@@ -36,7 +36,7 @@ class Axis:
         return Held(owners, self._ranks[owners.holders], self.rank, self.size)
 
     def _by_row(self, ranks: Sequence[int]) -> "Axis":
-        """The axis of a microbatch. Each row is an owner, so rows that meet show on one rank too."""
+        """The axis of a microbatch. Each row is an owner, so a mixing of rows shows on one rank too."""
         axis = Axis(self.name, self.depth, self.group)
         axis.base, axis._ranks = self, np.array(ranks)
         return axis
@@ -45,9 +45,9 @@ class Axis:
         return int(self._ranks[owner])
 
     def even(self, size: int) -> Owners:
-        """The most even map for a dim of that size."""
+        """The owners of an even split of `size` indices, as for `Shard(dim)`."""
         return Owners.even(size, len(self._ranks))
 
     def on_base(self, owners: Owners) -> Owners:
-        """The same map, by rank."""
+        """A microbatch's owners, which are rows, as the ranks that hold those rows."""
         return Owners.of(owners.lengths, self._ranks[owners.holders], owners.kind)

@@ -1,8 +1,8 @@
-"""The calls that move shards between ranks, and the one autograd node that records them.
+"""The differentiable collectives that move shards between ranks.
 
-The gradient of a shard is its own. The gradient of a tensor that all ranks hold whole is a *partial sum*: the
-true one is the sum over the ranks. So the backward of an all-reduce is an all-reduce, that of a gather is a
-reduce-scatter, and taking one's shard needs no other rank at all.
+The gradient of a shard is its own. The gradient of a replicated tensor is a *partial sum*: the true one is
+the sum over the ranks. So the backward of an all-reduce is an all-reduce, that of an all-gather is a
+reduce-scatter, and slicing one's shard from a replicated tensor needs no collective at all.
 """
 
 import functools
@@ -34,7 +34,11 @@ _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
 
 
 def meet(axis: Axis, value: T, merge: Callable[[list[T]], T], about: object = None) -> T:
-    """`Group.fold`, on the host. Ranks that come from different lines, or `about` other things, all raise."""
+    """All-reduce a Python object with `merge`, on the host.
+
+    The call site and `about` travel with it. If they differ, as when one rank alone reads a tensor, all ranks
+    raise.
+    """
     if axis.size == 1:
         return merge([value])
     if compiler.is_tracing():
@@ -59,12 +63,16 @@ def meet(axis: Axis, value: T, merge: Callable[[list[T]], T], about: object = No
 
 
 def exchange(axis: Axis, value: T) -> list[T]:
-    """All ranks' values, in rank order."""
+    """All ranks' values in rank order, with the check of `meet`."""
     return pinned(meet(axis, [value], lambda lists: [one for each in lists for one in each]))
 
 
 def pinned(result: T) -> T:
-    """Make a recomputation come as far as this on every rank: it ends at the last saved tensor."""
+    """Return `result`, and save a tensor, so that `checkpoint` recomputes up to here on every rank.
+
+    It stops at the last saved tensor, and would else leave some ranks alone in the collective before this
+    call.
+    """
     if autograd.packs_saved_tensors() and torch.is_grad_enabled() and not compiler.is_tracing():
         with dispatch.uncounted():
             _ANCHOR.exp()
@@ -99,20 +107,20 @@ def _resized(shape: Sequence[int], dim: int, size: int) -> list[int]:
 
 
 def _bytes(x: Tensor) -> Tensor:
-    """The back ends know only some dtypes."""
+    """A flat view as uint8, since the back ends know only some dtypes."""
     flat = x.resolve_conj().resolve_neg().contiguous().view(-1)
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
 
 
 @dataclass(frozen=True)
 class Collective:
-    """A call that all ranks of an axis make. Where they have just met, it need not be `checked`."""
+    """One collective along an axis. A `checked` one first makes sure that all ranks are at this call."""
 
     axis: Axis
     checked: bool = field(default=True, kw_only=True)
 
     def shape(self, shape: Sequence[int]) -> list[int]:
-        """That of the result."""
+        """The shape of the result, for a local tensor of `shape`."""
         return list(shape)
 
     def adjoint(self) -> "Collective":
@@ -120,7 +128,7 @@ class Collective:
         raise NotImplementedError
 
     def of_shares(self, gradient: Tensor) -> Tensor | None:
-        """What the adjoint gives if each rank's `gradient` is its share of one tensor, without a call."""
+        """The adjoint's result without a collective, given that all ranks' gradients are shares of one."""
         return None
 
     def _run(self, x: Tensor, kind: str) -> Tensor:
@@ -160,7 +168,7 @@ class Collective:
 
 @dataclass(frozen=True)
 class AllReduce(Collective):
-    """The sum over the ranks; of booleans, whether any is true."""
+    """Partial -> replicated: the sum over the ranks, or for booleans whether any is true."""
 
     def adjoint(self) -> Collective:
         return self
@@ -186,7 +194,7 @@ class AllReduce(Collective):
         return self._run_marked(x) if trains and x.is_floating_point() else super()._run_checked(x, trains)
 
     def _run_marked(self, x: Tensor) -> Tensor:
-        """With no wait on the host: the mark rides along, and a result whose marks differ is NaN."""
+        """On a GPU, with no wait on the host: a hash of the call site is summed too, and checked later."""
         context.require_all_ranks()
         line, axis = here(), self.axis
         mark = key(line and line[1], tuple(x.shape), context.mark) % 1021 + 1
@@ -213,7 +221,7 @@ def _require_agreed(where: str | None, agreed: bool) -> None:
 
 @dataclass(frozen=True)
 class AllGather(Collective):
-    """The whole, from shards."""
+    """Sharded -> replicated. Uneven shards are padded for the call."""
 
     placement: Placement
 
@@ -262,7 +270,7 @@ class AllGather(Collective):
 
 @dataclass(frozen=True)
 class ReduceScatter(Collective):
-    """This rank's shard of the sum over the ranks."""
+    """Partial -> sharded: this rank's shard of the sum over the ranks."""
 
     placement: Placement
 
@@ -280,7 +288,7 @@ class ReduceScatter(Collective):
 
 @dataclass(frozen=True)
 class AllToAll(Collective):
-    """Shards of one placement, from those of another."""
+    """Sharded -> sharded on another dim, or by other owners."""
 
     source: Placement
     target: Placement
@@ -314,6 +322,8 @@ class AllToAll(Collective):
 
 
 class _Node(torch.autograd.Function):
+    """The autograd node of any `Collective`."""
+
     takes_shards = True
 
     @staticmethod
@@ -347,7 +357,7 @@ def _backward(call: Collective, gradient: Tensor) -> Tensor:
 
 
 def true_gradient(partial: Tensor, axes: Sequence[Axis]) -> Tensor:
-    """The sum of a partial gradient along `axes`."""
+    """Partial -> replicated, for a gradient: its sum along `axes`."""
     for axis in axes:
         call = AllReduce(axis)
         if compiler.is_tracing():
@@ -358,7 +368,7 @@ def true_gradient(partial: Tensor, axes: Sequence[Axis]) -> Tensor:
 
 
 def share_of(gradient: Tensor, axes: Sequence[Axis]) -> Tensor:
-    """The reverse of `true_gradient`."""
+    """Replicated -> partial, for a gradient: this rank's share of it along `axes`."""
     if compiler.is_tracing():
         return functools.reduce(lambda x, axis: _run(_IfPartial(axis, share_of), x, False), axes, gradient)
     share = math.prod(axis.share for axis in axes)
@@ -367,7 +377,7 @@ def share_of(gradient: Tensor, axes: Sequence[Axis]) -> Tensor:
 
 @dataclass(frozen=True)
 class _Backward(Collective):
-    """In a compiled backward, which cannot know beforehand whether it must call the other ranks."""
+    """A collective's adjoint in a compiled backward. Only at run time is it known whether it is needed."""
 
     call: Collective
 
@@ -380,7 +390,7 @@ class _Backward(Collective):
 
 @dataclass(frozen=True)
 class _IfPartial(Collective):
-    """Nor can it know along which axes the pass will run on partial sums."""
+    """`true_gradient` or `share_of` in a compiled backward, done only if the pass is partial there."""
 
     function: Callable[[Tensor, Sequence[Axis]], Tensor]
 
@@ -402,6 +412,8 @@ def _run(call: Collective, x: Tensor, trains: bool) -> Tensor:
 
 @functools.cache
 def _operator() -> Any:
+    """The custom operator through which a compiled graph makes its collectives, in the script's order."""
+
     @torch.library.custom_op("onemesh::collective", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
     def collective(x: Tensor, number: int) -> Tensor:
         call, trains = _traced[number]

@@ -35,7 +35,7 @@ def edit(
     backend: graphs.Backend,
     finish: Callable[[], graphs.Compiled],
 ) -> graphs.Compiled:
-    """What dynamo calls in place of a graph."""
+    """Compile one of dynamo's graphs: with keyed draws, and on the shards if it takes sharded tensors."""
     has_shards, draws = any(type(x) is Sharded for x in inputs), False
     for node, name in list(graphs.calls(graph)):
         keyed = in_graphs.draws(node, name)
@@ -107,7 +107,7 @@ class _Graph:
 
 
 def _ready(x: Any, others: Sequence[Any]) -> Tensor:
-    """`x` with memory. In a microbatch, a graph has its sizes as plain numbers."""
+    """An argument with memory. In a microbatch its size is noted, since the graph has it as a literal."""
     if x._layout.axis is None and x._layout.fill is not None:
         x._layout.fill.decide(x, "", False, True, others)
     y: Any = settle(x)
@@ -118,7 +118,7 @@ def _ready(x: Any, others: Sequence[Any]) -> Tensor:
 
 
 class _Version:
-    """The graph for one set of layouts."""
+    """The compiled graph for one set of layouts."""
 
     def __init__(
         self, forward: graphs.Compiled, backend: graphs.Backend, args: Sequence[Any], results: int
@@ -136,7 +136,7 @@ class _Version:
         self.refused = False  # whether the fault is the script's, which the uncompiled graph will raise
 
     def compile(self, plain: Sequence[Tensor], strides: Any) -> str:
-        """Why it cannot be compiled, if so."""
+        """Compile for these strides. Returns why that cannot be done, or an empty string."""
         kind = plain[0].device.type  # a graph that fails may leave these switched
         autocast = torch.autocast(kind, enabled=torch.is_autocast_enabled(kind))
         try:
@@ -210,7 +210,7 @@ class _Constant:
 
 
 def _outline(x: Any, counts: list[Tensor]) -> Any:
-    """The layouts of a result, or its tally."""
+    """What is needed to wrap a result again after a run: its layouts, or its `Tally`."""
     if not isinstance(x, Tensor):
         return _Constant(x)
     layouts = peel(x)[1]

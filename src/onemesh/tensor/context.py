@@ -51,7 +51,11 @@ class Context:
     warn: Callable[[str, str], None] = lambda topic, message: None
 
     def begin_graphs(self) -> None:
-        """No graph is left. What a deeper axis does to the next, only the ranks along that axis will know."""
+        """Start afresh after a backward pass.
+
+        With several axes a rank cannot tell whether the graphs differ along an axis that it is not on, so it
+        assumes that they do.
+        """
         self.irregular, self.collectives = len(self.axes) > 1, 0
 
     def reset(self) -> None:

@@ -22,11 +22,11 @@ class Count(int):
 
 
 class Rows(Count):
-    """One to which each row adds as much."""
+    """A count to which each row adds the same, such as `len(x)` or `x.numel()`."""
 
 
 def size_of(owners: Owners) -> Count:
-    """That of a microbatch's sharded dim."""
+    """The size of a microbatch's sharded dim, as a `Count`."""
     return (Rows if owners.kind in (Kind.ROWS, Kind.SLICED) else Count)(owners.size)
 
 

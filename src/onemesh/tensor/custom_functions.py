@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from onemesh._torch import autograd, functions
+from onemesh.errors import UnimplementedError
 from onemesh.tensor import dispatch, fallback, leaves, redistribute
 from onemesh.tensor.context import context
 from onemesh.tensor.gradients import Slot, is_torchs
@@ -40,7 +41,7 @@ _RUNS_SCRIPTS_CODE = ("CheckpointFunction", "ApplyTemplate")
 
 
 def apply(original: Callable[..., Any], kind: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """In place of `kind.apply`."""
+    """Stands in for `Function.apply`, whose C++ would record the wrappers, which have no graph."""
     if getattr(kind, "takes_shards", False) or functions.transforming() or kind.__name__ == "_NoopSaveInputs":
         return original(kind, *args, **kwargs)
     handles = [x for x in tensors_in((args, kwargs)) if type(x) is Sharded]
@@ -54,6 +55,16 @@ def apply(original: Callable[..., Any], kind: Any, args: Any, kwargs: dict[str, 
     if handles and not linear and _calls_foreign_code(kind):
         return _on_wholes(kind, args, kwargs)
     return _Call(kind, linear, args, kwargs).run()
+
+
+def refuse_alias(kind: Any) -> None:
+    """For a Function that was called past `apply`. Its gradient would be lost, or be one rank's share."""
+    if (context.axes or context.part) and not is_torchs(kind):
+        raise UnimplementedError(
+            f"this alias of `{kind.__name__}.apply` was taken before `om.Run()`, "
+            "and on this version of torch it cannot take a batch's tensors",
+            hint=f"call `{kind.__name__}.apply(...)` itself, or make the Run before the alias",
+        )
 
 
 def begin_checkpoint(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -172,7 +183,7 @@ class _Context:
 
 
 class _Call:
-    """One call of a Function. A `linear` one can do with partial gradients."""
+    """One call of a custom Function. One that is `linear` in its gradients can take partial sums."""
 
     def __init__(self, kind: Any, linear: bool, args: Any, kwargs: dict[str, Any]) -> None:
         self._kind, self._linear, self._kwargs, self._unmapped = kind, linear, kwargs, context.unmapped
@@ -254,7 +265,7 @@ class _Call:
 
 
 def _ready(arg: Any) -> Any:
-    """A whole tensor keeps its wrapper only for its tally."""
+    """An argument or result, made plain if it is replicated, unless a microbatch must still follow it."""
     if type(arg) is not Sharded:
         return arg
     x = redistribute.settle(arg)
@@ -267,7 +278,7 @@ _calls: list[_Call] = []  # from `run` to `forward`, so that the twin's argument
 
 @functools.cache
 def _twin(kind: Any) -> Any:
-    """A Function of the same name, on plain tensors."""
+    """A Function of the same name that autograd records on the shards, and that runs the user's inside."""
 
     def forward(ctx: Any, *plain: Any) -> Any:
         ctx.onemesh_call = _calls.pop()

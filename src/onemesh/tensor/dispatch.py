@@ -1,7 +1,6 @@
-"""What happens when one of torch's functions gets a sharded tensor.
+"""`__torch_function__` for sharded tensors: find the function's rule, and run it on the shards.
 
-A function with a rule runs on the shards. Any other gathers its arguments first, so a missing rule costs time
-and never a number. `call` is the host's cost of every operator, so it is written for speed.
+A function without a rule gathers its arguments first, so a missing rule costs time and never a number.
 """
 
 import functools
@@ -46,7 +45,11 @@ _new, _STRIDED, _known, _transforming = wrappers.make, torch.strided, leaves.kno
 
 
 def call(func: Function, args: Any, kwargs: Any) -> Any:
-    """`func(*args, **kwargs)`, as on one device."""
+    """`func(*args, **kwargs)`, as on one device.
+
+    This is the host's cost of every operator, so it is written for speed: it builds a key from the layouts
+    and the other arguments, and with a cached plan it only unwraps, calls and wraps.
+    """
     key, inner = [func], []
     for arg in args:
         kind = type(arg)
@@ -80,7 +83,7 @@ def call(func: Function, args: Any, kwargs: Any) -> Any:
 
 
 def _open(arg: Any, key: list[Any]) -> Any:
-    """What the shards' call gets for an argument. All that a rule can see of it goes into `key`."""
+    """An argument for the call on the shards. All that a rule can see of it is added to the cache `key`."""
     kind = type(arg)
     if kind is Sharded:
         key.append(arg._layout)
@@ -114,7 +117,7 @@ def _open(arg: Any, key: list[Any]) -> Any:
 
 
 def _think(func: Function, args: Any, kwargs: dict[str, Any], signature: tuple[Any, ...]) -> Any:
-    """A call that is new, or is more than a call on the shards."""
+    """A call whose plan is not cached yet, or needs collectives, or that has no rule."""
     if (way := _ways.get(signature)) and not (context.exposed or _transforming()):
         result = way(args, kwargs)
         return _without_a_rule(func, args, kwargs) if result is NotImplemented else result
@@ -160,7 +163,7 @@ def _think(func: Function, args: Any, kwargs: dict[str, Any], signature: tuple[A
 
 
 def _without_a_rule(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Or with keywords that its rule does not expect."""
+    """Run the function's Python body on the sharded tensors if it has one, or else gather them."""
     if (body := functions.body(func)) is not None:
         return fallback.through_body(func, body, args, kwargs)
     given, named = functions.by_position(func, args, kwargs) if rules.find(func) else (args, kwargs)
@@ -168,6 +171,7 @@ def _without_a_rule(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _compose(function: Function, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call a rule that is written in other torch functions. NotImplemented if it takes other arguments."""
     kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items() if name != "out"}
     try:
         return function(func, *args, **kwargs)
@@ -180,7 +184,7 @@ def _compose(function: Function, func: Function, args: Any, kwargs: dict[str, An
 
 
 def _ask(func: Function, args: Any, kwargs: dict[str, Any], axis: Axis) -> Any:
-    """The rule's answer, made ready to run."""
+    """Ask the rule for a plan, and note whether that needs any communication."""
     rule = rules.find(func)
     if rule is None or (any(isinstance(arg, np.ndarray) for arg in args) and "item__" not in func.__name__):
         return None
@@ -211,7 +215,7 @@ def _ask(func: Function, args: Any, kwargs: dict[str, Any], axis: Axis) -> Any:
 
 
 def _into(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A call with `out=`."""
+    """A call with `out=`: compute the result, and then copy it."""
     out = kwargs["out"]
     result = func(*args, **{name: value for name, value in kwargs.items() if name != "out"})
     for target, values in zip(tensors_in(out), tensors_in(result), strict=True):
@@ -225,7 +229,7 @@ def _into(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def from_cpp(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """An operator that C++ has called on the wrapper, past `__torch_function__`, as `torch.tensor(x)` does.
+    """`__torch_dispatch__`: an operator that C++ has called on the wrapper, as `torch.tensor(x)` does.
 
     Autograd has seen no gradient in the wrapper, so results that have one are wrapped, and keep it inside.
     """
@@ -240,7 +244,7 @@ def from_cpp(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def forget() -> None:
-    """Drop the remembered plans."""
+    """Empty the caches of plans, which refer to a Run's process groups."""
     _plans.clear()
     _ways.clear()
     _answers.clear()

@@ -1,4 +1,4 @@
-"""Run a plan: move the arguments, call the function on the shards, and place its results."""
+"""Run a plan: redistribute the arguments, call the function on the shards, and wrap its results."""
 
 import contextlib
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ Tensor = torch.Tensor
 
 
 def run(plan: Plan, args: Any, kwargs: dict[str, Any]) -> Any:
-    """NotImplemented if it draws numbers that are not keyed, and so must be torch's own for the whole."""
+    """The function's result. NotImplemented for a draw outside a step, which must be made whole."""
     axis, func = plan.axis, plan.func
     assert func is not None
     if plan.draws is not None and not stream.is_keyed():
@@ -42,7 +42,7 @@ def run(plan: Plan, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def finish(plan: Plan, result: Any, args: Any, kwargs: Any) -> Any:
-    """The function's result, from what it gave for the shards."""
+    """Wrap what the function gave for the shards, or all-reduce it if it is a partial sum."""
     first = args[0] if args else None
     if type(first) is Sharded and result is first._local:
         return first
@@ -71,7 +71,7 @@ def _nth(placements: Sequence[Placement | None], number: int) -> Placement | Non
 
 
 def _without_rows(plan: Plan, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The call on a rank whose shards are empty. If torch cannot do that, a made-up row shows the shapes."""
+    """The call on a rank whose shards are empty. If torch refuses those, a dummy row shows the shapes."""
     func = plan.func
     assert func is not None
     if not plan.needs_rows and plan.draws is None:
@@ -96,7 +96,7 @@ def _without_rows(plan: Plan, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def made_up(x: Tensor, placement: Placement | None, least: int = 0) -> Tensor:
-    """In place of an empty shard, one row: of ones, or of zeros, which are good indices."""
+    """One row in place of an empty shard: of ones, or for integers of zeros, which are valid indices."""
     if placement is None:
         return x
     shape = list(x.shape)
@@ -106,7 +106,7 @@ def made_up(x: Tensor, placement: Placement | None, least: int = 0) -> Tensor:
 
 
 def touch(target: Tensor, sources: Sequence[Tensor]) -> Tensor:
-    """Record a write to an empty shard, as the ranks that hold something do."""
+    """Record an in-place write to an empty shard, so that this rank's graph matches the others'."""
     plain = peel(target)[0]
     trains = plain.is_floating_point() and any(x.requires_grad for x in sources)
     like = plain.new_empty(0).requires_grad_(trains)

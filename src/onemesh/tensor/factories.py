@@ -21,7 +21,7 @@ NAMES = "zeros", "ones", "empty", "full", "arange", *_DRAWS
 
 
 def is_scripts(depth: int) -> bool:
-    """Whether the caller is no part of torch, whose own buffers must be plain, and builds no module."""
+    """Whether the caller is a script's step. torch's own buffers, and a module's, must stay plain."""
     code = sys._getframe(depth + 1).f_code
     ours = not is_library(code.co_filename) or f"{os.sep}distributions{os.sep}" in code.co_filename
     return ours and code.co_name != "__init__"
@@ -68,4 +68,5 @@ def _stand_ins() -> dict[str, Function]:
 
 
 def install(patches: Patches) -> None:
+    """Factories get no tensor, so only a patch lets a batch-sized result be sharded."""
     graphs.stand_in_for(patches, _stand_ins())

@@ -1,4 +1,4 @@
-"""Calls that no rule serves: on gathered arguments, on tensors that are whole already, or through Python."""
+"""Calls that no rule serves: they run on gathered arguments, on replicated ones, or through Python."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -30,11 +30,12 @@ def _name(func: Function) -> str:
 
 
 def watched(x: Tensor) -> Tensor:
-    """`x` behind a wrapper."""
+    """A plain tensor as a wrapped, replicated one, which can keep its `grad_fn` from C++."""
     return x if type(x) is Sharded else wrap(x, Whole(x.shape))
 
 
 def warn_of_gather(func: Function | str, tensors: Sequence[Tensor]) -> None:
+    """Give a `SpeedWarning` if one of the tensors is large."""
     name = func if isinstance(func, str) else _name(func)
     large = [x for x in tensors if x.numel() >= LARGE and x._layout.axis.size > 1]  # type: ignore[attr-defined]
     if large and name not in _READS:
@@ -47,9 +48,10 @@ def warn_of_gather(func: Function | str, tensors: Sequence[Tensor]) -> None:
 
 
 def with_weights(func: Any, args: Any, kwargs: dict[str, Any], is_kernel: bool = False) -> Any:
-    """New arguments and keywords, if some are weights that call other ranks when they are used; else None.
+    """The arguments with sharded weights made ready for use, if there are any; else None.
 
-    They must do so here, on all ranks, since one that holds nothing may not run the function.
+    Their collectives must be made here, on all ranks, since a rank with empty shards may not run the
+    function.
     """
     for x in tensors_in((args, kwargs)):
         prepare = getattr(peel(x)[0], "before_shards", None)
@@ -59,7 +61,7 @@ def with_weights(func: Any, args: Any, kwargs: dict[str, Any], is_kernel: bool =
 
 
 def gathered(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The call on whole tensors. What it writes reaches the shards, also later through a view."""
+    """Call a function on all-gathered tensors. What it writes reaches the shards, also through a view."""
     if hasattr(func, "on_wholes"):  # a custom Function whose rule has declined
         return func.on_wholes(args, kwargs)
     handles = {id(x): x for x in tensors_in((args, kwargs)) if type(x) is Sharded}
@@ -94,7 +96,7 @@ def gathered(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _tells_of_writes(func: Function) -> bool:
-    """torch's own functions do, except for the running statistics of norms."""
+    """Whether a function bumps the version of what it writes. torch's own do, except for norms."""
     name = functions.native_name(func)
     return name is not None and not ("::" in name.removeprefix("aten::") or "_norm" in name)
 
@@ -106,7 +108,7 @@ def _reshapes(func: Function) -> bool:
 def _watch(
     result: Any, mirrors: Sequence[Mirror], given: dict[int, Tensor], tally: tallies.Tally | None
 ) -> Any:
-    """Wrap the results that are views of a gathered copy, or that have a tally."""
+    """Wrap the results that are views of a gathered copy, or that come of a microbatch's sums."""
 
     def watch(x: Tensor) -> Tensor:
         if type(x) is Sharded:
@@ -123,7 +125,7 @@ def _watch(
 
 
 def with_wholes(func: Function, args: Any, kwargs: dict[str, Any], name: str = "") -> Any:
-    """A call some of whose arguments are wrappers around whole tensors."""
+    """A call some of whose arguments are replicated tensors that are still wrapped. See `Whole`."""
     name, part = name or _name(func), context.part
     tensors = list(tensors_in((args, kwargs)))
     fresh = [x for x in tensors if type(x) is Sharded and x._layout.axis is None and x._layout.fill]

@@ -1,6 +1,6 @@
-"""New tensors of a batch's size, such as `torch.zeros(len(x), d)`, which would cost each rank all of it.
+"""Make new tensors of a batch's size lazily, so that `torch.zeros(len(x), d)` can be sharded.
 
-Such a tensor gets no memory until its first use, which says whether to make a shard or the whole. Either
+Such a tensor gets no memory until its first use, which shows whether to make a shard or the whole. Either
 gives the same values, so a wrong guess costs only a gather.
 """
 
@@ -35,7 +35,7 @@ _undrawn: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 @dataclass
 class Fill:
-    """How to make a new tensor, and how it is likely to be sharded.
+    """How to make a lazy tensor, and how it is likely to be sharded.
 
     Attributes:
         key: That of its draw, if it is random.
@@ -66,7 +66,7 @@ class Fill:
         x._local, x._layout = local, layout
 
     def decide(self, x: Any, name: str, pointwise: bool, ruled: bool, tensors: Sequence[Any]) -> None:
-        """Make `x` as suits the first call that it goes into, which has these `tensors`."""
+        """Make `x` sharded or replicated, as suits its first use: the function `name`, with `tensors`."""
         in_force = self.axis.base is self.axis or self.part is context.part
         partners = [one for one in tensors if is_sharded(one, self.axis)]
         sure = self.sure or name in _DRAWS_INTO or name.startswith(_HEAVY)
@@ -105,12 +105,13 @@ def _only_owner(tensors: Sequence[Any]) -> int | None:
 
 
 def points_into(indices: Any) -> Owners | None:
-    """The dim whose indices these are, if each is known to point into its own holder's shard."""
+    """The owners of the dim that these index, if each index is known to point into its own rank's shard."""
     owners, version = getattr(indices, "_points_into", (None, None))
     return owners if owners is not None and version == version_of(indices) else None
 
 
 def mark_indices(indices: Any, owners: Owners) -> None:
+    """Remember what `points_into` will say, until the tensor is written to."""
     indices._points_into = owners, version_of(indices)
 
 
@@ -120,12 +121,12 @@ def version_of(x: Tensor) -> int | None:
 
 
 def mark_arange(values: Tensor) -> None:
-    """Know the values of `torch.arange(n)` unread: a GPU would hold up the host, and a graph has none."""
+    """Remember that a tensor is `torch.arange(n)`: reading it would stall a GPU, and fail in a graph."""
     _aranges[values] = version_of(values)
 
 
 def values_of(indices: Tensor) -> Numbers | None:
-    """Those of a whole tensor of indices, if they can be had. Copies that `expand` has made are left out."""
+    """A replicated tensor of indices in NumPy, if it has values. Dims that `expand` made have size 1."""
     sizes = [
         min(size, 1) if not stride else size
         for size, stride in zip(indices.shape, indices.stride(), strict=True)
@@ -147,7 +148,7 @@ def plain_of(x: Tensor) -> Tensor:
 
 
 def read_size(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[tuple[int, ...] | None, tuple[Any, ...]]:
-    """The size that a factory's `args` begin with, if it is plain, and the others."""
+    """Split a factory's `args` into the size, if that is made of positive ints, and the rest."""
     if args and isinstance(args[0], list | tuple):
         sizes, rest = tuple(args[0]), tuple(args[1:])
     else:
@@ -175,7 +176,7 @@ def _undecided(shape: Sequence[int], fill: Fill) -> Tensor:
 
 
 def draw_all() -> None:
-    """Give the random ones their numbers, while those are still keyed."""
+    """Give the lazy random tensors their numbers, before the Run ends and draws are no longer keyed."""
     for x in list(_undrawn.values()):
         if x._layout.axis is None and x._layout.fill is not None:
             x._layout.fill.make(x, None)
@@ -212,7 +213,7 @@ def guess(shape: Sequence[int]) -> tuple[Axis, Placement | None] | None:
 
 
 def by_size(shape: Sequence[int], make: Make, options: dict[str, Any], draws: bool) -> Tensor:
-    """What a factory such as `torch.zeros` gives."""
+    """The result of a factory such as `torch.zeros`: lazy if its size may be the batch's."""
     found = guess(shape) if _is_ordinary(options) and (not draws or stream.is_keyed()) else None
     if found is None and context.item_axis is not None and not draws and _is_ordinary(options):
         found = context.item_axis, None
@@ -226,7 +227,7 @@ def by_size(shape: Sequence[int], make: Make, options: dict[str, Any], draws: bo
 
 
 def beside(x: Any, shape: Sequence[int], make: Callable[..., Tensor], options: Any = None) -> Tensor:
-    """What a method such as `x.new_zeros` gives. `make` takes a plain tensor like `x`, and a shape."""
+    """The result of a method such as `x.new_zeros`. `make` takes a plain tensor like `x`, and a shape."""
     plain, layout = plain_of(x).detach().new_empty(0), x._layout
     if not _is_ordinary(options or {}) or not math.prod(shape):
         return make(plain, shape)

@@ -34,7 +34,7 @@ def partial_along(layouts: Sequence[Any], unmapped: frozenset[Axis] = frozenset(
 
 
 class Slot:
-    """Turns the gradient of one tensor into the true one, and back."""
+    """Converts one tensor's gradient between what autograd carries and what the script must see."""
 
     def __init__(self, x: Tensor) -> None:
         plain, layouts = peel(x)
@@ -42,7 +42,7 @@ class Slot:
         self._kind = plain.shape, plain.dtype, plain.device
 
     def true(self, gradient: Tensor | None, linear: bool = False) -> Tensor | None:
-        """As the script should see it. Code that is `linear` in it can do with the partial sum."""
+        """Local or partial -> one device's gradient. Code that is `linear` in it can take the partial sum."""
         axes = [] if linear else partial_along(self.layouts, self._unmapped)
         if gradient is None and not (context.irregular and (axes or self.layouts)):
             return None
@@ -56,6 +56,7 @@ class Slot:
         return gradient if gradient.shape == shape else gradient.sum_to_size(shape)
 
     def partial(self, gradient: Tensor | None, linear: bool = False) -> Tensor | None:
+        """The reverse of `true`."""
         if gradient is None:
             return None
         mine = conform(gradient, self.layouts)
@@ -69,7 +70,7 @@ def is_torchs(function: Any) -> bool:
 
 
 def register_hook(x: Tensor, hook: Callable[[Tensor], Any]) -> Any:
-    """`x.register_hook(hook)`. The hooks of whole leaves are called by whoever sums their gradients."""
+    """`x.register_hook(hook)`. A replicated leaf's hooks are called later, once its gradient is summed."""
     plain = peel(x)[0]
     if is_torchs(hook) or (plain is x and x.is_leaf) or not (context.axes or plain is not x):
         return _register_hook(plain, hook)
@@ -88,6 +89,7 @@ def _hook(x: Tensor, hook: Callable[[Tensor], Any]) -> Any:
 
 
 def retain_grad(x: Tensor) -> None:
+    """`x.retain_grad()`, which must keep the true gradient."""
     plain, layouts = peel(x)
     if plain.is_leaf or not (set(context.axes) - set(axes_of(layouts)) - context.unmapped):
         _retain_grad(plain)
@@ -136,7 +138,7 @@ def hook_module(original: Callable[..., Any], hook: Any, register: Callable[[Any
 
 @contextlib.contextmanager
 def in_pass(axes: Sequence[Axis], roots: Sequence[Any]) -> Iterator[None]:
-    """A block in which autograd runs from `roots`, on partial sums along `axes`."""
+    """A block in which autograd runs from `roots`, with partial sums along `axes`."""
     before, nested = context.partial, autograd.in_backward()
     sharded = {axis for root in roots if isinstance(root, Tensor) for axis in axes_of(peel(root)[1])}
     context.partial = tuple(axes)
@@ -151,7 +153,7 @@ def in_pass(axes: Sequence[Axis], roots: Sequence[Any]) -> Iterator[None]:
 
 
 def plain_of(tensors: Sequence[Any]) -> tuple[Any, ...]:
-    """What autograd knows of some tensors, or edges."""
+    """The local tensors, which are what autograd has recorded. A `GradientEdge` stays as it is."""
     return tuple(peel(settle(x))[0] if type(x) is Sharded else x for x in tensors)
 
 
@@ -166,7 +168,7 @@ def seeds(roots: Sequence[Any], gradients: Sequence[Tensor | None]) -> tuple[Ten
 
 
 def axes_under(found: leaves.Survey) -> list[Axis]:
-    """Those along which a pass that sums nothing afterwards must run on partial sums."""
+    """The axes along which `autograd.grad` must carry partial sums through this graph."""
     if autograd.in_backward() and context.partial is not None and found.axes - context.unmapped:
         return [axis for axis in context.axes if axis not in context.unmapped]
     outermost = min((axis.depth for axis in found.axes), default=len(found.axes) + 9)

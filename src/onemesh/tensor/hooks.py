@@ -1,4 +1,4 @@
-"""The places in torch that must know of sharded tensors, though none is passed to them as an argument."""
+"""Patch the places in torch that must know of sharded tensors, though none is passed as an argument."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ _new_variable: Any = torch.autograd.Variable.__new__
 
 
 def key_draws(patches: Patches, device: torch.device) -> None:
-    """Until `patches` are closed."""
+    """Make random numbers independent of the rank that draws them, until `patches` are closed."""
     kernels.install(patches, device)
     graphs.edit_graphs(patches, compiling.edit, Sharded)
     if device.type == "cuda":
@@ -27,13 +27,13 @@ def key_draws(patches: Patches, device: torch.device) -> None:
 
 
 def install(patches: Patches) -> None:
-    """Until `patches` are closed."""
+    """Make autograd and the factories work with sharded tensors, until `patches` are closed."""
     factories.install(patches)
-    autograd.wrap_apply(patches, custom_functions.apply)
+    autograd.wrap_apply(patches, custom_functions.apply, custom_functions.refuse_alias)
     autograd.wrap_checkpoints(patches, custom_functions.begin_checkpoint)
     autograd.wrap_module_hooks(patches, gradients.hook_module)
     patches.wrap(torch.Tensor, "register_hook", compiler.except_while_tracing(_register_hook))
-    patches.wrap(torch.Tensor, "retain_grad", lambda original, x: gradients.retain_grad(x))
+    patches.wrap(torch.Tensor, "retain_grad", _retain_grad)
     autograd.on_old_module_hooks(patches, _refuse_old_hook)
     patches.set(torch.Tensor, data=property(_DATA.__get__, _set_data))
     patches.set(torch.autograd.Variable, __new__=_variable)
@@ -42,12 +42,19 @@ def install(patches: Patches) -> None:
 
 
 def _register_hook(original: Any, x: torch.Tensor, hook: Any) -> Any:
+    """A hook on a replicated tensor must get the ranks' sum, and not this rank's partial gradient."""
     if x.is_leaf or gradients.is_torchs(hook) or not context.axes:
         return original(x, hook)
     return gradients.register_hook(x, hook)
 
 
+def _retain_grad(original: Any, x: torch.Tensor) -> None:
+    """A replicated tensor must retain the ranks' sum, and not this rank's partial gradient."""
+    gradients.retain_grad(x)
+
+
 def _refuse_old_hook(module: torch.nn.Module) -> None:
+    """This deprecated hook sits on one autograd node, where the ranks' sum cannot be put in."""
     if context.axes:
         raise UnimplementedError(
             f"`register_backward_hook` would show a hook of {type(module).__name__} only this rank's share",
@@ -56,10 +63,12 @@ def _refuse_old_hook(module: torch.nn.Module) -> None:
 
 
 def _set_data(x: torch.Tensor, values: Any) -> None:
+    """`plain.data = sharded` never reaches `__torch_function__`, and must gather."""
     _DATA.__set__(x, whole(values))
 
 
 def _variable(kind: type, data: Any = None, requires_grad: bool = False, *args: Any, **kwargs: Any) -> Any:
+    """`Variable(x)` never reaches `__torch_function__`, and would lose the shard."""
     if type(data) is Sharded:
         return data.detach().requires_grad_(requires_grad)
     return _new_variable(kind, data, requires_grad, *args, **kwargs)

@@ -38,7 +38,7 @@ def _is_pure(func: Callable[..., Any]) -> bool:
 
 
 def on_owner(func: Callable[..., Any], args: Any, kwargs: Any, axis: Axis, owners: Sequence[Owners]) -> Any:
-    """NotImplemented unless one rank holds all the sharded arguments, and may work alone."""
+    """The call's result. NotImplemented unless one rank holds all sharded arguments, and may work alone."""
     holders = {int(one.holders[0]) for one in owners}
     if len(holders) > 1 or not _is_pure(func) or (writes(func) and not is_sharded(args[0], axis)):
         return NotImplemented
@@ -79,7 +79,7 @@ def on_owner(func: Callable[..., Any], args: Any, kwargs: Any, axis: Axis, owner
 def _nothing(
     inputs: list[Tensor], results: list[Tensor], bases: Sequence[int | None], axis: Axis
 ) -> list[Tensor]:
-    """What the other ranks hold of the `results`. A view stays a view, and so counts its writes."""
+    """The other ranks' empty shards of the `results`. A view stays a view, and so shares its version."""
     shapes = [[0, *x.shape[1:]] if x.ndim else [] for x in results]
     inputs = sorted(inputs, key=lambda x: not is_sharded(x, axis)) if not any(bases) else inputs
     zeros = redistribute.zeros_after(inputs, results, shapes)
@@ -114,7 +114,7 @@ def _on_meta(func: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, lis
 
 
 def _tried(func: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """The owner's result and its outline. If it fails, all ranks gather, and so all raise."""
+    """The owner's result, and the same on `meta`. If it fails, all ranks gather, and so all raise."""
     try:
         result = func(*args, **kwargs)
     except (RuntimeError, IndexError, ValueError, TypeError):

@@ -1,7 +1,7 @@
-"""Know the leaves that get a partial gradient, though they are no parameters of a placed model.
+"""Find the leaves that get a partial gradient, though they are no parameters of a placed model.
 
-They are found where a whole tensor meets a sharded one, so the long stretches of a graph that run on shards
-are never walked.
+A learned temperature is one. They are found where a replicated tensor meets a sharded one, so the long
+stretches of a graph that run on shards are never walked.
 """
 
 import weakref
@@ -37,7 +37,7 @@ def _watch(leaf: Tensor) -> weakref.ref[Tensor]:
 
 
 def vouch(parameter: Tensor) -> None:
-    """Say that someone else sums a leaf's gradient."""
+    """Leave out a placed model's parameter, whose gradient the buckets or FSDP2 sum."""
     free.pop(id(parameter), None)
     _vouched[id(parameter)] = _watch(parameter)
 
@@ -60,7 +60,7 @@ def drop(leaf: Tensor) -> None:
 
 
 def note(whole: Tensor) -> None:
-    """Enter the leaves behind a plain tensor that takes a gradient."""
+    """Enter the leaves in the graph of a replicated tensor that requires a gradient."""
     node: Any = whole.grad_fn
     if node is None:
         add(whole)
@@ -101,7 +101,7 @@ class Survey:
 
 
 def survey(roots: Iterable[Any], everything: bool = False) -> Survey:
-    """Walk the graph under `roots`: `everything`, or only as far as tensors are whole along the rows."""
+    """Walk the graph under `roots`: `everything`, or only as far as the tensors are replicated."""
     found, todo = Survey(), list[Any]()
     node: Any
     for root in roots:

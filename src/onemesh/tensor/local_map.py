@@ -115,6 +115,7 @@ def _without_rows(
 
 
 def _placed(result: Any, layout: Any, inputs: list[Tensor]) -> Any:
+    """Wrap the function's results, once the ranks have compared their shapes."""
     axis, dim, results = layout.axis, layout.dim, pytree.tensors(result)
     for x in results:
         if x.ndim <= dim:
@@ -143,6 +144,7 @@ def _placed(result: Any, layout: Any, inputs: list[Tensor]) -> Any:
 
 
 def _one(x: Tensor, outlines: list[Any], layout: Any, inputs: list[Tensor]) -> Tensor:
+    """One result as a sharded tensor. `outlines` has each rank's shape, dtype and `requires_grad`."""
     counts, held = [shape[layout.dim] for shape, _, _ in outlines], layout.held
     if any(trains for _, _, trains in outlines) and torch.is_grad_enabled():
         # Whatever branch this rank took, its backward must meet the calls before and after it.

@@ -1,4 +1,8 @@
-"""A microbatch, as its tensors know it: where its rows lie in the uncut batch, and what the cut changes."""
+"""Follow one microbatch's rows, to tell whether accumulating it gives the uncut batch's gradient.
+
+A loss that is a sum or a mean over rows does. One in which rows meet, as in BatchNorm, does not, and is
+refused.
+"""
 
 import contextlib
 import functools
@@ -43,7 +47,7 @@ def changed(what: str, where: str | None = None, more: str = "") -> InvalidArgum
 
 
 def hearing(func: Function, name: str, own: bool) -> Function:
-    """`func`, for the shards of a microbatch, whose `Part` then hears of the plain numbers that they meet."""
+    """`func` on a microbatch's shards, showing its `Part` the Python numbers among the arguments."""
 
     @functools.wraps(func)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -104,6 +108,7 @@ class Part:
             self.doubt = self.doubt if self.doubt.kind == "mixed" else doubt
 
     def tally_of(self, x: Any) -> Tally | None:
+        """How `x` comes of this microbatch's rows, if it is a replicated value that does."""
         tally: Tally | None = getattr(x._layout, "tally", None) if type(x) is Sharded else None
         if tally is None:
             return None
@@ -113,7 +118,7 @@ class Part:
         return self.mixed("a value of an earlier part is used") if tally.part._drawn is self._drawn else None
 
     def summed(self, total: Tensor, owners: Owners | None) -> Tensor:
-        """`total`, known as a sum over the indices of a dim."""
+        """Wrap `total`, the sum over a dim with these `owners`, so that its uses can be followed."""
         tally = self._sum
         if self._divided and self.doubt is self._divided[3] and _is_sum_of(total, self._divided[0]):
             _, tally, self.doubt, _ = self._divided  # as in `(losses / len(x)).sum()`
@@ -136,7 +141,7 @@ class Part:
     def follow(
         self, func: Function, name: str, args: Any, kwargs: dict[str, Any], pointwise: bool
     ) -> tuple[Tally | None, Function]:
-        """For a call on whole tensors: the tally of its result, and what to call."""
+        """For a call on replicated tensors: how its result comes of the rows, and the function to call."""
         writes = name == "__setitem__" or (name[-1:] == "_" and name[-2:] != "__")
         tensors, name = list(tensors_in((args, kwargs))), name if name[-2:] == "__" else name.rstrip("_")
         sums = [x for x in tensors if self.tally_of(x) and not (name in _LIKE_LATER and x is not tensors[0])]
@@ -158,7 +163,7 @@ class Part:
         return tally, functools.partial(_safely, func) if divides or tally.kind == "inverse" else func
 
     def _meet(self, func: Function, name: str, sums: list[Any], rows: list[Any], pointwise: bool) -> Function:
-        """Sums may pick among the rows, as those of experts do, but not enter their values."""
+        """Check a call with both sums and rows. Sums may index the rows, but not enter their values."""
         owners = [x._layout.owners for x in rows]
         own = {frozenset(one.holders.tolist()) if one.kind is Kind.ITEM else None for one in owners}
         for x in sums:
@@ -196,14 +201,14 @@ class Part:
             self.doubt = tally
 
     def note(self, count: int) -> None:
-        """Know that `len` gives this count."""
+        """Record that `len` gives this count at the calling line."""
         self.counts.add(count or 1)
         self._lengths.add(count or 1)
         if (frame := sys._getframe(2)) is origins.caller():
             self.origins.note(origins.counted(count), frame)
 
     def read(self, value: Any, x: Any, name: str) -> Any:
-        """What `x.item()` and its kin give."""
+        """Record that `x.item()` or the like gives `value` at the calling line, and return it."""
         tally: Any = self.tally_of(x)
         if name == "__index__" or tally.kind == "row":
             return value
@@ -218,7 +223,7 @@ class Part:
         return value
 
     def hear(self, name: str, values: Sequence[Any], own: bool) -> None:
-        """Look at the arguments and the result of an elementwise call on rows, or on one row's `own`."""
+        """Check whether an elementwise call scales the rows, or one row's `own` tensor, by a count."""
         frame, numbers = origins.caller(), [one for one in values if isinstance(one, int | float)]
         counts = any(isinstance(one, Count) for one in numbers)
         scales = name == "mul" or name in tallies.DIVIDES
@@ -239,12 +244,12 @@ class Part:
             self._record(frame, numbers)
 
     def shuffles(self, size: int) -> None:
-        """Hear of a `randperm`. That of a few rows may leave them where they are."""
+        """Note a `randperm` over the rows. With few rows it may move none, and so would else go unseen."""
         if self.checks and self.dim_of_whole_draw([size], True) is not None:
             self._doubt(self.mixed("its rows are shuffled"))
 
     def dims_of_rows(self, shape: Sequence[int]) -> list[int]:
-        """Those of a new tensor whose sizes the script has read from this microbatch, or else may have."""
+        """The dims of a new tensor whose sizes the script has read from this microbatch, or may have."""
         found = [dim for dim, size in enumerate(shape) if isinstance(size, Count)]
         alike = [dim for dim, size in enumerate(shape) if any(size % count == 0 for count in self._lengths)]
         if found or not alike:
@@ -260,7 +265,7 @@ class Part:
         return all(one.fixed for one, size in zip(sizes, shape, strict=True) if size % len(self.rows) == 0)
 
     def dim_of_whole_draw(self, shape: Sequence[int], now: bool) -> int | None:
-        """That which may have the rows, in an unsharded draw. The script's call runs `now`, or ran."""
+        """The dim of an unsharded draw that may hold the rows. `now`: whether its call is on the stack."""
         if len(self.taken) == len(self.rows) and self.checks:
             self._doubt(self.mixed("a loop over the rows draws random numbers"))
         if not self.strict or len(self.rows) not in shape:

@@ -1,4 +1,4 @@
-"""Where a plain number in a microbatch comes from.
+"""Read from the bytecode where a Python number in a microbatch comes from.
 
 `loss / len(x)` and `loss / 8` may divide by the same int, though their parts add up differently. No type can
 tell, since `len` returns only plain ints. The bytecode of the expression can, with the places in it at which
@@ -65,7 +65,7 @@ def combined(operator: str, a: Origin, b: Origin) -> Origin:
 
 
 class _Step(NamedTuple):
-    """An instruction, in terms that all versions of Python share. At one that `joins`, branches meet."""
+    """A bytecode instruction, alike in all versions of Python. Branches meet at one that `joins`."""
 
     offset: int
     kind: str

@@ -37,7 +37,7 @@ class Owners:
 
     @classmethod
     def of(cls, lengths: ArrayLike, holders: ArrayLike | None = None, kind: Kind = Kind.ROWS) -> "Owners":
-        """Runs of these `lengths`. By default run `r` belongs to owner `r`."""
+        """Runs of these `lengths`: `Owners.of([3, 2])` gives indices 0-2 to rank 0, and 3-4 to rank 1."""
         sizes = np.asarray(lengths, np.int64)
         names = np.arange(len(sizes)) if holders is None else np.asarray(holders, np.int64)
         if sizes.any():
@@ -56,17 +56,18 @@ class Owners:
 
     @classmethod
     def even(cls, size: int, count: int, kind: Kind = Kind.ROWS) -> "Owners":
-        """One stretch for each of `count` owners. The first take one index more where some are over."""
+        """One run for each of `count` owners. The first owners take the remainder."""
         return cls.of(size // count + (np.arange(count) < size % count), None, kind)
 
     @classmethod
     @functools.lru_cache(4096)
     def item(cls, size: int, holder: int) -> "Owners":
+        """A dim that one owner holds whole, such as the first of `x[i]`."""
         return cls.of([size], [holder], Kind.ITEM)
 
     @classmethod
     def joined(cls, pieces: Sequence["Owners"]) -> "Owners":
-        """The map of `torch.cat`."""
+        """The owners of `torch.cat` along the sharded dim: each piece keeps its own."""
         kinds = {piece.kind for piece in pieces}
         kind = next((kind for kind in (Kind.JOINED, Kind.PICKED) if kind in kinds), Kind.ROWS)
         if Kind.ITEM in kinds and kind is Kind.ROWS and any(piece.size != 1 for piece in pieces):
@@ -94,7 +95,7 @@ class Owners:
         return Owners.of(self.lengths, self.holders, kind)
 
     def merged(self, outer: int, inner: int) -> "Owners":
-        """The map of `[outer, this dim, inner]`, flattened."""
+        """The owners of the one dim that `[outer, this dim, inner]` flattens to."""
         if outer == inner == 1:
             return self
         return Owners.of(np.tile(self.lengths * inner, outer), np.tile(self.holders, outer), self.kind)
@@ -112,7 +113,7 @@ class Owners:
         return middle if middle.merged(outer, inner) is self else None
 
     def sliced(self, span: range) -> "Owners":
-        """The map of the indices in `span`, whose step is positive."""
+        """The owners of the indices in `span`, whose step is positive."""
         if span == range(self.size):
             return self
         taken = np.clip(-((span.start - self.ends) // span.step), 0, len(span))
@@ -128,7 +129,7 @@ class Owners:
 
 
 class Placement(NamedTuple):
-    """How a tensor is sharded along one axis."""
+    """How a tensor is sharded along one axis: DTensor's `Shard(dim)`, with each index's owner spelled out."""
 
     dim: int
     owners: Owners

@@ -1,4 +1,7 @@
-"""What a rule says: how each argument must be placed, and how the results then are. It reads no values."""
+"""What a rule returns: the placement that each argument needs, and those of the results.
+
+This is DTensor's sharding propagation in small. It sees shapes and placements, and never values.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -15,7 +18,7 @@ _WORTH_DEALING = 1 << 15  # elements; fewer are gathered, which takes one call a
 
 @dataclass(eq=False, slots=True)
 class Operand:
-    """A tensor among a call's arguments. `placement` is None if it is whole along `axis`."""
+    """What a rule sees of a tensor. `placement` is None if it is replicated along `axis`."""
 
     number: int
     shape: tuple[int, ...]
@@ -47,7 +50,7 @@ class Operand:
 
     @property
     def has_lone_index(self) -> bool:
-        """Whether this rank holds one of several indices."""
+        """Whether this rank's shard has size 1 on a longer dim. torch then ignores that dim's stride."""
         return self.axis.held(self.owners).count == 1 < self.owners.size
 
     def wrap(self, dim: int, more: int = 0) -> int:
@@ -105,7 +108,7 @@ def same(x: Operand, func: Callable[..., Any] | None = None, to: Placement | Non
 
 
 def fixed(*names: Hashable) -> list[Hashable]:
-    """Labels of dims that a function must see whole."""
+    """Labels for dims that must not be sharded, such as the width in a layer norm. They begin with `!`."""
     return [f"!{name}" for name in names]
 
 
@@ -122,7 +125,7 @@ def match(
     deals: Sequence[Hashable] = (),
     **options: Any,
 ) -> Plan | None:
-    """The plan for a function that treats the indices of each label apart, as `einsum` names them.
+    """The plan for a function whose dims are named as in `einsum`: `match({a: "ik", b: "kj"}, "ij")`.
 
     Args:
         operands: The labels of each one's last dims. Sizes of 1 broadcast. What is no tensor is passed over.
@@ -196,7 +199,7 @@ def match(
 
 
 def along(x: Operand, dims: Any, *others: Any, keepdim: bool = True, **options: Any) -> Plan | None:
-    """The plan for a function that works along `dims` of `x` and of `others`, which broadcast with it."""
+    """The plan for a function such as `cumsum` that needs `dims` whole, in `x` and in `others`."""
     chosen = x.wrap_all(dims)
     labels = [f"!{dim}" if dim in chosen else dim for dim in range(x.ndim)]
     result = [f"!new {label}" if _is_fixed(label) and options.get("shrinks") else label for label in labels]
@@ -216,7 +219,7 @@ def elementwise(operands: Sequence[Operand], writes: bool = False, **options: An
 
 
 def _mask_by_queries(operands: Sequence[Operand]) -> Plan | None:
-    """[queries, keys] from a vector that is sharded by keys. Each layer's attention needs it by queries."""
+    """[queries, 1] with [1, keys] sharded -> [queries, keys] sharded by queries, as attention needs it."""
     sharded = [x for x in operands if x.placement]
     lead = sharded[0]
     size, by_keys = lead.owners.size, all(x.dim == x.ndim - 1 and x.shape[-2:-1] == (1,) for x in sharded)

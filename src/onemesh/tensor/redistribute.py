@@ -1,4 +1,4 @@
-"""Bring a tensor into another placement: gather it, take a shard of it, deal it out anew, or sum it."""
+"""Change a tensor's placement, as `DTensor.redistribute` does: gather, slice, all-to-all or sum."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,7 +16,10 @@ Tensor = torch.Tensor
 
 
 def settle(x: Any) -> Tensor:
-    """`x`, ready for use: plain if all ranks hold it whole, and along the mesh if its microbatch is over."""
+    """`x` with nothing pending: a replicated tensor becomes plain, and a kernel's writes are taken over.
+
+    A tensor that has outlived its microbatch is from then on sharded by rank, and no longer by row.
+    """
     if type(x) is not Sharded:
         return x  # type: ignore[no-any-return]
     if (axis := x._layout.axis) is None:
@@ -37,7 +40,7 @@ def settle(x: Any) -> Tensor:
 
 
 def whole(x: Tensor) -> Tensor:
-    """All of `x`, as a plain tensor on every rank."""
+    """As `DTensor.full_tensor`: all of `x`, as a plain tensor on every rank. It is differentiable."""
     y: Any = settle(x)
     if type(y) is not Sharded:
         return y  # type: ignore[no-any-return]
@@ -45,7 +48,7 @@ def whole(x: Tensor) -> Tensor:
 
 
 def local_as(x: Any, axis: Axis, placement: Placement | None) -> Tensor:
-    """What this rank holds of `x` in that placement along `axis`; with None, all of it."""
+    """As `x.redistribute(...).to_local()` along one axis. A `placement` of None means replicated."""
     x = settle(x)
     if is_sharded(x) and x._layout.axis is not axis and x._layout.axis.base is axis.base:
         x = whole(x)  # one of the two belongs to a microbatch
@@ -70,7 +73,7 @@ def local_as(x: Any, axis: Axis, placement: Placement | None) -> Tensor:
 
 
 def _stays(source: Placement, target: Placement) -> bool:
-    """Whether one owner holds all of both. A row's own tensor and a batch of one row are still two things."""
+    """Whether one owner holds all of both, so that nothing moves. A microbatch keeps `x[0]` from `x[:1]`."""
     if (source.owners.kind is Kind.ITEM) != (target.owners.kind is Kind.ITEM) and context.part is not None:
         return False
     return (
@@ -88,7 +91,7 @@ def shard(x: Tensor, axis: Axis, placement: Placement) -> Tensor:
 
 
 def conform(x: Any, layouts: Sequence[Any]) -> Tensor:
-    """The plain tensor that this rank holds of `x`, if that is sharded as `layouts` say."""
+    """This rank's plain shard of `x`, cut as another tensor with these `layouts` is."""
     for layout in layouts:
         if layout.axis is not None:
             x = settle(x)
@@ -106,7 +109,7 @@ def _on_base(layout: Any) -> Placement:
 
 
 def total(term: Tensor, axis: Axis, owners: Owners | None = None) -> Tensor:
-    """The sum of each rank's `term`, which is over its share of `owners`."""
+    """All-reduce each rank's partial sum. In a microbatch, `owners` says which rows it was taken over."""
     result = AllReduce(axis)(whole(term))
     return result if axis.base is axis else context.part.summed(result, owners)
 
@@ -117,7 +120,7 @@ def anywhere(flag: Tensor, axis: Axis) -> bool:
 
 
 def note_idle(held: Held, result: Any) -> None:
-    """Where some rank holds nothing, its graph may differ from the others'."""
+    """Note that the ranks' graphs may now differ, if some rank has an empty shard of a trained tensor."""
     if not held.everyone and torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(result)):
         context.irregular = True
 
@@ -125,9 +128,10 @@ def note_idle(held: Held, result: Any) -> None:
 def zeros_after(
     inputs: Iterable[Tensor], like: Sequence[Tensor], shapes: Sequence[Sequence[int]]
 ) -> list[Tensor]:
-    """What a rank that holds nothing gives in place of results `like` these.
+    """Zeros of `shapes`, which a rank with empty shards gives in place of results `like` these.
 
-    They lead back to the `inputs`, so that its backward meets the same calls as that of the others.
+    Their `grad_fn` leads to the `inputs`, so that this rank's backward makes the same collectives as the
+    others'.
     """
     plain = [peel(x)[0] for x in inputs]
     device = next(x.device for x in (*like, *plain) if not x.is_meta)
@@ -138,6 +142,8 @@ def zeros_after(
 
 
 class _Nothing(torch.autograd.Function):
+    """The autograd node behind `zeros_after`. Its inputs get no gradient, or an empty one."""
+
     @staticmethod
     def forward(ctx: Any, kinds: Any, *inputs: Tensor) -> Any:
         ctx.set_materialize_grads(False)

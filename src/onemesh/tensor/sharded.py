@@ -1,8 +1,8 @@
-"""The tensor that shows one device's shape and values, while each rank holds a shard of it.
+"""The sharded tensor: it has one device's shape and values, while each rank holds a shard of it.
 
-To C++ it is a wrapper with the whole shape and no memory, so nothing can take the shard for the whole. The
-shard is an ordinary tensor, and autograd's graph runs through the shards alone. `methods` gives the class its
-behaviour.
+Like a DTensor, it is a wrapper subclass with the global shape and no memory, so C++ cannot take the shard for
+the whole. Unlike one, its shards may have any sizes, it mixes with plain tensors, which count as replicated,
+and autograd records only the shards. `methods.py` gives the class its members.
 """
 
 import functools
@@ -24,7 +24,7 @@ _SCALARS = frozenset({int, float, bool, str, type(None)})
 
 
 class Layout:
-    """A tensor of `shape` whose dim `dim` is sharded along `axis`. Equal ones are mostly one object."""
+    """A global `shape` whose dim `dim` is sharded along `axis`. `layout_of` caches them, for use as keys."""
 
     __slots__ = ("axis", "dim", "held", "owners", "placement", "shape")
 
@@ -41,12 +41,12 @@ class Layout:
 
 
 class Whole:
-    """In place of a `Layout`, for a tensor that every rank holds whole, but that must be watched.
+    """The layout of a replicated tensor that stays wrapped, since we must see its uses.
 
     Attributes:
-        mirror: If it is a view of a gathered copy, the `aliases.Mirror` that keeps the copy true.
-        tally: If it comes of a sum over the rows of a microbatch, the `tallies.Tally` that says how.
-        fill: If it is new and has no memory yet, the `fills.Fill` that makes it.
+        mirror: If it is a view of a gathered copy, the `Mirror` that writes it back to the shards.
+        tally: If it comes of a sum over the rows of a microbatch, the `Tally` that says how.
+        fill: If a factory has made it, and it has no memory yet, the `Fill` that will give it some.
     """
 
     __slots__ = ("fill", "mirror", "shape", "tally")
@@ -72,7 +72,7 @@ _new, _STRIDED = wrappers.make, torch.strided
 
 
 def wrap(local: Tensor, layout: Layout | Whole) -> Tensor:
-    """The tensor of which this rank holds `local`."""
+    """The sharded tensor with this rank's shard `local`. Nothing is copied, and no rank is called."""
     x = _new(Sharded, layout.shape, None, None, None, local.dtype, _STRIDED, local.device)
     x._local = local
     x._layout = layout
@@ -83,13 +83,13 @@ _layout = functools.lru_cache(8192)(Layout)
 
 
 def layout_of(axis: Axis, shape: Sequence[int], placement: Placement) -> Layout:
-    """`shape` may be the whole's or the shard's."""
+    """The cached layout for a placement. `shape` may be the global or the local one."""
     dim = placement.dim % len(shape)
     return _layout(axis, (*shape[:dim], 0, *shape[dim + 1 :]), dim, placement.owners)
 
 
 def from_local(local: Tensor, axis: Axis, placement: Placement) -> Tensor:
-    """The tensor of which this rank holds `local`, as `placement` says."""
+    """As `DTensor.from_local`: `local` is this rank's shard, and `placement` has the sizes of the others'."""
     return wrap(local, layout_of(axis, local.shape, placement))
 
 
@@ -99,7 +99,7 @@ def is_sharded(x: Any, axis: Axis | None = None) -> bool:
 
 
 def peel(x: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
-    """The plain tensor inside `x`, and the layouts around it, outermost first."""
+    """The plain local tensor inside `x`, and the layouts around it, outermost first."""
     layouts = []
     while type(x) is Sharded:
         layouts.append(x._layout)
@@ -108,7 +108,7 @@ def peel(x: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
 
 
 def dress(plain: Tensor, layouts: Sequence[Any]) -> Tensor:
-    """The reverse of `peel`."""
+    """Put back the layouts that `peel` took off, around the same or another local tensor."""
     for layout in reversed(layouts):
         plain = wrap(plain, layout)
     return plain
@@ -120,7 +120,7 @@ def axes_of(layouts: Sequence[Any]) -> list[Axis]:
 
 
 def become(x: Tensor, other: Tensor) -> Tensor:
-    """Make the sharded tensor `x` stand for `other`, which may have another shape."""
+    """Make the Python object `x` stand for `other`, as `x.squeeze_()` must. The shape may change."""
     new: Any = (
         wrap(other._local, other._layout) if type(other) is Sharded else wrap(other, Whole(other.shape))
     )
@@ -130,13 +130,13 @@ def become(x: Tensor, other: Tensor) -> Tensor:
 
 
 def replacing(tensors: Iterable[Tensor], values: Any) -> Any:
-    """`values` with these in place of `tensors_in(values)`."""
+    """`values` with its tensors replaced, in order, by `tensors`."""
     each = iter(tensors)
     return map_tensors(lambda _: next(each), values)
 
 
 def tensors_in(values: Any) -> Iterator[Tensor]:
-    """The tensors among a call's arguments or results, also in lists."""
+    """The tensors among a call's arguments or results. It is `_util.pytree.tensors`, cut down for speed."""
     if isinstance(values, Tensor):
         yield values
     elif isinstance(values, _HOLDERS):

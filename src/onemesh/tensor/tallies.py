@@ -1,6 +1,7 @@
-"""How a value comes of the rows of a microbatch: as a sum, as a mean, or in a way that the cut has changed.
+"""Classify a value of a microbatch: a sum over its rows, a mean, or something that the cut has changed.
 
-That says how the parts' losses add up to the loss of the uncut batch. Nothing here calls a rank.
+That says how the parts' losses add up to the loss of the uncut batch: sums add, and means are weighed by what
+they divided by. Nothing here calls a rank.
 """
 
 import math
@@ -71,7 +72,7 @@ class Constant(NamedTuple):
 
 @dataclass(frozen=True)
 class Tally:
-    """What is known of one value.
+    """How one replicated value comes of a microbatch's rows.
 
     Attributes:
         part: The microbatch that it comes from.
@@ -97,6 +98,7 @@ class Tally:
     where: str | None = None
 
     def lost(self, what: str, kind: Literal["mixed", "unknown"] = "mixed") -> "Tally":
+        """The result of doing `what` to this value, after which the parts no longer add up."""
         return Tally(self.part, kind, what=what, where=user_line())
 
     def of_all_rows(self) -> "Tally":
@@ -166,7 +168,7 @@ def _of_loop(name: str, stacked: Tally, x: Tensor) -> Tally:
 
 
 def as_divisor(tally: Tally, x: Tensor) -> Divisor | None:
-    """A sum, as a count."""
+    """The sum `x` as a count that a mean divides by, such as `mask.sum()`; None if it cannot be one."""
     if tally.kind != "sum" or tally.divisors or tally.of_all_rows() is not tally or not _is_number(x):
         return None
     return tally.guard or Divisor(peel(x)[0].to(torch.float64, copy=True).reshape(()))
@@ -268,7 +270,7 @@ def doubt_of(number: Any, kind: str, counts: set[int], in_graph: bool) -> Litera
 
 
 def _is_zero(x: Any) -> bool:
-    """As what a script begins to add its terms to."""
+    """Whether `x` is the 0 that a script starts a total from."""
     if isinstance(x, Tensor):
         return x.is_leaf and not isinstance(x, torch.nn.Parameter) and not peel(x)[0].any()
     return bool(x == 0)

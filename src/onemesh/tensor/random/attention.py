@@ -54,7 +54,7 @@ def attend(
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor:
-    """Stands in for `F.scaled_dot_product_attention` on a GPU. Sharded tensors come back here as shards."""
+    """Fused attention draws its dropout inside the kernel, whose counter must start at this rank's rows."""
     run = functools.partial(original, query, key, value, attn_mask, dropout_p, is_causal, **options)
     given: Any = query, key, value, attn_mask
     if not (dropout_p and query.is_cuda and kernels.is_ours()) or any(

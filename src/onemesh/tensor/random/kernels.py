@@ -18,6 +18,7 @@ from onemesh.tensor.random.samplers import Kernel
 
 
 def install(patches: Patches, device: torch.device) -> None:
+    """Dropout and its kin draw inside C++, so only a kernel can make their numbers the same on any ranks."""
     for backend in {"CPU", device.type.upper()} & {"CPU", "CUDA"}:
         kernels: dict[str, Callable[..., Any]] = {"randperm.generator_out": _permute}
         kernels |= {name: functools.partial(sample, name) for name in samplers.SAMPLERS}

@@ -116,7 +116,7 @@ _foreign: dict[int, tuple[tuple[Axis, Owners, Sequence[int]], ...]] = {}  # by k
 
 
 def piece(shape: Sequence[int]) -> Piece:
-    """The next draw, of which this rank makes `shape`."""
+    """Take the next key, and say where this rank's `shape` lies in the whole draw."""
     name, part = next_key(), context.part
     shards = running.shards or (_foreign.get(name, ()) if autograd.in_backward() else ())
     offsets: list[int | Numbers] = [0] * len(shape)

@@ -26,6 +26,7 @@ def batch_norm(func: Function, input: Operand, /, *args: Any) -> Answer:
 
 
 def _train(func: Function, input: Any, /, *args: Any) -> Tensor:
+    """Gather each rank's mean and variance, merge them, and normalise the shard with the result."""
     weight, bias, running_mean, running_var, _, momentum, eps, _ = args
     layout, axis = input._layout, input._layout.axis.base
     if layout.axis is not axis and context.part.checks:

@@ -100,7 +100,7 @@ def _parsed(x: Tensor, index: Any) -> tuple[Tensor, list[Tensor | None]] | None:
 
 
 def _numbered(x: Tensor, indices: Indices) -> list[Tensor | None] | None:
-    """With the places that each mask picks in its stead."""
+    """The indices, with each boolean mask replaced by its `nonzero`."""
     found: list[Tensor | None] = []
     for entry in indices:
         if entry is None or entry.dtype != torch.bool:
@@ -188,7 +188,7 @@ def _in_shard(indices: Tensor, held: Held, keep: int) -> Tensor:
 
 
 def _beside(x: Any, axis: Axis, placement: Placement, ndim: int) -> Any:
-    """What goes with this rank's shard of a tensor of `ndim` dims, of one that broadcasts to it."""
+    """The local part of `x` that broadcasts with this rank's shard of a tensor of `ndim` dims."""
     if not isinstance(x, Tensor):
         return x
     dim = placement.dim - ndim
@@ -220,6 +220,7 @@ class _Access(NamedTuple):
 
 
 def _access(x: Any, indices: Indices, values: Any = None) -> _Access | None:
+    """How this rank serves its share of `x[indices]`; None if the tensors must be gathered."""
     given = {dim: entry for dim, entry in enumerate(indices) if entry is not None}
     sharded: list[Any] = [one for one in (x, *given.values(), values) if is_sharded(one)]
     if not sharded or not given:
@@ -323,7 +324,7 @@ def put(func: Function, x: Any, /, indices: Indices, values: Any, accumulate: bo
 
 
 def _written(func: Function, x: Any, axis: Axis, write: Function, adds: bool) -> Any:
-    """The result of `write(shard, in_place)`. Into a whole tensor, the ranks' terms can be added up."""
+    """Call `write(shard, in_place)`. If it `adds` into a replicated `x`, the ranks' terms are summed."""
     if is_sharded(x, axis):
         result = write(x._local, writes(func))
         return x if writes(func) else from_local(result, axis, x._layout.placement)
@@ -392,6 +393,7 @@ def gather(
 
 
 def _gather_along(func: Function, /, input: Any, dim: int, index: Any, **options: Any) -> Any:
+    """`gather` along the sharded dim: locally if each index points into its own rank's shard."""
     layout, dim = input._layout, dim % input.ndim
     axis, held = layout.axis, layout.held
     if (

@@ -38,7 +38,7 @@ def cat(func: Function, /, tensors: Sequence[Operand], dim: int = 0) -> Plan | N
 
 
 def _owners_along(x: Operand, dim: int, tensors: Sequence[Operand]) -> Owners:
-    """A whole piece goes to all ranks if it is long, else to its neighbour's owner."""
+    """The owners of a piece in `cat`. A replicated one is split if it is long, else joins its neighbour."""
     size = x.shape[dim]
     if x.placement and (x.dim == dim or x.owners.kind is Kind.ITEM):
         return x.owners if x.dim == dim else Owners.item(size, int(x.owners.holders[0]))

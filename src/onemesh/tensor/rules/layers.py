@@ -31,7 +31,7 @@ _SPATIAL = """
 
 
 def _by_sample(x: Operand, *others: Any, **options: Any) -> Plan | None:
-    """Dim 0 of these operands holds samples, and so does that of the results."""
+    """[samples, ...] -> [samples, ...], where only dim 0 may be sharded."""
     operands = {one: [0, *fixed(*range(1, one.ndim))] for one in (x, *others) if isinstance(one, Operand)}
     return match(operands, [0], **options) if all(one.shape[:1] == x.shape[:1] for one in operands) else None
 
@@ -58,7 +58,7 @@ def _conv_on_stretches(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Any:
-    """An output belongs to the owner of its window's last position, who fetches the few before it."""
+    """`conv1d` sharded along time. Each rank fetches the few positions before its own, as a halo."""
     layout, axis = input._layout, input._layout.axis
     step, sides, gap = (
         one[0] if isinstance(one, list | tuple) else one for one in (stride, padding, dilation)
@@ -160,9 +160,10 @@ def attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Answer:
-    """Stretches of rows are dealt out by heads, which evens out causal work, and leaves the kernel as it is.
+    """[rows, heads, tokens, d]. Sharded tokens become sharded heads by an all-to-all, as in Ulysses.
 
-    A mask of queries by keys would then be whole on every rank. So there sharded queries meet gathered keys.
+    That evens out causal work, and leaves the kernel as it is. But a mask of queries by keys would be whole
+    on every rank, so with one, sharded queries meet gathered keys.
     """
     batch: list[Any] = list(range(max(query.ndim, key.ndim, value.ndim) - 2))
     stretched = query.ndim > 2 and any(x.placement and x.dim == x.ndim - 2 for x in (query, key, value))

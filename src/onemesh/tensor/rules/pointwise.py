@@ -37,6 +37,7 @@ def operands_in(args: Any, kwargs: dict[str, Any]) -> list[Operand]:
 
 
 def each(func: Function, /, *args: Any, **kwargs: Any) -> Plan | None:
+    """The rule of all elementwise functions: the operands broadcast, and are sharded alike."""
     operands, name = operands_in(args, kwargs), plain_name(func.__name__).removesuffix("_")
     plan = elementwise(operands, writes(func) or bool(kwargs.get("inplace")))
     numbers = any(
@@ -63,6 +64,7 @@ def convert(func: Function, /, *args: Any, **kwargs: Any) -> Plan:
 
 @rule("contiguous")
 def contiguous(func: Function, x: Operand, /, **options: Any) -> Plan:
+    """A shard of size 1 may look dense where the whole is not, and must then be copied like the whole."""
     if options or not x.has_lone_index:
         return same(x)
     dense = functools.partial(torch.clone, memory_format=torch.contiguous_format)
@@ -71,6 +73,7 @@ def contiguous(func: Function, x: Operand, /, **options: Any) -> Plan:
 
 @rule("zeros_like ones_like full_like empty_like")
 def like(func: Function, /, input: Operand, *args: Any, **kwargs: Any) -> Answer:
+    """`zeros_like(x)` and its kin are sharded as `x` is."""
     if kwargs.get("layout") not in (None, torch.strided) or operands_in(args, kwargs):
         return None
     if kwargs.get("requires_grad"):
@@ -94,6 +97,7 @@ def _undecided(func: Function, /, input: Any) -> Any:
 
 @composite("new_zeros new_ones new_empty new_full")
 def new(func: Function, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`x.new_zeros(size)` and its kin are lazy, and sharded if their first use suggests so."""
     sizes, rest = fills.read_size(func.__name__, args, kwargs)
     if sizes is None or not is_sharded(x):
         return NotImplemented if not is_sharded(x) else func(fills.plain_of(x), *args, **kwargs)
@@ -126,6 +130,7 @@ def broadcast(func: Function, /, tensors: Any) -> Any:
 
 @composite("result_type is_same_size")
 def of_outlines(func: Function, /, *args: Any) -> Any:
+    """These read only shapes and dtypes."""
     return func(*(torch.empty(x.shape, dtype=x.dtype, device="meta") if is_sharded(x) else x for x in args))
 
 

@@ -16,7 +16,7 @@ Tensor = torch.Tensor
 
 
 def balanced(plan: Plan | None, x: Operand) -> Plan | None:
-    """Before a costly function, deal out anew a slice that leaves ranks idle, such as `batch.chunk(4)[0]`."""
+    """Before a costly function, even out a slice that leaves ranks idle, such as `batch.chunk(4)[0]`."""
     if plan is None or x.placement is None or x.owners.kind is not Kind.SLICED or x.axis.base is not x.axis:
         return plan
     if x.axis.held(x.owners).everyone or x.owners.size < x.axis.size:
@@ -42,6 +42,7 @@ def _summed(operands: dict[Any, Labels], result: Labels) -> Plan | None:
 
 @rule("linear")
 def linear(func: Function, /, input: Operand, weight: Operand, bias: Operand | None = None) -> Answer:
+    """[..., in] x [out, in] -> [..., out]. With `in` sharded, the bias is added after the all-reduce."""
     batch = list(range(input.ndim - 1))
     if weight.ndim != 2:
         return None
@@ -62,6 +63,7 @@ def _labels(a: Operand, b: Operand) -> tuple[dict[Any, Labels], list[Any]]:
 
 @rule("matmul __matmul__ linalg_matmul mm bmm mv dot")
 def matmul(func: Function, a: Operand, b: Operand, /) -> Plan | None:
+    """[..., i, k] x [..., k, j] -> [..., i, j]. A sharded `k` ends in an all-reduce."""
     if func.__name__ == "bmm" and a.shape[0] != b.shape[0]:
         return None
     return balanced(_summed(*_labels(a, b)), a) if a.ndim and b.ndim else None
@@ -83,6 +85,7 @@ def _then_add(
 
 @rule("outer")
 def outer(func: Function, a: Operand, b: Operand, /) -> Plan | None:
+    """[i] x [j] -> [i, j], sharded on whichever is."""
     return match({a: "i", b: "j"}, "ij")
 
 
@@ -131,6 +134,7 @@ def cdist(func: Function, a: Operand, b: Operand, /, *args: Any) -> Plan | None:
 
 @rule("linalg_inv linalg_cholesky linalg_det linalg_slogdet inverse det logdet linalg_matrix_exp matrix_exp")
 def of_matrices(func: Function, x: Operand, /, *args: Any, **kwargs: Any) -> Plan | None:
+    """[..., i, j], sharded on a batch dim only."""
     batch = list(range(x.ndim - 2))
     return match({x: [*batch, *fixed("i", "j")]}, batch)
 

@@ -43,6 +43,7 @@ def _count(x: Tensor, dims: Sequence[int]) -> int:
 def add_up(
     func: Function, /, input: Operand, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Plan:
+    """Over the sharded dim: each rank's sum, and then an all-reduce."""
     return (
         Plan({input: input.sharded}, [None], sums=True)
         if _reduces(input, dim)
@@ -54,6 +55,7 @@ def add_up(
 def mean(
     func: Function, /, input: Operand, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Answer:
+    """Over the sharded dim: the sum over all ranks by the global count, since shards may be uneven."""
     dims = input.wrap_all(dim)
 
     def of_all(func: Function, /, input: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -86,6 +88,7 @@ def variance(
     *,
     correction: Any = None,
 ) -> Answer:
+    """Over the sharded dim: two passes, the mean and then the squares, which loses no precision."""
     dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
     dims, lost = input.wrap_all(dim), int(unbiased) if correction is None else correction
 
@@ -105,7 +108,7 @@ def variance(
 
 
 def _in_two_steps(x: Any, dims: Sequence[int], keepdim: bool, reduce: Function) -> Any:
-    """`reduce(x, dims)`, which keeps the dims, and may be applied again to the ranks' results."""
+    """Reduce each shard, gather the ranks' results, and reduce those. `reduce(x, dims)` keeps the dims."""
     layout = x._layout
     if not x.numel():
         return NotImplemented
@@ -257,6 +260,8 @@ def logsumexp(func: Function, /, input: Operand, dim: Any, keepdim: bool = False
 
 @rule("softmax log_softmax special_softmax special_log_softmax")
 def softmax(func: Function, /, input: Operand, dim: int, dtype: Any = None) -> Answer:
+    """Over the sharded dim: the largest element and the sum are reduced, and the result stays sharded."""
+
     def of_all(func: Function, /, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not (input.is_floating_point() and input.numel()) or context.part is not None:
             return NotImplemented

@@ -57,6 +57,7 @@ def _global(layout: Any, places: Tensor) -> Tensor:
 
 @composite("nonzero argwhere")
 def nonzero(func: Function, /, input: Any, *, as_tuple: bool = False) -> Any:
+    """Each rank finds its own, and adds its offset. The result is sharded as the counts fall."""
     layout = input._layout
     found = list(redistribute.whole(input._local).nonzero().unbind(1))
     groups = torch.zeros_like(found[0])

@@ -42,12 +42,13 @@ def has_tensor_sizes(args: Any) -> bool:
 
 
 def with_plain_sizes(func: Function, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function again, with ints for the sizes that were given as tensors."""
     given, named = map_tensors(lambda size: size if size.ndim else operator.index(size), (args, kwargs))
     return func(x, *given, **named)
 
 
 def _reshaped(x: Operand, shape: Sequence[int], dim: int | None = None, may_copy: bool = True) -> Plan | None:
-    """[rows, tokens, d] -> [rows * tokens, d] and the like, with no call. The rows should go to `dim`."""
+    """[rows, tokens, d] -> [rows * tokens, d] and the like, with no collective. `dim` is tried first."""
     before, after = math.prod(x.shape[: x.dim]), math.prod(x.shape[x.dim + 1 :])
     starts = [1, *itertools.accumulate(shape, operator.mul)]
     exact = [at for at, size in enumerate(shape) if (starts[at], size) == (before, x.owners.size)]
@@ -137,6 +138,7 @@ def squeeze(func: Function, /, input: Operand, dim: Any = None, *more: int) -> P
 
 @rule("transpose permute movedim moveaxis swapaxes swapdims t adjoint")
 def permute(func: Function, /, input: Operand, *args: Any, **kwargs: Any) -> Plan:
+    """The sharded dim goes where the function moves it, as a run on `meta` shows."""
     marked = Operand(0, tuple(1 + (dim == input.dim) for dim in range(input.ndim)), input.axis, None)
     return same(input, to=Placement(on_meta(func, marked, *args, **kwargs).shape.index(2), input.owners))
 
@@ -167,6 +169,7 @@ def expand_as(func: Function, x: Operand, /, other: Operand) -> Answer:
 
 @rule("repeat tile")
 def repeat(func: Function, /, input: Operand, *args: Any, **kwargs: Any) -> Answer:
+    """Each copy of an index stays with that index's owner."""
     if has_tensor_sizes((*args, *kwargs.values())):
         return with_plain_sizes
     shape = on_meta(func, input, *args, **kwargs).shape
@@ -198,6 +201,7 @@ def narrow(func: Function, /, input: Operand, dim: int, start: Any, length: Any)
 
 @rule("select")
 def select(func: Function, /, input: Operand, dim: int, index: Any) -> Answer:
+    """`x[i]` on the sharded dim is one row's own tensor, which its owner holds whole."""
     at = input.wrap(dim)
     if has_tensor_sizes([index]):
         return with_plain_sizes
@@ -208,7 +212,7 @@ def select(func: Function, /, input: Operand, dim: int, index: Any) -> Answer:
 
 
 def as_item(row: Any) -> Tensor:
-    """A tensor with one index on its sharded dim, without that dim."""
+    """[1, ...] sharded on that dim -> [...], held whole by the row's owner."""
     layout = row._layout
     if row.ndim == 1:
         return row.reshape(())  # type: ignore[no-any-return]
@@ -240,6 +244,7 @@ def _rows(func: Function, /, input: Any, dim: int = 0) -> tuple[Tensor, ...]:
 
 @rule("split split_with_sizes chunk tensor_split unsafe_split unsafe_chunk")
 def split(func: Function, /, input: Operand, *args: Any, **kwargs: Any) -> Answer:
+    """Along the sharded dim each piece keeps its owners, so nothing moves."""
     if has_tensor_sizes((*args, *kwargs.values())):
         return with_plain_sizes
     if input.wrap(kwargs.get("dim", args[1] if args[1:] else 0)) != input.dim:
@@ -259,6 +264,7 @@ def split(func: Function, /, input: Operand, *args: Any, **kwargs: Any) -> Answe
 
 @rule("flip")
 def flip(func: Function, /, input: Operand, dims: Any, *more: int) -> Plan | None:
+    """Along the sharded dim the owners are reversed too, so nothing moves."""
     owners = input.owners
     if dims not in ((), []) and input.dim in input.wrap_all([dims, *more] if more else dims):
         if input.axis.base is not input.axis:  # a microbatch of one row would not show that rows meet
@@ -288,6 +294,7 @@ def roll(func: Function, /, input: Operand, shifts: Any, dims: Any = ()) -> Answ
 
 @rule("pad constant_pad_nd")
 def pad(func: Function, /, input: Operand, pad: Sequence[int], *args: Any, **kwargs: Any) -> Answer:
+    """Along the sharded dim, the owners of the first and the last index take the padding."""
     if has_tensor_sizes(pad):
         return with_plain_sizes
     mode = kwargs.get("mode", args[0] if args and func.__name__ == "pad" else "constant")
@@ -308,6 +315,7 @@ def pad(func: Function, /, input: Operand, pad: Sequence[int], *args: Any, **kwa
 
 @rule("tril triu tril_ triu_")
 def triangle(func: Function, /, input: Operand, diagonal: int = 0) -> Plan | None:
+    """A shard of rows or columns moves the diagonal by its offset."""
     if input.dim < input.ndim - 2:
         return same(input)
     held = input.axis.held(input.owners)
