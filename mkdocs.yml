@@ -23,33 +23,35 @@ plugins:
             show_source: false
 nav:
   - Getting started: index.md
-  - Spreading a script: spread.md
-  - Porting:
-      - From PyTorch, Accelerate, Lightning or the Trainer: porting.md
-      - From OneFlow: porting-oneflow.md
-  - Training:
+  - Spread a script: spread.md
+  - Write a script with om.Run:
+      - porting.md
       - training.md
       - data.md
       - sharding.md
       - mesh.md
       - lora.md
-      - exactness.md
       - checkpoints.md
       - buckets.md
       - logging.md
-  - Running:
-      - launching.md
+  - Examine a DDP script, or any other:
       - checking.md
       - rehearsing.md
       - fitting.md
-      - gpus.md
+      - reports.md
+  - For every job:
+      - exactness.md
+      - launching.md
       - clusters.md
       - errors.md
+      - gpus.md
   - Other layouts:
       - global-tensors.md
+      - porting-oneflow.md
       - data-parallel.md
   - Reference:
       - reference.md
       - checkpoint-format.md
       - benchmarks.md
       - architecture.md
+      - torch-internals.md
