@@ -21,7 +21,7 @@ from onemesh._torch.local_parts import Part
 from onemesh._util.gc_pause import uncollected
 from onemesh.job.comm import tree
 from onemesh.job.monitor.diagnosis import Diagnosis
-from onemesh.job.monitor.status import CALL, Mark, Status, encode
+from onemesh.job.monitor.status import CALL, LoggedCall, Status, encode
 from onemesh.state.checkpoint import manifest, strict_json, tensor_io, version_2
 from onemesh.state.checkpoint.grids import Shares
 from onemesh.state.storage import disk
@@ -77,7 +77,7 @@ def block(shape: tuple[int, ...], rank: int, size: int) -> tuple:
     return (((rank * rows, *[0] * len(shape[1:])), (length, *shape[1:])),) if length > 0 else ()
 
 
-class Hollow(Disk):
+class SparseDisk(Disk):
     """Writes a data file's header, run state and checksums, and leaves a hole for each other piece."""
 
     def write(self, chunks, size):
@@ -119,7 +119,7 @@ def simulate(small: Path, sent: list[dict], size: int, folder: Path) -> dict[str
         }
         file = version_2.DataFile(tensors, parts)
         file.add_run_state(run_state, own)
-        receipts[writer] = file.write(Hollow(folder / version_2.data_name(writer)))
+        receipts[writer] = file.write(SparseDisk(folder / version_2.data_name(writer)))
     everyone = []
     for writer in range(size):
         mine = {shape: block(shape, writer, size) for shape in set(shapes.values())}
@@ -165,7 +165,7 @@ def weight_of(name: str) -> str:
 
 def review(size: int) -> float:
     """The seconds that one diagnosis takes, with all ranks but the first waiting in one call."""
-    calls = [Mark("", number, "backward", "train.py:40") for number in range(64)]
+    calls = [LoggedCall("", number, "backward", "train.py:40") for number in range(64)]
     waiting = {"inside": CALL, "calls": calls, "waiting": calls[-1], "counts": {"": 63}, "stack": ["x"] * 9}
     posts = json.loads(encode([Status(rank, beat=1, **(waiting if rank else {})) for rank in range(size)]))
     statuses, diagnosis = list(map(Status.of, posts)), Diagnosis()

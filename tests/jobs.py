@@ -1,6 +1,7 @@
 """Start real jobs for the tests. Launchers are forked from this process, which has imported torch."""
 
 import contextlib
+import gc
 import os
 import secrets
 import signal
@@ -13,7 +14,9 @@ import traceback
 from pathlib import Path
 
 import psutil
+import pytest
 
+from onemesh._util.gc_pause import uncollected
 from onemesh.cli import main
 from onemesh.job.launcher import forking
 
@@ -37,8 +40,11 @@ def line_of(folder: Path, text: str, name: str = "train.py") -> str:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """One below those that Linux hands out, so that no other socket takes it before the test's job does."""
+    while True:
+        port = 29_600 + secrets.randbelow(3000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def wait_until(condition, seconds=60):
@@ -70,8 +76,13 @@ class Job:
                 self.pid = self._process.pid
                 return
             assert forking.prepare(())
-            self.pid = os.fork()
-            if self.pid == 0:
+            # The child must never free an earlier test's garbage. The destructor of a store would join a
+            # thread that the fork has lost, for ever, and hold the GIL meanwhile.
+            with uncollected():
+                if (pid := os.fork()) == 0:
+                    gc.freeze()
+            self.pid = pid
+            if pid == 0:
                 self._become(args, env, out, err, before)
 
     def _become(self, args, env, out, err, before):
@@ -114,11 +125,22 @@ class Job:
     def processes(self) -> list[psutil.Process]:
         """All that still run in the job's session."""
         found = []
-        for process in psutil.process_iter():
+        for pid in psutil.pids():
             with contextlib.suppress(psutil.Error, OSError):
-                if os.getsid(process.pid) == self.pid and process.status() != psutil.STATUS_ZOMBIE:
-                    found.append(process)
+                if os.getsid(pid) == self.pid and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                    found.append(psutil.Process(pid))
         return found
+
+    def is_busy(self) -> bool:
+        """Whether one of its processes runs, or waits for a core."""
+        with contextlib.suppress(psutil.Error):
+            return any(process.status() == psutil.STATUS_RUNNING for process in self.processes())
+        return True
+
+    @property
+    def reported_at(self) -> float:
+        """When it last wrote to stderr."""
+        return self._err.stat().st_mtime
 
     def listens(self) -> bool:
         return any(link.status == psutil.CONN_LISTEN for link in psutil.Process(self.pid).net_connections())
@@ -141,10 +163,26 @@ class Job:
         return self
 
 
+class Case:
+    """A script under `onemesh run`. As a test's parameter `case`, it gives the fixture `job` its script."""
+
+    def __init__(self, body: str, *options, n=2, **how):
+        self.body, self.arguments, self.how = body, ("run", "-n", n, *options, "train.py"), how
+
+    def start(self, folder: Path) -> list[Job]:
+        write(folder, self.body)
+        return [Job(folder, *self.arguments, **self.how)]
+
+
+def runs(body: str, *options, **how):
+    """Give a test one `Case`."""
+    return pytest.mark.parametrize("case", [Case(body, *options, **how)], ids=["job"])
+
+
 def run(folder: Path, body: str, *options, n=2, env=None) -> Job:
     """Run a script to its end, and check that no process stays behind."""
-    write(folder, body)
-    with Job(folder, "run", "-n", n, *options, "train.py", env=env) as job:
+    [job] = Case(body, *options, n=n, env=env).start(folder)
+    with job:
         job.wait()
         assert job.processes() == []
         return job

@@ -4,6 +4,7 @@ Two threads collide there about once in a hundred tries, so these tests read tor
 """
 
 import ctypes
+import functools
 import os
 import re
 import shutil
@@ -16,11 +17,12 @@ import torch
 import onemesh as om
 
 
+@functools.cache
 def flag(library, name):
     path = (Path(torch.__file__).parent / "lib" / library).resolve()
     if not shutil.which("nm"):
         pytest.skip("needs nm")
-    symbols = subprocess.run(["nm", path], capture_output=True, text=True).stdout
+    symbols = subprocess.run(["nm", "--no-sort", path], capture_output=True, text=True).stdout
     if not (lines := [line for line in symbols.splitlines() if name in line]):
         pytest.skip(f"this build of torch does not list {name}")
     start = re.search(rf"(?m)^(\w+)-.* {re.escape(str(path))}$", Path("/proc/self/maps").read_text())[1]

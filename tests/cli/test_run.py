@@ -98,10 +98,29 @@ def test_ranks_share_the_cores_unless_the_user_has_chosen(tmp_path, monkeypatch)
     assert run(tmp_path, script).out == "3 3\n" * 2
 
 
-def test_the_installed_command_runs_a_job_whose_ranks_import_torch_themselves(tmp_path):
-    script = "import sys\nprint('torch' in sys.modules)\nimport onemesh as om\nprint(om.Run().sum(1))"
-    (tmp_path / "train.py").write_text(script)
-    command = [sys.executable, "-m", "onemesh", "run", "-n", "2", "train.py"]
+DDP_OUTLIVES_ITS_GROUP = """
+for _ in range(2):
+    dist.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    model(torch.ones(2)).sum().backward()
+    time.sleep(0.3 * RANK)  # so gloo's thread on rank 0 is the last to hold this tensor
+    dist.all_reduce(torch.ones(1), async_op=True)
+    dist.destroy_process_group()
+    del model
+    __import__("gc").collect()
+    time.sleep(0.6)
+"""
+
+
+def test_ddp_that_outlives_its_group_does_not_keep_a_rank_from_ending(tmp_path):
+    job = run(tmp_path, DDP_OUTLIVES_ITS_GROUP, "--timeout", 20)
+    assert (job.code, job.err) == (0, "")
+
+
+def test_the_installed_command_runs_a_job_whose_ranks_import_and_patch_torch_themselves(tmp_path):
+    start, end = "import sys\nprint('torch' in sys.modules)\n", "print(om.Run().sum(1))"
+    (tmp_path / "train.py").write_text(start + jobs.HEADER + DDP_OUTLIVES_ITS_GROUP + end)
+    command = [sys.executable, "-m", "onemesh", "run", "-n", "2", "--timeout", "20", "train.py"]
     with Job(tmp_path, command=command, env={"ONEMESH_START": "spawn"}) as job:
         assert (job.wait().code, job.err) == (0, "")
         assert sorted(job.out.split()) == ["2", "2", "False", "False"]
@@ -178,19 +197,17 @@ def test_devices_are_chosen_among_those_that_a_scheduler_shows(monkeypatch):
     assert resources.choose_devices(1, "1,2", 3) == (1, {"CUDA_VISIBLE_DEVICES": "GPU-a1,7"})
 
 
-def test_run_job_prepares_each_rank_and_collects_from_it(tmp_path):
-    path = jobs.write(tmp_path, "print(os.environ['GREETING']); sys.seen.append(RANK); assert RANK == 0")
+def test_run_job_prepares_each_rank_and_captures_its_output(tmp_path):
+    path = jobs.write(tmp_path, "print(os.environ['GREETING'], sys.seen); assert RANK == 0")
     outcome = run_job(
         Script(str(path)),
         2,
-        prepare=lambda: setattr(sys, "seen", ["prepared"]),
-        collect=lambda: sys.seen,
+        prepare=lambda: setattr(sys, "seen", "prepared"),
         env={"GREETING": "hello"},
         capture=True,
     )
     assert (outcome.ok, outcome.code, outcome.rank) == (False, 1, 1)
-    assert outcome.results == [["prepared", 0], ["prepared", 1]]
-    assert outcome.output == "hello\n" * 2
+    assert outcome.output == "hello prepared\n" * 2
     assert "AssertionError" in outcome.report
     with pytest.raises(om.NotFoundError):
         Script(str(tmp_path / "missing.py"))

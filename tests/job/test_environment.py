@@ -10,7 +10,7 @@ import termios
 import pytest
 
 import onemesh as om
-from onemesh.job.environment import Identity, address, expand_hosts, identity
+from onemesh.job.environment import Identity, address, identity, read_node_list
 
 
 def variables(text):
@@ -86,7 +86,7 @@ def test_slurm_meets_on_the_steps_first_node_at_a_port_of_the_steps_own():
     ],
 )
 def test_node_lists(text, hosts):
-    assert expand_hosts(text) == hosts.split()
+    assert read_node_list(text) == (hosts.split()[0], len(hosts.split()))
 
 
 def test_a_task_that_sees_one_gpu_uses_it_but_ranks_of_torchrun_never_share_one(monkeypatch):

@@ -1,25 +1,21 @@
-"""torch elastic's agent loop and rendezvous, behind hooks of our own."""
+"""torch elastic's rendezvous, made to unpickle nothing from a peer and to open no listener of its own.
 
-import abc
+Elastic has an option for neither.
+"""
+
 import dataclasses
 import datetime
 import json
 import os
 import pickle
-import signal
+import secrets
+import socket
+import time
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.elastic.agent.server.api import (
-    RunResult,
-    SimpleElasticAgent,
-    WorkerGroup,
-    WorkerSpec,
-    WorkerState,
-)
-from torch.distributed.elastic.events import Event, EventSource
-from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousStateError
+from torch.distributed.elastic.rendezvous import RendezvousStateError
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
     DynamicRendezvousHandler,
@@ -28,74 +24,7 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
     _RendezvousState,
 )
 
-
-class ElasticLoop(SimpleElasticAgent):
-    """Elastic's loop: meet, number the ranks, start them, watch, and start again when the handler says so."""
-
-    def __init__(self, handler: RendezvousHandler, n: int) -> None:
-        # `poll` does the waiting. Whether to restart is decided once for all machines, not by each agent.
-        super().__init__(
-            WorkerSpec("rank", n, handler, entrypoint="rank", max_restarts=0, monitor_interval=1e-6)
-        )
-
-    @abc.abstractmethod
-    def start(self, group: WorkerGroup) -> None:
-        """Start this machine's ranks."""
-
-    @abc.abstractmethod
-    def poll(self) -> bool:
-        """Watch the ranks for a moment. False once the job is over."""
-
-    @abc.abstractmethod
-    def stop(self) -> None:
-        """End the ranks, if any run."""
-
-    def drop_store(self) -> None:
-        """Let go of the rendezvous' store, whose server lasts as long as anything holds it."""
-        self.get_worker_group().store = self._store = None
-
-    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        self.start(worker_group)
-        return {}
-
-    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        return RunResult(WorkerState.HEALTHY if self.poll() else WorkerState.FAILED)
-
-    def _stop_workers(self, worker_group: WorkerGroup, *args: Any, **kwargs: Any) -> None:
-        self.stop()
-
-    def _shutdown(self, death_sig: signal.Signals = signal.SIGTERM, *args: Any, **kwargs: Any) -> None:
-        self.stop()
-
-    def _construct_event(self, state: str, source: EventSource, *args: Any, **kwargs: Any) -> Event:
-        # Elastic's own asks DNS for this machine's name at every event, which nobody reads.
-        return Event(state, source)
-
-
-class _JsonBackend(C10dRendezvousBackend):
-    """Keeps the state as JSON. Elastic unpickles what it is given, and anyone may write to a store."""
-
-    def get_state(self) -> tuple[bytes, Any] | None:
-        found = super().get_state()
-        return found and (_pickled(found[0]), found[1])
-
-    def set_state(self, state: bytes, token: Any = None) -> tuple[bytes, Any, bool] | None:
-        fields = vars(pickle.loads(state))  # this process has just pickled it
-        found = super().set_state(json.dumps({name: _plain(x) for name, x in fields.items()}).encode(), token)
-        return found and (_pickled(found[0]), found[1], found[2])
-
-
-def _plain(x: Any) -> Any:
-    if isinstance(x, _NodeDesc):
-        return ["node", *dataclasses.astuple(x)]
-    if isinstance(x, datetime.datetime):
-        return ["time", x.isoformat()]
-    if isinstance(x, dict):
-        return ["dict", *(["pair", _plain(key), _plain(value)] for key, value in x.items())]
-    return ["set", *map(_plain, x)] if isinstance(x, set) else x
-
-
-_MAKERS: dict[str, Callable[..., Any]] = {
+_FROM_JSON: dict[str, Callable[..., Any]] = {
     "node": _NodeDesc,
     "time": datetime.datetime.fromisoformat,
     "pair": lambda *pair: pair,
@@ -104,46 +33,71 @@ _MAKERS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _pickled(text: bytes) -> bytes:
-    def made(x: Any) -> Any:
-        return _MAKERS[x[0]](*map(made, x[1:])) if isinstance(x, list) else x
+class Handler(DynamicRendezvousHandler):
+    """One machine's part in one rendezvous."""
+
+    def leave(self) -> None:
+        """End the keep-alive thread. The public `shutdown` would also close the rendezvous for the others."""
+        self._stop_heartbeats()
+
+    def _create_tcp_store_server(self, master_addr: str, master_port: int) -> Any:
+        return self._store  # elastic's own would listen on every interface
+
+
+def make_handler(
+    store: dist.TCPStore, name: str, is_host: bool, nodes: tuple[int, int], join: float, last_call: float
+) -> Handler:
+    """A handler in whose rendezvous the store's host is machine 0. On the others, it waits for the host.
+
+    Args:
+        store: Where the machines meet.
+        name: That of the rendezvous.
+        is_host: Whether this machine serves `store`.
+        nodes: The least and the most machines.
+        join: Seconds to wait for the least.
+        last_call: Seconds to wait for the rest.
+    """
+    os.environ.pop("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", None)
+    backend = _JsonBackend(store, name)
+    while not is_host and backend.get_state() is None:  # else spares could take all places before the host
+        time.sleep(0.05)
+    order = "0" if is_host else f"1 {socket.gethostname()} {os.getpid()} {secrets.token_hex(4)}"
+    timeout = RendezvousTimeout(datetime.timedelta(seconds=join), datetime.timedelta(seconds=last_call))
+    handler: Handler = Handler.from_backend(name, store, backend, *nodes, local_addr=order, timeout=timeout)
+    return handler
+
+
+class _JsonBackend(C10dRendezvousBackend):
+    """Keeps the state as JSON. Elastic unpickles what it is given, and anyone may write to a store."""
+
+    def get_state(self) -> tuple[bytes, Any] | None:
+        found = super().get_state()
+        return found and (_to_pickle(found[0]), found[1])
+
+    def set_state(self, state: bytes, token: Any = None) -> tuple[bytes, Any, bool] | None:
+        fields = vars(pickle.loads(state))  # this process has just pickled it
+        found = super().set_state(json.dumps({k: _to_json(x) for k, x in fields.items()}).encode(), token)
+        return found and (_to_pickle(found[0]), found[1], found[2])
+
+
+def _to_json(x: Any) -> Any:
+    if isinstance(x, _NodeDesc):
+        return ["node", *dataclasses.astuple(x)]
+    if isinstance(x, datetime.datetime):
+        return ["time", x.isoformat()]
+    if isinstance(x, dict):
+        return ["dict", *(["pair", _to_json(key), _to_json(value)] for key, value in x.items())]
+    return ["set", *map(_to_json, x)] if isinstance(x, set) else x
+
+
+def _to_pickle(text: bytes) -> bytes:
+    def build(x: Any) -> Any:
+        return _FROM_JSON[x[0]](*map(build, x[1:])) if isinstance(x, list) else x
 
     state = _RendezvousState()
     try:
         fields = json.loads(text)
-        vars(state).update({name: made(fields[name]) for name in vars(state)})
+        vars(state).update({name: build(fields[name]) for name in vars(state)})
     except (ValueError, LookupError, TypeError, RecursionError):
         raise RendezvousStateError("its state was not written by this version of onemesh") from None
     return pickle.dumps(state)
-
-
-def dynamic_rendezvous(
-    store: dist.Store,
-    name: str,
-    order: str,
-    nodes: tuple[int, int],
-    seconds: tuple[float, float],
-    serve: Callable[[], dist.TCPStore],
-) -> DynamicRendezvousHandler:
-    """Elastic's rendezvous for the least and most `nodes`, which waits `seconds` for the least and the rest.
-
-    Machines are numbered by their `order`. The first calls `serve` for the ranks' store, where elastic's own
-    would listen on every interface.
-    """
-
-    class Handler(DynamicRendezvousHandler):
-        def _create_tcp_store_server(self, master_addr: str, master_port: int) -> dist.TCPStore:
-            return serve()
-
-    os.environ.pop("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", None)
-    join, last_call = (datetime.timedelta(seconds=value) for value in seconds)
-    backend = _JsonBackend(store, name)
-    handler: DynamicRendezvousHandler = Handler.from_backend(
-        name, store, backend, *nodes, local_addr=order, timeout=RendezvousTimeout(join, last_call)
-    )
-    return handler
-
-
-def leave(handler: DynamicRendezvousHandler) -> None:
-    """End a handler's thread, without closing the rendezvous for the other machines."""
-    handler._stop_heartbeats()

@@ -54,43 +54,41 @@ def start(
     devices: str | None,
     nodes: str,
     rendezvous: str | None,
-    restarts: int,
-    timeout: float | None,
-    grace: float,
     mesh: str | None,
     spread: Spread | None = None,
+    **limits: Any,
 ) -> NoReturn:
-    """Run the job, and exit with its status."""
+    """Run the job, and exit with its status. `limits` are `restarts`, `timeout` and `grace`."""
     from onemesh.job.launcher import resources
 
     span = _parse_nodes(nodes)
     address = None if rendezvous is None else split_address(rendezvous, "--rendezvous")
+    options: dict[str, Any] = {"nodes": span, "rendezvous": address, **limits}
     # What needs no torch is checked before it loads, which takes seconds.
-    Options(1 if n is None else n, {}, timeout, restarts, grace, span, address)
+    Options(1 if n is None else n, **options)
     resources.check(devices)
     mesh_variables(mesh, None)
     secret.given()
     if address is None:
-        _warn_of_twins()
+        _warn_of_separate_jobs()
     if n is not None:
         os.environ.update(resources.thread_variables(n))  # NumPy's BLAS reads it only when it is loaded
     n, env = resources.choose_devices(n, devices, resources.count_gpus())
     env |= mesh_variables(mesh, n if span == (1, 1) else None)
     if mesh and n == 1 and span == (1, 1):
         click.echo("onemesh: one rank ignores --mesh; give the number of ranks with -n", err=True)
-    options: dict[str, Any] = {"restarts": restarts, "grace": grace, "nodes": span, "rendezvous": address}
     if spread is not None:
         env |= spread.variables(span[1])
         options |= {"prepare": spread.stage, "preload": spread.imports()}
     elif n > 1 or span[1] > 1:
         options["prepare"] = functools.partial(undivided.watch, script.source())
-    outcome = run_job(script, n, env=env, timeout=timeout, **options)
+    outcome = run_job(script, n, env=env, **options)
     if outcome.report:
         click.echo(outcome.report if spread is None else spread.reword(outcome.report), err=True)
     sys.exit(outcome.code)
 
 
-def _warn_of_twins() -> None:
+def _warn_of_separate_jobs() -> None:
     with contextlib.suppress(InvalidArgumentError):  # the ranks get variables of our own
         me = identity()
         if me.size > 1 and me.rank == 0 and me.launcher in ("srun", "mpirun"):

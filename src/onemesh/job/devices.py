@@ -61,7 +61,7 @@ class Device(abc.ABC):
         return tensor.to(self.device)
 
     def nest_to_device(self, data: Any) -> Any:
-        """A nest with all its tensors here. Other objects move by their own `to`, if they have one."""
+        """Move all tensors in a pytree here. Other objects move by their own `to`, if they have one."""
 
         def move(leaf: Any) -> Any:
             if isinstance(leaf, torch.Tensor):

@@ -1,7 +1,6 @@
 """This process's place in a job, as its launcher's variables tell it."""
 
 import contextlib
-import itertools
 import math
 import os
 import re
@@ -115,8 +114,8 @@ def address(me: Identity, env: Variables | None = None) -> tuple[str, int] | Non
     if me.launcher == "srun":
         nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST")
         if not host and nodes:
-            hosts = expand_hosts(nodes)
-            host = _require_host(hosts[0], "SLURM's first node") if len(hosts) > 1 else LOOPBACK
+            first, count = read_node_list(nodes)
+            host = _require_host(first, "SLURM's first node") if count > 1 else LOOPBACK
         if host:
             return host, port or _port_of(f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}")
     if me.launcher == "paddle":
@@ -154,40 +153,27 @@ def whole_number(text: str, what: str, most: int) -> int:
     return int(digits)
 
 
-def expand_hosts(text: str) -> list[str]:
-    """The names in a SLURM node list: `gpu[01-02,07],cpu1` is gpu01, gpu02, gpu07 and cpu1."""
+def read_node_list(text: str) -> tuple[str, int]:
+    """The first name in a SLURM node list, and the number of names: `gpu[01-02,07],cpu1` -> ("gpu01", 4)."""
     wrong = InvalidArgumentError(f"expected a SLURM node list, such as gpu[01-03,07], but got {text!r:.80}")
     span = r"\d{1,20}(?:-\d{1,20})?"
     if not re.fullmatch(rf"(?:[^\[\]]|\[{span}(?:,{span})*\])+", text):
         raise wrong
-    items, count = [], 0
+    firsts, count = [], 0
     for item in re.findall(r"(?:[^,\[\s]|\[[^\]]*\])+", text):
-        parts = re.split(r"[\[\]]", item)
-        brackets = [[each.partition("-")[::2] for each in part.split(",")] for part in parts[1::2]]
+        firsts.append(re.sub(r"\[(\d+)[^\]]*\]", r"\1", item))
+        brackets = [re.findall(r"(\d+)-?(\d*)", each) for each in re.findall(r"\[[^\]]*", item)]
         sizes = [[int(last or first) + 1 - int(first) for first, last in spans] for spans in brackets]
-        longest = sum(map(len, parts[::2])) + sum(
-            max(map(len, itertools.chain(*spans))) for spans in brackets
-        )
-        if longest > _LONGEST_NAME or any(min(each) < 1 for each in sizes):
+        if len(firsts[-1]) > _LONGEST_NAME or any(min(each) < 1 for each in sizes):
             raise wrong
-        if (count := count + math.prod(map(sum, sizes))) > MOST_MACHINES:
-            raise InvalidArgumentError(
-                f"a SLURM node list may name {MOST_MACHINES} nodes, but {text!r:.80} has more"
-            )
-        items.append((parts[::2], brackets))
-    if not items:
+        count += math.prod(map(sum, sizes))
+    if not firsts:
         raise wrong
-    return [
-        "".join(itertools.chain(*zip(texts, [*numbers, ""], strict=True)))
-        for texts, brackets in items
-        for numbers in itertools.product(*map(_expand_numbers, brackets))
-    ]
-
-
-def _expand_numbers(spans: list[tuple[str, str]]) -> list[str]:
-    return [
-        str(n).zfill(len(first)) for first, last in spans for n in range(int(first), int(last or first) + 1)
-    ]
+    if count > MOST_MACHINES:
+        raise InvalidArgumentError(
+            f"a SLURM node list may name {MOST_MACHINES} nodes, but {text!r:.80} has more"
+        )
+    return firsts[0], count
 
 
 def _require_host(host: str, what: str) -> str:
@@ -207,7 +193,7 @@ def _is_slurm_task(env: Variables) -> bool:
 
 
 def _is_in_slurm_shell(env: Variables) -> bool:
-    """An `srun` from that shell hands its variable on, but not its terminal."""
+    """Whether this runs in the shell of `srun --pty`. A task started there inherits no terminal."""
     if "SLURM_PTY_PORT" not in env or env.get("SLURM_TASK_PID") == str(os.getpid()):
         return False
     try:
@@ -221,9 +207,8 @@ def _slurm_counts(env: Variables) -> dict[str, str]:
     counts = {"SLURM_STEP_NUM_TASKS": env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS", "1")}
     layout = env.get("SLURM_STEP_TASKS_PER_NODE") or env.get("SLURM_TASKS_PER_NODE", "")
     node = _number(env, "SLURM_NODEID", 0)
-    for tasks, nodes in re.findall(
-        r"(\d+)(?:\(x(\d+)\))?", layout
-    ):  # `2(x3),1`: 2 tasks on three nodes, then 1
+    # `2(x3),1` means 2 tasks on each of three nodes, and then 1.
+    for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", layout):
         node -= whole_number(nodes or "1", "a count of nodes in SLURM_STEP_TASKS_PER_NODE", MOST_MACHINES)
         if node < 0:
             return {**counts, "SLURM_TASKS_HERE": tasks}

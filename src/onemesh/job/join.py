@@ -6,7 +6,7 @@ import os
 import torch
 import torch.distributed as dist
 
-from onemesh._torch.store import default_store
+from onemesh._torch.process_groups import default_store
 from onemesh.errors import set_rank
 from onemesh.job.comm import bootstrap, gloo_threads, nccl, versions, wire
 from onemesh.job.comm.group import Job
@@ -21,7 +21,7 @@ _default_group: object = None
 
 
 def join(device: torch.device, backend: str, timeout: float = DEFAULT_TIMEOUT) -> Job:
-    """All ranks, whose tensors live on `device`. A job of one makes no process group.
+    """The `Job` of all ranks, with tensors on `device`. A job of one rank makes no process group.
 
     The groups last as long as the default one, so a later call costs nothing. They have no timeout of their
     own: the job ends when no rank has worked for `timeout` seconds.
@@ -40,7 +40,7 @@ def join(device: torch.device, backend: str, timeout: float = DEFAULT_TIMEOUT) -
 
 
 def any_job() -> Job:
-    """The job that this process has joined, as it is; else one on the host."""
+    """The `Job` that this process has joined, whatever its device; else a new one on the CPU."""
     if _job is not None and _default_group is dist.group.WORLD and _job.identity == who():
         return _job
     watching = heartbeat.current()
@@ -64,7 +64,7 @@ def _join(me: Identity, device: torch.device, backend: str, timeout: float) -> J
     call = watching.call_log.open("om.Run()")
     store = dist.PrefixStore(f"onemesh/world/{call.number}", store)
     with call:
-        versions.compare(store, me.rank, me.size, [me.rank])
+        versions.compare(store, me.rank, me.size)
         scripts_own = gloo_threads.gloo_threads()
         shares = backend == "nccl" and bool(shared_gpus()) and not adopted
         if not adopted:
@@ -81,12 +81,13 @@ def _join(me: Identity, device: torch.device, backend: str, timeout: float) -> J
     if device.type == "cuda":
         atexit.register(_leave, job, adopted, os.getpid())
     # Also a barrier: a rank that ends at once would break the connections that others still make.
-    wire.agree(lambda mark: job.exchange(mark, "om.Run()", frozen=True))
+    wire.agree(lambda digest: job.exchange(digest, "om.Run()", frozen=True))
     gloo_threads.defer(gloo_threads.gloo_threads() - scripts_own)
     return job
 
 
 def _leave(job: Job, adopted: bool, pid: int) -> None:
+    """At exit, destroy NCCL's groups, unless this rank has failed or is a forked child."""
     watching = heartbeat.current()
     failed = watching is not None and watching.status.failure
     if job is _job and pid == os.getpid() and _default_group is dist.group.WORLD and not failed:

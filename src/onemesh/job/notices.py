@@ -1,4 +1,4 @@
-"""Say each thing once per Run."""
+"""Warnings that are given once for each Run and line, whatever the number of ranks."""
 
 import itertools
 import os
@@ -13,11 +13,11 @@ _runs = itertools.count()
 
 
 class Notices:
-    """Warnings that name the user's line. Of the ranks that meet one, only the first says it."""
+    """The warnings of one Run. A counter in the job's store lets only the first rank give each."""
 
     def __init__(self, job: Job) -> None:
         self._store, self._run = job.store, next(_runs)
-        self._said: set[tuple[object, ...]] = set()
+        self._said: set[tuple[str, Line]] = set()
 
     def warn(
         self,
@@ -28,17 +28,9 @@ class Notices:
     ) -> None:
         """Warn of `topic` at `line` (default: the user's line that led here), unless that was done."""
         line = line or here() or ("onemesh", 0)
-        if (topic, line) in self._said or (topic,) in self._said:
+        if (topic, line) in self._said:
             return
         self._said.add((topic, line))
         name = key(self._run, topic, os.path.basename(line[0]), line[1])
         if self._store is None or self._store.add(f"onemesh/notice/{name}", 1) == 1:
             warnings.warn_explicit(message, category, *line)
-
-    def has_met(self, topic: str, line: Line | None) -> bool:
-        """Whether this rank has come to warn of `topic` at `line`, whichever rank said it."""
-        return (topic, line) in self._said
-
-    def drop(self, topic: str) -> None:
-        """Say no more of `topic`, at any line."""
-        self._said.add((topic,))

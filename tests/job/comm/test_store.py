@@ -1,6 +1,7 @@
 """Where the stores listen, and what they are trusted with. Names are made up, and lead to loopback."""
 
 import base64
+import concurrent.futures
 import os
 import pickle
 import socket
@@ -10,7 +11,7 @@ import jobs
 import psutil
 import pytest
 from ranks import error_of
-from torch.distributed.elastic.rendezvous import RendezvousStateError
+from torch.distributed.elastic.rendezvous import RendezvousClosedError, RendezvousStateError
 
 from onemesh._torch import elastic
 from onemesh.job.comm import bootstrap
@@ -42,9 +43,8 @@ def interfaces(monkeypatch, default, **addresses):
     monkeypatch.setattr(stores, "_default_interface", lambda: default)
 
 
-def listening(port):
-    links = psutil.Process().net_connections()
-    return {link.laddr.ip for link in links if link.status == psutil.CONN_LISTEN and link.laddr.port == port}
+def listening():
+    return {link.laddr for link in psutil.Process().net_connections() if link.status == psutil.CONN_LISTEN}
 
 
 @pytest.mark.parametrize("host", ["own", "0.0.0.0"])
@@ -62,11 +62,13 @@ def test_the_rendezvous_is_hosted_at_one_address_though_the_first_look_ups_fail(
     names += ["not yet"] * 2
     machines = Machines(Options(1, timeout=20), ("own", port := jobs.free_port()))
     try:
-        met = machines.next_rendezvous().bootstrap_store_info
-        assert listening(port) == listening(met.master_port) == {met.master_addr} == {"127.0.0.1"}
+        before = listening()
+        address, ranks_port = machines.meet().master
+        assert listening() - before == {("127.0.0.1", port), (address, ranks_port)}
+        assert address == "127.0.0.1"
         assert not names
     finally:
-        machines.shutdown()
+        machines.close()
 
 
 def test_rank_0_listens_at_its_own_address_behind_a_service_though_the_first_look_ups_fail(
@@ -86,7 +88,7 @@ def test_rank_0_listens_at_its_own_address_behind_a_service_though_the_first_loo
     monkeypatch.setattr(stores, "own_address", lambda host: "127.0.0.3")
     os.environ.update(MASTER_ADDR="own", MASTER_PORT=str(jobs.free_port()))
     store = bootstrap.open_store(Identity(0, 2, 0, 2, "torchrun"), 20)
-    assert listening(store.port) == {"127.0.0.3"}
+    assert {ip for ip, port in listening() if port == store.port} == {"127.0.0.3"}
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -107,13 +109,25 @@ def test_the_rendezvous_keeps_json_and_reads_no_pickle(tmp_path):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     store = stores.serve(stores.listen("127.0.0.1"))
-    handler = elastic.dynamic_rendezvous(store, "0", "0", (1, 1), (20, 1), lambda: store)
+    handler = elastic.make_handler(store, "0", True, (1, 1), 20, 1)
     try:
         assert handler.next_rendezvous().world_size == 1
     finally:
-        elastic.leave(handler)
+        handler.leave()
     assert base64.b64decode(store.get("torch.rendezvous.0")).startswith(b'{"round": 0')
     store.set("torch.rendezvous.1", base64.b64encode(pickle.dumps(Marker())).decode())
     with pytest.raises(RendezvousStateError):
-        elastic.dynamic_rendezvous(store, "1", "0", (1, 1), (20, 1), lambda: store).next_rendezvous()
+        elastic.make_handler(store, "1", True, (1, 1), 20, 1).next_rendezvous()
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_spare_that_comes_first_does_not_take_the_hosts_place():
+    store = stores.serve(stores.listen("127.0.0.1"))
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        spare = pool.submit(elastic.make_handler, store.clone(), "0", False, (1, 1), 20, 1)
+        assert not concurrent.futures.wait([spare], 0.3).done
+        host = elastic.make_handler(store, "0", True, (1, 1), 20, 1)
+        assert host.next_rendezvous().rank == 0
+        host.shutdown()
+        with pytest.raises(RendezvousClosedError):
+            spare.result().next_rendezvous()

@@ -1,9 +1,10 @@
 import atexit
+import gc
 import os
+import signal
 import subprocess
 import sys
 import tempfile
-import textwrap
 import threading
 import time
 
@@ -161,9 +162,13 @@ def test_a_function_typed_at_a_prompt_runs_with_and_without_fork():
 
 def test_an_interrupt_in_the_caller_ends_the_ranks():
     def caller():
-        threading.Timer(0.5, os.kill, (os.getpid(), 2)).start()
+        def interrupt(pid):
+            if os.environ["RANK"] == "1":
+                os.kill(pid, signal.SIGINT)
+            time.sleep(600)
+
         with pytest.raises(KeyboardInterrupt):
-            om.launch(time.sleep, 2, 600)
+            om.launch(interrupt, 2, os.getpid())
         return len(psutil.Process().children(recursive=True))
 
     assert om.launch(caller, 1) == [0]
@@ -180,30 +185,30 @@ def test_launch_after_cuda_has_started():
     assert om.launch(on_gpu, 2) == [(0, 2), (1, 2)]
 
 
-def test_the_callers_garbage_is_finalised_in_no_other_process():
-    script = """
-        import gc, os, onemesh as om
+def test_the_callers_garbage_is_finalised_in_no_other_process(tmp_path):
+    class Cycle:
+        def __init__(self):
+            self.me = self
 
-        class Cycle:
-            def __init__(self):
-                self.me = self
+        def __del__(self):
+            (tmp_path / str(os.getpid())).touch()
 
-            def __del__(self):
-                print(os.getpid() == caller, flush=True)
+    def crowd():  # enough to set off a collection
+        return [[] for _ in range(100_000)]
 
-        caller = os.getpid()
-        crowd = lambda: [[] for _ in range(100_000)]  # enough to set off a collection
-        os.register_at_fork(before=lambda: os.getpid() == caller and Cycle(), after_in_child=crowd)
+    def caller():
+        pid = os.getpid()
+        os.register_at_fork(before=lambda: os.getpid() == pid and Cycle(), after_in_child=crowd)
         om.launch(int, 2)
         gc.collect()
-    """
-    done = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, "True\n"), done.stderr
+        return str(pid)
+
+    assert om.launch(caller, 1) == os.listdir(tmp_path)
 
 
 @pytest.mark.parametrize("hangs", ["_Server.serve", "run_rank"])
 def test_a_process_that_hangs_after_its_fork_ends_the_job(monkeypatch, hangs):
-    monkeypatch.setattr("onemesh.job.launcher.ranks._LEAST_START", 0)
+    monkeypatch.setattr("onemesh.job.launcher.local_ranks._LEAST_START", 0)
     monkeypatch.setattr(f"onemesh.job.launcher.fork_server.{hangs}", lambda *args: time.sleep(1000))
     before = psutil.Process().children(recursive=True)
     with pytest.raises(om.HangError, match="ranks 0-1 did not start within 1 s"):

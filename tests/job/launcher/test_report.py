@@ -8,7 +8,7 @@ import time
 import jobs
 import psutil
 import pytest
-from jobs import Job, line_of, run
+from jobs import Case, Job, line_of, run, runs
 from ranks import thorough
 
 # The ranks note when they go wrong, so that a slow start on a busy machine is not counted.
@@ -29,12 +29,12 @@ def training(inside="pass", after="", loader=""):
 
 
 def seconds_to_report(job):
-    return job.ended_at - float((job.folder / "time").read_text())
+    return job.reported_at - float((job.folder / "time").read_text())
 
 
 @pytest.mark.quick
-def test_the_same_error_on_eight_ranks_is_one_short_traceback(tmp_path):
-    script = """
+@runs(
+    """
         run = om.Run()
         class Block(torch.nn.Module):
             def __init__(self, inner):
@@ -50,11 +50,13 @@ def test_the_same_error_on_eight_ranks_is_one_short_traceback(tmp_path):
             net = Block(net)
         time.sleep(run.rank / 20)
         net(torch.ones(1))
-    """
-    job = run(tmp_path, script, n=8)
+    """,
+    n=8,
+)
+def test_the_same_error_on_eight_ranks_is_one_short_traceback(job):
     lines = job.err.splitlines()
     assert job.code == 1
-    assert lines[0] == f"onemesh: ranks 0-7 failed at {line_of(tmp_path, 'raise RuntimeError')}"
+    assert lines[0] == f"onemesh: ranks 0-7 failed at {line_of(job.folder, 'raise RuntimeError')}"
     assert len(lines) <= 25
     assert job.err.count("Traceback") == 1
     assert "net(torch.ones(1))" in job.err
@@ -62,11 +64,11 @@ def test_the_same_error_on_eight_ranks_is_one_short_traceback(tmp_path):
     assert "register_buffer" in lines[-1]
 
 
-def test_an_error_on_one_rank_is_printed_alone(tmp_path):
-    job = run(tmp_path, training("if run.rank == 2 and step == 3: {}['label']"), n=4)
+@runs(training("if run.rank == 2 and step == 3: {}['label']"), n=4)
+def test_an_error_on_one_rank_is_printed_alone(job):
     assert job.code == 1
     assert job.err.splitlines() == [
-        f"onemesh: rank 2 failed at {line_of(tmp_path, 'label')}",
+        f"onemesh: rank 2 failed at {line_of(job.folder, 'label')}",
         "  Traceback (most recent call last):",
         '    File "train.py", line 8, in <module>',
         "      if run.rank == 2 and step == 3: {}['label']",
@@ -75,8 +77,8 @@ def test_an_error_on_one_rank_is_printed_alone(tmp_path):
     ]
 
 
-def test_peers_that_lose_a_closed_group_are_not_blamed(tmp_path):
-    script = """
+@runs(
+    """
         dist.init_process_group("gloo")
         dist.barrier()
         try:
@@ -85,20 +87,25 @@ def test_peers_that_lose_a_closed_group_are_not_blamed(tmp_path):
         finally:
             dist.destroy_process_group()
             time.sleep(0.5 * (RANK == 1))
-    """
-    job = run(tmp_path, script, n=3)
+    """,
+    n=3,
+)
+def test_peers_that_lose_a_closed_group_are_not_blamed(job):
     assert job.err.startswith("onemesh: rank 1 failed at")
     assert "AssertionError: bad shard" in job.err
     assert "Connection" not in job.err
 
 
-def test_distinct_errors_come_in_the_order_of_time(tmp_path):
-    script = """
+@runs(
+    """
         om.Run()
         time.sleep(0.5 * (RANK != 2))
         raise ValueError("first") if RANK == 2 else TypeError("later")
-    """
-    err = run(tmp_path, script, n=3).err
+    """,
+    n=3,
+)
+def test_distinct_errors_come_in_the_order_of_time(job):
+    err = job.err
     assert err.index("rank 2 failed") < err.index("first\n") < err.index("ranks 0-1 failed")
 
 
@@ -123,68 +130,85 @@ def test_thirty_two_ranks_train_and_fail_with_one_report(tmp_path):
     assert job.err.count("onemesh:") == job.err.count("Traceback") == 1
 
 
-def test_a_save_on_rank_0_alone_is_reported_at_once(tmp_path):
-    after = f"if run.is_main: {NOTE_TIME}; run.save('ckpt', dict(model=model))"
-    job = run(tmp_path, training(after=after), n=3)
+@runs(training(after=f"if run.is_main: {NOTE_TIME}; run.save('ckpt', dict(model=model))"), n=3)
+def test_a_save_on_rank_0_alone_is_reported_at_once(job):
     assert job.code == 1
     assert job.err.startswith("onemesh: ranks 1-2 ended while others wait")
-    assert f"at {line_of(tmp_path, 'run.save')}" in job.err
+    assert f"at {line_of(job.folder, 'run.save')}" in job.err
     assert "if run.is_main" in job.err
     assert "run.alone()" in job.err
     assert seconds_to_report(job) < 5
 
 
-def test_a_batch_skipped_in_mid_epoch_is_reported_at_the_next_one(tmp_path):
-    job = run(tmp_path, training(f"if run.rank == 1 and step == 2: {NOTE_TIME}; continue"), n=3)
+@runs(training(f"if run.rank == 1 and step == 2: {NOTE_TIME}; continue"), n=3)
+def test_a_batch_skipped_in_mid_epoch_is_reported_at_the_next_one(job):
     assert job.code == 1
-    assert line_of(tmp_path, "run.backward") in job.err
+    assert line_of(job.folder, "run.backward") in job.err
     assert "on the same batch, but rank 1 skipped one" in job.err
     assert "`continue`" in job.err
     assert seconds_to_report(job) < 5
 
 
-def test_a_skipped_last_batch_names_each_groups_call_and_line(tmp_path):
-    inside = f"if run.rank == 1 and step == 7: {NOTE_TIME}; continue"
-    job = run(tmp_path, training(inside, after="run.barrier()"), n=3)
+@runs(training(f"if run.rank == 1 and step == 7: {NOTE_TIME}; continue", after="run.barrier()"), n=3)
+def test_a_skipped_last_batch_names_each_groups_call_and_line(job):
     assert job.code == 1
     assert job.err.startswith("onemesh: the ranks are in different calls")
     [others] = [line for line in job.err.splitlines() if line.startswith("  ranks 0, 2: ")]
-    assert others.endswith(line_of(tmp_path, "run.backward"))
-    assert f"  rank 1: barrier at {line_of(tmp_path, 'run.barrier')}" in job.err
+    assert others.endswith(line_of(job.folder, "run.backward"))
+    assert f"  rank 1: barrier at {line_of(job.folder, 'run.barrier')}" in job.err
     assert "`continue`" in job.err
     assert seconds_to_report(job) < 5
 
 
-def test_a_rank_that_leaves_early_with_status_0_is_the_cause(tmp_path):
-    job = run(tmp_path, training(f"if run.rank == 1 and step == 2: {NOTE_TIME}; sys.exit()"), n=3)
+@runs(training(f"if run.rank == 1 and step == 2: {NOTE_TIME}; sys.exit()"), n=3)
+def test_a_rank_that_leaves_early_with_status_0_is_the_cause(job):
     assert job.code == 1
     assert job.err.startswith("onemesh: rank 1 ended while others wait")
-    assert f"rank 1: ended without an exception at {line_of(tmp_path, 'sys.exit')}" in job.err
-    assert line_of(tmp_path, "run.backward") in job.err
-    assert seconds_to_report(job) < 5
-
-
-@pytest.mark.parametrize("join", ["om.Run(timeout=3600)", "dist.init_process_group('gloo')"])
-def test_a_rank_that_ends_before_it_joins_is_the_cause(tmp_path, join):
-    job = run(tmp_path, f"if RANK == 1: {NOTE_TIME}; sys.exit()\n{join}")
-    assert job.err.startswith("onemesh: rank 1 ended while others wait")
+    assert f"rank 1: ended without an exception at {line_of(job.folder, 'sys.exit')}" in job.err
+    assert line_of(job.folder, "run.backward") in job.err
     assert seconds_to_report(job) < 5
 
 
 @pytest.mark.parametrize(
-    ("fault", "code", "heading", "detail"),
+    "case",
     [
-        ("os.kill(os.getpid(), signal.SIGKILL)", 137, "rank 1 died of SIGKILL", "lack of memory"),
-        ("os.kill(os.getpid(), signal.SIGSTOP)", 1, "rank 1 stopped running", "ranks 0, 2: waiting in"),
-        ("__import__('ctypes').string_at(0)", 139, "rank 1 died of SIGSEGV at train.py:8", "string_at(0)"),
-        ("os._exit(7)", 7, "rank 1 exited with status 7", "2 other ranks"),
-        ("sys.exit('no data')", 1, "rank 1 exited with status 1 at train.py:8", "no data"),
-        ("torch.empty(2**60, dtype=torch.uint8)", 1, "rank 1 failed", "run.microbatches"),
+        Case(f"if RANK == 1: {NOTE_TIME}; sys.exit()\n{join}")
+        for join in ("om.Run(timeout=3600)", "dist.init_process_group('gloo')")
+    ],
+    ids=["Run", "plain torch"],
+)
+def test_a_rank_that_ends_before_it_joins_is_the_cause(job):
+    assert job.err.startswith("onemesh: rank 1 ended while others wait")
+    assert seconds_to_report(job) < 5
+
+
+def rank_1(fault):
+    return Case(training(f"if run.rank == 1 and step == 2: {NOTE_TIME}; {fault}"), n=3)
+
+
+@pytest.mark.parametrize(
+    ("case", "code", "heading", "detail"),
+    [
+        (rank_1("os.kill(os.getpid(), signal.SIGKILL)"), 137, "rank 1 died of SIGKILL", "lack of memory"),
+        (
+            rank_1("os.kill(os.getpid(), signal.SIGSTOP)"),
+            1,
+            "rank 1 stopped running",
+            "ranks 0, 2: waiting in",
+        ),
+        (
+            rank_1("__import__('ctypes').string_at(0)"),
+            139,
+            "rank 1 died of SIGSEGV at train.py:8",
+            "string_at(0)",
+        ),
+        (rank_1("os._exit(7)"), 7, "rank 1 exited with status 7", "2 other ranks"),
+        (rank_1("sys.exit('no data')"), 1, "rank 1 exited with status 1 at train.py:8", "no data"),
+        (rank_1("torch.empty(2**60, dtype=torch.uint8)"), 1, "rank 1 failed", "run.microbatches"),
     ],
     ids=["killed", "stopped", "segfault", "os._exit", "sys.exit", "out of memory"],
 )
-def test_a_rank_that_dies_is_blamed_and_the_network_is_not(tmp_path, fault, code, heading, detail):
-    job = run(tmp_path, training(f"if run.rank == 1 and step == 2: {NOTE_TIME}; {fault}"), n=3)
+def test_a_rank_that_dies_is_blamed_and_the_network_is_not(job, code, heading, detail):
     assert job.code == code
     assert job.err.startswith(f"onemesh: {heading}")
     assert detail in job.err
@@ -192,40 +216,45 @@ def test_a_rank_that_dies_is_blamed_and_the_network_is_not(tmp_path, fault, code
     assert seconds_to_report(job) < 5
 
 
-def test_a_dead_loader_worker_is_the_cause(tmp_path):
-    kill = "__import__('psutil').Process().children()[0].kill()"
-    inside = f"if run.rank == 1 and step == 1: {NOTE_TIME}; {kill}; time.sleep(0.2)"
-    job = run(tmp_path, training(inside, loader=", num_workers=1"))
+KILL_WORKER = "__import__('psutil').Process().children()[0].kill(); time.sleep(0.2)"
+
+
+@runs(training(f"if run.rank == 1 and step == 1: {NOTE_TIME}; {KILL_WORKER}", loader=", num_workers=1"))
+def test_a_dead_loader_worker_is_the_cause(job):
     assert job.code == 1
     assert job.err.startswith("onemesh: rank 1 failed")
     assert "hint: a loader worker died" in job.err
     assert seconds_to_report(job) < 5
 
 
-def test_a_ragged_gather_of_plain_torch_gets_a_hint(tmp_path):
-    script = """
+@runs("""
         dist.init_process_group("gloo")
         mine = torch.ones(2 + RANK)
         dist.all_gather([torch.empty_like(mine) for _ in range(2)], mine)
         dist.barrier()
-    """
-    job = run(tmp_path, script)
+    """)
+def test_a_ragged_gather_of_plain_torch_gets_a_hint(job):
     assert job.code != 0
-    assert line_of(tmp_path, "all_gather") in job.err
+    assert line_of(job.folder, "all_gather") in job.err
     assert "`run.gather`" in job.err
 
 
-@pytest.mark.parametrize("others", ["run.sum(1)", "dist.all_reduce(torch.ones(1))"])
-def test_an_error_under_together_is_first_when_others_are_in_a_collective(tmp_path, others):
-    script = f"""
-        run = om.Run(timeout=3600)
-        with run.together():
-            if run.rank == 1: {NOTE_TIME}; raise OSError("no such shard")
-            {others}
-    """
-    job = run(tmp_path, script, n=3)
+TOGETHER = f"""
+    run = om.Run(timeout=3600)
+    with run.together():
+        if run.rank == 1: {NOTE_TIME}; raise OSError("no such shard")
+        %s
+"""
+
+
+@pytest.mark.parametrize(
+    "case",
+    [Case(TOGETHER % others, n=3) for others in ("run.sum(1)", "dist.all_reduce(torch.ones(1))")],
+    ids=["ours", "plain torch"],
+)
+def test_an_error_under_together_is_first_when_others_are_in_a_collective(job):
     assert job.code == 1
-    assert job.err.startswith(f"onemesh: rank 1 failed at {line_of(tmp_path, 'no such shard')}")
+    assert job.err.startswith(f"onemesh: rank 1 failed at {line_of(job.folder, 'no such shard')}")
     assert "ranks 0, 2: waiting in" in job.err
     assert seconds_to_report(job) < 5
 
@@ -314,64 +343,63 @@ def test_a_second_ctrl_c_ends_ranks_that_ignore_it(tmp_path):
         assert job.processes() == []
 
 
-@pytest.mark.parametrize(
-    ("others", "last"),
-    [
-        ("run.sum(1)", "run.save('ckpt', {})"),
-        ("pass", "run.barrier()"),
-        ("dist.all_reduce(torch.ones(1)) if RANK else time.sleep(600)", "dist.barrier()"),
-    ],
-    ids=["another call", "ended", "plain torch"],
-)
-def test_an_exception_that_leads_a_rank_into_a_last_call_heads_the_report(tmp_path, others, last):
-    script = f"""
-        run = om.Run(timeout={2 if "sleep" in others else 600})
+def with_finally(others, last, timeout=600):
+    return Case(f"""
+        run = om.Run(timeout={timeout})
         try:
             if RANK == 1: raise ValueError("true cause")
             {others}
         finally:
             if RANK == 1: {last}
-    """
-    job = run(tmp_path, script)
+    """)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        with_finally("run.sum(1)", "run.save('ckpt', {})"),
+        with_finally("pass", "run.barrier()"),
+        with_finally("time.sleep(600)", "dist.barrier()", timeout=2),
+    ],
+    ids=["another call", "ended", "plain torch"],
+)
+def test_an_exception_that_leads_a_rank_into_a_last_call_heads_the_report(job):
     assert job.code == 1
-    assert job.err.startswith(f"onemesh: rank 1 had an exception at {line_of(tmp_path, 'raise')}"), job.err
+    assert job.err.startswith(f"onemesh: rank 1 had an exception at {line_of(job.folder, 'raise')}"), job.err
     assert job.err.count("ValueError: true cause") == 1
 
 
-def test_a_harmless_exception_that_is_being_handled_does_not_displace_the_cause(tmp_path):
-    script = """
+@runs("""
         run = om.Run()
         try:
             open("no such file")
         except OSError:
             if RANK == 1: 1 / 0
             run.barrier()
-    """
-    job = run(tmp_path, script)
-    assert job.err.startswith(f"onemesh: rank 1 failed at {line_of(tmp_path, '1 / 0')}"), job.err
+    """)
+def test_a_harmless_exception_that_is_being_handled_does_not_displace_the_cause(job):
+    assert job.err.startswith(f"onemesh: rank 1 failed at {line_of(job.folder, '1 / 0')}"), job.err
 
 
-def test_a_background_save_that_fails_at_exit_is_reported_once(tmp_path):
-    script = """
+@runs("""
         import resource
         run = om.Run()
         if RANK == 1: resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, 10**5))
         run.save("ckpt", {"a": torch.ones(10**5), "b": torch.ones(10**5)}, wait=False)
-    """
-    job = run(tmp_path, script)
+    """)
+def test_a_background_save_that_fails_at_exit_is_reported_once(job):
     assert job.code == 1
     assert job.err.count("the background save of") == 1, job.err
-    assert f"failed at {line_of(tmp_path, 'run.save')}" in job.err.splitlines()[0]
+    assert f"failed at {line_of(job.folder, 'run.save')}" in job.err.splitlines()[0]
     assert "File too large" in job.err
 
 
-def test_a_background_save_that_only_loses_a_rank_adds_nothing_to_the_report(tmp_path):
-    script = """
+@runs("""
         run = om.Run()
         if RANK == 1: os.pwrite = lambda *args: os._exit(7)
         run.save("ckpt", {"a": torch.ones(10)}, wait=False)
         time.sleep(600)
-    """
-    job = run(tmp_path, script)
+    """)
+def test_a_background_save_that_only_loses_a_rank_adds_nothing_to_the_report(job):
     assert job.err.startswith("onemesh: rank 1 exited with status 7"), job.err
     assert "background" not in job.err

@@ -43,7 +43,11 @@ def test_the_report_names_the_users_line(tmp_path, decorator, variables, code):
         main()
     """
     jobs.write(tmp_path, script)
-    with Job(tmp_path, "run", "-n", 2, "train.py", env=variables) as job:
+
+    def preload():  # once for both ranks
+        return "hydra" in decorator and __import__("hydra")
+
+    with Job(tmp_path, "run", "-n", 2, "train.py", env=variables, before=preload) as job:
         assert job.wait().code == code
     assert f"onemesh: rank 1 failed at {line_of(tmp_path, 'boom')}" in job.err
     assert job.err.count("ValueError: boom") == (2 if variables else 1)

@@ -5,9 +5,9 @@ import pytest
 
 SCRIPT = """
 import gc, sys, threading
-from onemesh.job.monitor.activity import Activity
+from onemesh.job.monitor import stacks
 
-look = getattr(Activity(), sys.argv[1])
+look = getattr(stacks, sys.argv[1])
 for count in range(1, 30):  # one of these lets the collection fall into the look
     gc.collect()
     cycle = [threading.local()]  # to free one takes the lock on the list of threads
@@ -61,7 +61,7 @@ def test_the_watch_survives_a_collection_while_the_stack_changes():
     assert (done.returncode, done.stderr) == (0, "")
 
 
-@pytest.mark.parametrize("look", ["stack", "handled"])
+@pytest.mark.parametrize("look", ["positions", "handled"])
 def test_a_look_at_the_main_thread_cannot_deadlock_with_the_collector(look):
     done = subprocess.run([sys.executable, "-c", SCRIPT, look], capture_output=True, text=True, timeout=20)
     assert (done.returncode, done.stderr) == (0, "")

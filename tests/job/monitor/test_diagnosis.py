@@ -6,12 +6,12 @@ import pytest
 
 from onemesh.job.monitor.diagnosis import Diagnosis
 from onemesh.job.monitor.failure import from_exception
-from onemesh.job.monitor.status import ASLEEP, CALL, COLLECTIVE, TORCH, Failure, Mark, Status, encode
+from onemesh.job.monitor.status import ASLEEP, CALL, COLLECTIVE, TORCH, Failure, LoggedCall, Status, encode
 
 
 def rank(number, *kinds, inside=CALL, members="", **fields):
     """A rank that has made these calls, and waits in the last if it is inside a call."""
-    calls = [Mark(members, n, kind, f"train.py:{n}") for n, kind in enumerate(kinds, 1)]
+    calls = [LoggedCall(members, n, kind, f"train.py:{n}") for n, kind in enumerate(kinds, 1)]
     waiting = calls[-1] if inside == CALL else None
     counts = {members: len(calls)}
     return Status(number, calls=calls, counts=counts, waiting=waiting, inside=inside, stack=["x"], **fields)
@@ -149,10 +149,10 @@ def test_a_frozen_rank_ends_the_job_soon_after_the_others_unless_it_works(fields
 )
 def test_other_ranks_that_linger_are_named_once_and_get_the_timeout(first, second, told):
     statuses = [rank(number, inside="", beat=1, **fields) for number, fields in enumerate((first, second))]
-    diagnosis, notices = Diagnosis(), []
+    notices = []
+    diagnosis = Diagnosis(notify=notices.append)
     for clock in range(60):
         assert diagnosis.review(statuses, clock) is None
-        notices, diagnosis.notice = [*notices, diagnosis.notice], ""
     assert "".join(notices).count("did nothing for 15 s") == told
 
 

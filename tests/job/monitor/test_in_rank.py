@@ -1,10 +1,10 @@
 """Jobs under other launchers: the real torchrun and mpirun, and processes with srun's variables."""
 
 import atexit
-import contextlib
 import runpy
 import shutil
 import sys
+import types
 
 import jobs
 import pytest
@@ -18,24 +18,27 @@ os.write(1, f"{run.rank} {run.local_rank} {run.world_size} {run.sum(run.rank + 1
 class Step:
     """The tasks of `srun python train.py`. As with srun's default, the end of one ends no other.
 
-    They are forked, which saves their imports, unless they are to be `real` interpreters.
+    They are forked, which saves their imports, but for the ranks that are to be `real` interpreters.
     """
 
-    def __init__(self, folder, body, n=3, ranks=None, real=False):
-        jobs.write(folder, f"RANK = int(os.environ['SLURM_PROCID'])\n{body}")
+    def __init__(self, body, n=3, ranks=None, real=()):
+        self.body, self.n, self.ranks, self.real = body, n, ranks or range(n), real
+
+    def start(self, folder):
+        jobs.write(folder, f"RANK = int(os.environ['SLURM_PROCID'])\n{self.body}")
         env = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "localhost"}
-        env |= {"SLURM_STEP_NUM_TASKS": str(n), "MASTER_PORT": str(jobs.free_port()), "HOME": str(folder)}
-        how = {"command": [sys.executable, "train.py"]} if real else {"before": self._interpret}
-        with contextlib.ExitStack() as stack:
-            tasks = [
-                stack.enter_context(
-                    Job(folder, env={**env, "SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank)}, **how)
-                )
-                for rank in ranks or range(n)
-            ]
-            self.codes = [task.wait().code for task in tasks]
-            jobs.wait_until(lambda: not any(task.processes() for task in tasks), 5)
-        self.out, self.err = "".join(task.out for task in tasks), "".join(task.err for task in tasks)
+        env |= {
+            "SLURM_STEP_NUM_TASKS": str(self.n),
+            "MASTER_PORT": str(jobs.free_port()),
+            "HOME": str(folder),
+        }
+        for rank in self.ranks:
+            how = (
+                {"command": [sys.executable, "train.py"]}
+                if rank in self.real
+                else {"before": self._interpret}
+            )
+            yield Job(folder, env={**env, "SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank)}, **how)
 
     @staticmethod
     def _interpret():
@@ -50,63 +53,78 @@ class Step:
         sys.exit()
 
 
-def test_tasks_of_srun_need_no_flags_and_end_in_silence(tmp_path):
-    step = Step(tmp_path, SUM + "time.sleep(0.5 * RANK)", n=2, real=True)
+def srun(body, **how):
+    return pytest.mark.parametrize("case", [Step(body, **how)], ids=["srun"])
+
+
+@pytest.fixture
+def step(ended):
+    jobs.wait_until(lambda: not any(task.processes() for task in ended), 5)
+    out, err = "".join(task.out for task in ended), "".join(task.err for task in ended)
+    return types.SimpleNamespace(
+        codes=[task.code for task in ended], out=out, err=err, folder=ended[0].folder
+    )
+
+
+@srun(SUM + "time.sleep(0.5 * RANK)", n=2, real=(0, 1))
+def test_tasks_of_srun_need_no_flags_and_end_in_silence(step):
     assert (step.codes, step.err) == ([0, 0], "")
     assert step.out == "0 0 2 3\n1 1 2 3\n"
 
 
+def with_fault(fault, timeout=3600):
+    return Step(f"run = om.Run(timeout={timeout})\n{fault}\nrun.barrier()")
+
+
 @pytest.mark.parametrize(
-    ("fault", "first_line"),
+    ("case", "first_line"),
     [
-        ("raise ValueError(f'bad row on {RANK}')", "onemesh: ranks 0-2 failed at train.py:6"),
-        ("if RANK == 1: raise ValueError('bad row')", "onemesh: rank 1 failed at train.py:6"),
-        ("if RANK == 0: run.sum(1)", "onemesh: the ranks are in different calls"),
-        ("if RANK == 0: sys.exit()", "onemesh: rank 0 ended while others wait"),
-        ("if RANK == 2: os.kill(os.getpid(), 9)", "onemesh: rank 2 stopped answering"),
-        ("if RANK == 1: time.sleep(600)", "onemesh: no rank has done anything for"),
-        ("if RANK == 1: os.kill(os.getpid(), signal.SIGSTOP)", "onemesh: rank 1 stopped running"),
+        (with_fault("raise ValueError(f'bad row on {RANK}')"), "onemesh: ranks 0-2 failed at train.py:6"),
+        (with_fault("if RANK == 1: raise ValueError('bad row')"), "onemesh: rank 1 failed at train.py:6"),
+        (with_fault("if RANK == 0: run.sum(1)"), "onemesh: the ranks are in different calls"),
+        (with_fault("if RANK == 0: sys.exit()"), "onemesh: rank 0 ended while others wait"),
+        (with_fault("if RANK == 2: os.kill(os.getpid(), 9)"), "onemesh: rank 2 stopped answering"),
+        (with_fault("if RANK == 1: time.sleep(600)", 2), "onemesh: no rank has done anything for"),
+        (with_fault("if RANK == 1: os.kill(os.getpid(), signal.SIGSTOP)"), "onemesh: rank 1 stopped running"),
     ],
     ids=["all fail", "one fails", "mismatch", "early exit", "killed", "stall", "stopped"],
 )
-def test_tasks_of_srun_give_one_report_and_all_end(tmp_path, fault, first_line):
-    timeout = 2 if "sleep" in fault else 3600
-    step = Step(tmp_path, f"run = om.Run(timeout={timeout})\n{fault}\nrun.barrier()")
+def test_tasks_of_srun_give_one_report_and_all_end(step, case, first_line):
     assert step.codes[0] and step.codes[2]
     assert step.err.count(first_line) == 1, step.err
-    assert step.err.count("Traceback") == ("raise" in fault)
+    assert step.err.count("Traceback") == ("raise" in case.body)
 
 
-def test_a_task_that_ends_before_it_has_looked_at_the_verdict_fails_too(tmp_path):
-    lines = [
-        "import atexit, onemesh.job.monitor.in_rank",
-        "if RANK: onemesh.job.monitor.in_rank.TICK = 600",
-        "run = om.Run()",
-        "if not RANK: atexit.register(os.mkdir, 'judged'); raise ValueError('bad row')",
-        "while not os.path.exists('judged'): time.sleep(0.01)",
-    ]
-    step = Step(tmp_path, "\n".join(lines), n=2)
+SLOW_TO_LOOK = """\
+import atexit, onemesh.job.monitor.in_rank
+if RANK: onemesh.job.monitor.in_rank.TICK = 600
+run = om.Run()
+if not RANK: atexit.register(os.mkdir, 'judged'); raise ValueError('bad row')
+while not os.path.exists('judged'): time.sleep(0.01)
+"""
+
+
+@srun(SLOW_TO_LOOK, n=2)
+def test_a_task_that_ends_before_it_has_looked_at_the_verdict_fails_too(step):
     assert step.codes == [1, 1]
     assert step.err.count("onemesh: rank 0 failed") == step.err.count("ValueError: bad row") == 1
 
 
-def test_tasks_end_when_rank_0_and_its_store_are_killed(tmp_path):
-    step = Step(
-        tmp_path, "run = om.Run()\nif RANK == 0: time.sleep(0.3); os.kill(os.getpid(), 9)\nrun.barrier()"
-    )
+@srun("run = om.Run()\nif RANK == 0: time.sleep(0.3); os.kill(os.getpid(), 9)\nrun.barrier()")
+def test_tasks_end_when_rank_0_and_its_store_are_killed(step):
     assert step.codes == [-9, 1, 1]
     assert step.err.count("onemesh: ") == step.err.count("lost rank 0 or the job's store") == 1
     assert "Traceback" not in step.err
 
 
-def test_a_task_that_never_comes_is_named(tmp_path):
-    step = Step(tmp_path, "om.Run(timeout=2)", ranks=(0, 2))
+@srun("om.Run(timeout=2)", ranks=(0, 2))
+def test_a_task_that_never_comes_is_named(step):
     assert step.codes == [1, 1]
     assert "HangError: rank 1 of 3 did not reach om.Run() within 2 s" in step.err
 
 
-def test_the_rank_with_another_version_is_named(tmp_path):
-    step = Step(tmp_path, "if RANK == 1: torch.__version__ = '2.11.0'\nom.Run()")
+@srun("if RANK == 1: torch.__version__ = '2.11.0'\nom.Run()")
+def test_the_rank_with_another_version_is_named(step):
     assert step.codes == [1, 1, 1]
     assert step.err.count("torch is 2.11.0 on") == 1
     assert "(rank 1) and" in step.err
@@ -117,20 +135,29 @@ def test_under_torchrun_an_error_is_reported_once_and_a_restart_finds_fresh_keys
         tmp_path, SUM + "run.barrier()\nassert os.environ['TORCHELASTIC_RESTART_COUNT'] == '1', 'flaky'\n"
     )
     options = ["--master-addr=127.0.0.1", f"--master-port={jobs.free_port()}", "--max-restarts=1"]
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *options, "train.py"]
-    with Job(tmp_path, command=command, env={"HOME": str(tmp_path)}) as job:
+
+    def torchrun():  # forked, which saves one import of torch
+        sys.argv = ["torchrun", "--nproc-per-node=2", *options, "train.py"]
+        runpy.run_module("torch.distributed.run", run_name="__main__")
+        sys.exit()
+
+    with Job(tmp_path, before=torchrun, env={"HOME": str(tmp_path)}) as job:
         assert job.wait().code == 0, job.err
     assert sorted(job.out.splitlines()) == ["0 0 2 3"] * 2 + ["1 1 2 3"] * 2
     assert job.err.count(f"onemesh: ranks 0-1 failed at {line_of(tmp_path, 'flaky')}") == 1
     assert job.err.count("AssertionError: flaky") == 1
 
 
-def test_a_script_with_a_group_of_its_own_is_watched_too(tmp_path):
-    start = f"dist.init_process_group('gloo', 'file://{tmp_path}/meet', rank=RANK, world_size=2)\n"
-    step = Step(tmp_path, start + SUM + "dist.destroy_process_group()", n=2)
+OWN_GROUP = "dist.init_process_group('gloo', f'file://{os.getcwd()}/meet', rank=RANK, world_size=2)\n"
+
+
+@srun(OWN_GROUP + SUM + "dist.destroy_process_group()", n=2)
+def test_a_script_with_a_group_of_its_own_ends_in_silence(step):
     assert (step.codes, step.out, step.err) == ([0, 0], "0 0 2 3\n1 1 2 3\n", "")
-    (tmp_path / "meet").unlink(missing_ok=True)
-    step = Step(tmp_path, start + "run = om.Run()\nif RANK: run.sum(1)\nrun.barrier()", n=2)
+
+
+@srun(OWN_GROUP + "run = om.Run()\nif RANK: run.sum(1)\nrun.barrier()", n=2)
+def test_a_script_with_a_group_of_its_own_is_watched_too(step):
     assert step.err.count("onemesh: the ranks are in different calls") == 1
 
 
@@ -146,27 +173,32 @@ def test_a_real_mpirun_job_needs_no_flags(tmp_path):
     assert job.err.count("Traceback") == 1
 
 
-LARGE = "from onemesh.job.monitor import in_rank; in_rank._FEW, in_rank._UNEASY = 0, 0.5\nrun = om.Run()\n"
+LARGE = "from onemesh.job.monitor import in_rank; in_rank._FEW, in_rank._IDLE = 0, 0.5\nrun = om.Run()\n"
 
 
-def test_in_a_large_job_statuses_are_read_only_when_a_rank_does_not_get_on(tmp_path):
-    body = """
+COUNTS_REVIEWS = """
 reviews, real = [], in_rank.Diagnosis.review
 in_rank.Diagnosis.review = lambda *args: reviews.append(1) or real(*args)
-in_rank._UNEASY, end = 600, time.monotonic() + 1
+in_rank._IDLE, end = 600, time.monotonic() + 1
 while run.sum(time.monotonic() < end): pass
 print(len(reviews), flush=True)
-in_rank._UNEASY = 0.5
+in_rank._IDLE = 0.5
 run.sum(1) if RANK == 1 else run.barrier()
 """
-    step = Step(tmp_path, LARGE.replace("0.5", "600") + body)
+
+
+@srun(LARGE.replace("0.5", "600") + COUNTS_REVIEWS)
+def test_in_a_large_job_statuses_are_read_only_when_a_rank_makes_no_progress(step):
     assert (step.codes, step.out) == ([1, 1, 1], "0\n0\n0\n")
     assert step.err.startswith("onemesh: the ranks are in different calls")
-    assert Step(tmp_path, LARGE).codes == [0, 0, 0]
 
 
-def test_a_rank_that_fails_under_hydra_is_reported_and_no_thread_keeps_it(tmp_path):
-    body = """
+@srun(LARGE)
+def test_a_large_job_ends_well(step):
+    assert step.codes == [0, 0, 0]
+
+
+UNDER_HYDRA = """
 import hydra, threading
 from onemesh.job.monitor import in_rank
 in_rank._KEPT = 0.5
@@ -178,6 +210,9 @@ def main(config):
     run.barrier()
 main()
 """
-    step = Step(tmp_path, body, n=2, real=True)
+
+
+@srun(UNDER_HYDRA, n=2, real=(1,))
+def test_a_rank_that_fails_under_hydra_is_reported_and_no_thread_keeps_it(step):
     assert step.codes == [1, 1]
-    assert step.err.startswith(f"onemesh: rank 1 failed at {line_of(tmp_path, 'boom')}")
+    assert step.err.startswith(f"onemesh: rank 1 failed at {line_of(step.folder, 'boom')}")

@@ -22,23 +22,22 @@ _LONGEST_ADDRESS = 1024
 
 def open_store(me: Identity, timeout: float) -> dist.Store:
     """The job's store: the launcher's where it has one, else one that rank 0 starts."""
-    where, note, alone = address(me), None, _is_alone(me)
+    where, path, alone = address(me), None, _is_alone(me)
     hosts = me.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     if where is None:
-        note = _address_file(me)
-        where = (LOOPBACK if alone else socket.gethostname(), 0) if hosts else _read_address(note, timeout)
+        path = _address_file(me)
+        where = (LOOPBACK if alone else socket.gethostname(), 0) if hosts else _read_address(path, timeout)
     (name, port), hint, deadline = where, _loopback_hint(me) or _HINT, time.monotonic() + timeout
+    text = f"{name}:{port}"
     if hosts:
-        listener = stores.persist(
-            lambda: _listen(stores.locate(name, alone), port), name, port, timeout, hint
-        )
+        listener = stores.retry(lambda: _listen(stores.locate(name, alone), port), text, timeout, hint)
         host, store = listener.getsockname()[0], stores.serve(listener)
-        if note:
-            note.with_suffix(".new").write_text(f"[{host}]:{store.port}")
-            note.with_suffix(".new").replace(note)
+        if path:
+            path.with_suffix(".new").write_text(f"[{host}]:{store.port}")
+            path.with_suffix(".new").replace(path)
     else:
-        host = stores.persist(
-            lambda: stores.knock(stores.locate(name, alone), port, timeout), name, port, timeout, hint
+        host = stores.retry(
+            lambda: stores.probe(stores.locate(name, alone), port, timeout), text, timeout, hint
         )
         store = stores.connect(host, port, deadline - time.monotonic(), hint)
     if interface := "lo" if alone and "LOCAL_WORLD_SIZE" in os.environ else stores.interface_to(host):
@@ -123,14 +122,14 @@ def _address_file(me: Identity) -> Path:
     return Path(local or ".", f".onemesh-{job}.address")
 
 
-def _read_address(note: Path, timeout: float) -> tuple[str, int]:
+def _read_address(path: Path, timeout: float) -> tuple[str, int]:
     deadline = time.monotonic() + timeout
-    while note.name not in os.listdir(note.parent):  # a listing, since NFS remembers that a file was missing
+    while path.name not in os.listdir(path.parent):  # a listing, since NFS remembers that a file was missing
         if time.monotonic() > deadline:
             raise UnavailableError(
-                f"rank 0 did not leave its address in {note.parent.resolve()} within {timeout:g} s",
+                f"rank 0 did not leave its address in {path.parent.resolve()} within {timeout:g} s",
                 hint="start mpirun in a folder that all share, or pass `-x MASTER_ADDR=<first host>`",
             )
         time.sleep(0.05)
-    with note.open(errors="replace") as file:
-        return split_address(file.read(_LONGEST_ADDRESS), str(note))
+    with path.open(errors="replace") as file:
+        return split_address(file.read(_LONGEST_ADDRESS), str(path))

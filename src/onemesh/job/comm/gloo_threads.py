@@ -21,7 +21,7 @@ def gloo_threads() -> set[int]:
 
 
 def defer(threads: set[int]) -> None:
-    """Have threads wait for a core, and not take one when they wake.
+    """Give threads the policy SCHED_BATCH, so that they displace no other thread when they wake.
 
     On a busy machine, a socket thread that displaces its rank in the middle of a send uses up a whole time
     slice, so that each small exchange takes milliseconds. Their share of the CPU stays as it is.
@@ -37,7 +37,7 @@ def worth_polling(group: Any, nbytes: int) -> bool:
 
 
 def poll(work: Any) -> None:
-    """Stay awake for the first milliseconds of a collective, and offer the core to gloo's threads.
+    """Busy-wait for the first milliseconds of a collective, yielding the core to gloo's threads.
 
     A rank that sleeps is slow to wake, and is often woken on the core of another rank.
     """

@@ -1,4 +1,4 @@
-"""Ranks that compute something together, and the collectives that the rest of onemesh is built from."""
+"""Process groups whose collectives are logged, and which also carry Python objects."""
 
 import functools
 import itertools
@@ -43,24 +43,24 @@ class Group:
         return self.call_log.open(kind, cause, self.members)
 
     def start_sum(self, tensor: torch.Tensor, kind: str) -> Callable[[], None]:
-        """Start to sum a contiguous tensor over the ranks, in place. The result waits for the end."""
+        """Start an all-reduce of a contiguous tensor, in place. Call the result to wait for it."""
         if self.size == 1:
             return lambda: None
-        call, group = self.open(kind), self._carrier(tensor)
+        call, group = self.open(kind), self._process_group(tensor)
         return functools.partial(
             _wait, call, dist.all_reduce(tensor, group=group, async_op=True), _polls(tensor, group)
         )
 
     def sum(self, tensor: torch.Tensor, kind: str) -> torch.Tensor:
-        """Sum a contiguous tensor over the ranks, in place."""
+        """All-reduce a contiguous tensor, in place."""
         self.start_sum(tensor, kind)()
         return tensor
 
     def stack(self, tensor: torch.Tensor, kind: str) -> torch.Tensor:
-        """All ranks' tensors, which have one shape, along a new first dim."""
+        """All-gather tensors of one shape: [...] -> [size, ...]."""
         if self.size == 1:
             return tensor.unsqueeze(0).clone()
-        call, group = self.open(kind), self._carrier(tensor)
+        call, group = self.open(kind), self._process_group(tensor)
         result, mine = tensor.new_empty((self.size, *tensor.shape)), tensor.detach().contiguous()
         polls = _polls(tensor, group)
         with call:
@@ -73,20 +73,20 @@ class Group:
         """Overwrite a contiguous tensor with that of the rank `source`."""
         if self.size > 1:
             with self.open(kind):
-                dist.broadcast(tensor, group=self._carrier(tensor), group_src=source)
+                dist.broadcast(tensor, group=self._process_group(tensor), group_src=source)
         return tensor
 
     def all_to_all(self, flat: torch.Tensor, sent: list[int], due: list[int], kind: str) -> torch.Tensor:
         """Send each rank its `sent` elements of a vector, and get its `due` ones."""
         result = flat.new_empty(sum(due))
         with self.open(kind):
-            dist.all_to_all_single(result, flat, due, sent, group=self._carrier(flat))
+            dist.all_to_all_single(result, flat, due, sent, group=self._process_group(flat))
         return result
 
     def fold(
         self, value: T, merge: Callable[[list[T]], T], kind: str, cause: BaseException | None = None
     ) -> T:
-        """All ranks' values merged into one, at a cost that grows only with the result.
+        """All-reduce Python objects with `merge`, at a cost that grows only with the size of the result.
 
         The values travel as bytes, so keep GPU tensors out of them. `merge` gets neighbouring values, or
         its own results, in rank order. It runs on some ranks only, and so must not raise.
@@ -109,7 +109,7 @@ class Group:
     def exchange(
         self, value: T, kind: str, cause: BaseException | None = None, *, frozen: bool = False
     ) -> list[T]:
-        """All ranks' values, in rank order. Equal ones that are `frozen` are one object."""
+        """`all_gather_object`. With `frozen`, the caller changes none, so equal ones may be one object."""
         if self.size == 1:
             return [value]
         values: list[T] = []
@@ -123,7 +123,7 @@ class Group:
         return self.fold([value], each_once, kind)
 
     def collect(self, value: T, kind: str, root: int = 0) -> list[T]:
-        """On `root`, all ranks' values. The others get an empty list, and handle only their own."""
+        """`gather_object`: `root` gets all ranks' values, and the others an empty list."""
         if self.size == 1:
             return [value]
         post = tree.Post(self.host, self.open(kind))
@@ -137,7 +137,7 @@ class Group:
         """Wait for all ranks, on the host."""
         self.fold(None, lambda values: None, kind)
 
-    def _carrier(self, tensor: torch.Tensor) -> Any:
+    def _process_group(self, tensor: torch.Tensor) -> Any:
         return self.tensors if tensor.device.type == self.device.type else self.host
 
 
@@ -162,6 +162,7 @@ def each_once(lists: list[list[T]]) -> list[T]:
 
 
 def _join_runs(lists: list[list[tuple[bytes, int, bool]]]) -> list[tuple[bytes, int, bool]]:
+    """Join run-length encoded lists, so that many ranks with one value send it once."""
     runs = itertools.groupby(itertools.chain.from_iterable(lists), lambda run: (run[0], run[2]))
     return [(data, sum(run[1] for run in alike), frozen) for (data, frozen), alike in runs]
 

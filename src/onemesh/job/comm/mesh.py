@@ -42,8 +42,8 @@ class Mesh:
 
         def along(*axes: int) -> Group:
             lines = np.moveaxis(self._grid, axes, range(-len(axes), 0))
-            teams = lines.reshape(-1, math.prod(self.shape[axis] for axis in axes))
-            return groups(tuple(map(tuple, teams.tolist())))
+            subgroups = lines.reshape(-1, math.prod(self.shape[axis] for axis in axes))
+            return groups(tuple(map(tuple, subgroups.tolist())))
 
         self.gradients: Group = job
         self._axes = [along(axis) for axis in range(len(self.shape))]
@@ -58,9 +58,9 @@ class Mesh:
 
     @functools.cached_property
     def weights(self) -> DeviceMesh:
-        """The mesh of sharded weights, in the order in which they are cut: a layer's piece is sharded.
+        """The `DeviceMesh` of sharded weights: [replicas, tensor, shards], as FSDP shards a layer's piece.
 
-        It has no idle axis but `shards`, since each axis costs DTensor time.
+        Axes of size 1 other than `shards` are left out, since each axis costs DTensor time.
         """
         groups = {"replicas": self.replicas, "tensor": self.tensor, "shards": self.shards}
         grid = self._grid.reshape(self.replicas.size, self.shards.size, self.tensor.size).swapaxes(1, 2)
@@ -95,13 +95,13 @@ def lay_out(job: Job, named: Mapping[str, int], backend: str) -> Mesh:
     return meshes[shape]
 
 
-def _subgroup(job: Job, backend: str, teams: tuple[tuple[int, ...], ...]) -> Group:
-    """This rank's team, of `teams` that divide the job."""
-    if len(teams) == 1:
+def _subgroup(job: Job, backend: str, subgroups: tuple[tuple[int, ...], ...]) -> Group:
+    """Make process groups for `subgroups`, which divide the job, and return this rank's."""
+    if len(subgroups) == 1:
         return job
-    mine = next(team for team in teams if job.rank in team)
+    mine = next(ranks for ranks in subgroups if job.rank in ranks)
     tensors, host = (
-        dist.new_subgroups_by_enumeration(list(map(list, teams)), FOREVER, kind)[0] if mine[1:] else None
+        dist.new_subgroups_by_enumeration(list(map(list, subgroups)), FOREVER, kind)[0] if mine[1:] else None
         for kind in (backend, "gloo")
     )
     return Group(mine.index(job.rank), len(mine), job.device, tensors, host, job.call_log, mine)

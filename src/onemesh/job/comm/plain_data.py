@@ -157,7 +157,7 @@ def _decode(node: Any, blobs: list[memoryview]) -> Any:
 
 
 def _record(kind: Any, items: Any, attributes: Any) -> Any:
-    """No method of a script's or a library's class is called."""
+    """Build an instance of `kind` without calling any method of a script's or a library's class."""
     if issubclass(kind, enum.Enum):
         return kind.__members__[items]
     if issubclass(kind, BaseException):
@@ -193,7 +193,7 @@ def _attributes(x: Any) -> dict[str, Any]:
 
 
 def _is_record(kind: type) -> bool:
-    """Whether a class is made to hold values."""
+    """Whether a class only holds values: a dataclass, named tuple, enum, exception or one of ours."""
     holds = dataclasses.is_dataclass(kind) or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
     holds = holds or issubclass(kind, enum.Enum | BaseException) or kind.__module__.startswith(_OURS)
     plain = holds or kind in (argparse.Namespace, types.SimpleNamespace)
@@ -201,7 +201,7 @@ def _is_record(kind: type) -> bool:
 
 
 def _is_interned(kind: type) -> bool:
-    """One of ours whose equal values are one object: a constant or a function's result, as an sbp is."""
+    """Whether it is a class of ours whose equal values are one object, such as `om.sbp.split(1)`."""
     return kind.__module__.startswith(_OURS) and "__reduce__" in vars(kind)
 
 

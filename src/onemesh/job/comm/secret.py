@@ -1,4 +1,4 @@
-"""The job's secret, by which ranks know each other's messages."""
+"""The job's secret, with which ranks sign their messages."""
 
 import contextlib
 import os
@@ -29,7 +29,7 @@ def given() -> bytes | None:
 
 
 def stored() -> bytes | None:
-    """That in the user's home folder, which a cluster's machines often share. The first job makes it."""
+    """The secret in the home folder, which a cluster's machines often share. The first job makes it."""
     with contextlib.suppress(OSError, RuntimeError):  # no home, or one that cannot be written
         path = Path.home() / ".cache" / "onemesh" / "secret"
         if not path.exists():

@@ -1,7 +1,8 @@
-"""Open a key-value store on a socket of our own, and reach one without hanging."""
+"""Serve a `TCPStore` at one address only, and connect to one without hanging."""
 
 import contextlib
 import datetime
+import functools
 import ipaddress
 import os
 import socket
@@ -32,7 +33,7 @@ def is_loopback(host: str) -> bool:
 
 
 def locate(host: str, alone: bool = False) -> str:
-    """Where the store that a job calls `host` is. That is `host`, if other machines can reach it there.
+    """The address at which to serve or find a store that the user has put at `host`. Usually that is `host`.
 
     Debian maps a machine's own name to loopback, and `0.0.0.0` would be every interface. Both then stand for
     the address that gloo is to use, or for loopback if the job is `alone` on this machine.
@@ -72,23 +73,21 @@ def serve(listener: socket.socket) -> dist.TCPStore:
     )
 
 
-def persist(attempt: Callable[[], T], host: str, port: int, timeout: float, hint: str) -> T:
-    """Repeat an `attempt` on `host:port` while it raises OSError. A name may not resolve at first."""
+def retry(attempt: Callable[[], T], where: str, timeout: float, hint: str) -> T:
+    """Repeat an `attempt` at the address `where` while it raises OSError. A name may not resolve at first."""
     deadline, pause = time.monotonic() + timeout, 0.01
     while True:
         try:
             return attempt()
         except OSError as error:
             if time.monotonic() + pause > deadline:
-                message = (
-                    f"nothing answered at {host}:{port} within {timeout:g} s ({error.strerror or error})"
-                )
+                message = f"nothing answered at {where} within {timeout:g} s ({error.strerror or error})"
                 raise UnavailableError(message, hint=hint) from None
         time.sleep(pause)
         pause = min(2 * pause, 0.5)
 
 
-def knock(host: str, port: int, timeout: float) -> str:
+def probe(host: str, port: int, timeout: float) -> str:
     """The address at which something listens, or OSError. torch's attempts would print C++ stacks."""
     with socket.create_connection((host, port), min(timeout, 5)) as connection:
         return str(connection.getpeername()[0])
@@ -97,24 +96,23 @@ def knock(host: str, port: int, timeout: float) -> str:
 def connect(host: str, port: int, timeout: float, hint: str) -> dist.TCPStore:
     """A client of the store that listens at `host:port`."""
     limit = max(timeout, 2)
+    client = functools.partial(dist.TCPStore, host, port, timeout=datetime.timedelta(seconds=limit + 5))
     try:
-        store = within(
-            limit, lambda: dist.TCPStore(host, port, timeout=datetime.timedelta(seconds=limit + 5))
-        )
+        store = with_timeout(limit, client)
     except (TimeoutError, RuntimeError):
         raise UnavailableError(f"what listens at {host}:{port} is not this job's store", hint=hint) from None
     store.set_timeout(FOREVER)
     return store
 
 
-def within(seconds: float, work: Callable[[], T]) -> T:
-    """`work()`, or TimeoutError. A store's calls block for good when its host falls silent."""
+def with_timeout(seconds: float, work: Callable[..., T], *args: Any) -> T:
+    """`work(*args)`, or TimeoutError. A store's calls block for good when its host falls silent."""
     results: list[T] = []
     errors: list[BaseException] = []
 
     def run() -> None:
         try:
-            results.append(work())
+            results.append(work(*args))
         except BaseException as error:
             errors.append(error)
 
@@ -131,9 +129,9 @@ def within(seconds: float, work: Callable[[], T]) -> T:
 def own_address(host: str) -> str:
     """This machine's address on the way to `host`."""
     family, where = _resolve(host, 9)
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect(where)  # asks the routing table; nothing is sent
-        return str(probe.getsockname()[0])
+    with socket.socket(family, socket.SOCK_DGRAM) as unused:
+        unused.connect(where)  # asks the routing table; nothing is sent
+        return str(unused.getsockname()[0])
 
 
 def interface_to(host: str) -> str | None:

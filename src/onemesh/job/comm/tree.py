@@ -1,4 +1,4 @@
-"""Objects between hosts, point to point. Along a tree, no rank talks to more than a few others."""
+"""Send bytes point to point over gloo, along a tree in which no rank talks to more than a few others."""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ _SLOT = 1024
 
 
 def neighbours(rank: int, size: int) -> tuple[int | None, list[int]]:
-    """A rank's parent and children. It, and then each child with all below it, are ranks in their order."""
+    """A rank's parent and children. A depth-first walk visits the ranks in their order."""
     children: list[int] = []
     stride = 1
     while stride < size and rank % (stride * _FAN) == 0:
@@ -24,7 +24,7 @@ def neighbours(rank: int, size: int) -> tuple[int | None, list[int]]:
 
 
 class Post:
-    """The messages of one call, on a gloo group. Those of different calls never pair."""
+    """Sends and receives the messages of one call. Their tag keeps those of different calls from pairing."""
 
     def __init__(self, group: Any, call: Call) -> None:
         self._group, self._call = group, call
@@ -43,7 +43,7 @@ class Post:
         self._call.wait(works)
 
     def expect(self, ranks: Sequence[int]) -> Callable[[], list[bytearray]]:
-        """Get ready for a message from each of `ranks`. The result waits for them."""
+        """Start to receive a message from each of `ranks`. Call the result to wait for them."""
         slots = [bytearray(_SLOT) for _ in ranks]
         firsts = [
             self._group.recv([_tensor(slot)], rank, self._tag)

@@ -21,14 +21,14 @@ _key: bytes | None = None
 
 
 def agree(exchange: Callable[[Any], list[Any]]) -> None:
-    """Find out whether all ranks have one secret. Until then, `exchange` carries plain data."""
+    """Switch to signed pickles if all ranks have one secret. `exchange` all-gathers a string."""
     global _key
     given, _key = secret.given(), None
     found = given or secret.stored()
     key = None if found is None else hashlib.sha256(found).digest()
-    # Copying a mark gains a stranger nothing, since each message needs the key itself.
+    # Copying this digest gains a stranger nothing, since each message needs the key itself.
     mine = key and hmac.digest(key, b"mark", "sha512").hex()
-    others = [rank for rank, mark in enumerate(exchange(mine)) if mark != mine]
+    others = [rank for rank, digest in enumerate(exchange(mine)) if digest != mine]
     if others and given:
         raise RankError(
             f"all ranks must have the same {secret.VARIABLE}, but it is another, or not set, on "

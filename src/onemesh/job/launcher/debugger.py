@@ -12,6 +12,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from onemesh.job.launcher.relay import flush_streams
+
 # A step that lasts longer may be waiting for a rank that is waiting for its turn.
 _STEP = 1.0
 
@@ -28,7 +30,7 @@ class Terminal:
         self._timer: threading.Timer | None = None
 
     def install(self, rank: str) -> None:
-        """Make it this rank's, unless PYTHONBREAKPOINT names another debugger, or none."""
+        """Set this rank's `sys.breakpointhook`, unless PYTHONBREAKPOINT names another debugger."""
 
         def hook(**options: Any) -> Any:
             if os.environ.get("PYTHONBREAKPOINT") == "0":
@@ -41,12 +43,12 @@ class Terminal:
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
-        """A block in which this rank's streams are the launcher's, once no other rank's are."""
+        """Wait for the lock, and use the launcher's streams for a block. `release` frees the lock."""
         if self._timer:
             self._timer.cancel()
             self._timer.join()
         fcntl.lockf(self._lock, fcntl.LOCK_EX)
-        _flush()
+        flush_streams()
         time.sleep(0.1)  # for the launcher to pass on what came before
         own = {number: os.dup(number) for number in self._streams}
         for number, descriptor in self._streams.items():
@@ -56,13 +58,13 @@ class Terminal:
         try:
             yield
         finally:
-            _flush()
+            flush_streams()
             sys.stdin, sys.stdout = streams
             for number, descriptor in own.items():
                 os.dup2(descriptor, number)
                 os.close(descriptor)
 
-    def give_up(self, after: float) -> None:
+    def release(self, after: float) -> None:
         self._timer = threading.Timer(after, fcntl.lockf, (self._lock, fcntl.LOCK_UN))
         self._timer.daemon = True
         self._timer.start()
@@ -103,20 +105,14 @@ def _pdb() -> Any:
                     self._header = None
                     super().interaction(*args)
             finally:
-                self._terminal.give_up(0 if self._goes_on else _STEP)
+                self._terminal.release(0 if self._goes_on else _STEP)
 
     return RankPdb
 
 
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
-
-
 @contextlib.contextmanager
-def modes_restored() -> Iterator[None]:
-    """A rank that is ended at the prompt would leave the terminal without echo."""
+def terminal_restored() -> Iterator[None]:
+    """Restore the terminal's modes after a block. A rank that is ended at a prompt would leave echo off."""
 
     def modes() -> Any:
         with contextlib.suppress(OSError, termios.error):

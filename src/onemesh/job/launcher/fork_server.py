@@ -1,7 +1,13 @@
 """The process that forks the ranks, reaps them, and kills what is left when its launcher is gone.
 
 It is forked before the launcher has any thread or store, so that every attempt's ranks start clean. Where
-the launcher cannot fork, it is a new interpreter.
+the launcher cannot fork, it is a new interpreter. The two exchange JSON lists:
+
+    start INDEX ENV      -> started INDEX PID, and later: exited INDEX CODE PEAK_KIB
+    signal INDEX NUMBER  sends one rank a signal
+    forward NUMBER       sends all ranks a signal that the launcher got
+    sweep                -> swept, when no descendant is left
+    quit
 """
 
 import contextlib
@@ -28,9 +34,12 @@ from onemesh._util.gc_pause import uncollected
 from onemesh.errors import InvalidArgumentError
 from onemesh.job.launcher import forking
 from onemesh.job.launcher.debugger import Terminal
-from onemesh.job.launcher.rank import Files, Work, run_rank
+from onemesh.job.launcher.options import Work
+from onemesh.job.launcher.rank_main import Files, run_rank
+from onemesh.job.launcher.relay import flush_streams
+from onemesh.job.monitor.activity import kill_descendants
 
-FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 # Names a folder that a machine's ranks may make and share. It is removed when they have ended.
 SCRATCH = "ONEMESH_SCRATCH"
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -40,16 +49,19 @@ _SPAWN = (
 )
 
 
+def forwarded_signals() -> list[signal.Signals]:
+    """The signals that a launcher passes on to its ranks. Under `nohup`, SIGHUP stays ignored."""
+    return [each for each in _FORWARDED if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
+
+
 class ForkServer:
     """The launcher's end of the fork server."""
 
     def __init__(self, work: Work, preload: list[str], hash_seed: str | None = None) -> None:
-        """A `hash_seed` takes a new interpreter."""
+        """Start the server. Only a new interpreter can take a `hash_seed`."""
         self.channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._process: subprocess.Popen[bytes] | None = None
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
+        flush_streams()
         with theirs:
             if hash_seed is None and forking.prepare(preload):
                 # A finaliser of the launcher's garbage would run in the server, and might wait there for a
@@ -72,15 +84,13 @@ class ForkServer:
         return message
 
     def kill(self) -> None:
-        """End the fork server, which may no longer obey, and all its descendants."""
-        with contextlib.suppress(psutil.Error):
-            fork_server = psutil.Process(self._process.pid if self._process else self._pid)
-            for process in (*fork_server.children(recursive=True), fork_server):
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
+        """Kill a fork server that may hang, and all its descendants."""
+        kill_descendants(self._pid)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._pid, signal.SIGKILL)
 
     def close(self) -> None:
-        """End the fork server and all its descendants."""
+        """Have the fork server end all its descendants and itself."""
         self.send("quit")
         self.channel.close()
         if self._process:
@@ -91,10 +101,10 @@ class ForkServer:
 
     def _fork(self, work: Work, channel: socket.socket) -> None:
         # Until the fork server has handlers of its own, a signal would run the launcher's in it.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
         try:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore", DeprecationWarning)  # of threads, which `forking` has weighed
+                warnings.simplefilter("ignore", DeprecationWarning)  # of threads; see `forking.prepare`
                 self._pid = os.fork()
         except BaseException:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -115,21 +125,16 @@ class ForkServer:
         with open(os.memfd_create("onemesh-work"), "w+b") as file:
             pickle.dump((preload, data), file)
             file.seek(0)
-            descriptors = (channel.fileno(), file.fileno())
-            command = [
-                sys.executable,
-                "-c",
-                _SPAWN,
-                json.dumps(list(map(str, sys.path))),
-                *map(str, descriptors),
-            ]
+            descriptors, path = (channel.fileno(), file.fileno()), json.dumps(list(map(str, sys.path)))
+            command = [sys.executable, "-c", _SPAWN, path, *map(str, descriptors)]
             env = None if hash_seed is None else os.environ | {"PYTHONHASHSEED": hash_seed}
             self._process = subprocess.Popen(command, pass_fds=descriptors, env=env)
+            self._pid = self._process.pid
 
 
 def resume(channel: int, payload: int) -> NoReturn:
     """The start of a fork server that is a new interpreter."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED)
+    signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
     with open(payload, "rb") as file:
         preload, data = pickle.load(file)
     forking.load(preload)
@@ -152,27 +157,26 @@ class _Server:
             gc.enable()
             _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans, such as a dead rank's loader workers, become ours
             self._terminal = Terminal()
-            self._alarm, self._bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-            signal.set_wakeup_fd(self._bell, warn_on_full_buffer=False)
-            for number in (*FORWARDED, signal.SIGCHLD):
-                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                    signal.signal(number, lambda got, _: self._received.update({got: time.monotonic()}))
+            self._wakeup_reader, self._wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            signal.set_wakeup_fd(self._wakeup_writer, warn_on_full_buffer=False)
+            for number in (*forwarded_signals(), signal.SIGCHLD):
+                signal.signal(number, lambda got, _: self._received.update({got: time.monotonic()}))
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
-            self._obey(os.getppid())
+            self._serve_requests(os.getppid())
         finally:
             try:
                 self._sweep()
             finally:
                 os._exit(0)
 
-    def _obey(self, launcher: int) -> None:
+    def _serve_requests(self, launcher: int) -> None:
         poller = select.poll()
         poller.register(self._channel, select.POLLIN)
-        poller.register(self._alarm, select.POLLIN)
+        poller.register(self._wakeup_reader, select.POLLIN)
         while os.getppid() == launcher:
             ready = dict(poller.poll(500))
-            if self._alarm in ready:
-                os.read(self._alarm, 4096)
+            if self._wakeup_reader in ready:
+                os.read(self._wakeup_reader, 4096)
             self._reap()
             if self._channel.fileno() not in ready:
                 continue
@@ -195,20 +199,20 @@ class _Server:
                     return
 
     def _start(self, index: int, env: dict[str, str], files: Files) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED)
+        signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
         pid = os.fork()
         if pid == 0:
             try:
                 _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
                 signal.set_wakeup_fd(-1)
                 self._channel.close()
-                os.close(self._alarm)
-                os.close(self._bell)
+                os.close(self._wakeup_reader)
+                os.close(self._wakeup_writer)
                 os.environ.update(env | {SCRATCH: self._scratch})
                 # Only now, since a GPU tensor among the arguments would start CUDA, which cannot be forked.
                 work = pickle.loads(self._work) if isinstance(self._work, bytes) else self._work
                 self._terminal.install(env["RANK"])
-                run_rank(work, env, files)
+                run_rank(work, files)
             except BaseException as error:
                 os.write(files.stderr, f"onemesh: the rank could not start: {error!r}\n".encode())
             finally:
@@ -232,7 +236,7 @@ class _Server:
                 self._tell("exited", self._ranks.pop(pid), os.waitstatus_to_exitcode(status), usage.ru_maxrss)
 
     def _sweep(self) -> None:
-        """End all descendants. Helpers get a moment first: multiprocessing's frees shared memory."""
+        """End all descendants. SIGTERM comes first, so that multiprocessing can free its shared memory."""
         started = time.monotonic()
         while self._reap() and (waited := time.monotonic() - started) < 10:
             for child in psutil.Process().children(recursive=True):

@@ -15,7 +15,7 @@ _OMP_PAUSE_HARD = 2
 
 
 def is_declined() -> bool:
-    """Whether the user wants ranks that import everything themselves."""
+    """Whether ONEMESH_START=spawn asks for ranks that import everything themselves."""
     choice = os.environ.get("ONEMESH_START") or "fork"
     if choice not in ("fork", "spawn"):
         raise InvalidArgumentError(f"ONEMESH_START must be fork or spawn, but is {choice!r:.80}")

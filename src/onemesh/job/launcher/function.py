@@ -1,12 +1,14 @@
 """Run a function on several ranks, from Python."""
 
+import contextlib
 import functools
+import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from onemesh.errors import HangError, InvalidArgumentError, RankError
-from onemesh.job.launcher.job import run_work
-from onemesh.job.launcher.options import Options
+from onemesh.job.launcher.options import Options, Work
+from onemesh.job.launcher.start import run_work
 
 T = TypeVar("T")
 
@@ -44,16 +46,17 @@ def launch(fn: Callable[..., T], n: int, *args: Any, timeout: float | None = Non
         om.launch(total, 3)  # [3, 3, 3]
         ```
     """
-    from onemesh.job.launcher.rank import Work
-
     if not callable(fn):
         raise InvalidArgumentError(
             f"launch needs a function to call, but got {fn!r}", hint="write `launch(fn, n)`"
         )
     outcome = run_work(Work(functools.partial(fn, *args)), Options(n, timeout=timeout), ["onemesh.run"])
     if outcome.ok:
-        return outcome.results
-    cause = outcome.results[outcome.rank]
+        results: list[Any] = [pickle.loads(data) if data else None for data in outcome.results]
+        return results
+    cause = None
+    with contextlib.suppress(Exception):  # the rank was killed, or its exception cannot be rebuilt
+        cause = pickle.loads(outcome.results[outcome.rank])
     kind = RankHangError if outcome.hang else RankError
     error = kind(outcome.report.removeprefix("onemesh: "), rank=outcome.rank, where="")
     raise error from cause if isinstance(cause, BaseException) else None

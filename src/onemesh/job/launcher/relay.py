@@ -1,7 +1,8 @@
-"""Pass the ranks' output on, a whole line at a time, and let rank 0 draw."""
+"""Pass the ranks' output on a whole line at a time. Only rank 0 may draw progress bars."""
 
 import codecs
 import contextlib
+import ctypes
 import fcntl
 import io
 import os
@@ -14,9 +15,9 @@ import tty
 from collections.abc import Iterator
 from typing import TextIO
 
-from onemesh.job.launcher.outlet import Outlet
+from onemesh.job.launcher.spool import SpooledWriter
 
-# A rank writes these, which are no characters, to hide its output. A report of its crash still has it.
+# A rank hides its output between these Unicode noncharacters. The report of a crash still uses it.
 MUTE, UNMUTE = "\U000dfffe", "\U000dffff"
 _LONGEST = 1 << 20
 _REDRAWN = 4096  # characters of an unfinished line
@@ -32,14 +33,14 @@ class Screen:
         self.stdout, self.stderr = stdout, stderr
         self._open: Pipe | None = None
         self._drawn = ""
-        self._outlets: dict[int, Outlet] = {}
-        shared: dict[tuple[int, int], Outlet] = {}  # under `2>&1`, so that the order stays
+        self._writers: dict[int, SpooledWriter] = {}
+        shared: dict[tuple[int, int], SpooledWriter] = {}  # under `2>&1`, so that the order stays
         for stream in (stdout, stderr):
             if (descriptor := _descriptor(stream)) is not None and _may_stall(stream, descriptor):
                 with contextlib.suppress(OSError):
                     stream.flush()
                 key = (found := os.fstat(descriptor)).st_dev, found.st_ino
-                self._outlets[id(stream)] = shared[key] = shared.get(key) or Outlet(descriptor)
+                self._writers[id(stream)] = shared[key] = shared.get(key) or SpooledWriter(descriptor)
 
     def write(self, source: "Pipe | None", stream: TextIO, text: str) -> None:
         """Show `text`, never on a line that another source has begun."""
@@ -73,7 +74,7 @@ class Screen:
 
         The report of a job that has `failed` does not wait that long for a reader of stdout alone.
         """
-        out, err = (self._outlets.get(id(stream)) for stream in (self.stdout, self.stderr))
+        out, err = (self._writers.get(id(stream)) for stream in (self.stdout, self.stderr))
         stalled = []
         try:
             if out and out is not err:
@@ -86,13 +87,13 @@ class Screen:
             if err and not err.drain(patience):
                 stalled += [self.stderr, self.stdout] if out is err else [self.stderr]
         finally:
-            for outlet in {*self._outlets.values()}:
-                outlet.close()
+            for writer in {*self._writers.values()}:
+                writer.close()
         return stalled
 
     def _put(self, stream: TextIO, text: str) -> None:
-        if outlet := self._outlets.get(id(stream)):
-            return outlet.put(text.encode(stream.encoding, "backslashreplace"))
+        if writer := self._writers.get(id(stream)):
+            return writer.put(text.encode(stream.encoding, "backslashreplace"))
         with contextlib.suppress(OSError, ValueError, AttributeError):
             try:
                 stream.write(text)
@@ -102,7 +103,7 @@ class Screen:
 
 
 class Pipe:
-    """One stream of one rank. That of the rank that `draws` is a terminal, where the launcher's is one.
+    """One stream of one rank. The rank that `draws` gets a pseudo-terminal, if the launcher has a terminal.
 
     Attributes:
         ours: The descriptor that the launcher reads.
@@ -176,6 +177,14 @@ class Pipe:
         with contextlib.suppress(OSError):
             size = fcntl.ioctl(self.stream.fileno(), termios.TIOCGWINSZ, bytes(8))
             fcntl.ioctl(self.ours, termios.TIOCSWINSZ, size)
+
+
+def flush_streams() -> None:
+    """Write out what Python and C have buffered for this process's stdout and stderr."""
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(Exception):
+            stream.flush()  # type: ignore[union-attr]
+    ctypes.CDLL(None).fflush(None)
 
 
 @contextlib.contextmanager

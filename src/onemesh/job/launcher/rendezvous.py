@@ -1,30 +1,27 @@
-"""How the machines of a job meet, for each attempt."""
+"""How the machines of a job meet and number their ranks, before each attempt."""
 
 import contextlib
 import datetime
+import itertools
 import json
-import os
 import secrets
 import socket
 import time
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import (
     RendezvousClosedError,
     RendezvousError,
     RendezvousGracefulExitError,
-    RendezvousHandler,
-    RendezvousInfo,
     RendezvousStateError,
-    RendezvousStoreInfo,
     RendezvousTimeoutError,
 )
-from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
 
-from onemesh._torch.elastic import dynamic_rendezvous, leave
-from onemesh.errors import HangError, InvalidArgumentError, UnavailableError
-from onemesh.job.comm import secret
+from onemesh._torch import elastic
+from onemesh.errors import HangError, InvalidArgumentError, RankError, UnavailableError
+from onemesh.job.comm import secret, versions
 from onemesh.job.comm import store as stores
 from onemesh.job.environment import LOOPBACK
 from onemesh.job.launcher.options import Options
@@ -35,85 +32,87 @@ _LOOPBACK_HINT = (
     "on each machine, this address means that machine itself. On several, give all a --rendezvous with a "
     "name or address that the others reach"
 )
-_ROLL_CALL = datetime.timedelta(seconds=10)
+_ROLL_CALL = 10.0  # seconds for each machine that elastic has counted to show that it is alive
 _LAST_CALL = 5.0  # seconds that the least number of machines wait for more
 
 
-class OneMachine(RendezvousHandler):
-    """A job on this machine alone. Each attempt gets a new store, on a free port of loopback.
+class Attempt(NamedTuple):
+    """One start of a job's ranks.
 
     Attributes:
-        again: Makes elastic's loop start the ranks anew.
-        attempt: How many times the job has been started anew.
-        name: A name for the job.
+        master: The host and port of the ranks' store. Each attempt has a new one.
+        ranks: Each machine's ranks.
+        machine: This machine's index in `ranks`.
+        store: A connection to the store that the launchers share; None if there is only one.
     """
 
-    def __init__(self) -> None:
-        self.again, self.attempt, self.name = False, -1, secrets.token_hex(8)
-        self._server: dist.Store | None = None
+    master: tuple[str, int]
+    ranks: list[range]
+    machine: int = 0
+    store: dist.Store | None = None
 
-    def next_rendezvous(self) -> RendezvousInfo:
-        self.again, self.attempt = False, self.attempt + 1
-        self._server = store = stores.serve(stores.listen(LOOPBACK))
-        return RendezvousInfo(store, 0, 1, RendezvousStoreInfo(LOOPBACK, store.port))
+
+class OneMachine:
+    """A job on this machine alone, which listens only on loopback.
+
+    Attributes:
+        name: A random name for the job.
+        attempt: The number of the current attempt, from 0.
+    """
+
+    def __init__(self, n: int) -> None:
+        self.name, self.attempt = secrets.token_hex(8), -1
+        self._n = n
+        self._ranks_store: dist.Store | None = None
+
+    def meet(self) -> Attempt:
+        """Begin the next attempt."""
+        self.attempt += 1
+        return Attempt((LOOPBACK, self._serve_ranks(LOOPBACK)), [range(self._n)])
 
     def variables(self) -> dict[str, str]:
-        """What keeps the ranks' own sockets on the right interface, and strangers out of their calls."""
+        """Defaults that keep the ranks' sockets on the right interface, and strangers out of their calls."""
         return {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", secret.VARIABLE: secret.new()}
 
     def has_newcomer(self) -> bool:
         """Whether a machine waits to join the running job."""
         return False
 
-    def num_nodes_waiting(self) -> int:
-        return int(self.again)
+    def close(self) -> None:
+        self._ranks_store = None
 
-    def shutdown(self) -> bool:
-        self._server = None
-        return True
-
-    def get_backend(self) -> str:
-        return "onemesh"
-
-    def get_run_id(self) -> str:
-        return self.name
-
-    def is_closed(self) -> bool:
-        return False
-
-    def set_closed(self) -> None:
-        self.shutdown()
+    def _serve_ranks(self, address: str) -> int:
+        self._ranks_store = store = stores.serve(stores.listen(address))
+        return store.port
 
 
 class Machines(OneMachine):
-    """A job on several machines. The one that `--rendezvous` names holds the stores, and the first ranks.
+    """A job on several machines. The host, which `--rendezvous` names, has the stores and the first ranks.
 
-    Each attempt is a rendezvous of its own, so that no machine has to outwait a lost one's traces.
+    Each attempt is an elastic rendezvous of its own, so that none waits for a lost machine's entry to expire.
     """
 
     def __init__(self, options: Options, address: tuple[str, int]) -> None:
-        super().__init__()
+        super().__init__(options.n)
         self._host, self._port = address
         self._address = self._host  # in numbers, once it is known, so that the name is looked up no more
         self._nodes = options.nodes
         self._timeout = min(options.timeout or DEFAULT_TIMEOUT, stores.FOREVER.total_seconds())
         self._hint = _LOOPBACK_HINT if stores.is_loopback(self._host) else _HINT
-        self._store: dist.Store | None = None
-        self._handler: DynamicRendezvousHandler | None = None
+        self._store: dist.TCPStore | None = None
+        self._handler: elastic.Handler | None = None
         self._is_host = False
 
-    def next_rendezvous(self) -> RendezvousInfo:
+    def meet(self) -> Attempt:
         deadline = time.monotonic() + self._timeout
         store = self._store = self._store or self._open()
-        self.again, ended = False, self.attempt
         try:
             while True:
                 left = max(deadline - time.monotonic(), 0.1)
                 try:
-                    return stores.within(left + 3, lambda: self._meet(store, ended, left))  # noqa: B023
+                    return stores.with_timeout(left + 3, self._join_next, store, left)
                 except (RendezvousClosedError, RendezvousGracefulExitError):
-                    # A spare waits for the next attempt.
-                    ended, deadline = self.attempt, time.monotonic() + self._timeout
+                    deadline = time.monotonic() + self._timeout  # a spare waits for the next attempt
         except (RendezvousTimeoutError, TimeoutError):
             raise self._too_few(store) from None
         except RendezvousStateError:
@@ -133,86 +132,105 @@ class Machines(OneMachine):
 
     def has_newcomer(self) -> bool:
         least, most = self._nodes
-        return least < most and self._handler is not None and self._handler.num_nodes_waiting() > 0
+        if least < most and self._handler:
+            with contextlib.suppress(TimeoutError):
+                return stores.with_timeout(1, self._handler.num_nodes_waiting) > 0
+        return False
 
-    def shutdown(self) -> bool:
-        if handler := self._handler:
+    def close(self) -> None:
+        if self._handler:
             with contextlib.suppress(TimeoutError):  # its thread may be in a call to a store that is silent
-                stores.within(0.5, lambda: leave(handler))
+                stores.with_timeout(0.5, self._handler.leave)
         self._store = self._handler = None
-        return super().shutdown()
+        super().close()
 
-    def _host_or_find(self) -> socket.socket | None:
+    def _listen_or_find(self) -> socket.socket | None:
         """A listener at the rendezvous, or None if there is one already."""
         host = stores.locate(self._host)
         try:
             listener = stores.listen(host, self._port)
         except OSError:  # the address is another machine's, or another launcher here has taken it
-            self._address = stores.knock(host, self._port, self._timeout)
+            self._address = stores.probe(host, self._port, self._timeout)
             return None
         self._address = listener.getsockname()[0]
         return listener
 
-    def _open(self) -> dist.Store:
-        deadline = time.monotonic() + self._timeout
-        listener = stores.persist(self._host_or_find, self._host, self._port, self._timeout, self._hint)
-        if listener is None:
-            store = stores.connect(self._address, self._port, deadline - time.monotonic(), _HINT)
-        else:
+    def _open(self) -> dist.TCPStore:
+        """Serve the launchers' store, or connect to it and check that it is this job's."""
+        deadline, where = time.monotonic() + self._timeout, f"{self._host}:{self._port}"
+        if listener := stores.retry(self._listen_or_find, where, self._timeout, self._hint):
             store, self._is_host = stores.serve(listener), True
             store.set("onemesh/job", json.dumps([self.name, self._nodes]))
+            return store
+        store = stores.connect(self._address, self._port, deadline - time.monotonic(), _HINT)
         try:
             self.name, nodes = json.loads(
-                stores.within(min(self._timeout, 10), lambda: store.get("onemesh/job"))
+                stores.with_timeout(min(self._timeout, 10), store.get, "onemesh/job")
             )
         except (TimeoutError, dist.DistError):
-            message = f"the store at {self._host}:{self._port} belongs to another program"
+            message = f"the store at {where} belongs to another program"
             raise UnavailableError(message, hint="choose another port") from None
         if tuple(nodes) != self._nodes:
-            theirs, mine = (_span(*span) for span in (nodes, self._nodes))
-            message = (
-                f"the job at {self._host}:{self._port} has --nodes {theirs}, but this machine has {mine}"
+            raise InvalidArgumentError(
+                f"the job at {where} has --nodes {_span(*nodes)}, but this machine has {_span(*self._nodes)}",
+                hint="give all the same; two jobs need two ports",
             )
-            raise InvalidArgumentError(message, hint="give all the same; two jobs need two ports")
         return store
 
-    def _meet(self, store: dist.Store, ended: int, seconds: float) -> RendezvousInfo:
+    def _join_next(self, store: dist.TCPStore, seconds: float) -> Attempt:
+        """Take part in the rendezvous that the host opens next."""
         if self._handler:
-            leave(self._handler)
+            self._handler.leave()
         if self._is_host:
-            self.attempt = ended + 1
+            self.attempt += 1
             store.set("onemesh/attempt", str(self.attempt))
             if self._handler:
                 self._handler.shutdown()  # sends those that waited on to the new attempt
         else:
-            while (attempt := int(store.get("onemesh/attempt"))) <= ended:
+            while (number := int(store.get("onemesh/attempt"))) <= self.attempt:
                 time.sleep(0.05)
-            self.attempt = attempt
+            self.attempt = number
         store.append(f"onemesh/came/{self.attempt}", f"{socket.gethostname()}\n")  # type: ignore[attr-defined]
-        order = "0" if self._is_host else f"1 {socket.gethostname()} {os.getpid()} {secrets.token_hex(4)}"
-        times = (seconds, min(_LAST_CALL, self._timeout / 2))
-        self._handler = dynamic_rendezvous(store, str(self.attempt), order, self._nodes, times, self._serve)
+        self._handler = elastic.make_handler(
+            store, str(self.attempt), self._is_host, self._nodes, seconds, min(_LAST_CALL, self._timeout / 2)
+        )
         met = self._handler.next_rendezvous()
-        # Elastic counts a machine that died while it waited, and would then wait for it without end.
-        met.store.set(f"present/{met.rank}", "")
+        return self._call_roll(met.store, met.rank, met.world_size)
+
+    def _call_roll(self, store: dist.Store, index: int, count: int) -> Attempt:
+        """Tell each other all that an attempt needs. Elastic also counts a machine that died as it waited."""
+
+        def all_gather(name: str, value: object, seconds: float) -> list[Any]:
+            keys = [f"{name}/{machine}" for machine in range(count)]
+            store.set(keys[index], json.dumps(value))
+            store.wait(keys, datetime.timedelta(seconds=seconds))
+            return list(map(json.loads, store.multi_get(keys)))
+
+        mine = (
+            socket.gethostname(),
+            self._n,
+            versions.mine(),
+            self._is_host and self._serve_ranks(self._address),
+        )
         try:
-            met.store.wait([f"present/{rank}" for rank in range(met.world_size)], _ROLL_CALL)
+            hosts, sizes, installed, ports = zip(*all_gather("machine", mine, _ROLL_CALL), strict=True)
         except dist.DistStoreError:
             raise RendezvousClosedError from None
-        assert met.bootstrap_store_info is not None
+        ranks = list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(sizes, initial=0))))
+        try:
+            versions.refuse(versions.differences(list(zip(hosts, ranks, installed, strict=True))))
+        except RankError:
+            with contextlib.suppress(dist.DistError):  # the store ends with the host, so all must have read
+                all_gather("read", None, 2)
+            raise
         # Scripts write `tcp://{MASTER_ADDR}:...`, which an IPv6 address in numbers would break.
-        host = self._host if ":" in self._address else self._address
-        where = RendezvousStoreInfo(host, met.bootstrap_store_info.master_port)
-        return RendezvousInfo(met.store, met.rank, met.world_size, where)
-
-    def _serve(self) -> dist.TCPStore:
-        self._server = store = stores.serve(stores.listen(self._address))
-        return store
+        master = self._host if ":" in self._address else self._address, ports[0]
+        return Attempt(master, ranks, index, store.clone() if count > 1 else None)  # type: ignore[attr-defined]
 
     def _too_few(self, store: dist.Store) -> HangError:
         came: Sequence[str] = []
         with contextlib.suppress(TimeoutError, RuntimeError):
-            came = stores.within(1, lambda: store.get(f"onemesh/came/{self.attempt}")).decode().split()
+            came = stores.with_timeout(1, store.get, f"onemesh/came/{self.attempt}").decode().split()
         least, most = self._nodes
         where = f"{self._host}:{self._port}" + (f" ({self._address})" if self._address != self._host else "")
         if len(came) > most:

@@ -27,25 +27,16 @@ _DEBUGGER = (f"{os.sep}bdb.py", f"{os.sep}pdb.py")
 
 
 class Activity:
-    """Looks at this process from a thread of its own."""
+    """Tells whether this process works. A thread other than the main one asks it."""
 
     def __init__(self) -> None:
-        self._thread = threading.main_thread().ident or 0
-        self._clock = time.pthread_getcpuclockid(self._thread)
+        self._clock = time.pthread_getcpuclockid(threading.main_thread().ident or 0)
         self._stack: list[Position] | None = None
         self._times = self._read_times()
-        self._helpers = Helpers(os.getpid())
+        self._indirect = IndirectWork(os.getpid())
         self._progress = progress.count
 
-    def stack(self) -> list[Position]:
-        """The main thread's stack, the innermost frame first."""
-        return stacks.positions(self._thread)
-
-    def handled(self) -> BaseException | None:
-        """The exception that the main thread is handling."""
-        return stacks.handled(self._thread)
-
-    def look(self, stack: list[Position], patience: float) -> tuple[bool, str]:
+    def look(self, stack: list[Position], timeout: float) -> tuple[bool, str]:
         """Whether the process has worked since the last look, and what its main thread is inside."""
         moved = stack != self._stack or progress.count != self._progress
         self._stack, self._progress = stack, progress.count
@@ -56,18 +47,18 @@ class Activity:
             return True, inside
         if main > _SPINNING * elapsed and _uses_gpu():  # CUDA waits by spinning
             return False, inside or TORCH
-        # Outside torch, a thread that wakes at all is taken to work: it may be reading a slow download.
+        # ProcessProbe torch, a thread that wakes at all is taken to work: it may be reading a slow download.
         if main > (_MAIN_BUSY * elapsed if inside else 0):
             return True, inside
         if process > _PROCESS_BUSY * elapsed and not (inside and _uses_gpu()):  # so does NCCL's proxy thread
             return True, inside
-        return inside != COLLECTIVE and self._helpers.worked(patience, own_files=not inside), inside
+        return inside != COLLECTIVE and self._indirect.worked(timeout, own_files=not inside), inside
 
     def _read_times(self) -> tuple[float, float, float]:
         return time.monotonic(), time.clock_gettime(self._clock), time.process_time() - time.thread_time()
 
 
-class Helpers:
+class IndirectWork:
     """The work that a process does through files and child processes. It is costly to read, so seldom is."""
 
     def __init__(self, pid: int) -> None:
@@ -75,9 +66,10 @@ class Helpers:
         self._at = time.monotonic()
         self._last: tuple[float, int, int] | None = None
 
-    def worked(self, patience: float, own_files: bool) -> bool:
+    def worked(self, timeout: float, own_files: bool) -> bool:
+        """Whether there was any since the last call. Its own reads and writes count with `own_files`."""
         elapsed = time.monotonic() - self._at
-        if elapsed < min(patience / 4, 5):
+        if elapsed < min(timeout / 4, 5):
             return False
         # Our own reading of /proc counts as the process's, so it is kept out of the span.
         try:
@@ -103,13 +95,18 @@ class Helpers:
         return cpu, moved
 
 
-class Outside:
-    """Looks at another process on this machine: one that is stopped, or holds the GIL, cannot speak."""
+class ProcessProbe:
+    """Watches a rank through /proc, since one that is stopped, or holds the GIL in C code, sends no status.
+
+    Attributes:
+        work: Grows whenever it has worked, which it last did at the time `worked_at`.
+        stopped: A signal has stopped it.
+    """
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._at = self._cpu = self.worked_at = 0.0
-        self._helpers = Helpers(pid)
+        self._indirect = IndirectWork(pid)
         self.work = 0
         self.stopped = False
         self._wakes, self._woke_at = -1, time.monotonic()
@@ -129,7 +126,7 @@ class Outside:
             self._wakes, self._woke_at = wakes, now
         if now - self._at >= 0.5:
             computes = self._cpu and cpu - self._cpu > 0.05 * (now - self._at)
-            if self._helpers.worked(2, own_files=True) or computes:
+            if self._indirect.worked(2, own_files=True) or computes:
                 self.work, self.worked_at = self.work + 1, now
             self._at, self._cpu = now, cpu
 
@@ -139,14 +136,22 @@ class Outside:
         return time.monotonic() - self._woke_at
 
     def expect_dump(self) -> None:
-        """The stacks that it is about to write are no work."""
-        self._helpers = Helpers(self._pid)
+        """Do not count the stacks that it is about to write as work."""
+        self._indirect = IndirectWork(self._pid)
 
     def resume(self) -> None:
         """Let the process run again, if it is stopped."""
         if self.stopped:
             with contextlib.suppress(psutil.Error):
                 psutil.Process(self._pid).resume()
+
+
+def kill_descendants(pid: int) -> None:
+    """Send SIGKILL to all processes below one."""
+    with contextlib.suppress(psutil.Error, OSError):  # it is gone, or this one is out of descriptors
+        for child in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                child.kill()
 
 
 def _bytes(process: psutil.Process) -> int:
@@ -158,15 +163,14 @@ def _bytes(process: psutil.Process) -> int:
 
 
 def state_of(stack: list[Position]) -> str:
-    """What a main thread does by itself, of the things that change what its rest means."""
+    """Why a main thread with this stack is idle: `DEBUGGED`, `LINGERING`, `ASLEEP`, or "" if unknown."""
     codes = [each.code for each in stack if is_library(each.code.co_filename)]
     if any(code.co_filename.endswith(_DEBUGGER) and code.co_name in _PROMPTING for code in codes):
         return DEBUGGED
     if any(code.co_name == "_shutdown" and code.co_filename == threading.__file__ for code in codes):
         return LINGERING
-    return (
-        ASLEEP if stack and _SLEEP.search(linecache.getline(stack[0].code.co_filename, stack[0].line)) else ""
-    )
+    line = linecache.getline(stack[0].code.co_filename, stack[0].line) if stack else ""
+    return ASLEEP if _SLEEP.search(line) else ""
 
 
 def lingering() -> tuple[str, list[Position]]:
@@ -178,7 +182,7 @@ def lingering() -> tuple[str, list[Position]]:
 
 
 def _inside(stack: list[Position]) -> str:
-    """What the innermost frame that is neither Python's nor ours belongs to."""
+    """`COLLECTIVE`, `TORCH` or "", by the innermost frame that is neither Python's nor ours."""
     for depth, (code, _, line) in enumerate(stack):
         if _TORCH in code.co_filename and is_library(code.co_filename):
             waits = code.co_filename.endswith(_COLLECTIVES) and code.co_name != "destroy_process_group"

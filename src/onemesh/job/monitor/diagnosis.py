@@ -1,9 +1,9 @@
-"""Decide from the ranks' statuses whether a job is over, and why. It talks to nobody."""
+"""Decide from the ranks' statuses whether a job is over, and why. It does no I/O."""
 
 import dataclasses
 import math
 import signal
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from onemesh.job.monitor.failure import signal_name
 from onemesh.job.monitor.hints import LONE_READ, READ
@@ -14,7 +14,7 @@ from onemesh.job.monitor.status import (
     COLLECTIVE,
     DEBUGGED,
     LINGERING,
-    Mark,
+    LoggedCall,
     Status,
     Verdict,
     ranks_in,
@@ -31,23 +31,31 @@ _PATIENCE = 10  # times the timeout, for a rank under `main_first` that shows no
 
 
 class Diagnosis:
-    """Watches one attempt at a job.
+    """Reviews the statuses of one attempt at a job, over time.
+
+    Args:
+        timeout: Overrides the ranks' own.
+        lost_after: Seconds of silence after which a machine is lost.
+        notify: Prints a note, once for each wait that outlasts the timeout while another rank works, and
+            once for ranks that linger.
 
     Attributes:
-        notice: Set once for each wait that outlasts the timeout while another rank works, and once for
-            ranks that linger.
-        lingers: The verdict is that ranks linger.
+        lingers: The verdict is that ranks linger: they are frozen, though the others have ended.
     """
 
-    def __init__(self, timeout: float | None = None, lost_after: float = float("inf")) -> None:
-        """`timeout` overrides the ranks' own. A machine that is silent for `lost_after` seconds is lost."""
-        self.notice, self.lingers = "", False
+    def __init__(
+        self,
+        timeout: float | None = None,
+        lost_after: float = math.inf,
+        notify: Callable[[str], None] | None = None,
+    ) -> None:
+        self.lingers, self._notify = False, notify
         self._timeout, self._lost_after = timeout, lost_after
-        self._now, self._read_at = 0.0, float("inf")
+        self._now, self._read_at = 0.0, math.inf
         self._work: dict[int, tuple[int, float]] = {}
         self._stopped: dict[int, float] = {}
         self._failed: dict[int, float] = {}
-        self._noticed: set[tuple[str, ...]] = set()
+        self._noted: set[object] = set()
 
     def review(self, statuses: Sequence[Status], clock: float) -> Verdict | None:
         """The verdict, or None while the job should go on. `clock` is monotonic, in seconds."""
@@ -86,6 +94,7 @@ class Diagnosis:
         return self._now - self._work.get(status.rank, (0, self._now))[1]
 
     def _after_failure(self, statuses: Sequence[Status]) -> Verdict | None:
+        """Give the other ranks time to fail too, and find the first failure that is no lost connection."""
         first, last = (self._now - pick(self._failed.values()) for pick in (min, max))
         # Where several of many ranks have failed, the rest may only be waiting for a core.
         crowd = max(1, len(statuses) / 8) if len(self._failed) > 1 else 1
@@ -113,6 +122,7 @@ class Diagnosis:
         return Verdict(1, "\n".join(lines), status.rank)
 
     def _out_of_step(self, statuses: Sequence[Status], running: Sequence[Status]) -> Verdict | None:
+        """Find waits that can never end, without waiting for the timeout."""
         stuck = [status for status in running if self.is_stuck(status)]
         if not stuck:
             return None
@@ -132,7 +142,7 @@ class Diagnosis:
             lines = ["onemesh: the ranks are in different calls", *report.calls(clash)]
             named = {status.rank for status, _ in clash}
             rest = [status for status in statuses if status.rank not in named]
-            hint = LONE_READ if any(mark.kind == READ for _, mark in clash) else OUT_OF_STEP
+            hint = LONE_READ if any(call.kind == READ for _, call in clash) else OUT_OF_STEP
             return _hang([*lines, *report.positions(False, rest)], "the ranks are out of step", hint)
         if ended and _await_any(stuck, ended):
             return _left_early(statuses)
@@ -146,7 +156,7 @@ class Diagnosis:
         return None
 
     def _lingering(self, statuses: Sequence[Status]) -> Verdict | None:
-        """Ranks that rest after the others' end are named. If they are frozen, the job is over."""
+        """Name the ranks that are idle after the others' end. If they are frozen, end the job."""
         left = [status for status in statuses if not status.exited]
         any_ended = any(status.ended for status in statuses)
         if not any_ended and not (len(left) > 1 and all(status.frozen for status in left)):
@@ -160,13 +170,12 @@ class Diagnosis:
             self.lingers = True
             hint = "it is blocked in native code, such as a destructor that holds the GIL and joins a thread."
             return _hang([heading, *report.positions(False, left)], "a rank does not end", hint, left[0].rank)
-        if ("lingers",) not in self._noticed and not all(map(_is_asleep, left)):
-            self._noticed.add(("lingers",))
-            lines = [f"{heading}; the job ends at its timeout", *report.positions(True, left)]
-            self.notice = "\n".join(lines)
+        if not all(map(_is_asleep, left)):
+            self._note_once("lingers", f"{heading}; the job ends at its timeout", report, left)
         return None
 
     def _stalled(self, statuses: Sequence[Status], running: Sequence[Status]) -> Verdict | None:
+        """End a job in which no rank has worked for the timeout."""
         timeout = self._timeout or min(status.timeout for status in running)
         stuck = [status for status in running if self.is_stuck(status, timeout)]
         # Where no rank waits for another, a sleep is no stall, since it ends by itself. Nor is a slow start.
@@ -187,14 +196,17 @@ class Diagnosis:
             hint += "`om.Run(timeout=...)` or `onemesh run --timeout`."
             message = f"the job stalled (timeout: {timeout:g} s)"
             return _hang(lines, message, hint, (awaited or running)[0].rank)
-        places = tuple(sorted({status.where for status in stuck}))
-        if stuck and places not in self._noticed and (patient or idle < timeout / 2):
-            self._noticed.add(places)
-            heading = (
-                f"onemesh: {report.who(stuck)} waited for {timeout:g} s; the job goes on while others work"
-            )
-            self.notice = "\n".join([heading, *report.positions(stacks=False)])
+        if stuck and (patient or idle < timeout / 2):
+            places = frozenset(status.where for status in stuck)
+            heading = f"onemesh: {report.who(stuck)} waited for {timeout:g} s"
+            self._note_once(places, f"{heading}; the job goes on while others work", report)
         return None
+
+    def _note_once(self, key: object, heading: str, report: Report, only: list[Status] | None = None) -> None:
+        """Tell where all ranks are, or `only` some with their stacks."""
+        if self._notify and key not in self._noted:
+            self._noted.add(key)
+            self._notify("\n".join([heading, *report.positions(bool(only), only)]))
 
 
 def _is_asleep(status: Status) -> bool:
@@ -203,7 +215,7 @@ def _is_asleep(status: Status) -> bool:
 
 
 def _with_handled(verdict: Verdict, statuses: Sequence[Status]) -> Verdict:
-    """Add the exceptions that ranks are still handling: ended there, they would never show them.
+    """Add the exceptions that ranks are still handling, which they would never show once they are killed.
 
     They never end a job by themselves, since a sound script may do all its work in an `except` block.
     """
@@ -255,15 +267,15 @@ def _lost(statuses: Sequence[Status], silent: Sequence[Status]) -> Verdict:
     return Verdict(1, "\n".join(lines), silent[0].rank, machines=True)
 
 
-def _logs(statuses: Sequence[Status]) -> list[list[Mark]]:
+def _logs(statuses: Sequence[Status]) -> list[list[LoggedCall]]:
     """Each call log once. Ranks that are in step share one list, so this hardly grows with the job."""
     return list({id(status.calls): status.calls for status in statuses}.values())
 
 
-def _least_counts(statuses: Sequence[Status], marks: Iterable[Mark]) -> dict[str, float]:
-    """For the members of each mark, the number of calls that all those among `statuses` have reached."""
+def _least_counts(statuses: Sequence[Status], calls: Iterable[LoggedCall]) -> dict[str, float]:
+    """For the members of each call, the number of calls that all those among `statuses` have reached."""
     counts, least = {status.rank: status.counts for status in statuses}, {}
-    for members in {mark.members for mark in marks}:
+    for members in {call.members for call in calls}:
         ranks = (rank for rank in ranks_in(members) if rank in counts) if members else counts
         least[members] = min((counts[rank].get(members, 0) for rank in ranks), default=math.inf)
     return least
@@ -271,31 +283,31 @@ def _least_counts(statuses: Sequence[Status], marks: Iterable[Mark]) -> dict[str
 
 def _await_any(statuses: Sequence[Status], others: Sequence[Status]) -> bool:
     """Whether one has made a call that one of `others` is a member of, and has not reached."""
-    marks = [mark for log in _logs(statuses) for mark in log]
-    least = _least_counts(others, marks)
-    return any(mark.number > least[mark.members] for mark in marks)
+    calls = [call for log in _logs(statuses) for call in log]
+    least = _least_counts(others, calls)
+    return any(call.number > least[call.members] for call in calls)
 
 
-def _clash(statuses: Sequence[Status]) -> list[tuple[Status, Mark]]:
+def _clash(statuses: Sequence[Status]) -> list[tuple[Status, LoggedCall]]:
     """The ranks' calls of the earliest number to which they gave different kinds."""
     kinds: dict[tuple[int, str], set[str]] = {}
     for log in _logs(statuses):
-        for mark in log:
-            kinds.setdefault((mark.number, mark.members), set()).add(mark.kind)
+        for call in log:
+            kinds.setdefault((call.number, call.members), set()).add(call.kind)
     first = min((key for key, found in kinds.items() if len(found) > 1), default=None)
     if first is None:
         return []
-    return [(s, mark) for s in statuses for mark in s.calls if (mark.number, mark.members) == first]
+    return [(s, call) for s in statuses for call in s.calls if (call.number, call.members) == first]
 
 
-def _circle(statuses: Sequence[Status]) -> list[tuple[Status, Mark]]:
+def _circle(statuses: Sequence[Status]) -> list[tuple[Status, LoggedCall]]:
     """Ranks that wait, in calls among different members, for each other."""
     waiting = [(status, status.waiting) for status in statuses if status.waiting]
-    if len({mark.members for _, mark in waiting}) < 2:
+    if len({call.members for _, call in waiting}) < 2:
         return []
     while True:
-        least = _least_counts([status for status, _ in waiting], (mark for _, mark in waiting))
-        blocked = [(status, mark) for status, mark in waiting if mark.number > least[mark.members]]
+        least = _least_counts([status for status, _ in waiting], (call for _, call in waiting))
+        blocked = [(status, call) for status, call in waiting if call.number > least[call.members]]
         if len(blocked) == len(waiting):
             return blocked
         waiting = blocked

@@ -1,4 +1,4 @@
-"""The thread in each rank that tells how the rank is doing."""
+"""The thread in each rank that sends the rank's `Status`."""
 
 import contextlib
 import os
@@ -9,11 +9,21 @@ from collections.abc import Callable
 from onemesh._util.callsite import Line, is_library, place
 from onemesh.job.comm.call_log import CallLog, Members
 from onemesh.job.environment import Identity
+from onemesh.job.monitor import stacks
 from onemesh.job.monitor.activity import Activity, lingering, state_of
-from onemesh.job.monitor.failure import before_loss, from_exception, show, stack_of, user_place
-from onemesh.job.monitor.status import CALL, DEBUGGED, LINGERING, TICK, Failure, Mark, Status, name_members
+from onemesh.job.monitor.failure import before_loss, from_exception
+from onemesh.job.monitor.stacks import STACK_LINES, show, stack_of, user_place
+from onemesh.job.monitor.status import (
+    CALL,
+    DEBUGGED,
+    LINGERING,
+    TICK,
+    Failure,
+    LoggedCall,
+    Status,
+    name_members,
+)
 
-_STACK_LINES = 9
 _current: "Heartbeat | None" = None
 
 
@@ -23,13 +33,13 @@ def current() -> "Heartbeat | None":
 
 
 class Heartbeat:
-    """Sends this rank's status, every `TICK` and when it fails or ends. It costs the rank no collective.
+    """Sends this rank's status, every `TICK` and when it fails or ends. It makes no collective.
 
     Attributes:
         call_log: The log that all groups of this process share.
         status: What was sent last.
         await_report: Returns once a rank that has failed may exit without loss of the report.
-        store_at: The store of our launcher, whatever the script makes of MASTER_ADDR and MASTER_PORT.
+        store_at: The address of our launcher's store. A script may change MASTER_ADDR and MASTER_PORT.
     """
 
     def __init__(self, me: Identity, send: Callable[[Status], None]) -> None:
@@ -78,9 +88,9 @@ class Heartbeat:
 
     def _look(self) -> None:
         status, call = self.status, self.call_log.waiting
-        positions, counts = self._activity.stack(), self._counts()
+        positions, counts = stacks.positions(), self._counts()
         worked, inside = (False, CALL) if call else self._activity.look(positions, status.timeout)
-        waiting = _mark(call.members, call.number, call.kind, call.line) if call else None
+        waiting = _logged(call.members, call.number, call.kind, call.line) if call else None
         worked = worked or counts != status.counts or waiting != status.waiting
         status.state, thread = state_of(positions), ""
         worked = worked or status.state == DEBUGGED
@@ -91,7 +101,7 @@ class Heartbeat:
             stack = [step for step in stack if not is_library(step.filename)] or stack
         status.work += worked
         status.inside, status.counts, status.where = inside, counts, user_place(stack)
-        status.stack, status.calls = ([], []) if worked else (show(stack, _STACK_LINES), self._calls())
+        status.stack, status.calls = ([], []) if worked else (show(stack, STACK_LINES), self._calls())
         if thread and status.stack:
             status.stack.insert(0, f"    Thread {thread!r}:")
         if waiting != status.waiting:
@@ -100,7 +110,7 @@ class Heartbeat:
         if worked or status.cause:
             status.handling = None
         elif status.handling is None:
-            status.handling = _handling(self._activity.handled())
+            status.handling = _handling(stacks.handled())
 
     def _publish(self) -> None:
         self.status.beat += 1
@@ -110,11 +120,12 @@ class Heartbeat:
     def _counts(self) -> dict[str, int]:
         return {name_members(members): count for members, count in self.call_log.counts.copy().items()}
 
-    def _calls(self) -> list[Mark]:
-        return [_mark(*call) for call in self.call_log.recent.copy()]
+    def _calls(self) -> list[LoggedCall]:
+        return [_logged(*call) for call in self.call_log.recent.copy()]
 
 
 def _handling(error: BaseException | None) -> Failure | None:
+    """An exception that a rank is handling, if a report should show it."""
     if error is None or isinstance(error, GeneratorExit):
         return None
     if isinstance(error, SystemExit) and not error.code:
@@ -124,5 +135,5 @@ def _handling(error: BaseException | None) -> Failure | None:
     return failure if failure.where and not failure.lost_peer else None
 
 
-def _mark(members: Members, number: int, kind: str, line: Line | None) -> Mark:
-    return Mark(name_members(members), number, kind, place(*line) if line else "")
+def _logged(members: Members, number: int, kind: str, line: Line | None) -> LoggedCall:
+    return LoggedCall(name_members(members), number, kind, place(*line) if line else "")

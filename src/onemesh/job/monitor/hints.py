@@ -13,6 +13,13 @@ LESS_MEMORY = (
     "cut each batch into parts with `run.microbatches(batch, size)`, which gives the same gradient; "
     'or use `precision="bf16"`, or `run.model(net, shard=True)`. `onemesh fit --search` finds'
 )
+CRASH = (
+    "native code crashed in the last call shown. `onemesh doctor` checks that torch and its libraries fit."
+)
+KILLED = (
+    "every rank and loader worker holds its own copy of what it loads: use fewer of them, "
+    "`run.microbatches`, or `shard=True`."
+)
 
 _HINTS = (
     (

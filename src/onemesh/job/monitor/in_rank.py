@@ -10,13 +10,12 @@ import threading
 import time
 from types import TracebackType
 
-import psutil
 import torch.distributed as dist
 
-from onemesh.job.comm.store import within
+from onemesh.job.comm.store import with_timeout
 from onemesh.job.environment import Identity
-from onemesh.job.monitor import progress
-from onemesh.job.monitor.activity import Activity, Outside, state_of
+from onemesh.job.monitor import progress, stacks
+from onemesh.job.monitor.activity import ProcessProbe, kill_descendants, state_of
 from onemesh.job.monitor.diagnosis import Diagnosis
 from onemesh.job.monitor.failure import RAISING, from_exception
 from onemesh.job.monitor.heartbeat import Heartbeat
@@ -26,9 +25,9 @@ from onemesh.job.monitor.status_exchange import StatusExchange
 
 _VERDICT_WITHIN = 15  # seconds that a failed rank waits for a verdict, before it speaks for itself
 _STORE_LOST = 3  # seconds in a call of ours, after the store has gone
-_UNEASY = 2  # seconds without work
+_IDLE = 2  # seconds without work
 _KEPT = 10  # seconds that a failed rank waits for its threads, unless they are saving
-_FEW = 16  # ranks. Of more, the statuses are read only while one of them does not get on
+_FEW = 16  # ranks. Of more, the statuses are read only while one of them makes no progress
 
 
 class InRankMonitor:
@@ -37,12 +36,11 @@ class InRankMonitor:
     def __init__(self, store: dist.Store, me: Identity) -> None:
         self._me, self._diagnoses = me, me.rank in (0, me.size - 1)
         self._store = store  # on rank 0 the server lasts as long as this
-        self._exchange = StatusExchange(
-            store, me.rank, me.size, reads=self._diagnoses, on_alarm=me.size > _FEW
-        )
+        own = store.clone()  # type: ignore[attr-defined]
+        self._exchange = StatusExchange(own, me.rank, me.size, reads=self._diagnoses, on_alarm=me.size > _FEW)
         self.heartbeat = Heartbeat(me, lambda status: self._exchange.post([status]))
-        self._diagnosis = Diagnosis()
-        self._outside: dict[int, Outside] = {}
+        self._diagnosis = Diagnosis(notify=None if me.rank else _say)
+        self._probes: dict[int, ProcessProbe] = {}
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._run, name="onemesh-peers", daemon=True)
         self._thread.start()
@@ -73,7 +71,7 @@ class InRankMonitor:
         self._thread.join()
         self._exchange.close()
         if self._exchange.verdict and not self.heartbeat.status.failure:  # it came after the last look
-            self._obey(self._exchange.verdict, self._exchange.proposed)
+            self._end_with(self._exchange.verdict, self._exchange.proposed)
 
     def _run(self) -> None:
         exchange, status = self._exchange, self.heartbeat.status
@@ -82,40 +80,36 @@ class InRankMonitor:
             now = time.monotonic()
             if status.work != work:
                 work, since = status.work, now
-            exchange.uneasy = not status.running or now - since > _UNEASY
+            exchange.idle = not status.running or now - since > _IDLE
             if exchange.verdict is not None:
-                return self._obey(exchange.verdict, exchange.proposed)
+                return self._end_with(exchange.verdict, exchange.proposed)
             lost = exchange.broken or exchange.silence > min(status.timeout, _VERDICT_WITHIN)
             if status.failure:
                 if lost or time.time() - status.failure.time > _VERDICT_WITHIN:
-                    return self._obey(self._own_verdict(status.failure), speak=True)
+                    return self._end_with(self._own_verdict(status.failure), speak=True)
             elif lost and status.ended:
                 return None
             elif lost and status.inside:
-                if now - since > (
-                    _STORE_LOST if exchange.broken and status.inside == CALL else status.timeout
-                ):
-                    return self._obey(self._own_verdict(None), speak=True)
+                limit = _STORE_LOST if exchange.broken and status.inside == CALL else status.timeout
+                if now - since > limit:
+                    return self._end_with(self._own_verdict(None), speak=True)
                 continue
             if self._diagnoses and exchange.is_current and now >= due:
                 if verdict := self._diagnosis.review(self._statuses(), now):
                     exchange.propose(verdict)
                 due = now + min(20 * (time.monotonic() - now), 0.8)  # it takes the GIL from this rank's work
-            if self._diagnosis.notice and self._me.rank == 0:
-                _say(self._diagnosis.notice)
-            self._diagnosis.notice = ""
         return None
 
     def _statuses(self) -> list[Status]:
-        posted = self._exchange.read()
-        statuses = [posted.get(rank) or Status(rank) for rank in range(self._me.size)]
+        """What the ranks posted, and what can be seen of those on this machine that have fallen silent."""
+        statuses = self._exchange.read(self._me.size)
         for status in statuses:
             status.exited = status.ended
             if status.running and status.silent > 1 and status.host == self.heartbeat.status.host:
-                outside = self._outside.setdefault(status.rank, Outside(status.pid))
-                outside.look()
-                status.frozen = outside.frozen
-                status.stopped, status.work = outside.stopped, status.work + outside.work
+                probe = self._probes.setdefault(status.rank, ProcessProbe(status.pid))
+                probe.look()
+                status.frozen = probe.frozen
+                status.stopped, status.work = probe.stopped, status.work + probe.work
         return statuses
 
     def _own_verdict(self, failure: Failure | None) -> Verdict:
@@ -125,18 +119,18 @@ class InRankMonitor:
             return Verdict(1, Report([status]).failures([(status, failure)]))
         where = f" at {status.where}" if status.where else ""
         report = f"onemesh: rank {status.rank} lost rank 0 or the job's store{where}; the cause lies there"
-        # One voice is enough.
-        return Verdict(1, report if self._me.rank <= 1 else "")
+        return Verdict(1, report if self._me.rank <= 1 else "")  # so that it is not printed by every rank
 
-    def _obey(self, verdict: Verdict, speak: bool) -> None:
+    def _end_with(self, verdict: Verdict, speak: bool) -> None:
+        """End this rank if the job has failed. One rank `speak`s: it prints the report."""
         if not verdict.code:
             return
         if speak and verdict.report:
             _say(verdict.report)
         else:
             time.sleep(1)  # the first exit makes the launcher kill all ranks, the one that speaks too
-        for outside in self._outside.values():
-            outside.resume()  # it then ends by itself; srun would wait for it
+        for probe in self._probes.values():
+            probe.resume()  # it then ends by itself; srun would wait for it
         if self.heartbeat.status.failure:
             # The interpreter ends as after any uncaught exception, unless a thread keeps it.
             threading.Thread(target=_end_if_kept, args=(verdict.code,), daemon=True).start()
@@ -145,11 +139,11 @@ class InRankMonitor:
 
 
 def _end_if_kept(code: int) -> None:
-    activity, since = Activity(), time.monotonic()
-    saved = progress.count
+    """Exit once a thread that is not saving has kept the interpreter from ending for `_KEPT` seconds."""
+    saved, since = progress.count, time.monotonic()
     while time.monotonic() - since < _KEPT:
         time.sleep(TICK)
-        if progress.count != saved or state_of(activity.stack()) != LINGERING:
+        if progress.count != saved or state_of(stacks.positions()) != LINGERING:
             saved, since = progress.count, time.monotonic()
     _end(code)
 
@@ -157,11 +151,8 @@ def _end_if_kept(code: int) -> None:
 def _end(code: int) -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
-            within(2, stream.flush)  # its reader may have stalled
-    with contextlib.suppress(OSError):  # out of descriptors
-        for child in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                child.kill()
+            with_timeout(2, stream.flush)  # its reader may have stalled
+    kill_descendants(os.getpid())
     os._exit(code)
 
 

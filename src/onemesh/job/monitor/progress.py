@@ -1,4 +1,4 @@
-"""Work of onemesh's own threads that uses neither the processor nor files, such as a slow upload."""
+"""A count of work that the heartbeat cannot see: it uses neither processor nor files, as a slow upload."""
 
 count = 0
 

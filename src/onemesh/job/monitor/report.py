@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from onemesh._util.wording import name_ranks
-from onemesh.job.monitor.status import COLLECTIVE, LINGERING, TORCH, Failure, Mark, Status
+from onemesh.job.monitor.status import COLLECTIVE, LINGERING, TORCH, Failure, LoggedCall, Status
 
 K = TypeVar("K", bound=Hashable)
 
@@ -22,7 +22,7 @@ LED_ASTRAY = (
 )
 
 
-def group(statuses: Iterable[Status], key: Callable[[Status], K]) -> dict[K, list[Status]]:
+def _group(statuses: Iterable[Status], key: Callable[[Status], K]) -> dict[K, list[Status]]:
     groups: dict[K, list[Status]] = {}
     for status in statuses:
         groups.setdefault(key(status), []).append(status)
@@ -30,7 +30,7 @@ def group(statuses: Iterable[Status], key: Callable[[Status], K]) -> dict[K, lis
 
 
 class Report:
-    """Words the findings about one job."""
+    """Writes the parts of a report, from the statuses of all of a job's ranks."""
 
     def __init__(self, statuses: Sequence[Status]) -> None:
         self._all = statuses
@@ -46,7 +46,7 @@ class Report:
         """Each distinct failure once, the earliest first, and a count of the other ranks."""
         by_rank = {status.rank: failure for status, failure in failed}
         in_order = [status for status, _ in sorted(failed, key=lambda pair: pair[1].time)]
-        groups = group(in_order, lambda status: _signature(by_rank[status.rank]))
+        groups = _group(in_order, lambda status: _signature(by_rank[status.rank]))
         lines: list[str] = []
         shown: list[object] = []
         for index, statuses in enumerate(groups.values()):
@@ -66,11 +66,11 @@ class Report:
             lines.append(f"onemesh: {count} stopped, or only lost a peer")
         return "\n".join(line for line in lines if line)
 
-    def calls(self, marks: Sequence[tuple[Status, Mark]]) -> list[str]:
+    def calls(self, calls: Sequence[tuple[Status, LoggedCall]]) -> list[str]:
         """One line for each kind of call and place, with the ranks that made it."""
-        by_rank = {status.rank: mark for status, mark in marks}
-        groups = group(
-            (status for status, _ in marks),
+        by_rank = {status.rank: call for status, call in calls}
+        groups = _group(
+            (status for status, _ in calls),
             lambda s: (by_rank[s.rank].kind, by_rank[s.rank].where or s.where),
         )
         return [f"  {self.who(ranks)}: {kind}{_at(where)}" for (kind, where), ranks in groups.items()]
@@ -80,7 +80,7 @@ class Report:
         chosen = self._all if statuses is None else statuses
         ordered = sorted(chosen, key=lambda s: (bool(s.inside or s.failure) and not s.stopped, s.rank))
         lines = []
-        groups = group(ordered, lambda status: (_doing(status), tuple(status.stack) if stacks else ()))
+        groups = _group(ordered, lambda status: (_doing(status), tuple(status.stack) if stacks else ()))
         for index, ((doing, stack), ranks) in enumerate(groups.items()):
             lines += [f"  {self.who(ranks)}: {doing}", *(stack if index < 2 * _IN_FULL else ())]
         return lines

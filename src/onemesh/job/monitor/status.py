@@ -1,4 +1,4 @@
-"""What a rank tells about itself, and what is decided about a job. All of it travels as JSON."""
+"""A rank's `Status` and a job's `Verdict`. Both travel as JSON."""
 
 import functools
 import json
@@ -14,13 +14,13 @@ CALL = "call"  # a call of ours to other ranks
 COLLECTIVE = "collective"  # a call of torch.distributed
 TORCH = "torch"  # anything else in torch: backward, a loader's queue, a wait for the GPU
 
-# What it does by itself, where that changes what its rest means.
+# Why it is idle, where that is known.
 ASLEEP = "asleep"  # in `sleep`, which ends without help
 DEBUGGED = "debugged"  # at a debugger's prompt
 LINGERING = "lingering"  # past the script's end, waiting for a thread
 
 
-class Mark(NamedTuple):
+class LoggedCall(NamedTuple):
     """An entry of the call log. `members` is like `0,2` or `0:64:8`, or empty for all ranks."""
 
     members: str
@@ -31,7 +31,7 @@ class Mark(NamedTuple):
 
 @functools.cache
 def name_members(members: tuple[int, ...] | None) -> str:
-    """The `members` of a mark. The axis of a mesh is a range, whatever its size."""
+    """The `members` of a `LoggedCall`. A mesh's axis becomes a range, so that the text stays short."""
     if members and len(members) > 4:
         span = range(members[0], members[-1] + 1, members[1] - members[0])
         if members == tuple(span):
@@ -41,7 +41,7 @@ def name_members(members: tuple[int, ...] | None) -> str:
 
 @functools.cache
 def ranks_in(members: str) -> Collection[int]:
-    """The inverse of `name_members`, for some of the ranks."""
+    """The ranks that a text of `name_members` names, unless it is empty."""
     return range(*map(int, members.split(":"))) if ":" in members else set(map(int, members.split(",")))
 
 
@@ -56,7 +56,7 @@ class Failure:
         trace: The lines that precede `message`.
         verb: What the report's heading says that the ranks did.
         code: The exit status that the job should have.
-        lost_peer: It is only the echo of another rank's end.
+        lost_peer: It only follows from another rank's end, which closed a connection.
         interrupted: Ctrl-C or SIGTERM caused it.
     """
 
@@ -109,8 +109,8 @@ class Status:
     where: str = ""
     stack: list[str] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)
-    calls: list[Mark] = field(default_factory=list)
-    waiting: Mark | None = None
+    calls: list[LoggedCall] = field(default_factory=list)
+    waiting: LoggedCall | None = None
     cause: Failure | None = None
     handling: Failure | None = None
     failure: Failure | None = None
@@ -130,8 +130,8 @@ class Status:
         """The status that `encode` and `json.loads` made these fields of."""
         # A rank with another version of onemesh must still be understood well enough to be named.
         status = cls(**{name: value for name, value in fields.items() if name in cls.__dataclass_fields__})
-        status.calls = _marks(fields.get("log") or json.dumps(fields["calls"]))
-        status.waiting = fields["waiting"] and Mark(*fields["waiting"])
+        status.calls = _parse_log(fields.get("log") or json.dumps(fields["calls"]))
+        status.waiting = fields["waiting"] and LoggedCall(*fields["waiting"])
         status.cause = fields["cause"] and Failure(**fields["cause"])
         status.handling = Failure(**fields["handling"]) if fields.get("handling") else None
         status.failure = fields["failure"] and Failure(**fields["failure"])
@@ -171,5 +171,5 @@ def _fields(record: object) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _marks(log: str) -> list[Mark]:
-    return [Mark(*mark) for mark in json.loads(log)]
+def _parse_log(log: str) -> list[LoggedCall]:
+    return [LoggedCall(*call) for call in json.loads(log)]

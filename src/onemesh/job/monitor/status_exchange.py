@@ -1,6 +1,5 @@
-"""Carry statuses to who diagnoses the job, and the verdict back, through the job's store."""
+"""Carry statuses to the process that diagnoses the job, and its verdict back, through the job's store."""
 
-import dataclasses
 import json
 import math
 import threading
@@ -17,34 +16,37 @@ class StatusExchange:
 
     A thread makes all calls to the store, so that a store that is lost or silent blocks nobody.
 
+    Args:
+        store: A connection that nothing else uses, since a blocking call would hold this one up.
+        index: This member's, of `count`.
+        reads: Whether this member fetches the others' posts.
+        on_alarm: Fetch them only while some member is `idle`. That spares the store of a large job.
+
     Attributes:
         verdict: The job's verdict, once there is one.
         proposal: The verdict that this member has proposed, if any.
         proposed: The job's verdict is this member's own.
         broken: The store is gone.
-        uneasy: Set by the member while it does not get on with its work.
+        idle: Set by the member while it makes no progress.
         is_current: The posts are being fetched.
-        done: Set when the verdict has passed, or the exchange has closed or broken.
     """
 
     def __init__(
         self, store: dist.Store, index: int, count: int, reads: bool, *, on_alarm: bool = False
     ) -> None:
-        """Only a member that `reads` fetches the posts; with `on_alarm`, only while any is `uneasy`."""
-        self.uneasy, self.is_current = False, not on_alarm
+        self.idle, self.is_current = False, not on_alarm
         self._on_alarm, self._alarms, self._alarmed = on_alarm, 0, -math.inf
         self.verdict: Verdict | None = None
-        self.proposed = self.broken = False
-        self.done = threading.Event()
-        self._store: dist.Store = store.clone()  # type: ignore[attr-defined]  # a connection of its own
-        self._index, self._count, self._reads = index, count, reads
-        self._mine = "[]"
         self.proposal: Verdict | None = None
+        self.proposed = self.broken = False
+        self._store, self._index, self._count, self._reads = store, index, count, reads
+        self._mine = "[]"
         self._posts: dict[int, tuple[bytes, float]] = {}
         self._parsed: dict[int, tuple[bytes, list[Status]]] = {}
-        self.opened = self._heard = time.monotonic()
+        self._opened = self._heard = time.monotonic()
         self._wake, self._closing = threading.Event(), False
-        threading.Thread(target=self._run, name="onemesh-status", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name="onemesh-status", daemon=True)
+        self._thread.start()
 
     @property
     def silence(self) -> float:
@@ -52,20 +54,21 @@ class StatusExchange:
         return time.monotonic() - self._heard
 
     def post(self, statuses: Sequence[Status]) -> None:
+        """Set the statuses that the thread sends next."""
         first, self._mine = self._mine == "[]", encode(statuses)
         if first:  # it tells where the ranks run, which a diagnosis needs if they fall silent
             self._wake.set()
 
-    def read(self) -> dict[int, Status]:
-        """The last status of each rank that has posted one."""
-        statuses = {}
+    def read(self, size: int) -> list[Status]:
+        """The last status of each of `size` ranks. One that has posted none is silent from the start."""
+        statuses, age = {}, time.monotonic() - self._opened
         for index, (data, changed) in self._posts.copy().items():
             if self._parsed.get(index, (b"",))[0] != data:
                 self._parsed[index] = data, list(map(Status.of, json.loads(data.partition(b" ")[2] or b"[]")))
             for parsed in self._parsed[index][1]:
                 status = statuses[parsed.rank] = object.__new__(Status)  # `copy` takes three times as long
                 status.__dict__ = {**vars(parsed), "silent": max(parsed.silent, self._heard - changed)}
-        return statuses
+        return [statuses.get(rank) or Status(rank, silent=age) for rank in range(size)]
 
     def propose(self, verdict: Verdict) -> None:
         """Make `verdict` the job's, unless another member was first. `proposed` then tells whose it is."""
@@ -76,7 +79,7 @@ class StatusExchange:
         """Send the last post, and stop."""
         self._closing = True
         self._wake.set()
-        self.done.wait(seconds)
+        self._thread.join(seconds)
 
     def _run(self) -> None:
         try:
@@ -91,16 +94,14 @@ class StatusExchange:
                 self._store.set(keys[self._index], f"{'last' if closing else beat} {self._mine}")
                 if closing:  # the store may end as soon as that post is read
                     break
-                self._trade(keys)
+                self._fetch(keys)
                 if self.verdict is None:
                     self._wake.wait(TICK + self._count / 500)
                     self._wake.clear()
         except RuntimeError:
             self.broken = True
-        finally:
-            self.done.set()
 
-    def _trade(self, keys: list[str]) -> None:
+    def _fetch(self, keys: list[str]) -> None:
         fetches = not self._on_alarm or self._is_alarmed()
         posts = self._store.multi_get(keys) if self._reads and fetches else []
         if not fetches:
@@ -113,7 +114,7 @@ class StatusExchange:
             self._posts[index] = (data, now if data != known else changed + pause)
         self.is_current = fetches
         if self.proposal is not None:
-            mine = encode([self._index, dataclasses.asdict(self.proposal)])
+            mine = encode([self._index, self.proposal])
             self._store.compare_set("verdict", "", mine)
         if self._store.check(["verdict"]):
             author, fields = json.loads(self._store.get("verdict"))
@@ -124,8 +125,8 @@ class StatusExchange:
             self.verdict = Verdict(**fields)
 
     def _is_alarmed(self) -> bool:
-        if self.uneasy or self._reads:
-            alarms = self._store.add("alarms", int(self.uneasy))
+        if self.idle or self._reads:
+            alarms = self._store.add("alarms", int(self.idle))
             if alarms != self._alarms:
                 self._alarms, self._alarmed = alarms, time.monotonic()
         return time.monotonic() - self._alarmed < 2 + self._count / 250

@@ -1,6 +1,6 @@
-"""Write to a pipe or a terminal from a thread, so that a reader who has stalled stops nobody.
+"""Write to a pipe or a terminal from a thread, so that a stalled reader blocks no rank.
 
-What it has not taken yet waits in a temporary file.
+What the reader has not taken yet waits in a temporary file.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ _IN_MEMORY, _MOST = 4 << 20, 1 << 30
 _STALLED = 0.5  # seconds in which the reader took nothing
 
 
-class Outlet:
+class SpooledWriter:
     """Passes bytes on to a descriptor, in order.
 
     Attributes:
@@ -36,7 +36,7 @@ class Outlet:
         return self._end - self._taken
 
     def put(self, data: bytes) -> None:
-        """Add to the output. A reader who is slow, but reads, is waited for."""
+        """Add to the output. This waits for a slow reader, but not for one that has stalled."""
         with self._changed:
             while self.backlog > _IN_MEMORY and time.monotonic() - self._moved < _STALLED:
                 self._changed.wait(0.05)
@@ -52,7 +52,7 @@ class Outlet:
             self._changed.notify_all()
 
     def drain(self, patience: float) -> bool:
-        """Wait until all is taken and there is room for more, unless the reader takes nothing for so long."""
+        """Wait until all is written and more would fit. False if nothing is read for `patience` seconds."""
         started = time.monotonic()
         with self._changed:
             while self.backlog or not _is_writable(self.descriptor, 0):

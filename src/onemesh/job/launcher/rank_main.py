@@ -1,8 +1,11 @@
-"""The life of one rank, from the fork to the exit."""
+"""What runs in a rank's process, from the fork to the exit.
+
+A forked rank must start and end as a new interpreter would. Python has no public way to that, so this file
+uses the private names that `multiprocessing` uses for its own children.
+"""
 
 import atexit
 import contextlib
-import ctypes
 import faulthandler
 import functools
 import gc
@@ -13,15 +16,15 @@ import socket
 import sys
 import threading
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import cloudpickle
 
 from onemesh.errors import InvalidArgumentError, set_rank
 from onemesh.job.environment import identity
-from onemesh.job.launcher import torch_setup
+from onemesh.job.launcher.import_hook import when_imported
+from onemesh.job.launcher.options import Work
+from onemesh.job.launcher.relay import flush_streams
 from onemesh.job.monitor.failure import from_exception
 from onemesh.job.monitor.heartbeat import Heartbeat
 from onemesh.job.monitor.status import encode
@@ -29,25 +32,14 @@ from onemesh.job.monitor.status import encode
 DUMP_SIGNAL = signal.SIGRTMIN + 9  # makes a rank write its stacks, even from C code that holds the GIL
 
 
-@dataclass(frozen=True)
-class Work:
-    """What each rank does.
+class Files(NamedTuple):
+    """The descriptors that a rank shares with its launcher.
 
     Attributes:
-        main: Its result is the rank's, unless there is a `collect`.
-        prepare: Runs first. If it returns a context manager, `main` runs inside that.
-        collect: Runs last, even after an exception; its result is the rank's.
-        is_script: `main` runs a script, which gets rank 0's standard input and an interpreter's exit.
+        link: A socket that carries its statuses.
+        dump: A file for faulthandler's stacks.
+        result: A file for the pickle of its result or exception.
     """
-
-    main: Callable[[], Any]
-    prepare: Callable[[], Any] | None = None
-    collect: Callable[[], Any] | None = None
-    is_script: bool = False
-
-
-class Files(NamedTuple):
-    """The descriptors that tie a rank to its launcher."""
 
     stdout: int
     stderr: int
@@ -56,43 +48,39 @@ class Files(NamedTuple):
     result: int
 
 
-def run_rank(work: Work, env: dict[str, str], files: Files) -> NoReturn:
+def run_rank(work: Work, files: Files) -> NoReturn:
     """Become a rank. This process was just forked, and must never return into its parent's code."""
     code = 1
     try:
-        _leave_parent(work, env, files)
+        _reset_process(work, files)
         code = _enter_rank(work, files)
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:
-        _flush()
+        flush_streams()
         os._exit(code)
 
 
 def _enter_rank(work: Work, files: Files) -> int:
+    """Do the work under a heartbeat, and return the exit status. Reports show the frames below this one."""
     me, pid = identity(), os.getpid()
     link = socket.socket(fileno=files.link)
     heartbeat = Heartbeat(
         me, lambda status: link.sendall(f"{encode(status)}\n".encode(), socket.MSG_NOSIGNAL)
     )
     set_rank(me.rank)
-    heartbeat.store_at = host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    torch_setup.prepare(host, port, me.size)
+    heartbeat.store_at = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    when_imported("torch", functools.partial(_patch_torch, *heartbeat.store_at, me.size))
     where, failure, raised = "", None, None
     try:
-        try:
-            context = work.prepare() if work.prepare else None
-            with contextlib.ExitStack() as stack:
-                if hasattr(context, "__enter__"):
-                    stack.enter_context(context)  # type: ignore[arg-type]
-                    if work.is_script:
-                        stack.push(functools.partial(_end_script, pid))
-                value = work.main()
-            if not work.is_script:
-                _hand_back(value, files.result)
-        finally:
-            if work.collect and os.getpid() == pid:
-                _hand_back(work.collect(), files.result)
+        context = work.prepare() if work.prepare else None
+        with contextlib.ExitStack() as stack:
+            if hasattr(context, "__enter__"):
+                stack.enter_context(context)  # type: ignore[arg-type]
+                stack.push(functools.partial(_end_script, pid))
+            value = work.main()
+        if not work.is_script:
+            _hand_back(value, files.result)
     except BaseException as error:
         if os.getpid() != pid:  # the script has forked, and this is its child
             if isinstance(error, SystemExit) and not isinstance(error.code, str):
@@ -108,7 +96,7 @@ def _enter_rank(work: Work, files: Files) -> int:
     if os.getpid() != pid:
         return 0
     if failure:
-        _flush()
+        flush_streams()
         heartbeat.fail(failure, raised)
         raised = None  # its frames would keep the script's files from being closed
         # While this rank lives, its peers lose no connection, and can run into errors of their own.
@@ -121,13 +109,20 @@ def _enter_rank(work: Work, files: Files) -> int:
     return failure.code if failure else 0
 
 
+def _patch_torch(host: str, port: int, size: int, torch: object) -> None:
+    from onemesh._torch.process_groups import patch_for_launcher
+
+    patch_for_launcher(host, port, size)
+
+
 def _end_script(pid: int, kind: object, error: BaseException | None, trace: object) -> None:
-    """A script's threads and exit handlers belong to it, and so need what was prepared for it."""
+    """Run a script's threads and exit handlers to their end while the context of `prepare` is still open."""
     if os.getpid() == pid and (error is None or (isinstance(error, SystemExit) and not error.code)):
         _run_exit_handlers()
 
 
 def _run_exit_handlers() -> None:
+    """A rank ends by `os._exit`, which awaits no thread and runs no handler."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
 
@@ -144,14 +139,14 @@ def _hand_back(value: object, descriptor: int) -> None:
         file.write(data)
 
 
-def _leave_parent(work: Work, env: dict[str, str], files: Files) -> None:
-    """Drop what a new interpreter would not have."""
+def _reset_process(work: Work, files: Files) -> None:
+    """Replace the parent's signal handlers, streams, exit handlers and random state."""
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    if not work.is_script or env["RANK"] != "0":
+    if not work.is_script or os.environ["RANK"] != "0":
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for source, target in ((files.stdout, 1), (files.stderr, 2)):
         os.dup2(source, target)
@@ -202,8 +197,10 @@ def _forget_exit_handlers() -> None:
 
 
 def _finalize(is_script: bool) -> None:
-    """What a script may count on at an interpreter's exit. The real one would also tear down the parent's
-    objects, and take longer than all the rest of a short job."""
+    """Do what a script may count on at an interpreter's exit: run handlers and `__del__`, and flush files.
+
+    A real exit would also tear down the parent's objects, and take longer than all the rest of a short job.
+    """
     _run_exit_handlers()
     if not is_script:
         return
@@ -222,10 +219,3 @@ def _finalize(is_script: bool) -> None:
         with contextlib.suppress(Exception):
             if stream.writable() and stream.fileno() > 2:
                 stream.close()
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with contextlib.suppress(Exception):
-            stream.flush()  # type: ignore[union-attr]
-    ctypes.CDLL(None).fflush(None)
