@@ -48,6 +48,7 @@ def any_job() -> Job:
 
 
 def _join(me: Identity, device: torch.device, backend: str, timeout: float) -> Job:
+    """Find the store, start to watch this rank, and make a process group for tensors and one for objects."""
     adopted = dist.is_initialized()
     watching, monitor = heartbeat.current(), None
     if adopted:

@@ -39,6 +39,7 @@ def guard_worker() -> None:
 
 
 def _listen() -> None:
+    """Install the SIGTERM handler, once. It also calls one that the script had installed."""
     global _listener, _asked
     if _listener == os.getpid() or threading.current_thread() is not threading.main_thread():
         return

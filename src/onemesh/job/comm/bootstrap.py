@@ -98,6 +98,7 @@ def _loopback_hint(me: Identity) -> str | None:
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    """Rank 0's listener. An OSError that this lets through is worth another try."""
     try:
         try:
             return stores.listen(host, port)

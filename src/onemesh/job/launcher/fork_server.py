@@ -115,6 +115,7 @@ class ForkServer:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _spawn(self, work: Work, preload: list[str], channel: socket.socket, hash_seed: str | None) -> None:
+        """Start the server as a new interpreter, which finds `work` in a file in memory."""
         try:
             data = cloudpickle.dumps(work)
         except Exception as error:

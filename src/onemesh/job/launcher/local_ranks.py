@@ -125,7 +125,7 @@ class LocalRanks:
     def statuses(self) -> list[Status]:
         """What each rank said last, and what can be seen of it from outside."""
         if self._orphaned:
-            raise RankError("the process that keeps the ranks was killed, and they with it")
+            raise RankError("the fork server, which is the ranks' parent, was killed, and they with it")
         self._require_started()
         statuses = []
         for index, rank in enumerate(self._ranks):

@@ -198,7 +198,10 @@ class Machines(OneMachine):
         return self._call_roll(met.store, met.rank, met.world_size)
 
     def _call_roll(self, store: dist.Store, index: int, count: int) -> Attempt:
-        """Tell each other all that an attempt needs. Elastic also counts a machine that died as it waited."""
+        """All-gather each machine's name, number of ranks and versions, and the port of the ranks' store.
+
+        Elastic also counts a machine that died while it waited. If one does not answer, all meet again.
+        """
 
         def all_gather(name: str, value: object, seconds: float) -> list[Any]:
             keys = [f"{name}/{machine}" for machine in range(count)]

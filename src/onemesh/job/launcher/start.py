@@ -13,30 +13,22 @@ from typing import Any
 
 from onemesh.job.launcher.options import Options, Work
 from onemesh.job.launcher.script import Script
-from onemesh.job.monitor.status import DEFAULT_TIMEOUT
+from onemesh.job.monitor.status import DEFAULT_TIMEOUT, Verdict
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """How a job ended.
+@dataclass(kw_only=True)
+class Outcome(Verdict):
+    """The verdict of a job's last attempt, and what this machine's ranks left. The caller prints the report.
 
     Attributes:
-        code: The exit status: 0, the first cause's own, or 128 plus a signal's number.
-        report: The one report, for the caller to print; empty if all went well.
         results: Under `launch`, the pickle of each rank's result or exception.
         output: What the ranks wrote, if it was captured.
         interrupted: Ctrl-C or SIGTERM asked for the end.
-        rank: The rank of the first cause.
-        hang: The ranks were waiting for each other.
     """
 
-    code: int
-    report: str
     results: list[bytes]
     output: str
     interrupted: bool
-    rank: int
-    hang: bool
 
     @property
     def ok(self) -> bool:
@@ -90,5 +82,6 @@ def run_work(work: Work, options: Options, preload: list[str], capture: bool = F
             for stream in screen.close(patience, failed):
                 if work.is_script:  # the command's own last lines would block as well
                     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-    text, interrupted = output.getvalue(), bool(agent.leaving)
-    return Outcome(verdict.code, verdict.report, agent.results, text, interrupted, verdict.rank, verdict.hang)
+    return Outcome(
+        **vars(verdict), results=agent.results, output=output.getvalue(), interrupted=bool(agent.leaving)
+    )

@@ -87,6 +87,7 @@ class Heartbeat:
                     self._publish()
 
     def _look(self) -> None:
+        """Fill in the status from the call log and the main thread's stack."""
         status, call = self.status, self.call_log.waiting
         positions, counts = stacks.positions(), self._counts()
         worked, inside = (False, CALL) if call else self._activity.look(positions, status.timeout)

@@ -74,6 +74,7 @@ class InRankMonitor:
             self._end_with(self._exchange.verdict, self._exchange.proposed)
 
     def _run(self) -> None:
+        """Wait for the verdict, propose one if this rank diagnoses, and end alone if the store is lost."""
         exchange, status = self._exchange, self.heartbeat.status
         work, since, due = -1, time.monotonic(), 0.0
         while not self._over.wait(TICK / 2):

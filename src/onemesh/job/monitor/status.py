@@ -143,7 +143,7 @@ class Verdict:
     """How an attempt at a job ends.
 
     Attributes:
-        code: The exit status.
+        code: The exit status: 0, the first cause's own, or 128 plus a signal's number.
         report: The one report; empty if all went well.
         rank: The rank of the first cause.
         hang: The ranks were waiting for each other.

@@ -102,6 +102,7 @@ class StatusExchange:
             self.broken = True
 
     def _fetch(self, keys: list[str]) -> None:
+        """Read the posts, offer the proposal, and look for the verdict."""
         fetches = not self._on_alarm or self._is_alarmed()
         posts = self._store.multi_get(keys) if self._reads and fetches else []
         if not fetches:
