@@ -20,6 +20,8 @@ from onemesh._util.gc_pause import uncollected
 from onemesh.cli import main
 from onemesh.job.launcher import forking
 
+# Imported once in this process, and not again in each launcher.
+PRELOAD = ["onemesh.run", "onemesh.job.launcher.agent", *(f"onemesh.cli.{name}" for name in ("run", "fit"))]
 HEADER = """\
 import os, signal, sys, time
 import torch, torch.distributed as dist, onemesh as om
@@ -75,7 +77,7 @@ class Job:
                 self._process = subprocess.Popen(command, start_new_session=True, **options)
                 self.pid = self._process.pid
                 return
-            assert forking.prepare(())
+            assert forking.prepare(PRELOAD)
             # The child must never free an earlier test's garbage. The destructor of a store would join a
             # thread that the fork has lost, for ever, and hold the GIL meanwhile.
             with uncollected():
