@@ -9,7 +9,7 @@ import harness
 from onemesh.job.launcher import Script
 from onemesh.tools.fit import gpus
 from onemesh.tools.fit.answer import Question
-from onemesh.tools.fit.job import fit
+from onemesh.tools.fit.attempts import fit
 
 JOBS = Path(__file__).with_name("fit_jobs")
 MOST_PASSES = 3  # in a step; more would change only the optimizer's small share of it

@@ -8,7 +8,7 @@ import gpu_steps
 from onemesh.job.launcher import Script
 from onemesh.tools.fit import gpus
 from onemesh.tools.fit.answer import Question, Refusal
-from onemesh.tools.fit.job import fit
+from onemesh.tools.fit.attempts import fit
 
 
 def main(folder, card, *names):
@@ -17,7 +17,7 @@ def main(folder, card, *names):
         script = Script(gpu_steps.__file__, [folder, "fitted", f"{name}:plain", *["--small"] * small])
         answer = fit(script, Question(1, gpus.named(card), goes_on=False))
         if isinstance(answer, Refusal):
-            sys.exit(f"{answer.report}\n{answer}")
+            sys.exit(str(answer))
         gpu_steps.keep(Path(folder), f"Step, {name}, eager", "fit", "s", [answer.timing.step_seconds])
         gpu_steps.keep(Path(folder), f"Peak memory, {name}, eager", "fit", "MiB", [answer.allocated / 2**20])
 

@@ -11,7 +11,7 @@ import onemesh.tools.spread.sharding  # noqa: F401
 from onemesh.job.launcher import Script
 from onemesh.tools.fit import gpus
 from onemesh.tools.fit.answer import Answer, Question
-from onemesh.tools.fit.job import fit
+from onemesh.tools.fit.attempts import fit
 
 START = """
 import torch.nn.functional as F
@@ -57,7 +57,7 @@ def asked(body, ranks=1, gpu="h100", **options):
 
 def answered(body, *args, **options):
     answer = asked(body, *args, **options)
-    assert isinstance(answer, Answer), f"{answer.report}\n{answer}"
+    assert isinstance(answer, Answer), str(answer)
     return answer
 
 

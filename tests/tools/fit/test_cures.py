@@ -9,16 +9,16 @@ import pytest
 from fits import RUN, START, WEIGHTS, answered, command
 from jobs import Job, wait_until, write
 
-from onemesh.tools.fit import gpus, report
+from onemesh.tools.fit import describe, gpus
 from onemesh.tools.fit.answer import Question
-from onemesh.tools.fit.search import ladders
+from onemesh.tools.fit.search import layouts
 from onemesh.tools.spread import Spread
 
 ROOT = Path(__file__).parents[3]
 
 
 def described(answer):
-    return report.describe(answer, Question(answer.ranks, gpus.named("h100")))
+    return describe.report(answer, Question(answer.ranks, gpus.named("h100"))).text
 
 
 def searched(body, *options):
@@ -26,14 +26,16 @@ def searched(body, *options):
     job = command(*options, "--search", "--json", "answer.json", "train.py")
     print(job.out, job.err)
     assert job.code == 0
-    found = json.loads(Path("answer.json").read_text())["options"]
-    assert job.out.count("\n  fits: ") == len(found)
+    report = json.loads(Path("answer.json").read_text())
+    found = report["options"]
+    assert job.err.count("\n  fits: ") == len(found) and job.out == report["report"] + "\n"
+    assert report["ok"] and not report["findings"] and len(report["notes"]) == (not report["fits"])
     return job.out, job.out.partition("These fit")[2].splitlines()[1:], found
 
 
 def test_the_layouts_of_a_search():
     def meshes(*args):
-        return [[choice.mesh for choice in ladder] for ladder in ladders(*args)]
+        return [[layout.mesh for layout in series] for series in layouts(*args)]
 
     assert meshes(1, 8, 4) == [[None]]
     assert meshes(4, 8, 4) == [

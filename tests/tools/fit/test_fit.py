@@ -18,7 +18,7 @@ from onemesh.job.launcher import Script
 from onemesh.tools.fit import gpus
 from onemesh.tools.fit.answer import Answer, Question, Refusal
 from onemesh.tools.fit.gpus import GIB
-from onemesh.tools.fit.job import fit
+from onemesh.tools.fit.attempts import fit
 
 MODELS = Path(__file__).with_name("models.py")
 
@@ -58,6 +58,10 @@ def test_the_command_answers_in_words_and_in_json():
     job = command("--gpu", "4GiB", "--json", "answer.json", "train.py")
     answer = json.loads(Path("answer.json").read_text())
     assert (job.code, answer["fits"], answer["capacity"]) == (1, False, 4 * GIB)
+    assert (answer["command"], answer["ok"], answer["exit_code"]) == ("fit", False, 1)
+    (finding,) = answer["findings"]
+    assert (finding["kind"], finding["where"]) == ("does-not-fit", line("backward"))
+    assert finding["message"] in job.out and finding["hint"] in job.out
     assert sum(answer["parts"].values()) == answer["allocated"] <= answer["reserved"]
     assert (answer["parts"]["weights"], answer["parts"]["optimizer"]) == (WEIGHTS, 2 * WEIGHTS)
     assert answer["peak"] == {
@@ -196,7 +200,11 @@ REFUSED = {
         "try:\n    train(stack().cuda(), lambda y: y.nonzero())  # here\nexcept BaseException:\n    pass",
         "of nonzero depends on values",
     ),
-    "a stray tensor": ("train(stack().cuda(), lambda y: y + torch.ones(4096))  # here", "on the same device"),
+    "a CPU operand": ("train(stack().cuda(), lambda y: y + torch.ones(4096))  # here", "on the same device"),
+    "a CPU tensor in NCCL": (
+        'dist.init_process_group("nccl", rank=0, world_size=1)\ndist.all_reduce(torch.ones(2))  # here',
+        "No backend type associated with device type cpu",
+    ),
     "a package for CUDA": ("import flash_attn  # here", "needs a real GPU cannot run in a fit"),
     "no step": ("stack().cuda()(torch.ones(4096).cuda())", "ended without an optimizer's step"),
     "no optimizer": (
@@ -226,7 +234,10 @@ def test_the_command_refuses_with_status_2():
     assert (job.code, job.out) == (2, "") and "did you mean h100?" in job.err
     job = command("--json", "answer.json", "train.py")
     assert (job.code, job.out, len(job.err.splitlines())) == (2, "", 2)
-    assert json.loads(Path("answer.json").read_text())["fits"] is None
+    refusal = json.loads(Path("answer.json").read_text())
+    told = {key: refusal[key] for key in ("message", "where", "hint")}
+    assert (refusal["fits"], refusal["exit_code"]) == (None, 2)
+    assert refusal["findings"] == [{"kind": "no-answer", **told}] and told["message"] in job.err
 
 
 def test_a_step_is_over_when_every_optimizer_has_stepped():
@@ -372,7 +383,8 @@ def kept(attend):
     return result, torch.cuda.memory_allocated() - before
 for x in run.loader(torch.ones(4, 1, 4096, 64), 2):
     result, eager = kept(lambda *given: F.scaled_dot_product_attention(*given, dropout_p=0.1))
-    compiled = kept(torch.compile(lambda *given: F.scaled_dot_product_attention(*given, dropout_p=0.1)))[1]
+    attend = lambda *given: F.scaled_dot_product_attention(*given, dropout_p=0.1)
+    compiled = kept(torch.compile(attend, backend="eager"))[1]
     assert eager < 4096**2 < compiled
     result.mean().backward()
     opt.step()

@@ -10,9 +10,8 @@ from fits import answered, line
 from ranks import thorough
 
 from onemesh.tools.fit.gpus import GIB
-from onemesh.tools.fit.loops import Loops, loops
-from onemesh.tools.fit.rewriting import rewritten
-from onemesh.tools.fit.work import Task, Work
+from onemesh.tools.fit.loop_hooks import Loops, loops, rewritten
+from onemesh.tools.fit.timing import Step, Task
 
 # Each is one script, which must then have called these after its second step.
 HURRIED = {
@@ -49,13 +48,13 @@ HURRIED = {
 
 @pytest.mark.parametrize("name", HURRIED)
 def test_a_script_is_hurried_to_what_comes_later(name, monkeypatch):
-    monkeypatch.setattr("onemesh.tools.fit.loops.loops", own := Loops())
-    own.on, own.steps, done = True, [Work(0)], []
+    monkeypatch.setattr("onemesh.tools.fit.loop_hooks.loops", own := Loops())
+    own.on, own.steps, done = True, [Step(0)], []
 
     def step():
         assert not own.shorten
         own.steps[-1].tasks.append(Task("product", 0, flops=1))
-        own.steps.append(Work(0))
+        own.steps.append(Step(0))
         own.end_step()
         if len(own.steps) == 3:
             own.shorten = iter

@@ -11,8 +11,7 @@ from jobs import write
 
 from onemesh.errors import InvalidArgumentError
 from onemesh.tools.fit import gpus
-from onemesh.tools.fit.timing import play
-from onemesh.tools.fit.work import FLASH, KERNEL, MARK, PRODUCT, Task, Team
+from onemesh.tools.fit.timing import FLASH, KERNEL, MARK, PRODUCT, GroupSize, Task, play
 
 H100, NETWORK = gpus.named("h100").sheet, 50e9
 
@@ -25,8 +24,8 @@ def product(flops=10**14, kind=PRODUCT, precision="bfloat16", **more):
     return Task(kind, 0, 10**6, flops=flops, useful=flops, precision=precision, **more)
 
 
-def summed(nbytes=10**10, team=(8, 8), kind="all_reduce", stream=0, **more):
-    return Task(kind, stream, nbytes, team=Team(*team), **more)
+def summed(nbytes=10**10, group=(8, 8), kind="all_reduce", stream=0, **more):
+    return Task(kind, stream, nbytes, group=GroupSize(*group), **more)
 
 
 def test_a_kernel_takes_the_time_of_its_arithmetic_and_its_traffic():
@@ -51,18 +50,18 @@ def test_small_kernels_wait_for_the_host_unless_it_has_run_ahead():
 def test_only_the_waiting_that_is_not_overlapped_counts():
     alone, both = seconds(summed()), seconds(summed()) + seconds(product())
     assert seconds(summed(), product()) == pytest.approx(both, rel=0.001)
-    for beside in (summed(aside=True), summed(stream=1)):
+    for beside in (summed(async_op=True), summed(stream=1)):
         assert play([beside, product()], H100, NETWORK).waiting_seconds < alone / 4
         assert seconds(beside, product(needs=(beside,))) == pytest.approx(both, rel=0.001)
     assert seconds(summed(stream=1), summed(stream=2)) == pytest.approx(2 * alone, rel=0.001)  # one link
 
 
 def test_a_collective_goes_at_the_pace_of_its_slowest_link():
-    one_card = seconds(summed(team=(16, 1)))
+    one_card = seconds(summed(group=(16, 1)))
     assert 1 < one_card / (10**10 / NETWORK) < 1.5
-    assert seconds(summed(team=(16, 4))) == pytest.approx(one_card / 4, rel=0.01)
-    assert seconds(summed(team=(16, 8)), network=1e15) == pytest.approx(seconds(summed()), rel=0.01)
-    assert seconds(summed(team=(16, 8), kind="all_to_all")) > 4 * seconds(summed(team=(16, 8)))
+    assert seconds(summed(group=(16, 4))) == pytest.approx(one_card / 4, rel=0.01)
+    assert seconds(summed(group=(16, 8)), network=1e15) == pytest.approx(seconds(summed()), rel=0.01)
+    assert seconds(summed(group=(16, 8), kind="all_to_all")) > 4 * seconds(summed(group=(16, 8)))
     assert seconds(summed(8, (1024, 8))) > 5 * seconds(summed(8))
 
 

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import onemesh as om
-from onemesh.tools.virtual_gpu import dtypes, groups, refusals
+from onemesh.tools.virtual_gpu import cuda_kernels, nccl_groups
 
 LONG, HALF = (
     "not implemented for '(Long|Byte)'",
@@ -111,7 +111,7 @@ def in_half(name):
 
 REFUSED = {
     **{f"{name} of whole numbers": (call, LONG) for name, call in WHOLE_NUMBERS.items()},
-    **{f"{name} in half": (lambda name=name: in_half(name), HALF) for name in dtypes.NO_HALF.split()},
+    **{f"{name} in half": (lambda name=name: in_half(name), HALF) for name in cuda_kernels.NO_HALF.split()},
     "histogram": (lambda: torch.histogram(gpu(4), 2), "with arguments from the 'CUDA' backend"),
     "histogramdd": (lambda: torch.histogramdd(gpu(4, 1), [2]), "with arguments from the 'CUDA' backend"),
     "half FFT of 6": (lambda: torch.fft.rfft(half(2, 6)), r"powers of two .* size of\[6\]"),
@@ -226,7 +226,7 @@ class Rules:
         call, dtype = ALLOWED[name]
         assert call().dtype == dtype
 
-    @pytest.mark.parametrize("name", refusals.NONDETERMINISTIC)
+    @pytest.mark.parametrize("name", cuda_kernels.NONDETERMINISTIC)
     def test_no_deterministic_form(self, name):
         call, text = NONDETERMINISTIC[name], "does not have a deterministic implementation"
         call()
@@ -276,7 +276,7 @@ class TestReal(Rules):
 
 def check_nccl():
     dist = torch.distributed
-    for dtype in groups.NCCL_DTYPES:
+    for dtype in nccl_groups.NCCL_DTYPES:
         dist.broadcast(gpu(2, dtype=dtype), 0)
     with pytest.raises(TypeError, match="not supported for NCCL process group: Short"):
         dist.all_reduce(gpu(2, dtype=torch.int16))
@@ -296,11 +296,11 @@ def test_what_nccl_refuses(virtual_gpus):
 def test_nccls_dtypes_are_those_in_torchs_header():
     header = Path(torch.__file__).parent / "include/torch/csrc/distributed/c10d/NCCLUtils.hpp"
     table = header.read_text().partition("ncclDataType = {")[2].partition("};")[0]
-    assert set(re.findall(r"at::k(\w+)", table)) == {dtypes.name_of(dtype) for dtype in groups.NCCL_DTYPES}
+    assert set(re.findall(r"at::k(\w+)", table)) == {cuda_kernels.cpp_name(dtype) for dtype in nccl_groups.NCCL_DTYPES}
 
 
 def test_every_kernel_without_whole_numbers_has_an_example():
-    assert WHOLE_NUMBERS.keys() == dtypes.NO_WHOLE_NUMBERS.keys()
+    assert WHOLE_NUMBERS.keys() == cuda_kernels.NO_WHOLE_NUMBERS.keys()
 
 
 def into_pinned(x):

@@ -117,7 +117,7 @@ def test_launched_ranks_are_watched_too(virtual_gpus):
     assert [finding.kind for finding in gpus.findings] == ["shared-gpu", "idle-gpu"]
 
 
-def test_groups_refuse_what_their_back_end_does(virtual_gpus):
+def test_groups_refuse_and_take_what_their_back_end_does(virtual_gpus):
     def refusals():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         dist.init_process_group("nccl")
@@ -128,6 +128,10 @@ def test_groups_refuse_what_their_back_end_does(virtual_gpus):
             dist.send(tensor, 1 - dist.get_rank(), host)
         with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
             nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+        whole, stacked = torch.tensor([1 + 3 * dist.get_rank()]).cuda(), torch.empty(8).cuda()
+        dist.all_reduce(whole, dist.ReduceOp.AVG)
+        dist.all_gather_into_tensor(stacked, tensor)
+        assert (whole.tolist(), stacked.tolist()) == ([2], [1] * 8)
         dist.all_reduce(tensor, group=host)
         return tensor.sum().item()
 

@@ -72,6 +72,7 @@ class Allocator:
     Attributes:
         allocated: The bytes of the blocks in use, as `torch.cuda.memory_allocated` counts them.
         reserved: The bytes taken from the GPU.
+        peak_since_reset: Of `allocated`, as `torch.cuda.max_memory_allocated` counts it.
         retries: How often the cache had to be given back to the GPU.
         failures: How often that was not enough.
     """
@@ -79,7 +80,7 @@ class Allocator:
     def __init__(self, capacity: int, expandable: bool = False) -> None:
         self.capacity, self.expandable = capacity, expandable
         self.allocated = self.reserved = self.peak_allocated = self.peak_reserved = 0
-        self.retries = self.failures = 0
+        self.peak_since_reset = self.retries = self.failures = 0
         self._pools: dict[tuple[int, bool], _Pool] = {}
         self._end = 0
 
@@ -98,6 +99,7 @@ class Allocator:
             pool.put(block.split(size))
         self.allocated += block.size
         self.peak_allocated = max(self.peak_allocated, self.allocated)
+        self.peak_since_reset = max(self.peak_since_reset, self.allocated)
         self.peak_reserved = max(self.peak_reserved, self.reserved)
         return block
 

@@ -10,7 +10,7 @@ from onemesh.tools.spread import Spread
 
 
 @dataclass(frozen=True)
-class Choice:
+class Settings:
     """The settings of an `om.Run` script, or of `spread`, that decide its memory."""
 
     mesh: str | None = None
@@ -22,11 +22,13 @@ class Choice:
 
 @dataclass(frozen=True)
 class Question:
-    """Whether a script fits `ranks` such GPUs for `steps` steps, under `choice` if there is one.
+    """Whether a script fits `ranks` such GPUs. Most fields are the command's options.
 
     Attributes:
         network: A GPU's share, in bytes a second; by default the card's usual one.
-        goes_on: Whether to look for evaluations and saves after those steps.
+        forced: What a search puts in the place of the script's own settings.
+        stand_in: The number that the script reads from a fake tensor.
+        goes_on: Whether to look for evaluations and saves after the steps.
     """
 
     ranks: int
@@ -40,41 +42,40 @@ class Question:
     network: float | None = None
     price: float | None = None
     total_steps: int | None = None
-    choice: Choice | None = None
+    forced: Settings | None = None
     stand_in: int = 1
     goes_on: bool = True
 
 
 @dataclass
 class Refusal:
-    """Why there is no figure."""
+    """Why there is no answer. `log` is the script's traceback or output, where that helps."""
 
     message: str
     hint: str | None = None
     where: str | None = None
-    report: str = ""
+    log: str = ""
 
     def __str__(self) -> str:
-        lines = [f"onemesh: no answer: {self.message}" + (f" ({self.where})" if self.where else "")]
-        return "\n".join(lines + [f"hint: {self.hint}"] * bool(self.hint))
-
-    def as_json(self) -> dict[str, Any]:
-        return {"fits": None, "exit_code": 2, "message": self.message, "where": self.where, "hint": self.hint}
+        where, hint = f" ({self.where})" if self.where else "", f"\nhint: {self.hint}" if self.hint else ""
+        return f"{self.log.rstrip()}\n\nonemesh: no answer: {self.message}{where}{hint}".lstrip()
 
 
 @dataclass
-class Seen:
+class ScriptInfo:
     """What a search must know of a script.
 
     Attributes:
-        choice: Its settings, if it has any that a search can change.
+        settings: Those with which it ran.
+        searchable: It has settings that a search can change.
         spreads: They are options of `spread`, and not of the script's own Run.
-        rows: This rank's rows, if the script cuts them into parts.
+        rows: This rank's rows, if the script cuts them into microbatches.
         batch: The rows of a global batch, if they are known.
         imports: Slow ones, which all runs can share.
     """
 
-    choice: Choice | None = None
+    settings: Settings = field(default_factory=Settings)
+    searchable: bool = False
     spreads: bool = False
     rows: int = 0
     batch: int = 0
@@ -110,13 +111,13 @@ class Answer:
     dollars: float | None
     divided: bool = True
     assumptions: list[str] = field(default_factory=list)
-    seen: Seen = field(default_factory=Seen)
+    script: ScriptInfo = field(default_factory=ScriptInfo)
 
     def as_json(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)
-        del fields["seen"]
+        del fields["script"]
         timing = fields.pop("timing")
-        return {**fields, **timing, "exit_code": int(not self.fits)}
+        return {**fields, **timing}
 
 
 @dataclass
@@ -124,7 +125,7 @@ class Attempt:
     """One run of the script.
 
     Attributes:
-        numbers: The lines that read a number which was not computed.
+        numbers: The lines that read a number from a fake tensor.
         digest: Equal for runs that made the same tensors.
     """
 

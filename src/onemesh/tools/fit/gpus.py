@@ -17,7 +17,7 @@ TIME_ERRORS, COMPARED = (0.04, 0.23), ("a100", "a100-40gb", "h100")
 
 
 @dataclass(frozen=True)
-class Sheet:
+class DataSheet:
     """How fast a GPU is. Speeds are in FLOP or bytes a second, and those of links for one direction.
 
     Attributes:
@@ -49,7 +49,7 @@ class Sheet:
         return self.half * cores[precision] if precision in cores else self.single
 
 
-# The GiB that CUDA offers, rounded down; the compute capability; and a `Sheet`, in TFLOP/s, GB/s and, for
+# The GiB that CUDA offers, rounded down; the compute capability; and a `DataSheet`, in TFLOP/s, GB/s and, for
 # the network, Gb/s. Without NVLink, GPUs reach each other through the host, at half its link's speed.
 _KNOWN: dict[str, tuple[float, tuple[int, int], tuple[float, ...]]] = {
     "b200": (178.3, (10, 0), (2250, 75, 0.65, 0.3, 7700, 900, 64, 400)),
@@ -82,7 +82,7 @@ class Gpu:
     name: str
     capacity: int
     capability: tuple[int, int] = (9, 0)
-    sheet: Sheet | None = None
+    sheet: DataSheet | None = None
 
 
 def named(text: str) -> Gpu:
@@ -102,7 +102,7 @@ def named(text: str) -> Gpu:
         )
     gibs, capability, figures = _KNOWN[name]
     speeds = [figure * unit for figure, unit in zip(figures, _UNITS, strict=True)]
-    return Gpu(name, int(gibs * GIB), capability, Sheet(*speeds, major=capability[0]))  # type: ignore[misc, arg-type]
+    return Gpu(name, int(gibs * GIB), capability, DataSheet(*speeds, major=capability[0]))  # type: ignore[misc, arg-type]
 
 
 def bandwidth(text: str) -> float:

@@ -1,7 +1,8 @@
-"""Virtual GPUs: CPU tensors that answer `cuda:1` and keep CUDA's rules.
+"""Virtual GPUs: CPU tensors that report a device such as `cuda:1`, and keep CUDA's rules.
 
-A tensor's storage carries a label. One torch-function mode checks the labels of each call's inputs and
-labels its outputs. Python code above the mode sees GPUs; all that runs beneath it sees a CPU.
+A tensor's storage carries a label with its device (`labels.py`). One torch-function mode (`mode.py`) checks
+the labels of each call's inputs and labels its outputs. So Python code above the mode sees GPUs, and all that
+runs beneath it sees a CPU. `switch.py` installs the mode, and the patches for what no mode reaches.
 """
 
 # In a child process, importing torch switches the virtual GPUs on, which imports this package's

@@ -10,21 +10,20 @@ import torch
 
 from onemesh._util import callsite
 from onemesh.tools.virtual_gpu.blame import show
+from onemesh.tools.virtual_gpu.device_rules import overloads
 from onemesh.tools.virtual_gpu.labels import HOST, label_of, storage_of, tensors_in
-from onemesh.tools.virtual_gpu.machine import machine
-from onemesh.tools.virtual_gpu.rules import overloads
+from onemesh.tools.virtual_gpu.virtual_machine import machine
 
+_READING = frozenset(
+    "item tolist numpy __array__ __bool__ __int__ __float__ __index__ __repr__ __format__ __reduce_ex__ "  # noqa: SIM905
+    "equal allclose".split()
+)
 # On a GPU's tensor these make the host wait, as do the operators whose result's size depends on values.
-_WAITING = frozenset(
-    "item tolist numpy __array__ __bool__ __int__ __float__ __index__ __repr__ __format__ __contains__ "  # noqa: SIM905
-    "__reduce_ex__ is_nonzero equal allclose unique unique_consecutive argwhere repeat_interleave one_hot "
-    "backward grad inverse svd cholesky multinomial ctc_loss lstm gru _pack_padded_sequence".split()
+_WAITING = _READING | frozenset(
+    "__contains__ is_nonzero unique unique_consecutive argwhere repeat_interleave one_hot backward grad "  # noqa: SIM905
+    "inverse svd cholesky multinomial ctc_loss lstm gru _pack_padded_sequence".split()
 )
 _MOVES = frozenset({"to", "cpu", "cuda", "copy_", "type", "type_as", "tensor", "as_tensor", "new_tensor"})
-_READING = frozenset(
-    {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__"}
-)
-_READING |= {"__repr__", "__format__", "__reduce_ex__", "equal", "allclose"}
 
 
 def sent(host: torch.Tensor) -> None:
@@ -45,22 +44,18 @@ def _waits(name: str) -> bool:
     return name in _WAITING or name.startswith("linalg_") or torch.Tag.dynamic_output_shape in tags
 
 
-def _on_gpu(tensor: torch.Tensor) -> bool:
-    label = label_of(tensor)
-    return label is None or label.place != HOST
-
-
-def watch(name: str, args: Any, kwargs: Any, call: Any) -> Any:
-    """Make a call while copies are under way."""
+def watch(handler: Any, func: Any, args: Any, kwargs: Any) -> Any:
+    """Make a call while copies are under way, and see whether it waits for them or reads one too early."""
+    name = getattr(func, "__name__", "")
     tensors = tensors_in((*args, *kwargs.values()))
     early = [
         (storage, copy)
         for storage in map(storage_of, tensors)
         if (copy := getattr(storage, "_onemesh_copy", None)) and copy[0] > machine.arrived
     ]
-    result = call()
+    result = handler(func, args, kwargs) if handler else func(*args, **kwargs)
     results = tensors_in([result])
-    gpus = [_on_gpu(tensor) for tensor in (*tensors, *results)]
+    gpus = [label is None or label.place != HOST for label in map(label_of, (*tensors, *results))]
     if any(gpus):
         blocking = not (kwargs.get("non_blocking") or any(arg is True for arg in args))
         crosses = not (all(gpus) and tensors) or name in ("tensor", "new_tensor")
@@ -70,7 +65,7 @@ def watch(name: str, args: Any, kwargs: Any, call: Any) -> Any:
     elif early and not (name.endswith("_like") or name.startswith("new_")):
         own = {id(storage) for storage, _ in early}
         if name in _READING or any(id(storage_of(tensor)) not in own for tensor in results):
-            machine.tell_once(
+            machine.emit_once(
                 "finding",
                 kind="early-read",
                 message=f"this reads a non-blocking copy from a GPU ({show(early[0][1][1])}) that may "

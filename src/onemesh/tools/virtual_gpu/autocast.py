@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from onemesh.tools.virtual_gpu.labels import tensors_in
-from onemesh.tools.virtual_gpu.machine import machine
+from onemesh.tools.virtual_gpu.virtual_machine import machine
 
 _HALF = (
     "addmv addr mv einsum chain_matmul linalg_multi_dot lstm gru rnn_tanh rnn_relu lstm_cell gru_cell "
@@ -49,6 +49,7 @@ def run(name: str, func: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _dtype(name: str, half: torch.dtype, args: Any, kwargs: Any) -> torch.dtype | None:
+    """The dtype to which only CUDA's autocast would cast this call's operands, or None."""
     policy = _POLICIES.get(name)
     if policy is _HALF:
         return half

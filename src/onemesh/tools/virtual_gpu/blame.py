@@ -1,4 +1,4 @@
-"""Find the user's line, and the attribute that holds a stray tensor."""
+"""For the hint of a device fault: search the running objects for the tensor that is on the wrong device."""
 
 import collections
 from collections.abc import Iterator
@@ -18,12 +18,12 @@ def show(line: Line | None) -> str | None:
     return place(*line) if line else None
 
 
-def attribute_of(stray: torch.Tensor) -> tuple[str, bool] | None:
-    """The attribute that holds `stray` or its source, such as `Net.blocks[0].table`.
+def attribute_of(wanted: torch.Tensor) -> tuple[str, bool] | None:
+    """The attribute that holds a tensor or its source, such as `Net.blocks[0].table`.
 
     Searches the objects whose methods are running. The flag says whether `module.to()` would move it.
     """
-    storage, label = storage_of(stray), label_of(stray)
+    storage, label = storage_of(wanted), label_of(wanted)
     source = None
     for path, tensor, registered in _attributes():
         if storage_of(tensor) is storage:
@@ -38,7 +38,7 @@ def in_replica() -> bool:
     return any(isinstance(owner, torch.nn.Module) and "_is_replica" in vars(owner) for owner in _owners())
 
 
-def stepping_with_stray_state() -> bool:
+def state_stayed_behind() -> bool:
     """Whether a running optimizer has state that is not with its parameter. Counters may be anywhere."""
     pairs = (
         (label_of(parameter), label_of(value))
@@ -65,6 +65,7 @@ def _owners() -> list[Any]:
 
 
 def _attributes() -> Iterator[tuple[str, torch.Tensor, bool]]:
+    """Breadth first, each tensor in those objects: its path, itself, and whether it is registered."""
     seen: set[int] = set()
     for owner in reversed(_owners()):  # the outermost gives the fullest path
         if isinstance(owner, torch.nn.DataParallel):

@@ -1,6 +1,7 @@
 """The torch-function mode through which every call to torch passes.
 
 The rules are checked here and not at the dispatcher, where C++ makes temporaries that no label reaches.
+torch has no public way to read the stack of modes, or to ask which factories take a default device.
 """
 
 import contextlib
@@ -21,28 +22,25 @@ from onemesh.tensor import dispatch, fills, sharded
 from onemesh.tools.virtual_gpu import (
     arrivals,
     autocast,
-    dtypes,
-    faults,
-    groups,
-    kernels,
+    cuda_kernels,
+    device_rules,
     moves,
+    nccl_groups,
     random,
-    refusals,
-    rules,
 )
+from onemesh.tools.virtual_gpu.device_rules import Args, Kwargs, Rule, misplaced, type_name
 from onemesh.tools.virtual_gpu.labels import (
     HOST,
     Label,
-    fill,
+    label_new,
     label_of,
-    stamp,
+    no_torch_function,
+    on_gpu,
+    relabel,
     storage_of,
     tensors_in,
-    unseen,
 )
-from onemesh.tools.virtual_gpu.machine import DEVICES, GUESSES, machine
-from onemesh.tools.virtual_gpu.moves import Handler
-from onemesh.tools.virtual_gpu.rules import Args, Kwargs
+from onemesh.tools.virtual_gpu.virtual_machine import DEVICES, GUESSES, machine
 
 # These return no tensor that needs a label, and take tensors from anywhere.
 _PLAIN = frozenset(
@@ -58,17 +56,14 @@ _any_autocast = torch._C._is_any_autocast_enabled
 
 
 class VirtualMode(TorchFunctionMode):
-    """Hands each call to its handler."""
+    """Hands each call to `handler(func, args, kwargs)`, if `_handler_for` has one."""
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         if sharded.Sharded in types:  # its rules come back with the calls on its shards
             return NotImplemented
         handler = _handler_for(func) if machine.count else None  # a thread may outlive the virtual GPUs
         if machine.copies > machine.arrived:
-            name, named = getattr(func, "__name__", ""), kwargs or {}
-            plain = functools.partial(func, *args, **named)
-            call = functools.partial(handler, func, args, named) if handler else plain
-            return arrivals.watch(name, args, named, call)
+            return arrivals.watch(handler, func, args, kwargs or {})
         if handler is None:
             return func(*args, **kwargs) if kwargs else func(*args)
         return handler(func, args, kwargs or {})
@@ -86,8 +81,8 @@ def _set_stack(modes: list[Any]) -> None:
 
 
 @contextlib.contextmanager
-def watching() -> Iterator[None]:
-    """Have the mode on in this thread, for Python code that torch calls from beneath it."""
+def mode_on() -> Iterator[None]:
+    """Have the mode on in this thread. `with mode:` would end by popping whichever mode is on top."""
     if any(isinstance(mode, VirtualMode) for mode in _stack()):
         yield
         return
@@ -100,7 +95,7 @@ def watching() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def not_watching() -> Iterator[None]:
+def mode_off() -> Iterator[None]:
     """Have the mode off in this thread, so that all tensors are the CPU's."""
     before = _stack()
     _set_stack([mode for mode in before if not isinstance(mode, VirtualMode)])
@@ -110,97 +105,91 @@ def not_watching() -> Iterator[None]:
         _set_stack(before)
 
 
-def watched(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call `function` with the mode on."""
-    with watching():
+def with_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` with the mode on: a new thread has no mode, nor has Python code that C++ calls."""
+    with mode_on():
         return function(*args, **kwargs)
 
 
 @functools.lru_cache(maxsize=8192)
-def _handler_for(func: Any) -> Handler | None:
+def _handler_for(func: Any) -> moves.Handler | None:
+    """How to treat a function, a property or an operator, by its name. None if it needs nothing."""
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__", "__delete__"):
         attribute = getattr(getattr(func.__self__, "fget", func.__self__), "__name__", "")
         if name == "__get__" and attribute in _TENSOR_ATTRIBUTES:
-            return functools.partial(_compute, attribute, rules.first, None)
+            return functools.partial(_compute, attribute, device_rules.first, False)
         return moves.HANDLERS.get(f"{name.strip('_')} {attribute}")
     if isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         qualified = func._schema.name if isinstance(func, torch._ops.OpOverload) else func._qualified_op_name
         namespace, name = qualified.split("::")
         if namespace in ("_c10d_functional", "_c10d_functional_autograd", "_dtensor"):
-            return functools.partial(_compute, name, groups.functional_rule, None)
+            return functools.partial(_compute, name, nccl_groups.functional_rule, False)
         if namespace != "aten":
-            return functools.partial(_compute, name, rules.any_gpu, None)
+            return functools.partial(_compute, name, device_rules.any_gpu, False)
     elif isinstance(func, torch._C.ScriptFunction | torch._C.ScriptMethod):
         return None
     elif (module := getattr(func, "__module__", None) or "torch").startswith("torch.distributed"):
         return None  # the process group checks these
     elif module.partition(".")[0] != "torch":
-        return functools.partial(_compute, name, rules.any_gpu, None)
+        return functools.partial(_compute, name, device_rules.any_gpu, False)
     if name in _PLAIN:
         return None
     if handler := _HANDLERS.get(name):
         return handler
     if name.startswith("_foreach_"):
         return functools.partial(_foreach, name)
-    rule = rules.rule_for(name)
-    through: Any = random.draw if random.draws(name) else None
-    if name in kernels.KERNELS:
-        through = functools.partial(kernels.run, name)
-    for check in (*dtypes.checks_for(name), *[refusals.recurrent] * (name in refusals.RECURRENT)):
-        through = functools.partial(_checked, check, through)
+    rule = device_rules.rule_for(name)
+    differs = bool(name in cuda_kernels.CUDA_ONLY or random.draws(name) or cuda_kernels.checks_for(name))
     if isinstance(func, torch._ops.OpOverload):
-        return functools.partial(_operator, name, rules.any_gpu if rule is rules.factory else rule, through)
-    return functools.partial(_compute, name, rule, through)
+        rule = device_rules.any_gpu if rule is device_rules.factory else rule
+        return functools.partial(_operator, name, rule, differs)
+    return functools.partial(_compute, name, rule, differs)
 
 
-def _checked(check: Any, through: Any, label: Label | None, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """On a GPU, a call goes through `check(func, ...)` first."""
-    call = (lambda *given, **named: through(label, func, given, named)) if through else func
-    return call(*args, **kwargs) if label is None or label[0] == HOST else check(call, *args, **kwargs)
+def _as_on(label: Label | None, name: str, func: Any) -> Any:
+    """A function that differs between devices, with the kernel, generator and refusals of that label's."""
+    if name in cuda_kernels.CUDA_ONLY and (label is None or label.place != HOST):
+        func = cuda_kernels.CUDA_ONLY[name]
+    elif random.draws(name):
+        func = functools.partial(random.draw, label, func)
+    if label is not None and label.place != HOST:
+        for check in cuda_kernels.checks_for(name):
+            func = functools.partial(check, name, func)
+    return func
 
 
-def _operator(name: str, rule: rules.Rule, through: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _operator(name: str, rule: Rule, differs: bool, func: Any, args: Args, kwargs: Kwargs) -> Any:
     """A `__torch_dispatch__` passes on the device that C++ gave it, which is the CPU wherever a tensor is."""
     if kwargs.get("device") == DEVICES[HOST]:
         kwargs = {**kwargs, "device": GUESSES[HOST]}
-    return _compute(name, rule, through, func, args, kwargs)
+    return _compute(name, rule, differs, func, args, kwargs)
 
 
-def _compute(name: str, rule: rules.Rule, through: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Check a call's inputs, run it on the CPU as its GPU would, and label the result.
-
-    `through(label, func, args, kwargs)` makes the call, if it depends on the place.
-    """
+def _compute(name: str, rule: Rule, differs: bool, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Check a call's inputs, run it on the CPU as its GPU would, and label the result."""
     device = kwargs.get("device") if kwargs else None
     if device is None and _modes_beneath() and func in _device_constructors():
         device = next((mode.device for mode in _stack() if isinstance(mode, DeviceContext)), None)
     if device is not None or "pin_memory" in kwargs:
-        return _create(name, rule, through, func, args, kwargs, device)
+        return _create(name, rule, differs, func, args, kwargs, device)
     label = rule(name, args, kwargs)
-    if label is not None and label[0] != HOST and _any_autocast():
+    gpu = label is not None and label[0] != HOST
+    if gpu and _any_autocast():
         func = functools.partial(autocast.run, name, func)
-    result = _call(through, label, func, args, kwargs)
-    if label is not None and label[0] != HOST and machine.in_bad_fork() and _needs_gpu(name, args, result):
+    result = machine.run(label, _as_on(label, name, func) if differs else func, *args, **kwargs)
+    if gpu and machine.in_bad_fork() and _needs_gpu(name, args, result):
         machine.refuse_fork()
-    fill(result, label)
+    label_new(result, label)
     return result
-
-
-def _call(through: Any, label: Label | None, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    if through:
-        return machine.make(label, through, label, func, args, kwargs)
-    return machine.make(label, func, *args, **kwargs)
 
 
 def _copy(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """Only a copy into pinned memory leaves the host free to go on."""
-    result = _compute("copy_", rules.first, None, func, args, kwargs)
+    result = _compute("copy_", device_rules.first, False, func, args, kwargs)
     waits = not (args[2] if len(args) > 2 else kwargs.get("non_blocking"))
-    if not waits and len(args) > 1 and isinstance(args[1], torch.Tensor):
-        source = label_of(args[1])
-        if source and source.place != HOST and moves.is_pinned(result):
-            arrivals.sent(result)
+    if not waits and any(map(on_gpu, tensors_in(args[1:2]))) and moves.is_pinned(result):
+        arrivals.sent(result)
     return result
 
 
@@ -211,10 +200,8 @@ def _needs_gpu(name: str, args: Args, result: Any) -> bool:
     return name == "__getitem__" or all(storage_of(result) is not storage_of(arg) for arg in tensors_in(args))
 
 
-def _create(
-    name: str, rule: rules.Rule, through: Any, func: Any, args: Args, kwargs: Kwargs, device: Any
-) -> Any:
-    """A call that says where its result goes."""
+def _create(name: str, rule: Rule, differs: bool, func: Any, args: Args, kwargs: Kwargs, device: Any) -> Any:
+    """A call with `device=` or `pin_memory=`, or a factory under a default device."""
     kwargs = dict(kwargs)
     pinned = kwargs.pop("pin_memory", False)
     label: Label | None
@@ -229,18 +216,16 @@ def _create(
         machine.fault(
             "Only dense CPU tensors can be pinned", "drop pin_memory=True, or make the tensor on the CPU"
         )
-    result = _call(through, label, func, args, kwargs)
+    result = machine.run(label, _as_on(label, name, func) if differs else func, *args, **kwargs)
     if label is not None and isinstance(result, torch.Tensor):
         # These may return the memory that they were given: a tensor's, or an array's.
         if name in ("as_tensor", "asarray") or label_of(result) is not None:
-            source = next(iter(tensors_in(args[:1])), None)
-            if (HOST if source is None else machine.place_of(source)) != label.place:
-                return moves.copy_to(result, label)
-            if (found := label_of(result)) and found.place != label.place:
+            source = next(map(machine.place_of, tensors_in(args[:1])), HOST)
+            if source != label.place or (label_of(result) or label).place != label.place:
                 return moves.copy_to(result, label)
         if pinned:
             moves.pin(result)
-    fill(result, label)
+    label_new(result, label)
     return result
 
 
@@ -250,20 +235,21 @@ def _foreach(name: str, func: Any, args: Args, kwargs: Kwargs) -> Any:
     lists = [value for value in given if isinstance(value, list | tuple) and value]
     shared = [value for value in given if isinstance(value, torch.Tensor) and value.dim() == 0]
     single = name.removeprefix("_foreach_")
-    rule = rules.first if single == "copy_" else rules.elementwise
+    rule = device_rules.first if single == "copy_" else device_rules.elementwise
     labels = [rule(single, (*row, *shared), {}) for row in zip(*lists, strict=False)]
     result = func(*args, **kwargs)
     if not name.endswith("_"):
         for tensor, label in zip(result, labels, strict=False):
-            fill(tensor, label)
+            label_new(tensor, label)
     return result
 
 
 def _repr(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """torch's formatter must run above the mode, to print `device='cuda:1'`."""
     tensor = args[0]
     if machine.place_of(tensor) == HOST or (func.__name__ == "__format__" and (args[1] or not tensor.dim())):
         return func(*args, **kwargs)
-    return watched(torch._tensor_str._str, tensor, **kwargs)
+    return with_mode(torch._tensor_str._str, tensor, **kwargs)
 
 
 def _register_hook(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -276,15 +262,15 @@ def _register_hook(func: Any, args: Args, kwargs: Kwargs) -> Any:
     def labelled(grad: Any) -> Any:
         if label is None or grad is None or (storage is not None and storage() is None):
             return hook(grad)
-        with unseen():
-            fill(grad, label)
+        with no_torch_function():
+            label_new(grad, label)
         result = hook(grad)
-        with unseen():
+        with no_torch_function():
             new = label_of(result) if isinstance(result, torch.Tensor) else None
-            if new and (new.place == HOST) != (label.place == HOST) and _is_at(grad, label):
-                faults.stray(
+            if new and (new.place == HOST) != (label.place == HOST) and machine.place_of(grad) == label.place:
+                misplaced(
                     f"hook '{getattr(hook, '__name__', '<unknown>')}' has changed the type of value "
-                    f"(was {faults.type_name(grad)} got {faults.type_name(result)})",
+                    f"(was {type_name(grad)} got {type_name(result)})",
                     result,
                     "a hook's result replaces the gradient: return None, or a tensor on grad.device",
                 )
@@ -293,12 +279,8 @@ def _register_hook(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return func(args[0], labelled)
 
 
-def _is_at(tensor: torch.Tensor, label: Label) -> bool:
-    return machine.place_of(tensor) == label.place
-
-
 def _wrapper_subclass(func: Any, *args: Any, **kwargs: Any) -> Any:
-    """A wrapper is where the tensors inside it are. Not every call of this passes through the mode."""
+    """A wrapper subclass names its device to C++, past the mode. Its label is that of what it wraps."""
     args = args[:7] + tuple(map(_for_cpp, args[7:8])) + args[8:]
     return func(*args, **{name: _for_cpp(value) for name, value in kwargs.items()})
 
@@ -308,25 +290,25 @@ def _for_cpp(value: Any) -> Any:
 
 
 def _make_fill(original: Any, fill: fills.Fill, x: Any, placement: Any) -> None:
-    """A new tensor that gets its memory at its first use was still made at the line that asked for it."""
-    with unseen():
+    """A Run gives a factory's result its storage at its first use. It keeps the label of its call site."""
+    with no_torch_function():
         label = label_of(x)
-    watched(original, fill, x, placement)
+    with_mode(original, fill, x, placement)
     if label is not None:
-        with unseen():
-            stamp(x, label)
+        with no_torch_function():
+            relabel(x, label)
 
 
-def _above(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """A backward pass ends in a reduction over the ranks, which must see the gradients on their GPU."""
+def _backward(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Keep the mode on: a Run ends a backward pass in an all-reduce, which must see GPU tensors."""
     body = functions.body(func)
-    return watched(body, *args, **kwargs) if body else func(*args, **kwargs)
+    return with_mode(body, *args, **kwargs) if body else func(*args, **kwargs)
 
 
-_HANDLERS: dict[str, Handler] = {
+_HANDLERS: dict[str, moves.Handler] = {
     **moves.HANDLERS,
-    "backward": _above,
-    "grad": _above,
+    "backward": _backward,
+    "grad": _backward,
     "copy_": _copy,
     "__repr__": _repr,
     "__format__": _repr,
@@ -339,17 +321,17 @@ def label_existing_tensors() -> None:
     if machine.count:  # those of an outer block keep their places
         return
     plain, label = (torch.Tensor, torch.nn.Parameter), Label(HOST, None)
-    with unseen():
+    with no_torch_function():
         for tensor in [thing for thing in gc.get_objects() if type(thing) in plain]:
-            stamp(tensor, label)
+            relabel(tensor, label)
 
 
 def install(patches: Patches) -> None:
     """Switch the mode on in this thread, and in each that starts from now on."""
-    patches.wrap(threading.Thread, "_bootstrap_inner", watched)
+    patches.wrap(threading.Thread, "_bootstrap_inner", with_mode)
     patches.wrap(torch.Tensor, "_make_wrapper_subclass", _wrapper_subclass)
     for module in (sharded, dispatch):  # for speed, they have bound it
         patches.wrap(module, "_new", _wrapper_subclass)
-    patches.wrap(dispatch, "from_cpp", watched)
+    patches.wrap(dispatch, "from_cpp", with_mode)
     patches.wrap(fills.Fill, "make", _make_fill)
-    patches.enter_context(watching())
+    patches.enter_context(mode_on())

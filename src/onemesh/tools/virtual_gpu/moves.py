@@ -1,14 +1,14 @@
-"""Calls that ask where a tensor is, or take it elsewhere. Each stands in for one of torch's."""
+"""The mode's handlers for the calls that ask where a tensor is, move it, or need it on the CPU."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from onemesh.tools.virtual_gpu import arrivals, faults
-from onemesh.tools.virtual_gpu.labels import HOST, Label, fill, label_of, stamp, storage_of
-from onemesh.tools.virtual_gpu.machine import DEVICES, GUESSES, DeviceTypeError, machine
-from onemesh.tools.virtual_gpu.rules import Args, Kwargs
+from onemesh.tools.virtual_gpu import arrivals
+from onemesh.tools.virtual_gpu.device_rules import Args, Kwargs, misplaced, type_name, where
+from onemesh.tools.virtual_gpu.labels import HOST, Label, label_new, label_of, on_gpu, relabel, storage_of
+from onemesh.tools.virtual_gpu.virtual_machine import DEVICES, GUESSES, DeviceTypeError, machine
 
 Handler = Callable[[Any, Args, Kwargs], Any]
 
@@ -16,8 +16,8 @@ Handler = Callable[[Any, Args, Kwargs], Any]
 def copy_to(tensor: torch.Tensor, label: Label) -> torch.Tensor:
     """A differentiable copy of `tensor` with that label."""
     if torch.nn.parameter.is_lazy(tensor):  # it refuses clone()
-        return stamp(torch.empty(0, dtype=tensor.dtype), label).as_subclass(type(tensor))
-    copy = stamp(machine.make(label, tensor.clone), label)
+        return relabel(torch.empty(0, dtype=tensor.dtype), label).as_subclass(type(tensor))
+    copy = relabel(machine.run(label, tensor.clone), label)
     if copy.grad_fn is not None:
         # The gradient crosses back, so it needs a storage of its own to carry the other label.
         copy.grad_fn.register_hook(lambda grads, _: tuple(g if g is None else g.clone() for g in grads))
@@ -29,12 +29,12 @@ def move(tensor: torch.Tensor, place: int | None, converted: torch.Tensor | None
     result = tensor if converted is None else converted
     label = label_of(tensor)
     if place is None or (label is not None and label.place == place):
-        fill(result, label)
+        label_new(result, label)
         return result
     if label is None and place == machine.thread.guess:
-        fill(result, machine.label(place))
+        label_new(result, machine.label(place))
         return result
-    if label is not None and label.place != HOST and machine.in_bad_fork():
+    if on_gpu(tensor) and machine.in_bad_fork():
         machine.refuse_fork()
     return copy_to(result, machine.label(place))
 
@@ -57,16 +57,15 @@ def _to(func: Any, args: Args, kwargs: Kwargs) -> Any:
     converted = func(tensor, *rest, **kwargs)
     if converted.is_meta:
         return converted
-    result, source = move(tensor, place, converted), label_of(tensor)
+    result = move(tensor, place, converted)
     waits = not kwargs.get("non_blocking", next((arg for arg in rest if isinstance(arg, bool)), False))
-    if not waits and place == HOST and source is not None and source.place != HOST:
+    if not waits and place == HOST and on_gpu(tensor):
         arrivals.sent(pin(result))
     return result
 
 
 def _cuda(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    device = args[1] if len(args) > 1 else kwargs.get("device")
-    place = machine.locate("cuda" if device is None else device)
+    place = machine.locate(args[1] if len(args) > 1 else kwargs.get("device"))
     if place == HOST:
         raise RuntimeError("Invalid device, must be cuda device")
     return move(args[0], place, args[0].cpu(memory_format=kwargs.get("memory_format", torch.preserve_format)))
@@ -79,16 +78,14 @@ def _cpu(func: Any, args: Args, kwargs: Kwargs) -> Any:
 def _type(func: Any, args: Args, kwargs: Kwargs) -> Any:
     tensor, kind = args[0], args[1] if len(args) > 1 else kwargs.get("dtype")
     if kind is None:
-        return faults.type_name(tensor)
+        return type_name(tensor)
     if isinstance(kind, torch.dtype):
         return move(tensor, None, tensor.type(kind))
     if kind is torch.Tensor:
         return move(tensor, HOST, tensor.type(kind))
-    name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
-    place = HOST
-    if ".cuda." in name:
-        here = machine.place_of(tensor)
-        place = machine.locate("cuda") if here == HOST else here  # type: ignore[assignment]
+    name, place = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}", HOST
+    if ".cuda." in name and (place := machine.place_of(tensor)) == HOST:
+        place = machine.check(machine.thread.gpu)
     return move(tensor, place, tensor.type(name.replace(".cuda.", ".")))
 
 
@@ -114,13 +111,12 @@ def _with_ordinal(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _numpy(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    label = label_of(args[0])
-    if label is None or label.place == HOST:
+    if not on_gpu(args[0]):
         return func(*args, **kwargs)
     if kwargs.get("force"):
         return func(*args, **kwargs).copy()
-    faults.stray(
-        f"can't convert {faults.where(args[0])} device type tensor to numpy. "
+    misplaced(
+        f"can't convert {where(args[0])} device type tensor to numpy. "
         "Use Tensor.cpu() to copy the tensor to host memory first.",
         args[0],
         "call .detach().cpu() before NumPy, or a library built on it, reads it",
@@ -129,9 +125,9 @@ def _numpy(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _host_only(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    if (label := label_of(args[0])) and label.place != HOST:
+    if on_gpu(args[0]):
         message = f"{func.__name__} is only implemented on CPU tensors"
-        faults.stray(message, args[0], "call .cpu() first", DeviceTypeError)
+        misplaced(message, args[0], "call .cpu() first", DeviceTypeError)
     return func(*args, **kwargs)
 
 
@@ -148,12 +144,12 @@ def is_pinned(tensor: torch.Tensor) -> bool:
 
 
 def _pin_memory(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    tensor, label = args[0], label_of(args[0])
-    if label is not None and label.place != HOST:
-        message = f"cannot pin '{faults.type_name(tensor)}' only dense CPU tensors can be pinned"
-        faults.stray(message, tensor, "keep the data on the CPU, or pass pin_memory=False")
+    tensor = args[0]
+    if on_gpu(tensor):
+        message = f"cannot pin '{type_name(tensor)}' only dense CPU tensors can be pinned"
+        misplaced(message, tensor, "keep the data on the CPU, or pass pin_memory=False")
     machine.start()
-    return tensor if is_pinned(tensor) else pin(copy_to(tensor, label or machine.label(HOST)))
+    return tensor if is_pinned(tensor) else pin(copy_to(tensor, label_of(tensor) or machine.label(HOST)))
 
 
 def _set_grad(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -161,9 +157,9 @@ def _set_grad(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if isinstance(grad, torch.Tensor):
         own, new = label_of(tensor), label_of(grad)
         if own is not None and new is not None and own.place != new.place:
-            faults.stray(
-                f"attempting to assign a gradient with device '{faults.where(grad)}' to a tensor with device "
-                f"'{faults.where(tensor)}'. Please ensure that the gradient and the tensor are on the "
+            misplaced(
+                f"attempting to assign a gradient with device '{where(grad)}' to a tensor with device "
+                f"'{where(tensor)}'. Please ensure that the gradient and the tensor are on the "
                 "same device",
                 grad,
             )
@@ -172,11 +168,11 @@ def _set_grad(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _pack(func: Any, args: Args, kwargs: Kwargs) -> Any:
     lengths = args[1]
-    if (label := label_of(lengths)) and label.place != HOST:
+    if on_gpu(lengths):
         kind = lengths.type().removeprefix("torch.").removesuffix("Tensor")
-        faults.stray(
+        misplaced(
             "'lengths' argument should be a 1D CPU int64 tensor, "
-            f"but got {lengths.dim()}D {faults.where(lengths)} {kind} tensor",
+            f"but got {lengths.dim()}D {where(lengths)} {kind} tensor",
             lengths,
             "pass lengths.cpu()",
         )
@@ -185,8 +181,8 @@ def _pack(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _unpack(func: Any, args: Args, kwargs: Kwargs) -> Any:
     data, sizes = func(*args, **kwargs)
-    fill(data, label_of(args[0]))
-    fill(sizes, machine.label(HOST))
+    label_new(data, label_of(args[0]))
+    label_new(sizes, machine.label(HOST))
     return data, sizes
 
 

@@ -3,6 +3,7 @@
 Each is a CPU generator, so after the same seed a virtual GPU draws what the CPU would.
 """
 
+import functools
 import hashlib
 import threading
 from typing import Any
@@ -11,10 +12,9 @@ import torch
 
 from onemesh._torch.patches import Patches
 from onemesh.tensor.random import stream
-from onemesh.tools.virtual_gpu import faults
-from onemesh.tools.virtual_gpu.labels import HOST, Label, label_of, unseen
-from onemesh.tools.virtual_gpu.machine import DEVICES, DeviceTypeError, machine
-from onemesh.tools.virtual_gpu.rules import Args, Kwargs, overloads
+from onemesh.tools.virtual_gpu.device_rules import misplaced, overloads
+from onemesh.tools.virtual_gpu.labels import HOST, Label, no_torch_function, on_gpu
+from onemesh.tools.virtual_gpu.virtual_machine import DEVICES, DeviceTypeError, machine
 
 _Generator = torch._C.Generator
 # Python functions, whose names no operator has.
@@ -53,7 +53,7 @@ class GpuGenerator(_Generator):
     def set_state(self, new_state: torch.Tensor) -> Any:
         """Takes a real GPU's state too, a seed and an offset, and reseeds from it."""
         _check_state(new_state)
-        with unseen():
+        with no_torch_function():
             if new_state.numel() == _PHILOX_BYTES:
                 return self.manual_seed(int.from_bytes(_digest(new_state), "little"))
         return super().set_state(new_state)
@@ -77,18 +77,19 @@ def _digest(state: torch.Tensor) -> bytes:
 
 
 def _check_state(state: Any) -> None:
-    with unseen():
-        if isinstance(state, torch.Tensor) and (label := label_of(state)) and label.place != HOST:
+    with no_torch_function():
+        if isinstance(state, torch.Tensor) and on_gpu(state):
             hint = "random states stay on the CPU: call .cpu() on it, or load with map_location='cpu'"
-            faults.stray("RNG state must be a torch.ByteTensor", state, hint, DeviceTypeError)
+            misplaced("RNG state must be a torch.ByteTensor", state, hint, DeviceTypeError)
 
 
+@functools.cache
 def draws(name: str) -> bool:
     """Whether torch's function of that name may draw random numbers."""
     return name in _DRAWING or any(torch.Tag.nondeterministic_seeded in op.tags for op in overloads(name))
 
 
-def draw(label: Label | None, func: Any, args: Args, kwargs: Kwargs) -> Any:
+def draw(label: Label | None, func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call `func`, which draws on the CPU, with the random state of the place that `label` names."""
     generator = kwargs.get("generator")
     if label is not None and generator is not None:
@@ -116,7 +117,7 @@ def draw(label: Label | None, func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def philox_state(offset: int = 0) -> torch.Tensor:
     """The current GPU's state as DTensor reads it: a seed and an offset."""
-    with unseen():
+    with no_torch_function():
         state = torch.cuda.default_generators[machine.thread.gpu].get_state()
         return torch.frombuffer(bytearray(_digest(state) + offset.to_bytes(8, "little")), dtype=torch.uint8)
 
@@ -129,13 +130,14 @@ def new_generators(count: int) -> tuple[GpuGenerator, ...]:
     return generators
 
 
+def _set_rng_state(original: Any, new_state: torch.Tensor) -> None:
+    """The CPU's generator refuses a state that is on a GPU, but cannot see a label."""
+    _check_state(new_state)
+    original(new_state)
+
+
 def install(patches: Patches) -> None:
-    """Let scripts make generators on GPUs."""
-
-    def set_rng_state(original: Any, new_state: torch.Tensor) -> None:
-        _check_state(new_state)
-        original(new_state)
-
+    """torch's own class makes no generator for a GPU that is not there."""
     patches.set(torch, Generator=Generator)
-    patches.wrap(torch, "set_rng_state", set_rng_state)
-    patches.wrap(torch.random, "set_rng_state", set_rng_state)
+    patches.wrap(torch, "set_rng_state", _set_rng_state)
+    patches.wrap(torch.random, "set_rng_state", _set_rng_state)

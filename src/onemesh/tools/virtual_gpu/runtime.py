@@ -3,18 +3,21 @@
 import collections
 import dataclasses
 import functools
+import itertools
+import time
 from typing import Any
 
 import torch
 import torch.cuda.nccl
 
 from onemesh._torch.patches import Patches
-from onemesh.tools.virtual_gpu import arrivals, streams
-from onemesh.tools.virtual_gpu.labels import unseen
-from onemesh.tools.virtual_gpu.machine import machine
+from onemesh.tools.virtual_gpu import arrivals
+from onemesh.tools.virtual_gpu.labels import HOST, no_torch_function
+from onemesh.tools.virtual_gpu.virtual_machine import DEVICES, machine
 
 _MEMORY = 80 << 30
 _CUDA = torch.device("cuda")
+_stream_ids = itertools.count(1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +49,124 @@ class VirtualGpuProperties:
     gcnArchName: str = "onemesh virtual GPU"
 
 
+def _place(device: Any) -> int:
+    place = machine.locate(device)
+    return machine.thread.guess if place is None else place
+
+
+class Stream:
+    """Stands in for `torch.cuda.Stream` and `torch.Stream`. All work is done at once, so it queues none."""
+
+    def __init__(
+        self, device: Any = None, priority: int = 0, *, stream_id: int | None = None, **ids: int
+    ) -> None:
+        self.device_index = _place(ids.get("device_index", device))
+        self.device = DEVICES[self.device_index]
+        self.device_type = int(self.device_index != HOST)
+        self.stream_id = next(_stream_ids) if stream_id is None else stream_id
+        self.cuda_stream = self.native_handle = self.stream_id
+        self.priority = priority
+        self._outer: list[tuple[int, Stream]] = []
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stream) and (self.device, self.stream_id) == (other.device, other.stream_id)
+
+    def __hash__(self) -> int:
+        return hash((self.device_index, self.stream_id))
+
+    def __repr__(self) -> str:
+        return f"<torch.cuda.Stream device={self.device} cuda_stream={self.stream_id:#x}>"
+
+    def __enter__(self) -> "Stream":
+        if self.device_index != HOST:
+            self._outer.append((machine.thread.gpu, current_stream(self.device)))
+            set_stream(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._outer:
+            gpu, stream = self._outer.pop()
+            set_stream(stream)
+            machine.select(gpu)
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -3
+
+    def record_event(self, event: "Event | None" = None) -> "Event":
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def wait_event(self, event: "Event") -> None:
+        machine.mark(self.stream_id, getattr(event, "mark", None))
+
+    def wait_stream(self, stream: "Stream") -> None:
+        machine.mark(self.stream_id, machine.mark(stream.stream_id))
+
+    def synchronize(self) -> None:
+        machine.mark(None, machine.mark(self.stream_id))
+        arrivals.wait()
+
+    def query(self) -> bool:
+        arrivals.wait()
+        return True
+
+    def is_capturing(self) -> bool:
+        return False
+
+
+class Event:
+    """Stands in for `torch.cuda.Event` and `torch.Event`. Its times are the CPU's."""
+
+    def __init__(self, *args: Any, enable_timing: bool = False, **options: Any) -> None:
+        self._timed = enable_timing or (bool(args) and args[0] is True)
+        self._time: float | None = None
+        self._copies = 0
+        self.device: torch.device | None = None
+        self.mark = None
+
+    def record(self, stream: Stream | None = None) -> None:
+        stream = stream or current_stream()
+        self._time, self.device = time.perf_counter(), stream.device
+        self._copies, self.mark = machine.copies, machine.mark(stream.stream_id)
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        if not (self._timed and end_event._timed):
+            raise ValueError("Both events must be created with argument 'enable_timing=True'.")
+        if self._time is None or end_event._time is None:
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
+        return (end_event._time - self._time) * 1000
+
+    def wait(self, stream: Stream | None = None) -> None:
+        machine.mark(machine.stream_id() if stream is None else stream.stream_id, self.mark)
+
+    def synchronize(self) -> None:
+        machine.mark(None, self.mark)
+        arrivals.wait(self._copies)
+
+    def query(self) -> bool:
+        arrivals.wait(self._copies)
+        return True
+
+
+def default_stream(device: Any = None) -> Stream:
+    """A GPU's default stream."""
+    return Stream(device, stream_id=0)
+
+
+def current_stream(device: Any = None) -> Stream:
+    """This thread's stream on a GPU."""
+    return machine.thread.streams.get(_place(device)) or default_stream(device)
+
+
+def set_stream(stream: Stream | None) -> None:
+    """Make a stream, and its GPU, this thread's current one."""
+    if stream is not None:
+        machine.thread.streams[stream.device_index] = stream
+        machine.select(stream.device_index)
+
+
 def _properties(index: int) -> VirtualGpuProperties:
     gpu = machine.visible()[index]
     return VirtualGpuProperties(uuid=f"00000000-0000-0000-0000-{gpu:012d}", pci_bus_id=gpu)
@@ -73,13 +194,14 @@ def _current_device() -> int:
 
 
 def _synchronize(device: Any = None) -> None:
-    machine.locate(_CUDA if device is None else device)
+    machine.locate(device)
+    machine.mark(None, machine.mark(machine.stream_id()))
     arrivals.wait()
 
 
 def _group_by_device(original: Any, lists: Any, with_indices: bool = False) -> Any:
     """Optimizers and clipping sort tensors by device in C++, which sees only the CPU."""
-    with unseen():
+    with no_torch_function():
         places = [machine.place_of(tensor) for tensor in lists[0]]
     grouped = {}
     for place in dict.fromkeys(places):
@@ -91,13 +213,14 @@ def _group_by_device(original: Any, lists: Any, with_indices: bool = False) -> A
 
 
 def _kernel_for(original: Any, operator: str, key: Any) -> Any:
-    """For `torch.library.get_kernel`: a build without CUDA's kernels answers with those that stand in."""
+    """For `torch.library.get_kernel`: a build without CUDA's kernels answers with the CPU's."""
     cuda = torch._C.DispatchKey.CUDA
     absent = key == cuda and not torch._C._dispatch_has_computed_kernel_for_dispatch_key(operator, "CUDA")
     return original(operator, torch._C.DispatchKey.CPU if absent else key)
 
 
 def _install_cuda(patches: Patches) -> None:
+    """`torch.cuda` would ask CUDA's driver, which is not there."""
     functions = {
         "is_available": lambda: _device_count() > 0,
         "device_count": _device_count,
@@ -111,11 +234,11 @@ def _install_cuda(patches: Patches) -> None:
         "get_arch_list": _answer(["sm_80"]),
         "can_device_access_peer": _answer(True),
         "is_current_stream_capturing": _answer(False),
-        "Stream": streams.Stream,
-        "Event": streams.Event,
-        "current_stream": streams.current_stream,
-        "default_stream": streams.default_stream,
-        "set_stream": streams.set_stream,
+        "Stream": Stream,
+        "Event": Event,
+        "current_stream": current_stream,
+        "default_stream": default_stream,
+        "set_stream": set_stream,
         "empty_cache": arrivals.wait,
         "mem_get_info": _answer((_MEMORY, _MEMORY)),
         "memory_stats": lambda device=None: collections.defaultdict(int),
@@ -148,7 +271,8 @@ def _install_cuda(patches: Patches) -> None:
 
 
 def _install_accelerator(patches: Patches) -> None:
-    patches.set(torch, Stream=streams.Stream, Event=streams.Event)
+    """`torch.accelerator` asks C++, which knows of no accelerator."""
+    patches.set(torch, Stream=Stream, Event=Event)
     patches.set(torch.Tensor, record_stream=_nothing)
     patches.set(
         torch._C,
@@ -158,8 +282,8 @@ def _install_accelerator(patches: Patches) -> None:
         _accelerator_setDeviceIndex=machine.select,
         _accelerator_exchangeDevice=machine.select,
         _accelerator_maybeExchangeDevice=machine.select,
-        _accelerator_getStream=streams.current_stream,
-        _accelerator_setStream=streams.set_stream,
+        _accelerator_getStream=current_stream,
+        _accelerator_setStream=set_stream,
         _accelerator_synchronizeDevice=_synchronize,
         _accelerator_isAllocatorInitialized=_answer(False),
         _accelerator_emptyHostCache=_nothing,
@@ -170,7 +294,7 @@ def _install_accelerator(patches: Patches) -> None:
 
 
 def install(patches: Patches) -> None:
-    """Make torch say that it has GPUs."""
+    """Scripts choose their kernels by what `torch.backends` says that the build has."""
     _install_cuda(patches)
     _install_accelerator(patches)
     patches.set(torch.backends.cuda, is_built=_answer(True))
@@ -178,6 +302,6 @@ def install(patches: Patches) -> None:
     patches.set(torch.backends.cudnn, is_available=_answer(True), version=_answer(91002))
     patches.set(torch.backends.cudnn, is_acceptable=_answer(False))
     # A script may allow only fused attention kernels that the CPU lacks, so its wish is only noted.
-    patches.set(torch._C, _set_sdp_use_math=lambda allowed: setattr(machine, "plain_attention", allowed))
+    patches.set(torch._C, _set_sdp_use_math=lambda allowed: setattr(machine, "math_attention", allowed))
     patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", _group_by_device)
     patches.wrap(torch._C, "_dispatch_get_computed_kernel_for_dispatch_key", _kernel_for)

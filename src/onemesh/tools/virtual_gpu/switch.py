@@ -1,11 +1,13 @@
-"""Switch the virtual GPUs on, and off again."""
+"""Switch the virtual GPUs on, and off again.
+
+The modules of torch that are imported here copy names out of `torch.cuda`. Imported later, they would keep
+ours for good.
+"""
 
 import contextlib
 from collections.abc import Iterator
 
 import torch
-
-# These copy names out of torch.cuda as they are imported, so they would keep ours for good.
 import torch._dynamo
 import torch.distributed.fsdp
 import torch.utils.flop_counter
@@ -13,48 +15,35 @@ from torch.nn.parallel import _functions
 
 from onemesh._torch.patches import Patches
 from onemesh.tools.virtual_gpu import (
-    attention,
-    backward,
-    dtensor,
-    groups,
+    backward_pass,
+    cuda_kernels,
     mode,
-    peers,
+    nccl_groups,
     random,
-    refusals,
     runtime,
-    sources,
-    tools,
+    sdpa,
+    storages,
+    subsystems,
 )
-from onemesh.tools.virtual_gpu.machine import Machine, Witness, machine
+from onemesh.tools.virtual_gpu.virtual_machine import Listener, Machine, machine
+
+_PARTS = (runtime, random, storages, backward_pass, nccl_groups, sdpa, cuda_kernels, subsystems, mode)
 
 
 @contextlib.contextmanager
-def switched_on(count: int, witness: Witness) -> Iterator[None]:
-    """Give this process a machine with `count` virtual GPUs. `witness` is told what happens on them.
+def switched_on(count: int, listener: Listener) -> Iterator[None]:
+    """Give this process `count` new virtual GPUs, and so reset what torch remembers of its GPUs.
 
-    Inside another such block, the new machine takes the outer one's place for a while.
+    `listener` is told what happens on them. Inside another such block, they replace the outer block's.
     """
     with Patches() as patches:
         if not machine.count:
-            for part in (
-                runtime,
-                random,
-                sources,
-                backward,
-                peers,
-                groups,
-                dtensor,
-                attention,
-                refusals,
-                tools,
-                mode,
-            ):
+            for part in _PARTS:
                 part.install(patches)
         else:
-            machine.tell_once(
-                "nested", message="a virtual_gpus block has GPUs of its own, whose use is not shown here"
-            )
-        patches.set(machine, **vars(Machine(count, witness)))
+            message = "a virtual_gpus block has GPUs of its own, whose use is not shown here"
+            machine.emit_once("nested", message=message)
+        patches.set(machine, **vars(Machine(count, listener)))
         patches.set(torch.cuda, _initialized=False, default_generators=random.new_generators(count))
         patches.set(_functions, _streams=None)
         patches.callback(_forget_default_gpu)
@@ -62,6 +51,7 @@ def switched_on(count: int, witness: Witness) -> Iterator[None]:
 
 
 def _forget_default_gpu() -> None:
+    """`torch.get_default_device()` would start CUDA to answer."""
     context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
     if context is not None and context.device.type == "cuda":
         torch.set_default_device(None)

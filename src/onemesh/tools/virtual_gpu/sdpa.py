@@ -8,12 +8,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from onemesh._torch.patches import Patches
-from onemesh.errors import UnimplementedError
 from onemesh.tensor.random import attention as keyed
 from onemesh.tensor.random import stream
-from onemesh.tools.virtual_gpu import overrides, refusals
-from onemesh.tools.virtual_gpu.labels import unseen
-from onemesh.tools.virtual_gpu.machine import machine
+from onemesh.tools.virtual_gpu import cuda_kernels
+from onemesh.tools.virtual_gpu.labels import no_torch_function
+from onemesh.tools.virtual_gpu.virtual_machine import machine
 
 OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 _HINT = (
@@ -53,7 +52,7 @@ def choose(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causa
 
 
 def additive(mask: Tensor | None, query: Tensor) -> Tensor | None:
-    """A mask as the kernels take it."""
+    """A mask as the kernels take it: 0 where it is True, and -inf elsewhere."""
     if mask is None or mask.dtype != torch.bool:
         return mask
     return torch.where(mask, query.new_zeros(()), -math.inf)
@@ -68,16 +67,16 @@ def plain(query: Tensor, key: Tensor, value: Tensor, mask: Any = None, *args: An
 def _require_a_kernel(query: Tensor, mask: Tensor | None) -> None:
     """The CPU's flash kernel takes more than CUDA's, which shows where a script allows no other."""
     flags = torch.backends.cuda
-    others = machine.plain_attention or flags.mem_efficient_sdp_enabled() or flags.cudnn_sdp_enabled()
+    others = machine.math_attention or flags.mem_efficient_sdp_enabled() or flags.cudnn_sdp_enabled()
     if not others and (mask is not None or query.dtype not in (torch.float16, torch.bfloat16)):
         hint = "flash attention takes half precision and no mask: allow SDPBackend.EFFICIENT_ATTENTION too"
-        machine.fault("No available kernel. Aborting execution.", hint, UnimplementedError, "kernel")
+        cuda_kernels.refuse("No available kernel. Aborting execution.", hint)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """It can be differentiated twice just where it could on CUDA."""
-    with unseen():
-        if query.is_nested or not overrides.on_gpu(query):
+    """Attention that can be differentiated twice just where it could be on CUDA."""
+    with no_torch_function():
+        if query.is_nested or not machine.runs_on_gpu([query]):
             return NotImplemented
         _require_a_kernel(query, args[0] if args else None)
         if not torch.is_grad_enabled():
@@ -86,8 +85,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
     if kernel is None:
         return plain(query, key, value, *args, **kwargs)
     message = f"derivative for aten::_scaled_dot_product_{kernel}_attention_backward is not implemented"
-    inputs = [refusals.once_differentiable(x, message, _HINT) for x in (query, key, value)]
-    return overrides.decompose(OPERATOR, *inputs, *args, **kwargs)
+    inputs = [cuda_kernels.once_differentiable(x, message, _HINT) for x in (query, key, value)]
+    return cuda_kernels.decompose(OPERATOR, *inputs, *args, **kwargs)
 
 
 def _choose_for_keyed(tensors: list[Any], rate: float, causal: bool, grouped: bool) -> SDPBackend | None:
@@ -97,12 +96,12 @@ def _choose_for_keyed(tensors: list[Any], rate: float, causal: bool, grouped: bo
 
 
 def _by_row(call: Any, backend: SDPBackend, given: Any, seed: int, rows: Any) -> Any:
-    """Where a Run's dropout would take a fused kernel, plain operators draw with that kernel's key."""
+    """A Run's attention dropout takes CUDA's fused kernels. Here plain operators draw with their seed."""
     with stream.reserved(seed), sdpa_kernel(SDPBackend.MATH):
         return call(*given)
 
 
 def install(patches: Patches) -> None:
-    """In the dispatcher, since `nn.MultiheadAttention` calls it beneath the mode."""
-    overrides.composites(patches, {OPERATOR: _attend})
+    """Replace attention in the dispatcher, since `nn.MultiheadAttention` calls it beneath the mode."""
+    cuda_kernels.replace_composites(patches, {OPERATOR: _attend})
     patches.set(keyed, choose=_choose_for_keyed, proves_itself=lambda *args: True, by_row=_by_row)

@@ -1,4 +1,7 @@
-"""Be rank 0 of many, alone, on torch's fake process group. The other ranks are taken to be like this one."""
+"""Be rank 0 of many, alone, on torch's fake process group. The other ranks are taken to be like this one.
+
+torch keeps that group among its testing tools, and has no public way to make a finished `Work`.
+"""
 
 import inspect
 import os
@@ -14,13 +17,15 @@ from torch.distributed import distributed_c10d as c10d
 
 from onemesh._torch import collectives
 from onemesh._torch.patches import Patches
-from onemesh.tools.fit import hollow, tracing
+from onemesh.tools.fit import tracing
+from onemesh.tools.fit.fake_tensors import UNKNOWN, fake_of, set_fake
 from onemesh.tools.fit.gpus import NCCL
-from onemesh.tools.fit.ledger import Ledger, allocation_of, current_stream
-from onemesh.tools.fit.work import Task, Team
+from onemesh.tools.fit.recording import Recording, allocation_of
+from onemesh.tools.fit.timing import GroupSize, Task
 from onemesh.tools.rehearsal.job import LAUNCHER_VARIABLES
+from onemesh.tools.virtual_gpu import nccl_groups
 from onemesh.tools.virtual_gpu.labels import HOST
-from onemesh.tools.virtual_gpu.machine import machine
+from onemesh.tools.virtual_gpu.virtual_machine import machine
 
 
 def _sent(call: collectives.Call, ranks: int) -> float:
@@ -41,75 +46,79 @@ def _deliver(call: collectives.Call, ranks: int) -> None:
     inputs, outputs = call.inputs, call.outputs
     if call.kind in ("broadcast", "all_reduce", "reduce"):
         for tensor in outputs:
-            if call.reduction == "SUM" and hollow.blank_of(tensor) is None and tensor.dtype != torch.bool:
+            if call.reduction == "SUM" and fake_of(tensor) is None and tensor.dtype != torch.bool:
                 tensor.mul_(ranks)
-    elif len(inputs) == 1 and not any(map(hollow.blank_of, inputs + outputs)) and not call.uneven:
+    elif len(inputs) == 1 and not any(map(fake_of, inputs + outputs)) and not call.uneven:
         mine = inputs[0].reshape(-1)
         if call.kind in ("reduce_scatter", "all_to_all"):
             mine = mine[: len(mine) // ranks]
+        mine = mine * ranks if call.reduction == "SUM" else mine
         for tensor in outputs:
             copies = tensor.numel() // max(1, len(mine))
             if copies * len(mine) == tensor.numel():
-                tensor.copy_(
-                    (mine * ranks if call.reduction == "SUM" else mine).repeat(copies).view(tensor.shape)
-                )
+                tensor.copy_(mine.repeat(copies).view(tensor.shape))
             else:
-                hollow.forget(tensor)
+                set_fake(tensor)
     else:
-        blank = hollow.blank_of(inputs[0]) if inputs else None
+        fake = fake_of(inputs[0]) if inputs else None
         for tensor in outputs:
-            hollow.forget(tensor, blank or hollow.UNKNOWN)
+            set_fake(tensor, fake or UNKNOWN)
 
 
-class Collectives:
+class FakeCollectives:
     """Stands in for c10d's operators. The fake group's own would copy a tensor once for each rank."""
 
-    def __init__(self, ledger: Ledger, per_machine: int) -> None:
-        self._ledger, self._per_machine = ledger, per_machine
-        self._teams: dict[str, Team] = {}
+    def __init__(self, recording: Recording, per_machine: int) -> None:
+        self._recording, self._per_machine = recording, per_machine
+        self._groups: dict[str, GroupSize] = {}
 
     def __call__(self, operator: Any, args: Any) -> Any:
         call = collectives.describe(operator, args)
+        nccl_groups.check(call)
         ranks, tensors = call.group.size(), call.inputs + call.outputs
         if call.kind != "barrier":
             if ranks > 1 and any(map(allocation_of, tensors)):
-                task = Task(call.kind, current_stream(), _sent(call, ranks), needs=tracing.due(tensors))
-                task.team, task.aside = self._team(call.group), call.asynchronous
-                self._ledger.steps[-1].tasks.append(task)
-                tracing.fills(task, call.outputs if task.aside else [])
+                task = Task(
+                    call.kind, machine.stream_id(), _sent(call, ranks), needs=tracing.producers(tensors)
+                )
+                task.group, task.async_op = self._size(call.group), call.asynchronous
+                self._recording.add_task(task)
+                tracing.set_producer(call.outputs, task if task.async_op else None)
             _deliver(call, ranks)
         done: torch.futures.Future[Any] = torch.futures.Future()
         done.set_result(call.outputs)
         work, results = _create_work_from_future(done).boxed(), len(operator._schema.returns)
         return (args[0], work) if results == 2 else work if results else None
 
-    def _team(self, group: Any) -> Team:
+    def _size(self, group: Any) -> GroupSize:
         """NCCL takes a group's buffers at its first call."""
-        if group.group_name not in self._teams:
+        if group.group_name not in self._groups:
             members = dist.get_process_group_ranks(group)
-            self._teams[group.group_name] = Team(
-                len(members), sum(rank < self._per_machine for rank in members)
-            )
-            self._ledger.set_aside(NCCL)
-        return self._teams[group.group_name]
+            local = sum(rank < self._per_machine for rank in members)
+            self._groups[group.group_name] = GroupSize(len(members), local)
+            self._recording.set_aside(NCCL)
+        return self._groups[group.group_name]
 
 
 def _fake_group(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Every group is made here, whichever back end the script asks for."""
     call = inspect.signature(original).bind(*args, **kwargs)
     call.arguments.update(backend=c10d.Backend("fake"), backend_options=None)
     return original(*call.args, **call.kwargs)
 
 
-def _meet(url: str, rank: int = -1, world_size: int = -1, **options: Any) -> Iterator[Any]:
+def _rendezvous(url: str, rank: int = -1, world_size: int = -1, **options: Any) -> Iterator[Any]:
+    """No other rank will come."""
     yield dist.HashStore(), max(rank, 0), world_size if world_size > 0 else int(os.environ["WORLD_SIZE"])
 
 
 def _first_process(fn: Any, args: Any = (), *_: Any, **options: Any) -> None:
+    """Of the ranks that a script spawns, only the first runs, and in this process."""
     fn(0, *args)
 
 
 def _with_buckets(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """DDP makes them in C++, where no torch function says which GPU they are for."""
+    """DDP makes its buckets in C++, where no torch function says which GPU they are for."""
     thread = machine.thread
     before, thread.guess = thread.guess, HOST if machine.starter is None else thread.gpu
     try:
@@ -119,7 +128,7 @@ def _with_buckets(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def install(patches: Patches, ranks: int, per_machine: int) -> None:
-    """Make all process groups fake. It goes beneath the virtual GPUs, which so still apply NCCL's rules."""
+    """The script must see torchrun's variables for `ranks` ranks. Call it before the virtual GPUs are on."""
     if ranks == 1:
         for name in [name for name in os.environ if name.startswith(LAUNCHER_VARIABLES)]:
             patches.put(os.environ, name, None)
@@ -128,7 +137,7 @@ def install(patches: Patches, ranks: int, per_machine: int) -> None:
         for name, size in (sizes | {"GROUP_WORLD_SIZE": -(-ranks // per_machine)}).items():
             patches.put(os.environ, name, str(size))
     patches.wrap(c10d, "_new_process_group_helper", _fake_group)
-    patches.set(c10d, rendezvous=_meet)
+    patches.set(c10d, rendezvous=_rendezvous)
     patches.set(torch.multiprocessing, spawn=_first_process, start_processes=_first_process)
     patches.wrap(dist.Reducer, "__init__", _with_buckets)
     patches.wrap(dist.Reducer, "_rebuild_buckets", _with_buckets)

@@ -1,35 +1,25 @@
-"""An answer as text, with a picture of memory over the step."""
+"""Word an answer, with a picture of memory over the step, and make the command's report of it."""
 
-import dataclasses
 import itertools
 import textwrap
 from typing import Any
 
-from onemesh.tools.fit.answer import Answer, Choice, Question, Refusal
+from onemesh.tools.fit.answer import Answer, Question, Refusal, Settings
 from onemesh.tools.fit.gpus import COMPARED, CONTEXT, MARGIN, MIB, TIME_ERRORS, size
+from onemesh.tools.report import Finding, Report
 from onemesh.tools.spread import undivided
 
 _MARKS = {"weights": "W", "optimizer": "O", "other": "+", "gradients": "G", "activations": ":"}
 _ROWS, _GATHERS = 10, 6
+_BULLET = textwrap.TextWrapper(110, "  - ", "    ", break_long_words=False, break_on_hyphens=False)
 _EXPANDABLE = "PYTORCH_ALLOC_CONF=expandable_segments:True"
-_LISTED = (
-    "allocated",
-    "reserved",
-    "marginal",
-    "flops",
-    "sent",
-    "copied",
-    "step_seconds",
-    "compute_seconds",
-    "waiting_seconds",
-    "mfu",
-    "hours",
-    "dollars",
-)
+# The keys of an answer that each option of a search has.
+_LISTED = ("allocated", "reserved", "marginal", "flops", "sent", "copied", "hours", "dollars")
+_LISTED_TIMES = ("step_seconds", "compute_seconds", "waiting_seconds", "mfu")
 _PHASES = {"forward": "", "backward": "backward of ", "optimizer": "the optimizer's part of "}
 
 
-def flops(count: float) -> str:
+def _flops(count: float) -> str:
     """`1.2 TFLOP`."""
     for unit, prefix in ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M")):
         if count >= unit:
@@ -37,7 +27,7 @@ def flops(count: float) -> str:
     return f"{count:.0f} FLOP"
 
 
-def duration(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     """`250 ms`."""
     value, unit = (seconds * 1000, "ms") if seconds < 0.9995 else (seconds, "s")
     return f"{value:,.0f} {unit}" if value >= 99.95 else f"{value:#.3g} {unit}"
@@ -47,7 +37,7 @@ def _dollars(amount: float) -> str:
     return f"${amount:,.{2 if amount < 100 else 0}f}"
 
 
-def machines(answer: Answer) -> str:
+def _machines(answer: Answer) -> str:
     """`8 x h100`."""
     return f"{answer.ranks} x {answer.gpu}"
 
@@ -69,21 +59,26 @@ def _picture(answer: Answer) -> list[str]:
     return [*lines, f"{'':>11}{axis}".rstrip()]
 
 
-def _tensor(row: dict[str, Any]) -> tuple[str, str, str, str]:
-    shape = f"{row['count']} x " * (row["count"] > 1) + f"{row['dtype']}{row['shape']}"
-    source = f"{row['operator']} at {row['where']}"
-    if row["name"]:
-        source = row["name"] + " and others" * (row["count"] > 1)
-    return size(row["bytes"]), row["part"], shape, source
+def _largest(answer: Answer) -> list[str]:
+    shapes = [
+        f"{row['count']} x " * (row["count"] > 1) + f"{row['dtype']}{row['shape']}" for row in answer.largest
+    ]
+    lines, width = [], max(map(len, shapes))
+    for row, shape in zip(answer.largest, shapes, strict=True):
+        source = f"{row['operator']} at {row['where']}"
+        if row["name"]:
+            source = row["name"] + " and others" * (row["count"] > 1)
+        lines.append(f"  {size(row['bytes']):>10}  {row['part']:<11}  {shape:<{width}}  {source}")
+    return lines
 
 
 def _time(answer: Answer, question: Question) -> list[str]:
     timing = answer.timing
     if timing.step_seconds is None:
         return ["A size tells no speed: name a card with --gpu, to get a step's time and cost."]
-    compute, waiting = (duration(part or 0) for part in (timing.compute_seconds, timing.waiting_seconds))
+    compute, waiting = (_duration(part or 0) for part in (timing.compute_seconds, timing.waiting_seconds))
     lines = [
-        f"A step {'takes' if answer.fits else 'would take'} {duration(timing.step_seconds)}: {compute} of "
+        f"A step {'takes' if answer.fits else 'would take'} {_duration(timing.step_seconds)}: {compute} of "
         f"compute, and {waiting} of waiting for other GPUs and the host. The MFU is {timing.mfu:.0%}."
     ]
     if answer.hours is not None:
@@ -104,7 +99,7 @@ def _time(answer: Answer, question: Question) -> list[str]:
     )
     lines = [*textwrap.wrap(" ".join(lines), 110), "", "The costliest lines, with their backward:"]
     return lines + [
-        f"  {duration(row['seconds']):>10}  {row['where']}, mostly {row['operator'].strip('_')}"
+        f"  {_duration(row['seconds']):>10}  {row['where']}, mostly {row['operator'].strip('_')}"
         for row in timing.lines
     ]
 
@@ -139,7 +134,7 @@ def _hint(answer: Answer) -> str | None:
             "the peak follows the steps: evaluate under torch.no_grad(), and move what is kept to the CPU; "
             "in a Trainer, set `eval_accumulation_steps=1`"
         )
-    if answer.seen.choice is not None:
+    if answer.script.searchable:
         return "`onemesh fit --search` lists the settings with which it fits"
     if not answer.divided:
         return "`onemesh fit --spread --search` lists the options of `spread` with which it fits"
@@ -150,75 +145,57 @@ def _hint(answer: Answer) -> str | None:
     return "most is weights, gradients and optimizer state: shard them over more GPUs, as FSDP does"
 
 
-def describe(answer: Answer, question: Question, *, hints: bool = True) -> str:
-    """All of an answer."""
-    need, peak = answer.reserved + answer.overhead, answer.peak
-    verdict = "fits" if answer.fits else "does not fit"
-    lines = [f"onemesh: it {verdict} {machines(answer)}: {size(need)} of {size(answer.capacity)} on each", ""]
-    if answer.marginal:
-        lines[0] += f". That is marginal: a fit may be {MARGIN:.0%} off"
+def _verdict(answer: Answer) -> str:
+    """`it fits 8 x h100: 59.7 GiB of 79.1 GiB on each`."""
+    verb, need = "fits" if answer.fits else "does not fit", size(answer.reserved + answer.overhead)
+    doubt = f". That is marginal: a fit may be {MARGIN:.0%} off" if answer.marginal else ""
+    return f"it {verb} {_machines(answer)}: {need} of {size(answer.capacity)} on each{doubt}"
+
+
+def _describe(answer: Answer, question: Question) -> list[str]:
+    lines, peak = [f"onemesh: {_verdict(answer)}", ""], answer.peak
     if not answer.divided:
         warning = undivided.message(answer.ranks, f"onemesh spread -n {answer.ranks}")
         lines.insert(0, f"onemesh: {warning} `onemesh fit --spread` answers for that.")
     rows = [(f"{_MARKS[part]} {part}", answer.parts[part]) for part in answer.parts]
     rows += [("  allocated at the peak", answer.allocated), ("  reserved by the allocator", answer.reserved)]
-    rows += [
-        (
-            "  CUDA and NCCL, assumed" if answer.overhead > CONTEXT else "  CUDA itself, assumed",
-            answer.overhead,
-        )
-    ]
+    others = "CUDA and NCCL" if answer.overhead > CONTEXT else "CUDA itself"
+    rows += [(f"  {others}, assumed", answer.overhead)]
     lines += [f"  {name:<28}{size(count):>10}" for name, count in rows]
-    when = (
-        "what follows the steps"
-        if peak["step"] > answer.steps
-        else f"{_PHASES[peak['phase']]}step {peak['step']}"
-    )
+    when = f"{_PHASES[peak['phase']]}step {peak['step']}"
+    if peak["step"] > answer.steps:
+        when = "what follows the steps"
     lines += ["", f"The peak is in {when}: {peak['operator']} at {peak['where']}"]
     lines += [*_picture(answer), "", "The largest tensors then:"]
-    table = [_tensor(row) for row in answer.largest]
-    width = max(len(row[2]) for row in table)
-    lines += [
-        f"  {bytes_:>10}  {part:<11}  {shape:<{width}}  {source}" for bytes_, part, shape, source in table
-    ]
+    lines += _largest(answer)
     lines += [
         "",
-        f"Each step, on each GPU: {flops(answer.flops)}, {size(answer.sent)} sent to other GPUs, "
+        f"Each step, on each GPU: {_flops(answer.flops)}, {size(answer.sent)} sent to other GPUs, "
         f"{size(answer.copied)} copied to and from the host.",
         *_time(answer, question),
         *_gathers(answer),
         "",
         "Assumed:",
     ]
-    for assumption in answer.assumptions:
-        lines += textwrap.wrap(
-            assumption,
-            110,
-            initial_indent="  - ",
-            subsequent_indent="    ",
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-    hint = hints and _hint(answer)
-    return "\n".join(lines + (["", f"hint: {hint}"] if hint else []))
+    return lines + [line for assumption in answer.assumptions for line in _BULLET.wrap(assumption)]
 
 
 def _settings(answer: Answer) -> dict[str, str]:
     """What to pass to `onemesh spread`; or to `onemesh run`, `run.model` and the loader."""
-    choice = answer.seen.choice or Choice()
-    mesh = [f"--mesh {choice.mesh}"] * bool(choice.mesh)
-    chosen = [name for name in ("shard", "recompute", "offload") if getattr(choice, name)]
-    if answer.seen.spreads:
+    settings = answer.script.settings
+    mesh = [f"--mesh {settings.mesh}"] * bool(settings.mesh)
+    chosen = [name for name in ("shard", "recompute", "offload") if getattr(settings, name)]
+    if answer.script.spreads:
         return {"onemesh spread": " ".join([*(f"--{name}" for name in chosen), *mesh])}
     return {
         "onemesh run": "".join(mesh),
         "run.model": ", ".join(f"{name}=True" for name in chosen),
-        "run.loader": f"microbatch={choice.microbatch}" if choice.microbatch else "",
+        "run.loader": f"microbatch={settings.microbatch}" if settings.microbatch else "",
     }
 
 
 def _brief(answer: Answer) -> str:
-    whole = ["unsharded"] * (not (answer.seen.choice and answer.seen.choice.shard))
+    whole = [] if answer.script.settings.shard else ["unsharded"]
     return "; ".join(filter(None, [*whole, *_settings(answer).values()]))
 
 
@@ -226,22 +203,22 @@ def _figures(answer: Answer) -> dict[str, str]:
     seconds = answer.timing.step_seconds
     return {
         "memory": size(answer.reserved + answer.overhead) + " (marginal)" * answer.marginal,
-        **({} if seconds is None else {"step": duration(seconds)}),
+        **({} if seconds is None else {"step": _duration(seconds)}),
         **({} if answer.dollars is None else {"cost": _dollars(answer.dollars)}),
-        "compute": flops(answer.flops),
+        "compute": _flops(answer.flops),
         "sent": size(answer.sent),
         "copied": size(answer.copied),
     }
 
 
-def option(answer: Answer) -> dict[str, Any]:
+def _option(answer: Answer) -> dict[str, Any]:
     """One result of a search, in plain values."""
     figures = answer.as_json()
-    return dataclasses.asdict(answer.seen.choice or Choice()) | {name: figures[name] for name in _LISTED}
+    return vars(answer.script.settings) | {name: figures[name] for name in (*_LISTED, *_LISTED_TIMES)}
 
 
-def describe_result(layout: Choice, result: Answer | Refusal) -> str:
-    """What has come of one layout, in a line."""
+def progress(layout: Settings, result: Answer | Refusal) -> str:
+    """What has come of one layout of a search, in a line."""
     if isinstance(result, Refusal):
         return f"cannot run: {f'--mesh {layout.mesh}' if layout.mesh else 'unsharded'}: {result.message}"
     if result.fits:
@@ -250,20 +227,40 @@ def describe_result(layout: Choice, result: Answer | Refusal) -> str:
     return f"does not fit: {_brief(result)}: {size(result.reserved + result.overhead)} or more{cure}"
 
 
-def describe_search(given: Answer, options: list[Answer]) -> str:
-    """The settings that fit, as a table."""
-    lines = [f"No setting fits {machines(given)}. It needs more GPUs, larger ones, or shorter rows."]
+def _table(given: Answer, options: list[Answer]) -> list[str]:
+    """The settings that a search has found to fit."""
+    lines = [f"No setting fits {_machines(given)}. It needs more GPUs, larger ones, or shorter rows."]
     if options:
         cells = [_settings(answer) | _figures(answer) for answer in options]
         rows = [list(cells[0]), *([text or "no option" for text in row.values()] for row in cells)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         order = "the least work" if given.timing.step_seconds is None else "the fastest"
-        lines = [f"These fit {machines(given)}, {order} first. Memory and work are for one GPU and one step."]
+        lines = [
+            f"These fit {_machines(given)}, {order} first. Memory and work are for one GPU and one step."
+        ]
         lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    if given.seen.spreads:
+    if given.script.spreads:
         lines.append("note: the batch size was kept; a smaller one with accumulation needs less memory")
-    elif not (given.seen.choice and given.seen.choice.microbatch):
+    elif not given.script.settings.microbatch:
         lines.append(
             "note: microbatches were not tried; give `run.loader` a `microbatch=`, and loop over the parts"
         )
-    return "\n".join(lines)
+    return lines
+
+
+def report(answer: Answer | Refusal, question: Question, options: list[Answer] | None = None) -> Report:
+    """The command's outcome. `options` are the answers that fit, if there was a search."""
+    if isinstance(answer, Refusal):
+        told = {"message": answer.message, "where": answer.where, "hint": answer.hint}
+        finding = Finding("no-answer", answer.message, answer.where, answer.hint)
+        return Report(2, str(answer), [finding], details={"fits": None, **told})
+    lines, details, hint = _describe(answer, question), answer.as_json(), None
+    if options is not None:
+        lines += ["", *_table(answer, options)]
+        details["options"] = list(map(_option, options))
+    elif hint := _hint(answer):
+        lines += ["", f"hint: {hint}"]
+    found = [] if answer.fits else [Finding("does-not-fit", _verdict(answer), answer.peak["where"], hint)]
+    if answer.fits or options:
+        return Report(0, "\n".join(lines), notes=found, details=details)
+    return Report(1, "\n".join(lines), found, details=details)

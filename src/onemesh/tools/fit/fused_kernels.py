@@ -1,4 +1,7 @@
-"""Where CUDA takes other kernels than the CPU, and so keeps other tensors for backward."""
+"""Where CUDA takes other kernels than the CPU, and so keeps other tensors for backward.
+
+On fake tensors they run as meta kernels. Those of attention have only private names.
+"""
 
 import functools
 from collections.abc import Callable
@@ -9,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onemesh._torch.patches import Patches
-from onemesh.tools.fit import hollow
-from onemesh.tools.fit.ledger import allocation_of
-from onemesh.tools.virtual_gpu import attention, overrides
-from onemesh.tools.virtual_gpu.labels import unseen
+from onemesh.tools.fit.fake_tensors import fake_of
+from onemesh.tools.fit.recording import allocation_of
+from onemesh.tools.virtual_gpu import cuda_kernels, sdpa
+from onemesh.tools.virtual_gpu.labels import no_torch_function
 
 aten = torch.ops.aten
 
@@ -28,18 +31,18 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """As in ATen's attention.cpp. Neither fused kernel keeps the scores."""
-    kernel = attention.choose(query, key, value, attn_mask, is_causal)
+    """As in ATen's attention.cpp, which calls these private operators. Neither keeps the scores."""
+    kernel = sdpa.choose(query, key, value, attn_mask, is_causal)
     if kernel == "flash":
         width = query.shape[-1]
         inputs = [F.pad(x, (0, -width % 8)) if width % 8 else x for x in (query, key, value)]
         out = aten._scaled_dot_product_flash_attention(*inputs, dropout_p, is_causal, scale=scale)[0]
         return out[..., :width] if width % 8 else out
     if kernel is None:
-        return attention.plain(
+        return sdpa.plain(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
-    if (attn_mask := attention.additive(attn_mask, query)) is not None:
+    if (attn_mask := sdpa.additive(attn_mask, query)) is not None:
         length = attn_mask.shape[-1]
         aligned = F.pad(attn_mask, (0, -length % 8))[..., :length] if length % 8 else attn_mask
         attn_mask = aligned.expand(*query.shape[:3], key.shape[2])
@@ -68,7 +71,7 @@ class _FusedRmsNorm(torch.autograd.Function):
 
 
 def _rms_norm(x: Tensor, shape: Any, weight: Tensor | None = None, eps: Any = None) -> Any:
-    if hollow.blank_of(x) is None or (weight is not None and weight.dtype != x.dtype):
+    if fake_of(x) is None or (weight is not None and weight.dtype != x.dtype):
         return NotImplemented
     return _FusedRmsNorm.apply(x, weight, len(shape))  # type: ignore[no-untyped-call]
 
@@ -89,7 +92,7 @@ _ON_GPU: dict[Any, Callable[..., Any]] = {
 
 
 def _if_on_gpu(kernel: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    with unseen():
+    with no_torch_function():
         on_gpu = allocation_of(x) is not None
     return kernel(x, *args, **kwargs) if on_gpu else NotImplemented
 
@@ -97,7 +100,7 @@ def _if_on_gpu(kernel: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any)
 COMPOSITES = {operator: functools.partial(_if_on_gpu, kernel) for operator, kernel in _ON_GPU.items()}
 
 
-def _flash_scratch(grad: Tensor, query: Tensor, key: Tensor, *_: Any) -> int:
+def _flash_workspace(grad: Tensor, query: Tensor, key: Tensor, *_: Any) -> int:
     """The query's gradient is summed in float32, and those of shared keys and values for each head."""
     rows, heads, length, width = query.shape
     shared = 2 * key.nbytes * heads // key.shape[1] if key.shape[1] != heads else 0
@@ -105,16 +108,14 @@ def _flash_scratch(grad: Tensor, query: Tensor, key: Tensor, *_: Any) -> int:
 
 
 # The bytes that a kernel takes for as long as it runs.
-SCRATCH: dict[Any, Callable[..., int]] = {
-    aten._scaled_dot_product_flash_attention_backward.default: _flash_scratch,
+WORKSPACES: dict[Any, Callable[..., int]] = {
+    aten._scaled_dot_product_flash_attention_backward.default: _flash_workspace,
     aten._scaled_dot_product_efficient_attention_backward.default: lambda grad, query, *_: 4 * query.numel(),
 }
 
 
 def install(patches: Patches) -> None:
-    """Put them into the dispatcher, so that torch's own calls reach them too."""
-    overrides.composites(patches, COMPOSITES)
-    # CUDA's autocast widens only after the softmax, so it keeps the result in both dtypes.
+    """CUDA's autocast widens a cross-entropy only after the softmax, and so keeps that in both dtypes."""
+    cuda_kernels.replace_composites(patches, COMPOSITES)
     patches.library_kernels("aten", "AutocastCPU", {"cross_entropy_loss": torch.library.fallthrough_kernel})
-    patches.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
-    torch._C._set_mkldnn_enabled(False)
+    patches.enter_context(torch.backends.mkldnn.flags(enabled=False, allow_tf32=None))

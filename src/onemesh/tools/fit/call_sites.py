@@ -1,4 +1,4 @@
-"""Tell from the stack which line makes a tensor, and what for."""
+"""Tell from the stack which line makes a tensor, and which part of the memory it belongs to."""
 
 import itertools
 import os
@@ -28,14 +28,20 @@ _MAKERS = (
     ("torch/optim/optimizer.py", "wrapper", OPTIMIZER),
     ("onemesh/step/gradients/buckets.py", "", GRADIENTS),
     ("onemesh/step/models/materialize.py", "", WEIGHTS),
-    ("onemesh/tools/fit/world.py", "_with_buckets", GRADIENTS),
+    ("onemesh/tools/fit/fake_group.py", "_with_buckets", GRADIENTS),
 )
 _TOOLS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OURS = os.path.dirname(os.path.dirname(_TOOLS)) + os.sep
 
 
-class Origin(NamedTuple):
-    """The innermost line of the user's code, that of any package but torch, and the part that is at work."""
+class CallSite(NamedTuple):
+    """Where an operator is called, such as `train.py:50 > modeling_llama.py:314`.
+
+    Attributes:
+        own: The innermost line of the user's code.
+        inner: That of the user's code or of any package but torch.
+        part: What the tensors are that are made there, if the stack tells.
+    """
 
     own: Line | None
     inner: Line | None
@@ -61,8 +67,8 @@ def _role(code: CodeType) -> tuple[int, str | None, bool]:
 _roles: dict[int, tuple[CodeType, tuple[int, str | None, bool] | None]] = {}
 
 
-def here() -> Origin:
-    """The origin of what is being made now."""
+def here() -> CallSite:
+    """The call site of the running operator."""
     own = inner = part = None
     driven = False  # a package's line that only starts a backward or a step says nothing
     for frame in callsite.frames():
@@ -79,7 +85,7 @@ def here() -> Origin:
             driven = driven or drives
             if own is not None and part is not None:
                 break
-    return Origin(own, inner, part)
+    return CallSite(own, inner, part)
 
 
 def is_recomputing() -> bool:
@@ -90,7 +96,7 @@ def is_recomputing() -> bool:
     return any(frame.f_code.co_filename.endswith("torch/utils/checkpoint.py") for frame in inner)
 
 
-def is_ours() -> bool:
+def called_by_onemesh() -> bool:
     """Whether onemesh itself, and not the script, has called torch."""
     files = (frame.f_code.co_filename for frame in callsite.library_frames())
     return any(file.startswith(_OURS) and not file.startswith((_TOOLS, f"{_OURS}_torch")) for file in files)

@@ -1,8 +1,8 @@
-"""The virtual machine's state: its GPUs, the current one, and who is told what happens on them."""
+"""What CUDA's driver keeps for a process: the visible GPUs, the current one, and whether it has started."""
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -11,14 +11,14 @@ from onemesh._util import callsite
 from onemesh.errors import DeviceMismatchError, Error, UnavailableError, UnimplementedError
 from onemesh.tools.limits import LIMIT_HINT, MAX_GPUS
 from onemesh.tools.virtual_gpu.blame import show
-from onemesh.tools.virtual_gpu.labels import HOST, Label, label_of, unseen
+from onemesh.tools.virtual_gpu.labels import HOST, Label, label_of, no_torch_function
 
-Witness = Callable[[dict[str, Any]], None]
+Listener = Callable[[dict[str, Any]], None]
 
 # Indexed by place: HOST is -1, the last.
 DEVICES = [*(torch.device("cuda", index) for index in range(MAX_GPUS)), torch.device("cpu")]
-# What a tensor of unknown place answers. They equal DEVICES, and are told from them by identity, so that
-# `torch.zeros(n, device=unknown.device)` is of unknown place too.
+# The `.device` of a tensor without a label. They equal DEVICES, and are told from them by identity, so that
+# `torch.zeros(n, device=unknown.device)` gets no label either.
 GUESSES = [torch.device(str(device)) for device in DEVICES]
 _GUESS_IDS = frozenset(map(id, GUESSES))
 
@@ -32,31 +32,42 @@ class DeviceValueError(DeviceMismatchError, ValueError):
 
 
 class PerThread(threading.local):
-    """What CUDA keeps for each thread."""
+    """The state of one thread.
+
+    Attributes:
+        gpu: The current GPU.
+        streams: The current stream of each GPU, unless it is the default one.
+        guess: The likeliest place of a tensor without a label: during backward, that of the loss.
+        result_place: Where the running call puts its result, if that is known.
+        receiving: It is unpickling an object from another rank.
+    """
 
     def __init__(self) -> None:
-        self.gpu = 0
+        self.gpu, self.guess, self.receiving = 0, HOST, False
         self.streams: dict[int, Any] = {}
-        # The likeliest place of an unlabelled tensor: during backward, that of the loss.
-        self.guess = HOST
-        # Where the call that is running puts its result, if that is known.
-        self.making: int | None = None
-        # Whether it is unpickling an object from another rank.
-        self.receiving = False
+        self.result_place: int | None = None
 
 
 class Machine:
-    """The virtual GPUs of this process. `count` is 0 while there are none."""
+    """The virtual GPUs of this process.
 
-    def __init__(self, count: int = 0, witness: Witness = lambda event: None) -> None:
-        self.count, self.witness = count, witness
+    Attributes:
+        count: 0 while there are none.
+        listener: Gets a dict for each event, such as the first use of a GPU, a fault or a collective.
+        starter: The process that has initialized CUDA, if one has.
+        copies: How many non-blocking copies to the host have started.
+        arrived: For how many of them the host has waited.
+        math_attention: Whether the script allows `SDPBackend.MATH`.
+    """
+
+    def __init__(self, count: int = 0, listener: Listener = lambda event: None) -> None:
+        self.count, self.listener = count, listener
         self.thread = PerThread()
         self.starter: int | None = None
-        # How many non-blocking copies to the host have started, and for how many the host has waited.
         self.copies = self.arrived = 0
-        self.plain_attention = True  # whether the script allows torch's math kernel
+        self.math_attention = True
         self._visible: list[int] = []
-        self._told: set[tuple[Any, ...]] = set()
+        self._emitted: set[tuple[Any, ...]] = set()
 
     def visible(self) -> list[int]:
         """The machine's GPUs that this process sees. As in CUDA, the first use fixes them."""
@@ -77,7 +88,7 @@ class Machine:
         return self.starter is not None and self.starter != os.getpid()
 
     def start(self) -> None:
-        """What initializing CUDA does."""
+        """`torch.cuda.init()`, which sets the flag that `is_initialized` reads."""
         if self.starter is None:
             self._visible = self.visible()
             if not self._visible:
@@ -118,11 +129,13 @@ class Machine:
         return before
 
     def locate(self, device: Any) -> int | None:
-        """The place that a `device` argument names; None for `meta` and for a guess."""
+        """The place that a `device` argument names, by default the current GPU; None for meta or a guess."""
+        if device is None:
+            return self.check(self.thread.gpu)
         if id(device) in _GUESS_IDS:
             return None
         if isinstance(device, str):
-            with unseen():
+            with no_torch_function():
                 device = torch.device(device)
         if not isinstance(device, torch.device):
             return self.check(int(device))
@@ -139,25 +152,43 @@ class Machine:
         """The label for a tensor that the user's current line puts at `place`."""
         label = Label(place, callsite.own_line())
         if place != HOST:
-            self.tell_once("use", gpu=self._visible[place], received=self.thread.receiving)
+            self.emit_once("use", gpu=self._visible[place], received=self.thread.receiving)
         return label
 
-    def make(self, label: Label | None, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Call `func`, and let the kernels beneath it know where its result goes."""
+    def run(self, label: Label | None, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call `func`, and let the kernels beneath it know that its result gets `label`."""
         thread = self.thread
-        before = thread.making
-        thread.making = before if label is None else label[0]
+        before = thread.result_place
+        thread.result_place = before if label is None else label[0]
         try:
             return func(*args, **kwargs)
         finally:
-            thread.making = before
+            thread.result_place = before
 
-    def tell_once(self, event: str, **facts: Any) -> None:
-        """Tell the witness, with the user's line, unless this process has told it the same."""
+    def runs_on_gpu(self, tensors: Iterable[torch.Tensor]) -> bool:
+        """Inside a kernel: whether it runs for a GPU, by its operands or else by the call that led to it."""
+        with no_torch_function():
+            label = next(filter(None, map(label_of, tensors)), None)
+        place = self.thread.result_place if label is None else label.place
+        return (self.thread.guess if place is None else place) != HOST
+
+    def stream_id(self, gpu: int | None = None) -> int:
+        """The id of this thread's stream on a GPU, by default on the current one."""
+        stream = self.thread.streams.get(self.thread.gpu if gpu is None else gpu)
+        return stream.stream_id if stream else 0
+
+    def mark(self, stream: int | None, after: Any = None) -> Any:
+        """A point on a stream, or for None on the host, that waits for the earlier mark `after`.
+
+        Virtual GPUs do all work at once, and keep no marks. `onemesh fit` replaces this to time a step.
+        """
+
+    def emit_once(self, event: str, **facts: Any) -> None:
+        """Give the listener an event with the user's line, unless this process has given it the same."""
         key = (os.getpid(), event, *facts.values())
-        if key not in self._told:
-            self._told.add(key)
-            self.witness({"event": event, "where": show(callsite.own_line()), **facts})
+        if key not in self._emitted:
+            self._emitted.add(key)
+            self.listener({"event": event, "where": show(callsite.own_line()), **facts})
 
     def fault(
         self,
@@ -167,9 +198,9 @@ class Machine:
         kind: str = "mismatch",
         **facts: Any,
     ) -> NoReturn:
-        """Raise CUDA's `message`, and tell the witness what the exception has no room for."""
+        """Raise CUDA's `message`. The listener also gets the facts that the exception has no room for."""
         where = show(callsite.own_line())
-        self.tell_once("fault", kind=kind, message=message, where=where, hint=hint, **facts)
+        self.emit_once("fault", kind=kind, message=message, where=where, hint=hint, **facts)
         raise error(message, hint=hint, where=where)
 
     def limit(self, what: str) -> NoReturn:

@@ -12,11 +12,6 @@ from onemesh.tools.sandbox.job import sandbox
 _OTHER_STAND_INS = (2, 0)
 
 
-def imports(question: Question) -> list[str]:
-    """The slow ones that each run would make."""
-    return ["onemesh.tools.fit.session", *(question.spread.imports() if question.spread else ())]
-
-
 def attempt(script: Script, question: Question) -> Attempt:
     """Run the script once."""
     with sandbox(question.write) as box:
@@ -27,10 +22,11 @@ def attempt(script: Script, question: Question) -> Attempt:
 
             return Session(question, os.fspath(result)).stage()
 
-        mesh = (question.choice and question.choice.mesh) or question.mesh
+        mesh = (question.forced and question.forced.mesh) or question.mesh
         env = {"ONEMESH_MESH": mesh} if mesh else {}
+        preload = ["onemesh.tools.fit.session", *(question.spread.imports() if question.spread else ())]
         # The script's own output shows stand-ins as if they were losses.
-        options: dict[str, Any] = {"preload": imports(question), "capture": True, "env": env, "grace": 0}
+        options: dict[str, Any] = {"preload": preload, "capture": True, "env": env, "grace": 0}
         outcome = box.run_job(script, 1, box.folder / "changes", prepare=prepare, **options)
         if outcome.interrupted:
             raise KeyboardInterrupt
@@ -39,13 +35,13 @@ def attempt(script: Script, question: Question) -> Attempt:
         else:
             headline = outcome.report.partition("\n")[0].removeprefix("onemesh: ") or "status 0"
             message = f"the script's process ended before the fit did: {headline}"
-            made = Attempt(Refusal(message, report=outcome.report))
+            made = Attempt(Refusal(message, log=outcome.report))
         if isinstance(made.result, Answer):
             made.result.assumptions += [f"No size depends on this: {stop.message}" for stop in box.stops]
             return made
         if "exited with" in made.result.message:
-            made.result.report = outcome.output
-        box.read(made.result.report)
+            made.result.log = outcome.output
+        box.read(made.result.log)
         hints = [*(f"{stop.message}; {stop.hint}" for stop in box.stops[-1:]), made.result.hint]
         made.result.hint = ". Also: ".join(filter(None, hints)) or None
         return made

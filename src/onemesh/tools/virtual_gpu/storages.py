@@ -1,4 +1,4 @@
-"""Ways into a process that pass no torch function: files, other processes, NumPy, old constructors."""
+"""Label the storages that pass no mode: those from files, other processes, NumPy and old constructors."""
 
 import multiprocessing.reduction
 from typing import Any
@@ -8,8 +8,8 @@ from torch.multiprocessing import reductions
 
 from onemesh._torch.patches import Patches
 from onemesh.errors import UnavailableError
-from onemesh.tools.virtual_gpu.labels import HOST, fill, unseen
-from onemesh.tools.virtual_gpu.machine import machine
+from onemesh.tools.virtual_gpu.labels import HOST, label_new, no_torch_function
+from onemesh.tools.virtual_gpu.virtual_machine import machine
 
 _KINDS = ("Float", "Double", "Half", "BFloat16", "Byte", "Char", "Short", "Int", "Long", "Bool")
 
@@ -48,7 +48,8 @@ def _restore(storage: Any, location: str) -> Any:
 
 
 def _storage_to_gpu(storage: Any, device: Any = None, non_blocking: bool = False) -> Any:
-    place = machine.locate("cuda" if device is None else device)
+    """A `map_location` function moves a storage, and no tensor."""
+    place = machine.locate(device)
     return storage if place in (None, _place(storage)) else _labelled(storage.clone(), place)
 
 
@@ -63,14 +64,15 @@ def _send(storage: Any) -> Any:
 
 
 def _on_host(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """A tensor from a file, a loader's worker or NumPy passes no mode, and is on the CPU unless labelled."""
     tensor = original(*args, **kwargs)
-    with unseen():
-        fill(tensor, machine.label(HOST))
+    with no_torch_function():
+        label_new(tensor, machine.label(HOST))
     return tensor
 
 
 def _constructed(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> None:
-    """`torch.Tensor(2, 3)` and `torch.Tensor([1.0])` make CPU tensors."""
+    """`torch.Tensor(2, 3)` and `torch.Tensor([1.0])` make CPU tensors, past the mode."""
     if type(tensor) is torch.Tensor and not (args and isinstance(args[0], torch.Tensor)):
         _on_host(lambda: tensor)
 
@@ -92,6 +94,7 @@ class _TensorType(type):
 
 
 def _set_default_tensor_type(original: Any, kind: Any) -> None:
+    """C++ knows neither our tensor types, nor that one of `torch.cuda` sets the default device."""
     if isinstance(kind, str):
         module = torch.cuda if ".cuda." in kind else torch
         kind = getattr(module, kind.rpartition(".")[2], kind)
@@ -100,15 +103,14 @@ def _set_default_tensor_type(original: Any, kind: Any) -> None:
 
 
 def install(patches: Patches) -> None:
-    """Carry labels through `torch.save` and between processes, and label what is made on the CPU."""
-    registry = torch.serialization._package_registry
-    entry = (0, _tag, _restore)
+    """`torch.FloatTensor` and its kin pass no mode. `register_package` could not be undone."""
+    registry, entry = torch.serialization._package_registry, (0, _tag, _restore)
     registry.insert(0, entry)
     patches.callback(registry.remove, entry)
     patches.set(torch.UntypedStorage, cuda=_storage_to_gpu)
     patches.put(multiprocessing.reduction.ForkingPickler._extra_reducers, torch.UntypedStorage, _send)  # type: ignore[attr-defined]
 
-    patches.wrap(torch._utils, "_rebuild_tensor", _on_host)  # from a file, or from a loader's worker
+    patches.wrap(torch._utils, "_rebuild_tensor", _on_host)
     patches.wrap(torch, "from_numpy", _on_host)
     patches.set(torch.Tensor, __init__=_constructed)
     patches.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
