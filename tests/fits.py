@@ -5,6 +5,10 @@ from pathlib import Path
 from jobs import Job, line_of, write
 
 # Each fit is forked from this process, and so finds these imported.
+import onemesh.cli.fit
+import onemesh.job.launcher.agent
+import onemesh.tools.check.imports
+import onemesh.tools.fit.search
 import onemesh.tools.fit.session
 import onemesh.tools.spread.session
 import onemesh.tools.spread.sharding  # noqa: F401

@@ -17,8 +17,8 @@ from ranks import THOROUGH, thorough
 from onemesh.job.launcher import Script
 from onemesh.tools.fit import gpus
 from onemesh.tools.fit.answer import Answer, Question, Refusal
-from onemesh.tools.fit.gpus import GIB
 from onemesh.tools.fit.attempts import fit
+from onemesh.tools.fit.gpus import GIB
 
 MODELS = Path(__file__).with_name("models.py")
 

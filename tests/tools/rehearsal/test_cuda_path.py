@@ -16,6 +16,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
 import onemesh as om
+import onemesh.run
+import onemesh.step.models.sharding
 from onemesh._util import pytree
 
 CASES = {}

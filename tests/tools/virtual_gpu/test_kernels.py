@@ -296,7 +296,9 @@ def test_what_nccl_refuses(virtual_gpus):
 def test_nccls_dtypes_are_those_in_torchs_header():
     header = Path(torch.__file__).parent / "include/torch/csrc/distributed/c10d/NCCLUtils.hpp"
     table = header.read_text().partition("ncclDataType = {")[2].partition("};")[0]
-    assert set(re.findall(r"at::k(\w+)", table)) == {cuda_kernels.cpp_name(dtype) for dtype in nccl_groups.NCCL_DTYPES}
+    assert set(re.findall(r"at::k(\w+)", table)) == {
+        cuda_kernels.cpp_name(dtype) for dtype in nccl_groups.NCCL_DTYPES
+    }
 
 
 def test_every_kernel_without_whole_numbers_has_an_example():

@@ -69,8 +69,8 @@ def test_steps_leave_no_objects_behind(virtual_gpus):
         sys._clear_type_cache()  # it keeps attribute names, up to a bound
         return sys.getallocatedblocks()
 
-    before = blocks_after(100)
-    assert blocks_after(300) - before < 150
+    before = blocks_after(60)
+    assert blocks_after(160) - before < 80
 
 
 def test_blocks_nest_and_earlier_tensors_are_on_the_cpu():

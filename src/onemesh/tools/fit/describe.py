@@ -94,9 +94,9 @@ def _time(answer: Answer, question: Question) -> list[str]:
     lines.append(
         f"On published runs of language models on A100s and H100s, such a time was off by {usual:.0%} at the "
         f"median, and by {worst:.0%} at worst."
-        + f" It has not been compared with any on a {answer.gpu}."
-        * (answer.gpu not in COMPARED)
     )
+    if answer.gpu not in COMPARED:
+        lines.append(f"It has not been compared with any on a {answer.gpu}.")
     lines = [*textwrap.wrap(" ".join(lines), 110), "", "The costliest lines, with their backward:"]
     return lines + [
         f"  {_duration(row['seconds']):>10}  {row['where']}, mostly {row['operator'].strip('_')}"
@@ -166,8 +166,7 @@ def _describe(answer: Answer, question: Question) -> list[str]:
     if peak["step"] > answer.steps:
         when = "what follows the steps"
     lines += ["", f"The peak is in {when}: {peak['operator']} at {peak['where']}"]
-    lines += [*_picture(answer), "", "The largest tensors then:"]
-    lines += _largest(answer)
+    lines += [*_picture(answer), "", "The largest tensors then:", *_largest(answer)]
     lines += [
         "",
         f"Each step, on each GPU: {_flops(answer.flops)}, {size(answer.sent)} sent to other GPUs, "

@@ -1,5 +1,4 @@
 """Be rank 0 of many, alone, on torch's fake process group. The other ranks are taken to be like this one.
-
 torch keeps that group among its testing tools, and has no public way to make a finished `Work`.
 """
 
@@ -108,7 +107,7 @@ def _fake_group(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _rendezvous(url: str, rank: int = -1, world_size: int = -1, **options: Any) -> Iterator[Any]:
-    """No other rank will come."""
+    """A real rendezvous would wait for the other ranks."""
     yield dist.HashStore(), max(rank, 0), world_size if world_size > 0 else int(os.environ["WORLD_SIZE"])
 
 
@@ -128,7 +127,10 @@ def _with_buckets(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def install(patches: Patches, ranks: int, per_machine: int) -> None:
-    """The script must see torchrun's variables for `ranks` ranks. Call it before the virtual GPUs are on."""
+    """The script must see torchrun's variables for `ranks` ranks.
+
+    Call it before the virtual GPUs are on, so that they still learn which back end a group asks for.
+    """
     if ranks == 1:
         for name in [name for name in os.environ if name.startswith(LAUNCHER_VARIABLES)]:
             patches.put(os.environ, name, None)

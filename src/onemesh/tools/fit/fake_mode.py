@@ -1,5 +1,4 @@
 """The dispatch mode through which every operator passes. It computes what is small, and fakes the rest.
-
 torch has no public dispatch mode, and no public way to ask which autograd node is running.
 """
 
@@ -225,7 +224,7 @@ class FakeMode(TorchDispatchMode):
         return args[0] if call.traits.returns else None
 
     def _fix_size(self, call: Call) -> None:
-        """Make it a call whose result's shape depends on no value, or refuse."""
+        """Make it a call whose result's shape depends on no value, or refuse. `F.ctc_loss` ends in one."""
         args, has_size = call.args, call.kwargs.get("output_size") is not None
         if call.traits.name == "masked_select":
             shape = torch.broadcast_shapes(args[0].shape, args[1].shape)
@@ -291,8 +290,7 @@ class FakeMode(TorchDispatchMode):
             """A fake storage keeps its addresses when it is resized, and only reports the new size."""
             return getattr(storage, "_onemesh_size", original(storage))
 
-        patches.set(machine, mark=self._tracer.mark)
-        patches.wrap(torch.distributed.Work, "wait", self._tracer.wait_for_work)
+        self._tracer.install(patches)
         patches.wrap(torch.UntypedStorage, "resize_", resize)
         patches.wrap(torch.UntypedStorage, "nbytes", nbytes)
         patches.wrap(torch.UntypedStorage, "size", nbytes)

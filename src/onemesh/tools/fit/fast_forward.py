@@ -1,5 +1,4 @@
 """Go on from the last step to the first evaluation and save, at the cost of a few forward passes.
-
 The user's own loops have the hooks of `loop_hooks.py`. Those of libraries are patched here, through private
 names, since neither a `DataLoader` nor a trainer can be told from outside to end early.
 """
@@ -119,16 +118,14 @@ def _length(iterable: Any) -> float:
 class _Rounds:
     """A loop's rounds. Once they prove to be alike it ends, and what they keep stands for the rest."""
 
-    def __init__(self, fast_forward: FastForward, length: float) -> None:
-        self._fast_forward, self._left, self._is_last = fast_forward, length + 1, False
-        self._marks = [
-            len(fast_forward.recording.events)
-        ]  # among the events, where rounds that computed have ended
-        self._tasks, self._joined = len(fast_forward.recording.steps[-1].tasks), 0
+    def __init__(self, owner: FastForward, length: float) -> None:
+        self._owner, self._left, self._is_last = owner, length + 1, False
+        self._marks = [len(owner.recording.events)]  # among the events, where rounds that computed have ended
+        self._tasks, self._joined = len(owner.recording.steps[-1].tasks), 0
 
     def are_enough(self) -> bool:
         """Before each round: whether to end the loop."""
-        fast_forward, recording, marks = self._fast_forward, self._fast_forward.recording, self._marks
+        owner, recording, marks = self._owner, self._owner.recording, self._marks
         tasks, self._left = recording.steps[-1].tasks, self._left - 1
         computed, self._tasks = any(task.flops for task in tasks[self._tasks :]), len(tasks)
         if self._is_last or not computed:
@@ -140,17 +137,15 @@ class _Rounds:
         growth = _total(joined) - self._joined
         self._joined += growth
         rounds, unknown = len(marks) - 1, self._left == math.inf
-        if rounds < (5 if unknown else 2) or self._left < 3 or not fast_forward.has_spent(_BEFORE_CUTS):
+        if rounds < (5 if unknown else 2) or self._left < 3 or not owner.has_spent(_BEFORE_CUTS):
             return False  # of two nested iterators, the one with a length decides
-        kept, where, fast_forward.cut_at = self._alive(*marks[-3:-1]), call_sites.here(), len(tasks)
+        kept, where, owner.cut_at = self._alive(*marks[-3:-1]), call_sites.here(), len(tasks)
         if rounds > 2 and 4 * _total(self._alive(*marks[-4:-2])) < _total(kept):
             kept = []  # for one round only, as a batch that is fetched ahead
         each_round = _total(kept) + max(0, growth)
         if unknown:
             more = f" Each keeps {size(each_round)} more on the GPU." * (each_round >= MIB)
-            fast_forward.notes[
-                f"The loop at {where} needs no more than in its first {rounds} rounds.{more}"
-            ] = None
+            owner.notes[f"The loop at {where} needs no more than in its first {rounds} rounds.{more}"] = None
             return True
         if each_round * self._left > _SLIGHT * recording.capacity:
             if rounds == 2:  # the first may have made what stays
@@ -161,11 +156,11 @@ class _Rounds:
                 recording.extend(each, each.nbytes * left)
             for each in joined if self._is_last else ():
                 recording.extend(each, growth * left * each.nbytes // self._joined)
-        fast_forward.notes[f"All rounds of the loop at {where} are like its first few."] = None
+        owner.notes[f"All rounds of the loop at {where} are like its first few."] = None
         return not self._is_last
 
     def _alive(self, start: int, end: int) -> list[Allocation]:
-        events = filter(None, self._fast_forward.recording.events[start:end])
+        events = filter(None, self._owner.recording.events[start:end])
         made = (each for each, starts in events if starts and not each.is_more)
         return [each for each in made if each.block and each.part != WEIGHTS]
 

@@ -1,5 +1,4 @@
 """Where CUDA takes other kernels than the CPU, and so keeps other tensors for backward.
-
 On fake tensors they run as meta kernels. Those of attention have only private names.
 """
 

@@ -1,5 +1,4 @@
 """What an operator would return, from its meta kernel, and its FLOPs, from torch's `flop_counter`.
-
 torch has no public way to read an operator's schema, or to ask which kernels it has.
 """
 

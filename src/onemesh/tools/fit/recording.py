@@ -102,7 +102,9 @@ class Recording:
         site: CallSite | None = None,
         reuses: Allocation | None = None,
     ) -> None:
-        """Take memory for a storage. It gets that of `reuses` instead, if that is freed at once."""
+        """Take memory for a storage. It gets that of `reuses` instead, if that is freed at once.
+        Only autograd's private task id tells all of a backward pass from a forward one.
+        """
         site = site or call_sites.here()
         phase = "optimizer" if site.part in (OPTIMIZER, GRADIENTS) else "forward"
         if torch._C._current_graph_task_id() != -1:

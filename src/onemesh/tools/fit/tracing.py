@@ -1,6 +1,5 @@
-"""Make a task of each operator, copy and wait.
-
-A backward kernel is booked to the line of its forward. Only autograd's private node numbers connect the two.
+"""Make a task of each operator, copy and wait. A backward kernel is booked to the line of its forward, and
+only autograd's private node numbers connect the two.
 """
 
 import contextlib
@@ -9,6 +8,7 @@ from typing import Any
 
 import torch
 
+from onemesh._torch.patches import Patches
 from onemesh.tools.fit import call_sites, timing
 from onemesh.tools.fit.call_sites import CallSite
 from onemesh.tools.fit.fake_tensors import FakeOperands, TensorMeta, fake_of
@@ -112,7 +112,7 @@ class Tracer:
         self._forward_sites: dict[int, CallSite | None] = {}  # by the number of an autograd node
 
     def operator(self, call: Call, plan: Plan | None) -> Task | None:
-        """Add a call's task. Returns it if it is a copy to the host."""
+        """Add a call's task, by autograd's node numbers at its forward's line. Returns it if it downloads."""
         name, tensors = call.traits.name, call.tensors
         if "empty" in name:
             return None
@@ -143,7 +143,7 @@ class Tracer:
         return None
 
     def mark(self, stream: int | None, *after: Task | None) -> Task:
-        """Time the waits of streams and events: see `Machine.mark`, which does nothing in a rehearsal."""
+        """The waits of streams and events take time in a fit: see `Machine.mark`."""
         return self._add(Task(timing.MARK, stream, needs=tuple(filter(None, after))))
 
     def host_waits_for(self, tensors: Tensors) -> None:
@@ -152,8 +152,12 @@ class Tracer:
             needs = (self.mark(machine.stream_id(), *needs),)
         self.mark(None, *needs)
 
-    def wait_for_work(self, original: Any, work: Any, *args: Any, **kwargs: Any) -> Any:
+    def _wait_for_work(self, original: Any, work: Any, *args: Any, **kwargs: Any) -> Any:
         """Waiting for a collective holds up the current stream, and is no operator."""
         with no_torch_function(), contextlib.suppress(RuntimeError):  # not all have a future
             self.mark(machine.stream_id(), *producers(tensors_in([work.get_future().value()])))
         return original(work, *args, **kwargs)
+
+    def install(self, patches: Patches) -> None:
+        patches.set(machine, mark=self.mark)
+        patches.wrap(torch.distributed.Work, "wait", self._wait_for_work)

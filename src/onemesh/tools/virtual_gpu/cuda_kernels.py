@@ -1,4 +1,5 @@
 """Where CUDA's kernels differ from the CPU's: in their dtypes, their derivatives and their determinism.
+Only a dispatch mode, which is private, sees the kernel in which a function ends.
 
 The tables of dtypes are the differences between `dtypes` and `dtypesIfCUDA` in torch's own list of operators
 (torch/testing/_internal/common_methods_invocations.py).

@@ -277,7 +277,7 @@ def overloads(name: str) -> list[Any]:
 
 
 def rule_for(name: str) -> Rule:
-    """The rule of torch's function or method `name`: from the table, or else from its operator's schema."""
+    """The rule of torch's function or method `name`: from the table, or else from the (private) schema."""
     if name in _RULES:
         return _RULES[name]
     if name.startswith("__"):

@@ -1,7 +1,6 @@
-"""The torch-function mode through which every call to torch passes.
+"""The torch-function mode through which every call passes. torch's stack of modes has no public reader.
 
 The rules are checked here and not at the dispatcher, where C++ makes temporaries that no label reaches.
-torch has no public way to read the stack of modes, or to ask which factories take a default device.
 """
 
 import contextlib
@@ -113,7 +112,7 @@ def with_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 
 @functools.lru_cache(maxsize=8192)
 def _handler_for(func: Any) -> moves.Handler | None:
-    """How to treat a function, a property or an operator, by its name. None if it needs nothing."""
+    """A function's handler, or None if it needs none. An operator has no public name without its overload."""
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__", "__delete__"):
         attribute = getattr(getattr(func.__self__, "fget", func.__self__), "__name__", "")

@@ -151,18 +151,15 @@ class Event:
 
 
 def default_stream(device: Any = None) -> Stream:
-    """A GPU's default stream."""
     return Stream(device, stream_id=0)
 
 
 def current_stream(device: Any = None) -> Stream:
-    """This thread's stream on a GPU."""
     return machine.thread.streams.get(_place(device)) or default_stream(device)
 
 
 def set_stream(stream: Stream | None) -> None:
-    """Make a stream, and its GPU, this thread's current one."""
-    if stream is not None:
+    if stream is not None:  # its GPU becomes the current one too
         machine.thread.streams[stream.device_index] = stream
         machine.select(stream.device_index)
 
@@ -210,13 +207,6 @@ def _group_by_device(original: Any, lists: Any, with_indices: bool = False) -> A
         for (_, dtype), (members, indices) in original(parts, with_indices).items():
             grouped[members[0][0].device, dtype] = (members, [chosen[index] for index in indices])
     return grouped or original(lists, with_indices)
-
-
-def _kernel_for(original: Any, operator: str, key: Any) -> Any:
-    """For `torch.library.get_kernel`: a build without CUDA's kernels answers with the CPU's."""
-    cuda = torch._C.DispatchKey.CUDA
-    absent = key == cuda and not torch._C._dispatch_has_computed_kernel_for_dispatch_key(operator, "CUDA")
-    return original(operator, torch._C.DispatchKey.CPU if absent else key)
 
 
 def _install_cuda(patches: Patches) -> None:
@@ -304,4 +294,3 @@ def install(patches: Patches) -> None:
     # A script may allow only fused attention kernels that the CPU lacks, so its wish is only noted.
     patches.set(torch._C, _set_sdp_use_math=lambda allowed: setattr(machine, "math_attention", allowed))
     patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", _group_by_device)
-    patches.wrap(torch._C, "_dispatch_get_computed_kernel_for_dispatch_key", _kernel_for)

@@ -59,7 +59,7 @@ def additive(mask: Tensor | None, query: Tensor) -> Tensor | None:
 
 
 def plain(query: Tensor, key: Tensor, value: Tensor, mask: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """Attention by plain operators."""
+    """Attention by plain operators. The public function would come back to our replacement."""
     operator = torch.ops.aten._scaled_dot_product_attention_math
     return operator(query, key, value, additive(mask, query), *args, **kwargs)[0]
 

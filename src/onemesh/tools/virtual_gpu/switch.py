@@ -1,7 +1,5 @@
-"""Switch the virtual GPUs on, and off again.
-
-The modules of torch that are imported here copy names out of `torch.cuda`. Imported later, they would keep
-ours for good.
+"""Switch the virtual GPUs on and off. torch's modules that copy names out of `torch.cuda` are imported first,
+or they would keep ours for good.
 """
 
 import contextlib
