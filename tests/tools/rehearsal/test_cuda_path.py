@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
 import onemesh as om
-import onemesh.run
+import onemesh.run  # each rank is forked from this process
 import onemesh.step.models.sharding
 from onemesh._util import pytree
 

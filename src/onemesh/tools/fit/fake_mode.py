@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from onemesh._torch.patches import Patches
 from onemesh._util import pytree
-from onemesh.tools.fit import call_sites, fused_kernels, meta_kernels, tracing
+from onemesh.tools.fit import call_sites, fake_tensors, fused_kernels, meta_kernels, tracing
 from onemesh.tools.fit.call_sites import ACTIVATIONS, GRADIENTS, WEIGHTS
 from onemesh.tools.fit.fake_group import FakeCollectives
 from onemesh.tools.fit.fake_tensors import UNKNOWN, Fake, StandIns, TensorMeta, fake_of, is_whole, set_fake
@@ -29,7 +29,7 @@ aten = torch.ops.aten
 
 # A result is computed if its operands have values, and it is small. Larger ones draw on a budget, if they
 # may steer the script: whole numbers, and data on the host. The pairs are for floats and whole numbers.
-_SMALL, _LARGEST, _BUDGET = (MIB // 4, 4 * MIB), (64 * MIB, 256 * MIB), (384 * MIB, 768 * MIB)
+_SMALL, _BUDGET = (MIB // 4, 4 * MIB), (384 * MIB, 768 * MIB)
 # The kernels of these namespaces allocate and call other operators, so the mode stays on inside them.
 _FOLLOWED = frozenset({"_c10d_functional", "_dtensor", "fsdp"})
 # Autograd does these in place, but not under a dispatch mode.
@@ -179,7 +179,7 @@ class FakeMode(TorchDispatchMode):
             whole = is_whole(result.dtype)
             if result.nbytes > _SMALL[whole]:
                 steers = whole or (call.place == HOST and "empty" not in call.traits.name)
-                if not steers or result.nbytes > min(_LARGEST[whole], self._budgets[whole]):
+                if not steers or result.nbytes > min(fake_tensors.LARGEST[whole], self._budgets[whole]):
                     return False
                 self._budgets[whole] -= result.nbytes
         return True
@@ -212,7 +212,8 @@ class FakeMode(TorchDispatchMode):
         name, args, written = call.traits.name, call.args, call.written
         if name == "add_" and _node_name() == "AccumulateGrad":
             assign(args[1], GRADIENTS)
-        if not call.fakes and all(x.numel() * x.itemsize <= _LARGEST[is_whole(x.dtype)] for x in written):
+        too_large = (x.numel() * x.itemsize > fake_tensors.LARGEST[is_whole(x.dtype)] for x in written)
+        if not (call.fakes or any(too_large)):
             return call.run()
         if name == "_amp_foreach_non_finite_check_and_unscale_":  # it finds none, so `found_inf` stays 0
             written = args[0]

@@ -18,6 +18,8 @@ from onemesh._util import pytree
 from onemesh.tools.fit import call_sites
 from onemesh.tools.virtual_gpu.labels import no_torch_function, storage_of, tensors_in
 
+# The bytes up to which a tensor can have values, for floats and for whole numbers.
+LARGEST = (64 << 20, 256 << 20)
 _MAPPED_FROM, _MOST_LISTED = 64 << 10, 1 << 24
 _FLAGS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000)
 # Their result has the stand-in of their operand.

@@ -33,7 +33,7 @@ from onemesh.tensor.sharded import is_sharded
 from onemesh.tools.fit import call_sites
 from onemesh.tools.fit.answer import ScriptInfo, Settings
 from onemesh.tools.fit.fake_saves import leave_folder
-from onemesh.tools.fit.fake_tensors import fake_of, set_fake
+from onemesh.tools.fit.fake_tensors import LARGEST, fake_of, is_whole, set_fake
 from onemesh.tools.fit.recording import Recording
 from onemesh.tools.fit.timing import GATHER, Task
 from onemesh.tools.spread import Spread, once
@@ -230,9 +230,9 @@ class OtherRanks:
 
 def _repeat(x: torch.Tensor, result: torch.Tensor) -> None:
     """Fill `result` with the values of `x`, or if that is empty, with those that it is a view of."""
-    values = x.reshape(-1) if x.numel() else x.new_empty(0).set_(storage_of(x))
-    if result.numel() > 2 * values.numel():
+    values = x if x.numel() else x.new_empty(0).set_(storage_of(x))
+    if result.numel() > 2 * values.numel() or result.nbytes > LARGEST[is_whole(result.dtype)]:
         set_fake(result)
     else:
-        result.copy_(values.repeat(2)[: result.numel()].view(result.shape))
+        result.copy_(values.reshape(-1).repeat(2)[: result.numel()].view(result.shape))
         set_fake(result, None)
