@@ -21,7 +21,7 @@ def test_persistent_tensors_are_those_of_the_state_dict():
     assert [(name, id(t)) for name, t in found.items()] == [(name, id(t)) for name, t in expected.items()]
 
 
-def test_a_watch_sees_what_is_replaced_added_or_deleted():
+def test_a_change_detector_sees_what_is_replaced_added_or_deleted():
     for change in (
         lambda model: setattr(model, "shift", model.shift.clone()),
         lambda model: setattr(model.body[1], "new", nn.Parameter(torch.ones(1))),
@@ -30,10 +30,10 @@ def test_a_watch_sees_what_is_replaced_added_or_deleted():
         lambda model: model.body.__setitem__(1, nn.Tanh()),
     ):
         model = Net()
-        watch = module_state.Watch(model)
-        assert not watch.changed()
+        detector = module_state.ChangeDetector(model)
+        assert not detector.changed()
         change(model)
-        assert watch.changed()
+        assert detector.changed()
 
 
 def test_only_a_users_hook_or_override_counts_as_custom_loading():

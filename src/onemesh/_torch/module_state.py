@@ -22,7 +22,7 @@ def plain_names(names: Iterable[str]) -> list[str]:
 
 
 def persistent_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
-    """The parameters and the buffers that `state_dict` holds, each tied one under all of its names."""
+    """The live parameters and persistent buffers, under all their names. `state_dict` would run its hooks."""
     found: dict[str, torch.Tensor] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
@@ -31,25 +31,25 @@ def persistent_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     return found
 
 
-class Watch:
+class ChangeDetector:
     """Tells whether a model has gained, lost or replaced a tensor or submodule, far faster than a walk."""
 
     def __init__(self, model: nn.Module) -> None:
         found: list[Any] = [each for m in model.modules() for each in (m._parameters, m._buffers, m._modules)]
         registries = [each for each in found if isinstance(each, dict)]
         self._empty = [each for each in registries if not each]
-        # The last member is a mark, which comes at another place if the number of the others has changed.
+        # The last member is a sentinel, which comes at another place if the number of the others has changed.
         self._views = [*(each.values() for each in registries if each), [object()]]
         self._members = list(itertools.chain.from_iterable(self._views))
 
     def changed(self) -> bool:
-        """Whether that has happened since the watch was made."""
+        """Whether that has happened since this object was made."""
         members = itertools.chain.from_iterable(self._views)
         return any(self._empty) or not all(map(operator.is_, members, self._members))
 
 
 def customises_loading(model: nn.Module) -> bool:
-    """Whether `load_state_dict` does more to this model than to copy into its tensors."""
+    """Whether `load_state_dict` does more than copy, so that a load has to call it. Its hooks are private."""
     for module in model.modules():
         pre_hooks = [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
         steps = [type(module).load_state_dict, type(module)._load_from_state_dict]

@@ -3,8 +3,10 @@
 import itertools
 import json
 import os
+import shutil
 import signal
 
+import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -13,6 +15,8 @@ from torch.distributed.tensor import DTensor
 
 from onemesh.job.join import join
 from onemesh.state.checkpoint import Checkpoints, manifest
+
+CHANGES = ("mkdir", "pwrite", "fsync", "rename", "replace", "unlink", "rmdir")
 
 
 def world():
@@ -110,5 +114,25 @@ def die_at(number):
     def fatal(real):
         return lambda *args: os.kill(os.getpid(), signal.SIGKILL) if next(calls) == number else real(*args)
 
-    for name in ("mkdir", "pwrite", "fsync", "rename", "replace", "unlink", "rmdir"):
+    for name in CHANGES:
         setattr(os, name, fatal(getattr(os, name)))
+
+
+def before_each_call(folder, work):
+    """Copies of `folder` as a kill before each of `work`'s system calls would leave it, and at the end."""
+    copies, copying = [], []
+
+    def copy():
+        copying.append(True)
+        copies.append(shutil.copytree(folder, folder.with_name(f"{folder.name}-{len(copies)}")))
+        copying.clear()
+
+    def copy_first(real):
+        return lambda *args: (copying or copy(), real(*args))[1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in CHANGES:
+            patch.setattr(os, name, copy_first(getattr(os, name)))
+        work()
+    copy()
+    return copies

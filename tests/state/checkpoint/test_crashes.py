@@ -13,7 +13,18 @@ import time
 
 import pytest
 import torch
-from state.checkpoint.support import Net, die_at, killed, load, same, save, shard, weights, world
+from state.checkpoint.support import (
+    Net,
+    before_each_call,
+    die_at,
+    killed,
+    load,
+    same,
+    save,
+    shard,
+    weights,
+    world,
+)
 from torch import nn
 
 import onemesh as om
@@ -61,38 +72,33 @@ def test_sigkill_at_100_random_moments_loses_nothing(tmp_path):
     assert [save(tmp_path, _state(0), keep=1).name] == os.listdir(tmp_path)
 
 
-def test_sigkill_before_each_system_call_leaves_the_old_checkpoint_or_the_new(tmp_path):
-    found = []
-    for number in itertools.count():
-        path = tmp_path / str(number)
-        save(path, _state(1))
-        died = killed(lambda n=number, p=path: (die_at(n), save(p, _state(2), keep=1)), lambda pid: None)
+def test_a_kill_before_each_system_call_leaves_the_old_checkpoint_or_the_new(tmp_path):
+    run, found = save(tmp_path / "run", _state(1)).parent, []
+    for path in before_each_call(run, lambda: save(run, _state(2), keep=1)):
         found.append(_step_in(path))
-        assert {_step_in(each) for each in folder.checkpoints(Disk(path))} <= {1, 2}
-        if not died:
-            break
+        assert {_step_in(each.path) for each in folder.checkpoints(Disk(path))} <= {1, 2}
+        assert [save(path, _state(3), keep=1).name] == os.listdir(path)
     assert found == sorted(found)
     assert min(found.count(1), found.count(2)) > 3
 
 
 @pytest.mark.parametrize(("before", "after"), [(10**9, 10**9), (500, 500), (10**9, 500), (500, 10**9)])
-def test_sigkill_during_save_weights_leaves_the_old_weights_or_the_new(tmp_path, before, after):
+def test_a_kill_during_save_weights_leaves_the_old_weights_or_the_new(tmp_path, before, after):
     def ones(value):
         return nn.ParameterList([torch.full((100,), value) for _ in range(2)])
 
-    for number in itertools.count():
-        save_weights(world(), ones(1.0), tmp_path, max_file_size=before)
+    def held_by(path):
+        load_weights(world(), model := ones(0.0), path)
+        return torch.cat([*model]).unique().tolist()
 
-        def work(number=number):
-            die_at(number)
-            save_weights(world(), ones(2.0), tmp_path, max_file_size=after)
-
-        died, model = killed(work, lambda pid: None), ones(0.0)
-        load_weights(world(), model, tmp_path)
-        assert torch.cat([*model]).unique().tolist() in ([[1], [2]] if died else [[2]])
-        if not died:
-            break
-    assert len(os.listdir(tmp_path)) == (3 if after == 500 else 2)
+    save_weights(world(), ones(1.0), hub := tmp_path / "hub", max_file_size=before)
+    copies = before_each_call(hub, lambda: save_weights(world(), ones(2.0), hub, max_file_size=after))
+    found = [held_by(path) for path in copies]
+    assert found == [[1]] * found.count([1]) + [[2]] * found.count([2])
+    assert min(found.count([1]), found.count([2])) > 0
+    for path in copies:  # the next save clears away what was left
+        save_weights(world(), ones(3.0), path, max_file_size=after)
+        assert (held_by(path), len(os.listdir(path))) == ([3], 3 if after == 500 else 2)
 
 
 @pytest.mark.parametrize("victim", [0, 1])

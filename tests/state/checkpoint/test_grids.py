@@ -37,8 +37,8 @@ def test_the_ranks_blocks_give_the_grid_back_and_it_finds_what_overlaps(cuts, da
 def test_a_rank_reads_the_tables_of_its_own_file_and_of_rank_0s(tmp_path):
     def main():
         save(tmp_path, {"model": shard(Net(width=8))})
-        asked, real = set(), version_2.Gridded.table
-        version_2.Gridded.table = lambda catalog, rank: asked.add(rank) or real(catalog, rank)
+        asked, real = set(), version_2.CatalogV2.table
+        version_2.CatalogV2.table = lambda catalog, rank: asked.add(rank) or real(catalog, rank)
         load(tmp_path, {"model": shard(Net(width=8))})
         others = asked - {0, world().rank}
         # On a part of a mesh, each piece has copies that the placements do not show.

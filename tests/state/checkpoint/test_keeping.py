@@ -1,7 +1,6 @@
 """What must stay in a folder, and who may save to it."""
 
 import errno
-import itertools
 import json
 import os
 import re
@@ -12,13 +11,13 @@ import warnings
 
 import pytest
 import torch
-from state.checkpoint.support import Net, die_at, killed, load, same, save, shard, weights, world
+from state.checkpoint.support import Net, before_each_call, killed, load, same, save, shard, weights, world
 from state.checkpoint.test_versions import HERE, make_state
 from torch import nn
 
 import onemesh as om
 from onemesh.state.checkpoint import Checkpoints, load_weights, save_weights
-from onemesh.state.storage import claims, lease
+from onemesh.state.storage import claims
 
 
 def _numbers(path):
@@ -173,13 +172,13 @@ def test_a_half_copied_folder_never_starts_a_job_from_scratch(tmp_path, pattern)
 @pytest.fixture(params=["lock", "lease", "lease of another machine"])
 def claimed_by(request, monkeypatch):
     if request.param != "lock":
-        monkeypatch.setattr(claims, "is_shared", lambda folder: True)
+        monkeypatch.setattr(claims, "_is_shared", lambda folder: True)
         monkeypatch.setattr(claims.fcntl, "flock", lambda *args: None)
     if "another" in request.param:
-        monkeypatch.setattr(lease, "_machine", lambda: str(os.getpid()))
+        monkeypatch.setattr(claims, "_machine", lambda: str(os.getpid()))
     monkeypatch.setattr(claims, "_DYING", 0.1)
-    monkeypatch.setattr(lease, "RENEWAL", 0.1)
-    monkeypatch.setattr(lease, "LAPSE", 1.5)
+    monkeypatch.setattr(claims, "_RENEWAL", 0.1)
+    monkeypatch.setattr(claims, "_LAPSE", 1.5)
 
 
 def test_a_second_job_is_refused_but_not_once_the_first_was_killed(tmp_path, claimed_by):
@@ -211,11 +210,11 @@ def test_a_second_job_is_refused_but_not_once_the_first_was_killed(tmp_path, cla
 
 
 def test_a_job_that_was_taken_for_dead_is_then_the_second(tmp_path, monkeypatch):
-    monkeypatch.setattr(claims, "is_shared", lambda folder: True)
+    monkeypatch.setattr(claims, "_is_shared", lambda folder: True)
     checkpoints = Checkpoints()
     checkpoints.save(world(), tmp_path, {}, {})
     (mine,) = tmp_path.glob(".job-*")
-    parent = {"pid": os.getppid(), "started": lease.psutil.Process(os.getppid()).create_time()}
+    parent = {"pid": os.getppid(), "started": claims.psutil.Process(os.getppid()).create_time()}
     (tmp_path / ".job-00000000-0.json").write_text(json.dumps(json.loads(mine.read_text()) | parent))
     mine.unlink()
     with pytest.raises(om.CheckpointError, match=f"another job .*: process {os.getppid()} on"):
@@ -227,9 +226,9 @@ def test_a_job_that_was_taken_for_dead_is_then_the_second(tmp_path, monkeypatch)
     "text", ["[" * 4000, " " * 5000, "[]", '{"pid": "a", "time": "b"}', '{"time": 1e999}'], ids=range(5)
 )
 def test_a_lease_that_is_none_of_ours_lapses(tmp_path, monkeypatch, text):
-    monkeypatch.setattr(claims, "is_shared", lambda folder: True)
-    monkeypatch.setattr(lease, "RENEWAL", 0.1)
-    monkeypatch.setattr(lease, "LAPSE", 0.02)
+    monkeypatch.setattr(claims, "_is_shared", lambda folder: True)
+    monkeypatch.setattr(claims, "_RENEWAL", 0.1)
+    monkeypatch.setattr(claims, "_LAPSE", 0.02)
     (tmp_path / ".job-00000000-0.json").write_text(text)
     save(tmp_path, {})
     assert os.listdir(tmp_path) == ["checkpoint-000001"]
@@ -320,19 +319,16 @@ def test_a_mount_that_can_neither_rename_nor_share_a_file_works(tmp_path, mounte
 
 @pytest.mark.parametrize("earlier", [0, 1])
 def test_there_a_kill_before_each_system_call_leaves_no_damage(tmp_path, mounted_bucket, earlier):
-    found = []
-    for number in itertools.count():
-        path, state = tmp_path / str(number), {"step": 0}
-        if earlier:
-            save(path, {"step": 1})
-        died = killed(lambda n=number, p=path: (die_at(n), save(p, {"step": 2}, keep=1)), lambda pid: None)
+    run, found = tmp_path / "run", []
+    run.mkdir()
+    if earlier:
+        save(run, {"step": 1})
+    for path in before_each_call(run, lambda: save(run, {"step": 2}, keep=1)):
         with warnings.catch_warnings():
             warnings.simplefilter("error")
-            Checkpoints().resume(world(), path, state)
+            Checkpoints().resume(world(), path, state := {"step": 0})
         found.append(state["step"])
         assert [save(path, state, keep=1).name] == os.listdir(path)
-        if not died:
-            break
     assert (found, set(found)) == (sorted(found), {earlier, 2})
 
 

@@ -47,24 +47,36 @@ def _script(path, shard=False, stop=None, stop_after_epoch=None, wait=True):
     return script
 
 
+def _in_one_world(n, scripts):
+    """By rank, the result of each script, which has a Run of its own."""
+    scripts = list(scripts)
+
+    def main():
+        return [on_ranks(1, script)[0] for script in scripts]  # 1: in this process, whatever its world
+
+    return [main()] if n == 1 else om.launch(main, n)
+
+
 @pytest.mark.parametrize("sharded_before", [False, True] if THOROUGH else [True])
 def test_a_stop_in_mid_epoch_on_3_ranks_changes_nothing_on_any_number(tmp_path, sharded_before):
-    all_seen, expected = on_ranks(3, _script(tmp_path / "never", sharded_before))[0]
-    before, _ = on_ranks(3, _script(tmp_path / "stopped", sharded_before, stop=6, wait=False))[0]
-    for n, shard in [(3, sharded_before), *((n, shard) for n in (1, 2, 4) for shard in (False, True))]:
-        path = shutil.copytree(tmp_path / "stopped", tmp_path / f"{n}-{shard}")
-        after, result = on_ranks(n, _script(path, shard))[-1]
+    never = _script(tmp_path / "never", sharded_before)
+    stopped = _script(tmp_path / "stopped", sharded_before, stop=6, wait=False)
+    (all_seen, expected), (before, _) = _in_one_world(3, [never, stopped])[0]
+    for n, shards in [(3, [sharded_before]), *((n, [False, True]) for n in (1, 2, 4))]:
+        paths = [shutil.copytree(tmp_path / "stopped", tmp_path / f"{n}-{shard}") for shard in shards]
+        for after, result in _in_one_world(n, map(_script, paths, shards))[-1]:
+            assert before + after == all_seen
+            assert max(map(distance, result, expected)) <= (0 if n == 3 else 1e-9), n
+
+
+def test_a_script_that_is_run_again_repeats_and_skips_nothing(tmp_path):
+    stops = [{"stop_after_epoch": epoch} for epoch in range(3)] + [{"stop": 8}]
+    paths = [tmp_path / str(number) for number in range(len(stops))]
+    stopped = [_script(path, **stop) for path, stop in zip(paths, stops, strict=True)]
+    (all_seen, expected), *firsts = _in_one_world(2, [_script(tmp_path / "never"), *stopped])[0]
+    for (before, _), (after, result) in zip(firsts, _in_one_world(2, map(_script, paths))[0], strict=True):
         assert before + after == all_seen
-        assert max(map(distance, result, expected)) <= (0 if n == 3 else 1e-9), (n, shard)
-
-
-@pytest.mark.parametrize("stop", [{"stop_after_epoch": epoch} for epoch in range(3)] + [{"stop": 8}], ids=str)
-def test_a_script_that_is_run_again_repeats_and_skips_nothing(tmp_path, stop):
-    all_seen, expected = on_ranks(2, _script(tmp_path / "never"))[0]
-    before, _ = on_ranks(2, _script(tmp_path / "stopped", **stop))[0]
-    after, result = on_ranks(2, _script(tmp_path / "stopped"))[0]
-    assert before + after == all_seen
-    same(result, expected)
+        same(result, expected)
 
 
 def test_a_hand_written_loop_below_lines_that_draw_goes_on_on_other_ranks(tmp_path):

@@ -16,7 +16,7 @@ from state.checkpoint.support import Net, load, same, save, train, weights, worl
 from torch import nn
 
 import onemesh as om
-from onemesh.state.checkpoint import Checkpoints, values
+from onemesh.state.checkpoint import Checkpoints, encoding
 
 
 def test_plain_values_come_back_with_their_types(tmp_path):
@@ -53,15 +53,15 @@ def test_plain_values_come_back_with_their_types(tmp_path):
 
 
 _leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary(max_size=9)
-_nests = st.recursive(
+_trees = st.recursive(
     _leaves, lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text(), inner)
 )
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
-@given(_nests)
-def test_any_nest_of_plain_values_is_decoded_as_it_was(nest):
-    assert repr(values.decode(values.encode(nest, "nest", None), None, None)) == repr(nest)
+@given(_trees)
+def test_any_tree_of_plain_values_is_decoded_as_it_was(tree):
+    assert repr(encoding.decode(encoding.encode(tree, "tree", None), None, None)) == repr(tree)
 
 
 def test_tensors_of_any_dtype_and_strides_come_back_from_valid_safetensors(tmp_path):
@@ -113,10 +113,10 @@ def test_models_in_lists_and_random_generators_are_restored_in_place(tmp_path):
 
 
 def _deep():
-    nest = []
+    tree = []
     for _ in range(40):
-        nest = [nest]
-    return nest
+        tree = [tree]
+    return tree
 
 
 @pytest.mark.parametrize(
@@ -138,12 +138,12 @@ def test_what_cannot_be_stored_is_refused_with_its_key_before_any_file_is_made(t
     assert not (tmp_path / "new").exists()
 
 
-def test_the_deepest_nest_that_can_be_saved_can_be_loaded(tmp_path):
-    nest = np.ones(2)
-    for _ in range(values.MAX_DEPTH - 1):
-        nest = defaultdict(list, a=nest)
-    save(tmp_path, {"x": nest})
-    assert repr(load(tmp_path, {"x": None})["x"]) == repr(nest)
+def test_the_deepest_tree_that_can_be_saved_can_be_loaded(tmp_path):
+    tree = np.ones(2)
+    for _ in range(encoding.MAX_DEPTH - 1):
+        tree = defaultdict(list, a=tree)
+    save(tmp_path, {"x": tree})
+    assert repr(load(tmp_path, {"x": None})["x"]) == repr(tree)
 
 
 @pytest.mark.parametrize("name", ["AdamW", "SGD", "NAdam", "ASGD", "Adafactor", "Adagrad", "RMSprop"])

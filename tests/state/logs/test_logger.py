@@ -16,7 +16,7 @@ from ranks import error_of, float64, warnings_of
 from torch import nn
 
 import onemesh as om
-from onemesh.state.logs import journal, progress, vitals
+from onemesh.state.logs import metrics_file, progress_line, step_stats
 from onemesh.state.storage import claims
 
 SECRET = "made-up-secret"
@@ -128,7 +128,7 @@ def test_a_tracker_that_fails_is_dropped_with_one_warning(tmp_path):
 
 
 def with_a_slow_rank(folder):
-    vitals._SECONDS = 0.05
+    step_stats._SECONDS = 0.05
     with om.Run(device="cpu") as run:
         model, log = run.model(nn.Linear(2, 1)), run.logger(folder)
 
@@ -152,7 +152,7 @@ def test_a_terminal_gets_a_progress_line_with_the_time_left(tmp_path, capsys, mo
     train(tmp_path / "quiet", 2)
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    monkeypatch.setattr(progress, "_SECONDS", -1)
+    monkeypatch.setattr(progress_line, "_SECONDS", -1)
     train(tmp_path / "shown", 4)
     drawn = capsys.readouterr().err
     assert "step 1  50%  0:00:" in drawn
@@ -263,12 +263,12 @@ def test_tensorboard_hides_no_saved_value_of_two_loggers_that_count_differently(
     assert len(list(tmp_path.glob("events.*"))) == 2
 
 
-@pytest.mark.parametrize("change", ["line ends", "no mark", "long lines"])
+@pytest.mark.parametrize("change", ["line ends", "no position", "long lines"])
 def test_without_its_place_in_the_file_a_resume_still_moves_no_saved_line(tmp_path, change, monkeypatch):
     by_epoch_and_by_step(tmp_path / "unbroken")
     with monkeypatch.context() as patch:
-        if change == "no mark":
-            patch.setattr(journal.Journal, "mark", lambda journal: None)
+        if change == "no position":
+            patch.setattr(metrics_file.MetricsFile, "position", lambda file: None)
         by_epoch_and_by_step(tmp_path, 13)
     saved, path = logged(tmp_path), tmp_path / "metrics.jsonl"
     data = path.read_bytes()

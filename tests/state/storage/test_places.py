@@ -8,6 +8,7 @@ import warnings
 import fsspec
 import pytest
 import torch
+import xxhash
 from fsspec.implementations.local import LocalFileSystem
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,7 +18,7 @@ import onemesh as om
 from onemesh.state.checkpoint import Checkpoints, load_weights, save_weights
 from onemesh.state.checkpoint.summary import show
 from onemesh.state.storage import locations, ranges, remote
-from onemesh.state.storage.place import Wanted
+from onemesh.state.storage.files import Read
 
 
 def test_a_store_with_real_folders_keeps_checkpoints_and_weights(tmp_path):
@@ -96,7 +97,7 @@ def test_a_denial_from_a_store_that_has_answered_is_not_tried_again(bucket, erro
 
     bucket.open = refuse
     with pytest.raises(om.CheckpointError, match=r"(?s)access is denied.*their rights"):
-        locations.resolve("run.save", "mock://bucket/file").write_small(b"")
+        locations.resolve("run.save", "mock://bucket/file").write_bytes(b"")
     assert len(tries) == 1
 
 
@@ -136,22 +137,20 @@ def test_a_tool_can_send_a_url_to_a_folder_of_its_own(tmp_path):
     same(load(tmp_path, {"w": None}), {"w": torch.ones(1)})
 
 
-STRETCHES = st.lists(st.tuples(st.integers(0, 200), st.integers(1, 56)), max_size=8).map(sorted)
+RANGES = st.lists(st.tuples(st.integers(0, 200), st.integers(1, 56)), max_size=8).map(sorted)
 
 
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
-@given(STRETCHES, STRETCHES, st.integers(0, 200))
-def test_any_stretches_come_right_whatever_was_kept(scanned, wanted, room):
+@given(RANGES, RANGES, st.integers(0, 200))
+def test_any_ranges_come_right_whatever_was_cached(verified, wanted, room):
     data = bytes(range(256))
     with pytest.MonkeyPatch.context() as patch:
         for name, value in (("_LARGEST", 24), ("_AT_ONCE", 60), ("_GAP", 5)):
             patch.setattr(ranges, name, value)
-        reading = ranges.Ranges(lambda requests: [data[start:end] for _, start, end in requests])
-        reading._room, found = room, [b""] * len(scanned)
-        for index, chunk in reading.scan("f", scanned):
-            found[index] += chunk
-        memories = [bytearray(length) for _, length in wanted]
-        reading.fill(
-            [Wanted("f", at, memoryview(each)) for (at, _), each in zip(wanted, memories, strict=True)]
-        )
-    assert found + memories == [data[at : at + length] for at, length in scanned + wanted]
+        reader = ranges.RangeReader(lambda requests: [data[start:end] for _, start, end in requests])
+        reader._room = room
+        checksums = reader.checksums("f", verified)
+        reads = [Read("f", at, memoryview(bytearray(length))) for at, length in wanted]
+        reader.fill(reads)
+    assert checksums == [xxhash.xxh3_64_hexdigest(data[at : at + length]) for at, length in verified]
+    assert [read.memory for read in reads] == [data[at : at + length] for at, length in wanted]

@@ -2,7 +2,6 @@
 
 import os
 import re
-import secrets
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
@@ -15,9 +14,9 @@ from onemesh._util.shards import is_shard
 from onemesh.errors import InvalidArgumentError
 from onemesh.job.comm.group import Job
 from onemesh.state.checkpoint import strict_json
-from onemesh.state.checkpoint.faults import attempt, on_main, shared_place
-from onemesh.state.checkpoint.weights_save import spare_older
-from onemesh.state.storage.place import Place
+from onemesh.state.checkpoint.all_ranks import AllRanks
+from onemesh.state.checkpoint.weights_save import refuse_nan_over
+from onemesh.state.storage.files import Place
 
 _KIND = "run.save_adapter"
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -43,10 +42,10 @@ def halves(model: nn.Module, keys: Collection[str]) -> list[tuple[nn.Module, dic
 def other_scales(model: nn.Module, folder: Place) -> list[str]:
     """How an adapter's folder scales its weights otherwise than the model does. No shape shows that."""
     peft: Any = compiler.unwrap(model)
-    if not (hasattr(type(peft), "get_base_model") and (folder / _CONFIG).is_a("file")):
+    if not (hasattr(type(peft), "get_base_model") and (folder / _CONFIG).is_file()):
         return []
     saved, live = strict_json.read(folder / _CONFIG, strict_json.SETTINGS), peft.active_peft_config
-    with strict_json.fields_of(folder / _CONFIG, "config of an adapter"):
+    with strict_json.validating(folder / _CONFIG, "config of an adapter"):
         pairs = {name: (saved.get(name), getattr(live, name)) for name in _SCALES if hasattr(live, name)}
     return [
         f"{name} is {theirs!r:.60} in {_CONFIG}, but {ours!r:.60} here"
@@ -56,15 +55,16 @@ def other_scales(model: nn.Module, folder: Place) -> list[str]:
 
 
 def save_adapter(job: Job, model: nn.Module, folder: str | os.PathLike[str]) -> None:
-    """Have PEFT write its files, and give each its name once it is complete."""
+    """Have PEFT write its files to a temporary folder, and copy each to `folder` atomically."""
     peft: Any = compiler.unwrap(model)
     if not hasattr(type(peft), "get_base_model"):
         raise InvalidArgumentError(
             f"{_KIND} takes a PEFT model, not a {type(peft).__name__}",
             hint="pass what `get_peft_model` returned; `run.save_weights` writes any other model",
         )
-    target = shared_place(job, _KIND, folder)
-    spare_older(job, _KIND, peft, [target / _WEIGHTS])
+    ranks = AllRanks(job, _KIND)
+    target = ranks.resolve(folder)
+    refuse_nan_over(ranks, peft, [target / _WEIGHTS])
     state = {
         key: value.full_tensor()
         if is_shard(value) and not peft.peft_config.keys().isdisjoint(key.split("."))
@@ -73,25 +73,17 @@ def save_adapter(job: Job, model: nn.Module, folder: str | os.PathLike[str]) -> 
     }
     with tempfile.TemporaryDirectory() as draft:
         # On all ranks, since PEFT may add the embeddings, which it gathers itself.
-        attempt(
-            job, _KIND, lambda: peft.save_pretrained(draft, is_main_process=not job.rank, state_dict=state)
-        )
-        on_main(job, _KIND, lambda: _publish(Path(draft), target))
+        ranks.run(lambda: peft.save_pretrained(draft, is_main_process=not job.rank, state_dict=state))
+        ranks.on_main(lambda: _copy_folder(Path(draft), target))
 
 
-def _publish(draft: Path, target: Place) -> None:
-    if target.is_a("file"):
+def _copy_folder(source: Path, target: Place) -> None:
+    if target.is_file():
         raise InvalidArgumentError(f"{_KIND} writes a folder, but {target} is a file")
-    target.make_folder()
-    for path in sorted(draft.iterdir()):
-        final = target / path.name
+    target.mkdir()
+    for path in sorted(source.iterdir()):
         if path.is_dir():
-            _publish(path, final)
-        elif path.name != "README.md" or not final.look():  # the user may have written in it
-            hidden = (
-                final if target.appears_whole else target / f".{path.name}.{secrets.token_hex(4)}.partial"
-            )
-            hidden.write_small(path.read_bytes())
-            if hidden is not final:
-                hidden.move(final)
+            _copy_folder(path, target / path.name)
+        elif path.name != "README.md" or not (target / path.name).stat():  # the user may have written in it
+            (target / path.name).overwrite(path.read_bytes())
     target.sync_folder()

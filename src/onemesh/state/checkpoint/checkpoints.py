@@ -1,24 +1,24 @@
 """Save, load and resume: all that `Run` does with checkpoints goes through `Checkpoints`."""
 
+import functools
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from onemesh._util.gc_pause import uncollected
 from onemesh._util.wording import listing, some
 from onemesh.errors import CheckpointError, NotFoundError, require_integer
 from onemesh.job.comm.group import Job
 from onemesh.job.environment import who
-from onemesh.state.checkpoint import folder, keeping, saving, weights_load, weights_save
-from onemesh.state.checkpoint.background import Background, side_job
-from onemesh.state.checkpoint.faults import agree, on_main, shared_place, warn
-from onemesh.state.checkpoint.loading import Load
+from onemesh.state.checkpoint import folder, weights_load, weights_save
+from onemesh.state.checkpoint.all_ranks import AllRanks
+from onemesh.state.checkpoint.background import BackgroundSave, Staging, side_job
+from onemesh.state.checkpoint.folder import SaveFolder
+from onemesh.state.checkpoint.load import Load
+from onemesh.state.checkpoint.save import Save, not_finite_message
 from onemesh.state.checkpoint.tensor_io import Reader
-from onemesh.state.storage.files import DamageError
-from onemesh.state.storage.place import Place
+from onemesh.state.storage.files import DamageError, Place
 
 PathLike = str | os.PathLike[str]
 
@@ -32,10 +32,10 @@ class Checkpoints:
     load_weights = staticmethod(weights_load.load_weights)
 
     def __init__(self) -> None:
-        self._pending: Background | None = None
-        self._spare: torch.Tensor | None = None
-        self._passed_over: set[Place] = set()
-        self._keepers: dict[Place, keeping.Keeper] = {}
+        self._pending: BackgroundSave | None = None
+        self._staging = Staging()
+        self._passed_over: set[Place] = set()  # the checkpoints that a load or resume has found unfit
+        self._folders: dict[Place, SaveFolder] = {}  # the one that was saved to last comes last
 
     @uncollected()
     def save(
@@ -50,106 +50,76 @@ class Checkpoints:
         trainable_only: bool = False,
     ) -> Path | str:
         """Add a numbered checkpoint under `path`, and return its folder."""
-        root = self._start(job, saving.KIND, path)
+        ranks, root = self._start(job, "run.save", path)
         keep = None if keep is None else require_integer("keep", keep, 1)
-        save = saving.Save(job, state, run_state, trainable_only)
-
-        def detach() -> None:
-            self._spare = save.detach(self._spare)
-
+        save = Save(ranks, state, run_state, trainable_only)
         if not wait:
-            agree(job, f"{saving.KIND}(wait=False)", detach)
-        keeper = self._keeper(job, root)
-        draft = on_main(job, saving.KIND, keeper.begin)
+            AllRanks(job, "run.save(wait=False)").run(lambda: self._staging.copy(save.file.views))
+        target = self._folder(job, root)
+        draft = ranks.on_main(target.begin)
         if wait:
-            save.write(job, keeper, draft, keep)
+            save.write(ranks, target, draft, keep)
         else:
-            side = side_job(job)
-            self._pending = Background(
-                lambda: save.write(side, keeper, draft, keep), str(draft.final), not job.rank
-            )
+            write = functools.partial(save.write, AllRanks(side_job(job), ranks.kind), target, draft, keep)
+            self._pending = BackgroundSave(write, str(draft.final), is_main=job.rank == 0)
         return draft.final.address
 
     @uncollected()
     def load(self, job: Job, path: PathLike, state: Mapping[str, Any]) -> Any:
         """Restore `state` from the newest checkpoint under `path`, and return this rank's run state."""
-        kind = "run.load"
-        root = self._start(job, kind, path)
-        found = _candidates(job, kind, root)
+        ranks, root = self._start(job, "run.load", path)
+        found = _candidates(ranks, root)
         newest = next(found, None)
         if newest is None:
             raise NotFoundError(
                 f"there is no checkpoint in {root}",
-                hint=on_main(job, kind, lambda: folder.elsewhere(root))
+                hint=ranks.on_main(lambda: folder.suggestion(root))
                 or "`run.resume` goes on where there is none yet; `run.load_weights` reads safetensors",
             )
         with Reader(newest) as reader:
             try:
-                load = Load(job, kind, reader, state)
-                load.check(any_base=True)
+                load = Load(ranks, reader, state)
+                load.verify(any_base=True)
             except DamageError as error:
                 self._passed_over.add(newest)
                 older = next(found, None)
                 hint = f"`run.resume` falls back on an older one, or name it: {older}" if older else None
                 raise CheckpointError(error.message, hint=error.hint or hint) from None
-            if names := load.spoiled():
-                warn(job, f"{_not_finite(newest, names)}; `run.resume` passes over such a one", always=True)
+            if names := load.diverged():
+                message = f"{not_finite_message(newest, names)}; `run.resume` passes over such a one"
+                ranks.warn(message, always=True)
             return load.apply()
 
     @uncollected()
     def resume(self, job: Job, path: PathLike, state: Mapping[str, Any]) -> Any:
         """As `load`, from the newest checkpoint that is whole and finite. None if there is none at all."""
-        kind = "run.resume"
-        root = self._start(job, kind, path)
-        faults: dict[Place, str] = {}
+        ranks, root = self._start(job, "run.resume", path)
         # If none is finite, the model may have infinities by design, as in a mask that is a parameter.
         for allows_masks in (False, True):
-            faults.clear()
-            for candidate in _candidates(job, kind, root):
+            unfit: dict[Place, str] = {}
+            for candidate in _candidates(ranks, root):
                 with Reader(candidate) as reader:
                     try:
-                        load = Load(job, kind, reader, state)
-                        if names := load.spoiled() if allows_masks else load.not_finite:
-                            raise DamageError(_not_finite(candidate, names))
-                        load.check(any_base=False)
+                        load = Load(ranks, reader, state)
+                        if names := load.diverged() if allows_masks else load.not_finite:
+                            raise DamageError(not_finite_message(candidate, names))
+                        load.verify(any_base=False)
                     except DamageError as error:
-                        faults[candidate] = error.message
+                        unfit[candidate] = error.message
                         continue
-                    self._passed_over.update(faults)
-                    _warn_of_resume(job, candidate, list(faults.values()), load.unused)
+                    self._passed_over.update(unfit)
+                    _warn_of_resume(ranks, candidate, list(unfit.values()), load.unused)
                     return load.apply()
-            if not faults:
-                break
-        if faults:
-            raise CheckpointError(
-                listing(f"no checkpoint in {root} is whole and finite", list(faults.values())),
-                hint="if it is being copied, wait for the end; else restore one from a copy, or move the "
-                "folder away to start from scratch. `run.load` takes weights that are not finite",
-            )
-        if near := on_main(job, kind, lambda: folder.elsewhere(root)):
-            warn(job, f"nothing was resumed: {root} has no numbered checkpoint, but {near}", always=True)
-        return None
-
-    def close(self) -> None:
-        """As `finish`, free the memory that background saves reuse, and let other jobs save here."""
-        try:
-            self.finish()
-        finally:
-            self._spare = None
-            self._keepers.clear()
-
-    def _start(self, job: Job, kind: str, path: PathLike) -> Place:
-        if self._pending is not None or job.size > 1:
-            agree(job, kind, self.finish)  # a save under `run.alone()` is pending on one rank only
-        return shared_place(job, kind, path)
-
-    def _keeper(self, job: Job, root: Place) -> keeping.Keeper:
-        """It claims the folder on the rank where it begins a checkpoint."""
-        if job.size == 1 and who().rank:  # under `run.alone()`, in a folder that rank 0 may have or want
-            return keeping.Keeper(root, self._passed_over, claims=root not in self._keepers)
-        keeper = self._keepers.pop(root, None) or keeping.Keeper(root, self._passed_over)
-        self._keepers = {**dict(list(self._keepers.items())[1 - _CLAIMS :]), root: keeper}
-        return keeper
+            if not unfit:
+                if near := ranks.on_main(lambda: folder.suggestion(root)):
+                    message = f"nothing was resumed: {root} has no numbered checkpoint, but {near}"
+                    ranks.warn(message, always=True)
+                return None
+        raise CheckpointError(
+            listing(f"no checkpoint in {root} is whole and finite", list(unfit.values())),
+            hint="if it is being copied, wait for the end; else restore one from a copy, or move the "
+            "folder away to start from scratch. `run.load` takes weights that are not finite",
+        )
 
     def finish(self) -> None:
         """Wait for a save in the background, and raise its failure."""
@@ -157,25 +127,41 @@ class Checkpoints:
         if pending is not None:
             pending.finish()
 
+    def close(self) -> None:
+        """As `finish`, free the memory that background saves reuse, and let other jobs save here."""
+        try:
+            self.finish()
+        finally:
+            self._staging = Staging()
+            self._folders.clear()
 
-def _candidates(job: Job, kind: str, root: Place) -> Iterator[Place]:
+    def _start(self, job: Job, kind: str, path: PathLike) -> tuple[AllRanks, Place]:
+        ranks = AllRanks(job, kind)
+        ranks.run(self.finish)  # a save under `run.alone()` is pending on one rank only
+        return ranks, ranks.resolve(path)
+
+    def _folder(self, job: Job, root: Place) -> SaveFolder:
+        if job.size == 1 and who().rank:  # under `run.alone()`, in a folder that rank 0 may have or want
+            return SaveFolder(root, self._passed_over, claims=root not in self._folders)
+        self._folders[root] = self._folders.pop(root, SaveFolder(root, self._passed_over))
+        if len(self._folders) > _CLAIMS:
+            del self._folders[next(iter(self._folders))]
+        return self._folders[root]
+
+
+def _candidates(ranks: AllRanks, root: Place) -> Iterator[Place]:
     """The checkpoints that rank 0 finds, newest first."""
     found = folder.checkpoints(root)
-    while (candidate := on_main(job, kind, lambda: next(found, None))) is not None:
+    while (candidate := ranks.on_main(lambda: next(found, None))) is not None:
         yield candidate
 
 
-def _not_finite(path: Place, names: list[str]) -> str:
-    return f"{path} has weights that are not finite: {some(names)}"
-
-
-def _warn_of_resume(job: Job, taken: Place, faults: list[str], unused: list[str]) -> None:
+def _warn_of_resume(ranks: AllRanks, taken: Place, faults: list[str], unused: list[str]) -> None:
     if faults:
         title = f"resuming from the older {taken}. The newer ones stay until you delete them, whatever `keep`"
-        warn(job, listing(f"{title} is", faults), always=True)
+        ranks.warn(listing(f"{title} is", faults), always=True)
     if unused:
-        warn(
-            job,
+        ranks.warn(
             f"{taken} also holds {some(unused)}, which the state does not ask for; put that in the state "
-            "before run.resume, or call run.load to restore only a part",
+            "before run.resume, or call run.load to restore only a part"
         )

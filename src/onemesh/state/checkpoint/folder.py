@@ -1,117 +1,67 @@
-"""A folder of numbered checkpoints, each of which comes and goes in one step.
+"""A folder of numbered checkpoints: find them, add one atomically, and delete old ones.
 
 Where folders can be renamed, a checkpoint is written and deleted under a hidden name. Elsewhere it has its
-own name all along, and the hidden name is that of an empty file beside it. That mark says that a lack of the
-manifest, which is written last and deleted first, is no damage.
+own name all along, and the hidden name is that of an empty file beside it: the mark. The manifest is written
+last and deleted first, so a marked folder without one is unfinished, and not damaged.
 """
 
 import contextlib
+import math
 import re
-import secrets
-from collections.abc import Collection, Iterator, Mapping
-from itertools import islice
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from onemesh._util.wording import some
-from onemesh.errors import Error, InvalidArgumentError, NotFoundError
+from onemesh.errors import CheckpointError, Error, InvalidArgumentError, NotFoundError
 from onemesh.state.checkpoint import manifest
-from onemesh.state.storage import files
+from onemesh.state.checkpoint.catalog import check_sizes
+from onemesh.state.storage.claims import Claim, claim
 from onemesh.state.storage.disk import PROBE
-from onemesh.state.storage.files import DamageError
-from onemesh.state.storage.place import Item, Place
+from onemesh.state.storage.files import HIDDEN_NAME, DamageError, Place, Stat, wrong_format
 
 _NUMBERED = re.compile(r"checkpoint-([0-9]{6,})")
-_UNFINISHED = re.compile(r"\.(checkpoint-[0-9]{6,})\.[0-9a-f]{8}\.partial")
 _DATA = re.compile(r"rank-[0-9]+\.safetensors")
 _LOOKED_AT = 1000  # entries of a folder that may be a data set's
-
-Listing = Mapping[str, Item]
-
-
-def _is_a_checkpoint_itself(folder: Place, listing: Listing) -> bool:
-    # Programs that copy add to a file's name until it is complete: `.rank-0.safetensors.Ab12Cd`.
-    if any(map(_DATA.search, listing)):
-        return True
-    return any(
-        manifest.NAME in name
-        and item.kind == "file"
-        and manifest.FORMAT.encode() in (folder / name).opening(256)
-        for name, item in listing.items()
-    )
-
-
-def _numbered(listing: Listing) -> dict[int, str]:
-    found = map(_NUMBERED.fullmatch, listing)
-    return dict(sorted(((int(match[1]), match[0]) for match in found if match), reverse=True))
-
-
-def _is_checkpoint(path: Place, item: Item) -> bool:
-    """Whole, damaged or half copied. Only a folder with nothing but other programs' files is none."""
-    if item.kind != "folder":
-        return item.is_link
-    names = path.listing()
-    if not names and path.appears_whole:  # a bucket with real folders may keep that of a deleted one
-        return False
-    ours = any(manifest.NAME in name or _DATA.search(name) for name in names)
-    return ours or all(name.startswith(".") for name in names)
-
-
-def _marks(listing: Listing) -> dict[str, str]:
-    """For each mark, the name of the checkpoint that it stands beside."""
-    found = (_UNFINISHED.fullmatch(name) for name, item in listing.items() if item.kind == "file")
-    return {match[0]: match[1] for match in found if match}
-
-
-def _has_manifest(path: Place) -> bool:
-    try:
-        manifest.read(path)
-    except DamageError:
-        return False
-    except manifest.NewerFormatError:
-        pass
-    return True
 
 
 def checkpoints(path: Place) -> Iterator[Place]:
     """The checkpoint that `path` is, or those under it, newest first, each found on demand."""
-    item = path.look()
-    if item is not None and item.kind == "file":
-        other = files.impostor(path, path.opening())
+    stat, is_numbered = path.stat(), _NUMBERED.fullmatch(path.name)
+    if stat is None and not is_numbered:
+        return
+    if stat is not None and stat.kind == "file":
+        other = wrong_format(path, path.head())
         raise InvalidArgumentError(
             other.message if other else f"{path} is a file, but a checkpoint is a folder",
             hint=other.hint if other else "`run.load_weights` reads a safetensors file",
         )
-    if item is None or item.kind != "folder":
-        if item is not None or _NUMBERED.fullmatch(path.name):
-            raise NotFoundError(f"the checkpoint {path} does not exist")
-        return
-    listing, found = path.listing(), False
-    if not listing and path.appears_whole and _NUMBERED.fullmatch(path.name):
+    listing = path.listdir() if stat is not None and stat.kind == "folder" else None
+    if stat is None or listing is None or (is_numbered and path.is_bucket and not listing):
         raise NotFoundError(f"the checkpoint {path} does not exist")
-    marked = set(_marks(listing).values())
+    marked, found = set(_marks(listing).values()), False
     for name in _numbered(listing).values():
         if _has_manifest(path / name) if name in marked else _is_checkpoint(path / name, listing[name]):
             found = True
             yield path / name
-    if not found and (
-        _is_a_checkpoint_itself(path, listing)
-        or (_NUMBERED.fullmatch(path.name) and _is_checkpoint(path, item))
-    ):
+    if not found and (_has_our_files(path, listing) or (is_numbered and _is_checkpoint(path, stat))):
         yield path
 
 
-def elsewhere(path: Place) -> str | None:
+def last_finite(root: Place) -> Place | None:
+    """The newest checkpoint that is not known to have weights that are not finite."""
+    return next((path for path, each in _manifests(root) if not each.not_finite), None)
+
+
+def suggestion(path: Place) -> str | None:
     """For a folder without checkpoints, a sentence on what in it the user may have meant."""
     saved, weights = [], []
     with contextlib.suppress(OSError):
-        listing = path.listing()
-        drafts = set(_marks(listing).values())
-        for name in sorted(listing.keys() - drafts)[:_LOOKED_AT]:
+        listing = path.listdir()
+        names = sorted(listing.keys() - _marks(listing).values())[:_LOOKED_AT]
+        for name in (name for name in names if not name.startswith(".")):
             with contextlib.suppress(OSError, Error):
-                inner = (path / name).listing() if listing[name].kind == "folder" else {}
-                if name.startswith("."):
-                    continue
-                if inner and list(islice(checkpoints(path / name), 1)):
+                inner = (path / name).listdir() if listing[name].kind == "folder" else {}
+                if inner and any(checkpoints(path / name)):
                     saved.append(name)
                 elif any(each.endswith(".safetensors") for each in (name, *inner)):
                     weights.append(name)
@@ -123,108 +73,216 @@ def elsewhere(path: Place) -> str | None:
 
 
 class Draft(NamedTuple):
-    """A checkpoint that is being written or deleted."""
+    """A checkpoint that is being written or deleted. `hidden` is its folder if it `renames`, or a mark."""
 
     final: Place
     hidden: Place
     renames: bool
-
-    @classmethod
-    def of(cls, final: Place, renames: bool) -> "Draft":
-        return cls(final, final.parent / _hidden_name(final.name), renames)
 
     @property
     def folder(self) -> Place:
         """Where its files are."""
         return self.hidden if self.renames else self.final
 
-    def commit(self, names: Collection[str], contents: bytes) -> None:
-        """Turn a draft whose data files are stored into a checkpoint."""
-        listing = self.folder.listing()
-        if absent := [name for name in names if name not in listing]:
-            raise DamageError(
-                f"rank 0 does not see {some(absent)} in {self.folder}",
-                hint="all ranks must see the same folder",
-            )
-        (self.folder / manifest.NAME).write_small(contents)
-        self.folder.sync_folder()
-        if self.renames:
-            self.hidden.move(self.final)
-            self.final.parent.sync_folder()
-        else:
-            with contextlib.suppress(OSError, Error):  # beside a manifest it means nothing
-                self.final.parent.delete([self.hidden.name])
-
     def hide(self) -> None:
         """Turn a checkpoint into a draft."""
         if self.renames:
-            self.final.move(self.hidden)
+            self.final.rename(self.hidden)
         else:
-            self.hidden.write_small(b"")
+            self.hidden.write_bytes(b"")
             self.final.parent.sync_folder()
+
+    def publish(self) -> None:
+        """Turn a draft whose files are all stored into a checkpoint."""
+        self.folder.sync_folder()
+        if self.renames:
+            self.hidden.rename(self.final)
+            self.final.parent.sync_folder()
+        else:
+            with contextlib.suppress(OSError, Error):  # beside a manifest a mark means nothing
+                self.final.parent.delete([self.hidden.name])
 
     def discard(self, names: Collection[str] | None = None) -> None:
         """Delete our files. If others' files are in the folder too, it stays, under its own name."""
         with contextlib.suppress(OSError, Error):  # the next save tries again
-            item = self.folder.look()
-            if item is not None and item.is_link:
+            if (stat := self.folder.stat()) and stat.is_link:
                 return
-            listing = self.folder.listing()
+            listing = self.folder.listdir()
             data = [name for name in listing if _DATA.fullmatch(name) and (names is None or name in names)]
             for ours in ([manifest.NAME], [*data, PROBE]):
                 self.folder.delete([name for name in ours if name in listing])
-            left = self.folder.listing()
+            left = self.folder.listdir()
             if not left:
-                self.folder.remove_folder()
+                self.folder.rmdir()
             elif all(name.startswith(".nfs") for name in left):  # files that a reader still has open
                 return
             elif self.renames:
-                self.hidden.move(self.final)
+                self.hidden.rename(self.final)
             if not self.renames:
                 self.final.parent.delete([self.hidden.name])
 
 
-def _hidden_name(name: str) -> str:
-    return f".{name}.{secrets.token_hex(4)}.partial"
+class _Summary(NamedTuple):
+    """What `prune` remembers of a manifest, so that it need not read them all at each save."""
+
+    stat: Stat | None
+    sizes: dict[str, int]
+    not_finite: list[str] | None
 
 
-def prepare(folder: Place) -> None:
-    """Make the folder, unless something else is in its place."""
-    item = folder.look()
-    if item is not None and item.kind == "file":
-        raise InvalidArgumentError(f"{folder} is a file, but checkpoints are saved under a folder")
-    folder.make_folder()
+class SaveFolder:
+    """A folder that this job saves to. Only rank 0 calls its methods, and claims it at the first `begin`.
+
+    Attributes:
+        spared: The checkpoints that a resume has passed over. Each manifest hands the names on to later jobs.
+    """
+
+    def __init__(self, root: Place, passed_over: set[Place], *, claims: bool = True) -> None:
+        """`passed_over` has the checkpoints that this job finds unfit, in any folder."""
+        self._root, self._passed_over, self._claims = root, passed_over, claims
+        self.spared: set[str] = set()
+        self._claim: Claim | None = None
+        self._renames: bool | None = None
+        self._summaries: dict[Place, _Summary] = {}
+
+    def begin(self) -> Draft:
+        """Start the next checkpoint, unless another job saves here."""
+        root = self._root
+        if root.is_file():
+            raise InvalidArgumentError(f"{root} is a file, but checkpoints are saved under a folder")
+        root.mkdir()
+        self._claim = claim(root) if self._claims else None
+        if self._renames is None:
+            self.spared = next((set(each.passed_over) for _, each in _manifests(root)), set())
+            self._renames = (root / "checkpoint-000000").can_rename_folder()
+        listing = root.listdir()
+        if _has_our_files(root, listing):
+            hint = "save to the folder that holds the numbered checkpoints"
+            raise InvalidArgumentError(f"{root} is itself a checkpoint", hint=hint)
+        self.spared |= {path.name for path in self._passed_over if path.parent == root}
+        self.spared &= listing.keys()  # the number of one that was deleted by hand may be used again
+        listing = self._clear_leftovers(listing)
+        # Not the number of a mark that could not be cleared away, either: it would hide later damage.
+        final = root / f"checkpoint-{max(_numbered([*listing, *_marks(listing).values()]), default=0) + 1:06}"
+        self._passed_over.discard(final)
+        self._summaries.pop(final, None)
+        draft = Draft(final, final.hidden(), self._renames)
+        try:
+            if not draft.renames:
+                draft.hide()
+            draft.folder.mkdir()
+        except OSError:
+            draft.discard()
+            raise
+        return draft
+
+    def is_claimed(self) -> bool:
+        """False once another job has taken the folder over."""
+        return self._claim is None or self._claim.holds()
+
+    def commit(self, draft: Draft, names: list[str], contents: bytes) -> None:
+        """Add the manifest's `contents` to a draft whose data files, `names`, are stored, and publish it."""
+        if not self.is_claimed():
+            raise CheckpointError(
+                f"another job took {self._root} over while this one was silent",
+                hint="give each job a folder of its own",
+            )
+        listing = draft.folder.listdir()
+        if absent := [name for name in names if name not in listing]:
+            message = f"rank 0 does not see {some(absent)} in {draft.folder}"
+            raise DamageError(message, hint="all ranks must see the same folder")
+        (draft.folder / manifest.NAME).write_bytes(contents)
+        draft.publish()
+
+    def prune(self, keep: int) -> None:
+        """Delete all that is older than the `keep` newest whole checkpoints, but the last finite one."""
+        found = [path for path in checkpoints(self._root) if path.name not in self.spared]
+        fewest = math.inf  # weights that are not finite. A mask may be among them from the start
+        for path in found if len(found) > keep else ():
+            summary = self._summary(path)
+            if summary is None:
+                continue  # nothing shows that these files are ours
+            not_finite = len(summary.not_finite or ())
+            if keep > 0 or not_finite < fewest:
+                whole = not check_sizes(path, summary.sizes)
+                if whole and summary.not_finite is not None:
+                    fewest = min(fewest, not_finite)
+                if keep > 0 or whole:
+                    keep -= whole and not_finite <= fewest  # one that a better one has followed is a dead end
+                    continue
+            if (stat := path.stat()) and not stat.is_link:
+                draft = Draft(path, path.hidden(), bool(self._renames))
+                draft.hide()
+                draft.discard(summary.sizes)
+                del self._summaries[path]
+
+    def _clear_leftovers(self, listing: dict[str, Stat]) -> dict[str, Stat]:
+        """Delete the drafts of jobs that were killed, and return what the folder holds then."""
+        root, leftovers = self._root, _drafts(listing)
+        for hidden, name in leftovers.items():
+            left = Draft(root / name, root / hidden, renames=listing[hidden].kind == "folder")
+            if left.renames or not _has_manifest(left.final):
+                left.discard()
+            else:
+                root.delete([hidden])
+        return root.listdir() if leftovers else listing
+
+    def _summary(self, path: Place) -> _Summary | None:
+        stat = (path / manifest.NAME).stat()
+        if path not in self._summaries or self._summaries[path].stat != stat:
+            try:
+                contents = manifest.read(path)
+            except manifest.UNREADABLE:
+                return None
+            self._summaries[path] = _Summary(stat, contents.catalog.sizes, contents.not_finite)
+        return self._summaries[path]
 
 
-def renames(folder: Place) -> bool:
-    """Whether drafts in this folder have hidden names."""
-    return folder.renames_folders((_hidden_name("checkpoint-000000"), _hidden_name("checkpoint-000000")))
+def _numbered(names: Iterable[str]) -> dict[int, str]:
+    """By number, highest first, those of `names` that are a checkpoint's."""
+    found = map(_NUMBERED.fullmatch, names)
+    return dict(sorted(((int(match[1]), match[0]) for match in found if match), reverse=True))
 
 
-def begin(folder: Place, renames: bool) -> Draft:
-    """Start the next checkpoint, and clear away what killed jobs left."""
-    listing = folder.listing()
-    if _is_a_checkpoint_itself(folder, listing):
-        raise InvalidArgumentError(
-            f"{folder} is itself a checkpoint", hint="save to the folder that holds the numbered checkpoints"
-        )
-    leftovers = [found for found in map(_UNFINISHED.fullmatch, listing) if found]
-    for found in leftovers:
-        left = Draft(folder / found[1], folder / found[0], listing[found[0]].kind == "folder")
-        if left.renames or not _has_manifest(left.final):
-            left.discard()
-        else:
-            folder.delete([left.hidden.name])
-    if leftovers:
-        listing = folder.listing()
-    # Nor the number of a mark that could not be cleared away, which would excuse later damage.
-    number = max(_numbered({**listing, **dict.fromkeys(_marks(listing).values(), Item("folder"))}), default=0)
-    draft = Draft.of(folder / f"checkpoint-{number + 1:06}", renames)
+def _drafts(names: Iterable[str]) -> dict[str, str]:
+    """For each hidden name of a checkpoint, its own."""
+    found = map(HIDDEN_NAME.fullmatch, names)
+    return {match[0]: match[1] for match in found if match and _NUMBERED.fullmatch(match[1])}
+
+
+def _marks(listing: Mapping[str, Stat]) -> dict[str, str]:
+    return _drafts(name for name, stat in listing.items() if stat.kind == "file")
+
+
+def _is_checkpoint(path: Place, stat: Stat) -> bool:
+    """Whether a numbered name is ours: whole, damaged or half copied, but not other programs' files only."""
+    if stat.kind != "folder":
+        return stat.is_link
+    names = path.listdir()
+    if not names and path.is_bucket:  # a bucket with real folders may keep that of a deleted one
+        return False
+    ours = any(manifest.NAME in name or _DATA.search(name) for name in names)
+    return ours or all(name.startswith(".") for name in names)
+
+
+def _has_our_files(folder: Place, listing: Mapping[str, Stat]) -> bool:
+    """Whether a folder of any name is a checkpoint itself."""
+    # Programs that copy add to a file's name until it is complete: `.rank-0.safetensors.Ab12Cd`.
+    if any(map(_DATA.search, listing)):
+        return True
+    manifests = (name for name, stat in listing.items() if manifest.NAME in name and stat.kind == "file")
+    return any(manifest.FORMAT.encode() in (folder / name).head(256) for name in manifests)
+
+
+def _has_manifest(path: Place) -> bool:
     try:
-        if not renames:
-            draft.hide()
-        draft.folder.make_folder()
-    except OSError:
-        draft.discard()
-        raise
-    return draft
+        manifest.read(path)
+    except manifest.UNREADABLE as error:
+        return isinstance(error, manifest.NewerFormatError)
+    return True
+
+
+def _manifests(root: Place) -> Iterator[tuple[Place, manifest.Manifest]]:
+    for path in checkpoints(root):
+        with contextlib.suppress(*manifest.UNREADABLE):
+            yield path, manifest.read(path)

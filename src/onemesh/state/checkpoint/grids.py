@@ -7,19 +7,21 @@ import bisect
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from onemesh.state.checkpoint.pieces import Index, is_grid
-
+Index = tuple[int, ...]
 Block = tuple[Index, Index]
 """A start and a shape."""
 
 
 class Grid:
-    """`cuts` has the cells' lengths along each dim, and `ranks` their writers, in row-major order."""
+    """`cuts` has the cells' lengths along each dim, and `ranks` their writers, in row-major order.
+
+    A [5, 3] tensor with `Shard(0)` on two ranks has `cuts=[[3, 2], [3]]` and `ranks=[0, 1]`.
+    """
 
     def __init__(self, cuts: list[list[int]], ranks: list[int]) -> None:
         self.cuts, self.ranks = cuts, ranks
@@ -38,6 +40,7 @@ class Grid:
         return cls(cuts, [writers[block] for block in sorted(writers)])
 
     def cell(self, number: int) -> Block:
+        """The block that a cell covers."""
         start, shape = [], []
         for starts, lengths in zip(self._starts[::-1], self.cuts[::-1], strict=True):
             number, at = divmod(number, len(lengths))
@@ -87,3 +90,24 @@ def assemble(shapes: Sequence[Index], shares: Sequence[Shares]) -> Iterator[Grid
             writers = {block: rank for rank, number in numbered for block in shares[rank].lists[number]}
             known[key] = Grid.of(shape, writers)
         yield known[key]
+
+
+def tiles(extents: Iterable[tuple[int, int]], total: int) -> bool:
+    """Whether starts and lengths cover 0 to `total` exactly once."""
+    end = 0
+    for start, length in sorted(extents):
+        if start != end or length == 0:
+            return False
+        end += length
+    return end == total
+
+
+def is_grid(shape: Index, blocks: Collection[Block]) -> bool:
+    """Whether starts and shapes are the cells of a grid that covers `shape` exactly once."""
+    if 0 in shape:
+        return not blocks
+    if any(len(start) != len(shape) or len(lengths) != len(shape) for start, lengths in blocks):
+        return False
+    cuts = [{(start[dim], lengths[dim]) for start, lengths in blocks} for dim in range(len(shape))]
+    complete = len(blocks) == len({start for start, _ in blocks}) == math.prod(map(len, cuts))
+    return complete and all(map(tiles, cuts, shape))

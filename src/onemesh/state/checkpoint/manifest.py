@@ -3,7 +3,6 @@
 import datetime
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -11,20 +10,28 @@ import xxhash
 
 from onemesh.errors import CheckpointError
 from onemesh.job.comm.versions import onemesh_version
-from onemesh.state.checkpoint import strict_json, values, version_1, version_2
-from onemesh.state.checkpoint.pieces import Catalog
+from onemesh.state.checkpoint import encoding, strict_json
+from onemesh.state.checkpoint.catalog import Catalog, CatalogV1
 from onemesh.state.checkpoint.strict_json import count, text
-from onemesh.state.storage.files import DamageError
-from onemesh.state.storage.place import Place
+from onemesh.state.checkpoint.version_2 import CatalogV2
+from onemesh.state.storage.files import DamageError, Place
 
 FORMAT = "onemesh-checkpoint"
 VERSION = 2
 NAME = "manifest.json"
 KINDS = ("module", "optimizer", "object", "value")
 
-OPENING = b'{"checksum":"'
-_SEAL = re.compile(re.escape(OPENING) + rb'([0-9a-f]{16})",')
+_OPENING = b'{"checksum":"'
+_SEAL = re.compile(re.escape(_OPENING) + rb'([0-9a-f]{16})",')
 _EXAMINED = 1 << 20  # up to this size a damaged manifest is parsed, to say more of what is wrong
+
+
+class NewerFormatError(CheckpointError):
+    """A checkpoint is sound, but a later onemesh wrote it."""
+
+
+UNREADABLE = (DamageError, NewerFormatError)
+"""What `read` raises because of the file itself."""
 
 
 class Entry(NamedTuple):
@@ -37,8 +44,7 @@ class Entry(NamedTuple):
     fingerprints: dict[str, str]
 
 
-@dataclass
-class Manifest:
+class Manifest(NamedTuple):
     """All that a checkpoint holds, but for the tensors' bytes.
 
     Attributes:
@@ -57,7 +63,7 @@ class Manifest:
 def seal(document: dict[str, Any]) -> bytes:
     """The document as JSON that begins with the checksum of all that follows."""
     rest = strict_json.dumps(document)[1:]
-    return OPENING + xxhash.xxh3_64_hexdigest(rest).encode() + b'",' + rest
+    return _OPENING + xxhash.xxh3_64_hexdigest(rest).encode() + b'",' + rest
 
 
 def dumps(
@@ -91,7 +97,7 @@ def dumps(
 def read(folder: Place) -> Manifest:
     """The manifest of the checkpoint in `folder`, checked in every field."""
     path = folder / NAME
-    data = path.read_small(strict_json.MAX_BYTES)
+    data = path.read_bytes(strict_json.MAX_BYTES)
     found = _SEAL.match(data)
     intact = found is not None and found[1].decode() == xxhash.xxh3_64_hexdigest(data[found.end() :])
     if not intact and len(data) > _EXAMINED:
@@ -105,22 +111,18 @@ def read(folder: Place) -> Manifest:
         if intact:  # no damage: to fall back on an older checkpoint would throw good work away
             raise NewerFormatError(message, hint="upgrade onemesh")
         raise DamageError(f"{message}, and it does not match its checksum")
-    with strict_json.fields_of(path, "manifest"):
+    with strict_json.validating(path, "manifest"):
         manifest = _build(folder, document)
     if not intact:
         raise DamageError(f"{path} does not match its checksum")
     return manifest
 
 
-class NewerFormatError(CheckpointError):
-    """A checkpoint is sound, but a later onemesh wrote it."""
-
-
 def _build(folder: Place, document: dict[str, Any]) -> Manifest:
     version = count(document["version"])
     if version < 1:
         raise ValueError("its version is 0")
-    catalog = version_1.Listed(document) if version == 1 else version_2.Gridded(folder, document)
+    catalog = CatalogV1(document) if version == 1 else CatalogV2(folder, document)
     if not catalog.ranks:
         raise ValueError("it has no ranks")
     entries = {
@@ -134,7 +136,7 @@ def _build(folder: Place, document: dict[str, Any]) -> Manifest:
         for name, entry in document["entries"].items()
     }
     for name, entry in entries.items():
-        state = values.try_decode(entry.state, catalog.tensors)
+        state = encoding.decode_on_meta(entry.state, catalog.tensors)
         if entry.kind not in KINDS or not _is_well_formed(entry.kind, state):
             raise ValueError(f"entry {name!r} is no well-formed {entry.kind!r}")
     about = {key: text(value) for key, value in document["about"].items()}

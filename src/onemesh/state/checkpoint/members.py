@@ -1,4 +1,4 @@
-"""The members of a user's state, and the names that its tensors go by."""
+"""The members of a user's state dict: modules, optimizers, objects with a state of their own, and values."""
 
 import inspect
 import random
@@ -11,10 +11,8 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from onemesh._torch.module_state import plain_names
 from onemesh.errors import InvalidArgumentError
-from onemesh.state.checkpoint import configs
-from onemesh.state.checkpoint.values import MAX_DEPTH
+from onemesh.state.checkpoint.encoding import MAX_DEPTH, fields, is_omegaconf
 from onemesh.tensor.sharded import Sharded
 
 
@@ -39,7 +37,7 @@ class Member:
     @property
     def replaceable(self) -> bool:
         """Whether its container takes a new value."""
-        return isinstance(self.container, MutableMapping | list) or configs.fields(self.container) is not None
+        return isinstance(self.container, MutableMapping | list) or fields(self.container) is not None
 
     def replace(self, value: Any) -> None:
         if isinstance(self.container, MutableMapping | list):
@@ -52,7 +50,7 @@ _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.Ra
 
 
 def _is_stateful(value: Any) -> bool:
-    if configs.is_omegaconf(value):
+    if is_omegaconf(value):
         return False
     methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
     return isinstance(value, _GENERATORS) or (not isinstance(value, type) and all(map(callable, methods)))
@@ -62,8 +60,8 @@ def _children(value: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, list | tuple):
         return enumerate(value)
     if isinstance(value, Mapping):  # to walk OmegaConf's would resolve it
-        return () if configs.is_omegaconf(value) else value.items()
-    return (configs.fields(value) or {}).items()
+        return () if is_omegaconf(value) else value.items()
+    return (fields(value) or {}).items()
 
 
 def _holds_stateful(value: Any, depth: int = 0) -> bool:
@@ -76,17 +74,16 @@ def _holds_stateful(value: Any, depth: int = 0) -> bool:
     )
 
 
-def members(state: Mapping[str, Any]) -> list[Member]:
-    """The state's members. A list, dict or dataclass with a model in it is opened: `models/0`."""
+def flatten(state: Mapping[str, Any]) -> list[Member]:
+    """The state's members. A container with a model in it gives one for each item: `models/0`."""
     if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
         raise InvalidArgumentError(
             f"the state must be a dict with string keys, but is a {type(state).__name__}: {state!r:.60}",
             hint='pass {"model": model, "opt": opt}',
         )
-    if configs.is_omegaconf(state):
-        raise InvalidArgumentError(
-            "the state must be a dict, but is a config", hint='pass {"config": config}'
-        )
+    if is_omegaconf(state):
+        hint = 'pass {"config": config}'
+        raise InvalidArgumentError("the state must be a dict, but is a config", hint=hint)
     found: dict[str, Member] = {}
 
     def walk(container: Any, prefix: str) -> None:
@@ -138,39 +135,16 @@ def module_state(module: nn.Module) -> dict[str, Any]:
     return module.state_dict()
 
 
-def frozen_keys(state: Mapping[str, Any]) -> list[str]:
-    """The keys of a module's state whose parameters do not train."""
-    return [
-        key for key, value in state.items() if isinstance(value, nn.Parameter) and not value.requires_grad
-    ]
+def is_weight(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is a parameter or takes gradients. Only those have to be finite."""
+    return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
 
 
 def identity(tensor: torch.Tensor) -> Hashable:
-    """Equal for tied tensors, and alike on all ranks even where a shard is empty."""
+    """A key that is equal for tied tensors, and alike on all ranks even where a shard is empty."""
     if isinstance(tensor, DTensor | Sharded) or nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return id(tensor)
     if tensor.layout != torch.strided or not (tensor.numel() and tensor.data_ptr()):
         return id(tensor)
     views = (tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg())
     return tensor.device, tensor.data_ptr(), views
-
-
-def parameter_names(found: list[Member]) -> dict[int, str]:
-    """By `id`, what an optimizer's parameters are called: `model/layer.weight`."""
-    names: dict[int, str] = {}
-    for member in found:
-        if isinstance(member.value, nn.Module):
-            named = dict(member.value.named_parameters())
-            for name, parameter in zip(plain_names(named), named.values(), strict=True):
-                names.setdefault(id(parameter), f"{member.name}/{name}")
-        elif isinstance(member.value, torch.Tensor):
-            names.setdefault(id(member.value), member.name)
-    return names
-
-
-def group_names(optimizer: torch.optim.Optimizer, names: dict[int, str]) -> list[list[str]]:
-    """The names in each group. A parameter that is not in the state has only its position for a name."""
-    return [
-        [names.get(id(parameter), f"#{number}.{index}") for index, parameter in enumerate(group["params"])]
-        for number, group in enumerate(optimizer.param_groups)
-    ]

@@ -1,4 +1,4 @@
-"""JSON from files, in which nothing is taken on trust."""
+"""Parse JSON from files that may be damaged: within limits, and with a `DamageError` for any fault."""
 
 import contextlib
 import json
@@ -10,8 +10,7 @@ import numpy as np
 
 from onemesh._util.gc_pause import uncollected
 from onemesh.errors import Error
-from onemesh.state.storage.files import DamageError, impostor
-from onemesh.state.storage.place import Place
+from onemesh.state.storage.files import DamageError, Place, wrong_format
 
 MAX_BYTES = 256 << 20
 
@@ -36,7 +35,7 @@ def dumps(document: Any) -> bytes:
 
 def read(path: Place, limits: Limits) -> Any:
     """The JSON in a file."""
-    return parse(path, path.read_small(limits.size), limits)
+    return parse(path, path.read_bytes(limits.size), limits)
 
 
 @uncollected()
@@ -56,7 +55,7 @@ def parse(path: object, data: bytes, limits: Limits = OURS) -> Any:
     try:
         return json.loads(data.decode("utf-8-sig"))
     except ValueError as error:
-        raise impostor(path, data[:64]) or DamageError(f"{path} is not valid JSON: {error}") from None
+        raise wrong_format(path, data[:64]) or DamageError(f"{path} is not valid JSON: {error}") from None
 
 
 _NOT_MARKS = bytes(byte for byte in range(256) if byte not in b'"[]{},')
@@ -65,7 +64,7 @@ _OPENS = np.array([int(byte in b"[{,") for byte in range(256)])  # a value follo
 
 
 @contextlib.contextmanager
-def fields_of(path: object, what: str) -> Iterator[None]:
+def validating(path: object, what: str) -> Iterator[None]:
     """A block that takes a document apart. Whatever goes wrong in it is the document's fault."""
     try:
         yield
@@ -77,12 +76,14 @@ def fields_of(path: object, what: str) -> Iterator[None]:
 
 
 def count(value: Any) -> int:
+    """`value`, if it is a size or an offset."""
     if type(value) is not int or not 0 <= value < 2**63:
         raise ValueError(f"{value!r:.40} is not a size")
     return value
 
 
 def counts(numbers: list[Any]) -> tuple[int, ...]:
+    """`numbers`, if they are a shape or an index."""
     if len(numbers) > 64:
         raise ValueError(f"a tensor has {len(numbers)} dims")
     return tuple(map(count, numbers))

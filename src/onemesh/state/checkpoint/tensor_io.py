@@ -7,22 +7,22 @@ Here ranks stream from their devices to any store, and read straight into the li
 import cmath
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import xxhash
 
 from onemesh._torch import local_parts
-from onemesh._torch.host_memory import is_dense, memory_of
+from onemesh._torch.tensor_bytes import is_dense, memory_of
 from onemesh.job.monitor import progress
-from onemesh.state.checkpoint.pieces import Index, Piece, Stored
-from onemesh.state.checkpoint.values import dtype_name
-from onemesh.state.storage.place import Place, Reading, Wanted
+from onemesh.state.checkpoint.grids import Index
+from onemesh.state.storage.files import FileReader, Place, Read
 from onemesh.tensor.sharded import Sharded
 
 # The most host memory that a copy to or from a device takes, unless one row is larger.
 _SLAB = 32 << 20
+# Tensors up to this size lie together in rank 0's file, and are fetched together.
 SMALL = 64 << 10
 # Under this length, a system call for each run costs more than to read the bytes between the runs.
 _SHORT_RUN = 512
@@ -53,6 +53,58 @@ CODES = {
 }
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    """`torch.float32` -> `"float32"`."""
+    return str(dtype).removeprefix("torch.")
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    """`"float32"` -> `torch.float32`."""
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"torch {torch.__version__} has no dtype {name!r}")
+    return dtype
+
+
+class Piece(NamedTuple):
+    """The block of a tensor that begins at index `start`, in row-major order at byte `offset` of a file."""
+
+    file: str
+    offset: int
+    start: Index
+    shape: Index
+    checksum: str = ""  # files of weights have none
+
+
+class Stored:
+    """A whole tensor in files, as the pieces that tile it.
+
+    Attributes:
+        on_host: Whether it was in CPU memory at the save.
+        compute: For a tensor that is in no file: makes it, given a function that reads a `Stored`.
+    """
+
+    compute: Callable[[Callable[["Stored"], torch.Tensor]], torch.Tensor] | None = None
+
+    def __init__(self, dtype: torch.dtype, shape: Index, pieces: Sequence[Piece] = (), on_host: bool = True):
+        self.dtype, self.shape, self.on_host = dtype, shape, on_host
+        self._pieces, self.piece_count = pieces, len(pieces)
+
+    def pieces(self) -> Sequence[Piece]:
+        return self._pieces
+
+    def near(self, start: Index, shape: Sequence[int]) -> Iterable[Piece]:
+        """At least the pieces that overlap a block."""
+        return self._pieces
+
+    def nbytes(self, piece: Piece | None = None) -> int:
+        """The size of one piece, or of all."""
+        return math.prod((piece or self).shape) * self.dtype.itemsize
+
+    def empty(self, device: torch.device | str) -> torch.Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device=device)
+
+
 def header(
     tensors: Mapping[str, tuple[torch.dtype, Sequence[int]]], metadata: dict[str, str]
 ) -> tuple[bytes, dict[str, int], int]:
@@ -71,28 +123,11 @@ def header(
     return data, {name: len(data) + start for name, start in starts.items()}, len(data) + end
 
 
-def slabs(shape: Index, dtype: torch.dtype) -> Iterator[tuple[Index, Index]]:
-    """The starts and shapes of consecutive runs of rows that cover a tensor."""
-    if not shape:
-        yield (), ()
-        return
-    rows = max(1, _SLAB // (math.prod(shape[1:]) * dtype.itemsize))
-    for first in range(0, shape[0], rows):
-        yield (first, *[0] * (len(shape) - 1)), (min(rows, shape[0] - first), *shape[1:])
-
-
-def host_slabs(view: torch.Tensor) -> Iterator[torch.Tensor]:
-    """`view` as consecutive runs of rows, each dense in host memory."""
-    if is_dense(view):
-        yield view
-        return
-    for slab in view.split(max(1, _SLAB * len(view) // view.nbytes)) if view.ndim else (view,):
-        yield slab.resolve_conj().resolve_neg().contiguous().cpu()
-
-
 def chunks(view: torch.Tensor) -> Iterator[tuple[torch.Tensor, memoryview]]:
     """`view` in row-major order as short runs in host memory, each with its bytes."""
-    for slab in host_slabs(view):
+    dense = is_dense(view)
+    for slab in (view,) if dense or not view.ndim else view.split(max(1, _SLAB * len(view) // view.nbytes)):
+        slab = slab if dense else slab.resolve_conj().resolve_neg().contiguous().cpu()
         for each in slab.view(-1).split(_CHUNK // slab.element_size()) if slab.nbytes > _CHUNK else (slab,):
             progress.made()
             yield each, memory_of(each)
@@ -105,51 +140,45 @@ def is_finite(chunk: torch.Tensor) -> bool:
     return cmath.isfinite(chunk.sum().item()) or bool(chunk.isfinite().all())
 
 
-def runs(whole: Sequence[int], start: Sequence[int], shape: Sequence[int]) -> tuple[list[int], int]:
-    """Where a block's unbroken runs of elements begin in a row-major array of shape `whole`; their length."""
-    cut = max((dim for dim in range(len(shape)) if shape[dim] != whole[dim]), default=0)
-    strides = [math.prod(whole[dim + 1 :]) for dim in range(len(whole))]
-    first = sum(index * stride for index, stride in zip(start, strides, strict=True))
-    if cut == 0:
-        return [first], math.prod(shape)
-    begins = np.array(first)
-    for dim in range(cut):
-        begins = begins[..., None] + np.arange(shape[dim]) * strides[dim]
-    return begins.ravel().tolist(), math.prod(shape[cut:])
-
-
 class Reader:
-    """Fills live tensors, of any layout, from the pieces in a folder's files."""
+    """Fills live tensors, however they are sharded, from the pieces in a folder's files."""
 
     def __init__(self, folder: Place) -> None:
-        self.folder, self._reading = folder, folder.reading()
+        self.folder, self.files = folder, folder.reader()
 
     def __enter__(self) -> "Reader":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._reading.close()
+        self.files.close()
 
-    def checksums(self, file: str, stretches: Sequence[tuple[int, int]]) -> list[str]:
-        """The checksums of ascending offsets and lengths in a file."""
-        digests = [xxhash.xxh3_64() for _ in stretches]
-        for index, chunk in self._reading.scan(file, stretches):
-            digests[index].update(chunk)
-        return [digest.hexdigest() for digest in digests]
+    def digest(self, stored: Stored) -> Any:
+        """A value that is equal for stored tensors that have the same bytes, cut alike."""
 
-    def is_finite(self, stored: Stored) -> bool:
-        """Whether a stored tensor has no NaN or infinity."""
-        for start, shape in slabs(stored.shape, stored.dtype) if stored.pieces else ():
-            slab = torch.empty(shape, dtype=stored.dtype, device="cpu")
-            self.fill_block(slab, start, stored)
-            if not is_finite(slab):
-                return False
-        return True
+        def checksum(piece: Piece) -> str:
+            return (
+                piece.checksum or self.files.checksums(piece.file, [(piece.offset, stored.nbytes(piece))])[0]
+            )
 
-    def expect(self, tensors: Iterable[Stored]) -> None:
+        return stored.dtype, sorted((each.start, each.shape, checksum(each)) for each in stored.pieces())
+
+    def prefetch(self, tensors: Iterable[Stored]) -> None:
         """Say which will be read. The small ones, such as an optimizer's counters, are then one request."""
-        small = (each for each in tensors if len(each.pieces) == 1 and each.nbytes() <= SMALL)
-        self._reading.expect((p.file, p.offset, each.nbytes()) for each in small for p in each.pieces)
+        small = (each for each in tensors if each.piece_count == 1 and each.nbytes() <= SMALL)
+        self.files.prefetch((p.file, p.offset, each.nbytes()) for each in small for p in each.pieces())
+
+    def slabs(self, stored: Stored) -> Iterator[torch.Tensor]:
+        """A stored tensor as consecutive runs of rows in host memory, each of about `_SLAB` bytes."""
+        if not stored.shape:
+            self._fill_block(scalar := stored.empty("cpu"), (), stored)
+            yield scalar
+        elif stored.nbytes():
+            length, *row = stored.shape
+            rows = max(1, _SLAB * length // stored.nbytes())
+            for first in range(0, length, rows):
+                slab = torch.empty((min(rows, length - first), *row), dtype=stored.dtype, device="cpu")
+                self._fill_block(slab, (first, *[0] * len(row)), stored)
+                yield slab
 
     def fill(self, tensor: torch.Tensor, stored: Stored) -> None:
         """Overwrite this rank's part of `tensor`, reading only that part."""
@@ -160,14 +189,14 @@ class Reader:
         neutral = local_parts.neutral(tensor)
         for start, view in local_parts.parts(tensor):
             if neutral is None:
-                self.fill_block(view, start, stored)
+                self._fill_block(view, start, stored)
             else:
                 view.fill_(neutral)
         local_parts.after_write(tensor)
 
-    def fill_block(self, view: torch.Tensor, start: Index, stored: Stored) -> None:
+    def _fill_block(self, view: torch.Tensor, start: Index, stored: Stored) -> None:
         """Overwrite `view` with the block of its shape that begins at `start`."""
-        batch = _Batch(self._reading)
+        batch = _Batch(self.files)
         for piece in stored.near(start, view.shape):
             if piece.start == start and piece.shape == view.shape:
                 batch.add(view, stored.dtype, piece, [0] * view.ndim)
@@ -183,24 +212,24 @@ class Reader:
 
 
 class _Batch:
-    """Reads that are asked for together, and the copies that follow them."""
+    """Reads that are asked for together. What cannot be read straight into its target is staged."""
 
-    def __init__(self, reading: Reading) -> None:
-        self._reading = reading
-        self._wanted: list[Wanted] = []
+    def __init__(self, files: FileReader) -> None:
+        self._files = files
+        self._reads: list[Read] = []
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._staged = 0
 
     def add(self, target: torch.Tensor, dtype: torch.dtype, piece: Piece, start: list[int]) -> None:
+        """Plan to fill `target` with the block of `piece` that begins at `start`."""
         shape, size = tuple(target.shape), dtype.itemsize
         cut = max((dim for dim in range(len(shape)) if shape[dim] != piece.shape[dim]), default=0)
         whole_rows = cut > 0 and math.prod(shape[cut:]) * size < _SHORT_RUN
         if not whole_rows and target.dtype == dtype and is_dense(target):
-            self._want(target, piece, start)
+            self._add_reads(target, piece, start)
         elif not shape:
-            self._copies.append(
-                (target, self._want(torch.empty((), dtype=dtype, device="cpu"), piece, start))
-            )
+            self._add_reads(staged := torch.empty((), dtype=dtype, device="cpu"), piece, start)
+            self._copies.append((target, staged))
         else:
             row = piece.shape[1:] if whole_rows else shape[1:]
             corner = [0] * len(row) if whole_rows else start[1:]
@@ -210,22 +239,34 @@ class _Batch:
                 if self._staged + len(slab) * math.prod(row) * size > _SLAB:
                     self.read()
                 staged = torch.empty((len(slab), *row), dtype=dtype, device="cpu")
-                self._want(staged, piece, [start[0] + index * rows, *corner])
+                self._add_reads(staged, piece, [start[0] + index * rows, *corner])
                 self._copies.append((slab, staged[(slice(None), *inner)]))
                 self._staged += staged.nbytes
 
     def read(self) -> None:
-        self._reading.fill(self._wanted)
+        self._files.fill(self._reads)
         for target, staged in self._copies:
             target.copy_(staged)
-        self._wanted, self._copies, self._staged = [], [], 0
+        self._reads, self._copies, self._staged = [], [], 0
 
-    def _want(self, target: torch.Tensor, piece: Piece, start: list[int]) -> torch.Tensor:
-        begins, length = runs(piece.shape, start, target.shape)
+    def _add_reads(self, target: torch.Tensor, piece: Piece, start: list[int]) -> None:
+        begins, length = _runs(piece.shape, start, target.shape)
         memory, size = memory_of(target), target.element_size()
         step = length * size
-        self._wanted += (
-            Wanted(piece.file, piece.offset + begin * size, memory[index * step : (index + 1) * step])
+        self._reads += (
+            Read(piece.file, piece.offset + begin * size, memory[index * step : (index + 1) * step])
             for index, begin in enumerate(begins)
         )
-        return target
+
+
+def _runs(whole: Sequence[int], start: Sequence[int], shape: Sequence[int]) -> tuple[list[int], int]:
+    """Where a block's unbroken runs of elements begin in a row-major array of shape `whole`; their length."""
+    cut = max((dim for dim in range(len(shape)) if shape[dim] != whole[dim]), default=0)
+    strides = [math.prod(whole[dim + 1 :]) for dim in range(len(whole))]
+    first = sum(index * stride for index, stride in zip(start, strides, strict=True))
+    if cut == 0:
+        return [first], math.prod(shape)
+    begins = np.array(first)
+    for dim in range(cut):
+        begins = begins[..., None] + np.arange(shape[dim]) * strides[dim]
+    return begins.ravel().tolist(), math.prod(shape[cut:])

@@ -4,7 +4,6 @@ Its own table says which keys are renamed, and which tensors are fused, as Mixtr
 """
 
 import copy
-import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Mapping
@@ -13,16 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from onemesh.state.checkpoint.pieces import Index, Stored
+from onemesh.state.checkpoint.grids import Index
+from onemesh.state.checkpoint.tensor_io import Stored
 
 Read = Callable[[Stored], torch.Tensor]
-
-
-@dataclasses.dataclass
-class Computed(Stored):
-    """A tensor that is no arrangement of stored blocks. `make` computes all of it from those it reads."""
-
-    make: Callable[[Read], torch.Tensor] | None = None
 
 
 def translate(model: nn.Module, stored: Mapping[str, Stored], keys: Mapping[str, Any]) -> dict[str, Stored]:
@@ -44,19 +37,22 @@ def translate(model: nn.Module, stored: Mapping[str, Stored], keys: Mapping[str,
     for name, given in sources.items():
         converter = next(each for each in converters if next(iter(given)) in each.source_patterns)
         convert = functools.partial(_convert, model, converter, name, given)
-        outline = convert(lambda each: torch.empty(each.shape, dtype=each.dtype, device="meta"))
+        outline = convert(lambda each: each.empty("meta"))
         if arranged := _arranged(converter, given):
             found[name] = arranged
             continue
         for key, like in outline.items():
-            make = functools.partial(lambda convert, key, read: convert(read)[key], convert, key)
-            found[key] = Computed(like.dtype, tuple(like.shape), make=make)
+            found[key] = Stored(like.dtype, tuple(like.shape))
+            found[key].compute = functools.partial(
+                lambda convert, key, read: convert(read)[key], convert, key
+            )
     return found
 
 
 def _convert(
     model: Any, converter: Any, name: str, given: dict[str, list[Stored]], read: Read
 ) -> dict[str, torch.Tensor]:
+    """What one of transformers' converters makes of the tensors that `read` gives for those `given`."""
     converter = copy.deepcopy(converter)
     for pattern, tensors in given.items():
         for each in tensors:
@@ -66,38 +62,38 @@ def _convert(
 
 
 def _arranged(converter: Any, given: dict[str, list[Stored]]) -> Stored | None:
-    """Stacks and joins only move blocks, so each rank can still read just its own."""
+    """The result as pieces, if the converter only stacks and joins. Each rank then reads just its shard."""
     values = [given[pattern] for pattern in converter.source_patterns if pattern in given]
     if len({each.dtype for tensors in values for each in tensors}) > 1:
         return None
     for operation in converter.operations:
         if type(operation).__name__ == "MergeModulelist":
             dim = operation.dim
-            values = [[_joined([_with_dim(each, dim) for each in tensors], dim)] for tensors in values]
+            values = [[_cat([_unsqueeze(each, dim) for each in tensors], dim)] for tensors in values]
         elif type(operation).__name__ == "Concatenate":
-            values = [[_joined([each for tensors in values for each in tensors], operation.dim)]]
+            values = [[_cat([each for tensors in values for each in tensors], operation.dim)]]
         else:
             return None
     return values[0][0] if len(values) == 1 else None
 
 
-def _with_dim(stored: Stored, dim: int) -> Stored:
+def _unsqueeze(stored: Stored, dim: int) -> Stored:
     dim %= len(stored.shape) + 1
 
     def wider(index: Index, entry: int) -> Index:
         return (*index[:dim], entry, *index[dim:])
 
-    pieces = [each._replace(start=wider(each.start, 0), shape=wider(each.shape, 1)) for each in stored.pieces]
-    return Stored(stored.dtype, wider(stored.shape, 1), pieces=pieces)
+    pieces = [p._replace(start=wider(p.start, 0), shape=wider(p.shape, 1)) for p in stored.pieces()]
+    return Stored(stored.dtype, wider(stored.shape, 1), pieces)
 
 
-def _joined(tensors: list[Stored], dim: int) -> Stored:
-    shape, pieces = tensors[0].shape, []
-    dim, end = dim % len(shape), 0
+def _cat(tensors: list[Stored], dim: int) -> Stored:
+    dim, end, pieces = dim % len(tensors[0].shape), 0, []
+
+    def with_entry(index: Index, entry: int) -> Index:
+        return (*index[:dim], entry, *index[dim + 1 :])
+
     for stored in tensors:
-        for each in stored.pieces:
-            pieces.append(
-                each._replace(start=(*each.start[:dim], each.start[dim] + end, *each.start[dim + 1 :]))
-            )
+        pieces += [p._replace(start=with_entry(p.start, p.start[dim] + end)) for p in stored.pieces()]
         end += stored.shape[dim]
-    return Stored(tensors[0].dtype, (*shape[:dim], end, *shape[dim + 1 :]), pieces=pieces)
+    return Stored(tensors[0].dtype, with_entry(tensors[0].shape, end), pieces)

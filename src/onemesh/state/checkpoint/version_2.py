@@ -3,7 +3,6 @@
 A rank reads the manifest, which hardly grows with the ranks, and the tables of the files that it needs.
 """
 
-import contextlib
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,12 +12,12 @@ import xxhash
 
 from onemesh._torch.local_parts import Part, local
 from onemesh.errors import CheckpointError
-from onemesh.state.checkpoint import grids, strict_json, tensor_io, values
-from onemesh.state.checkpoint.grids import Grid, Shares
-from onemesh.state.checkpoint.pieces import Catalog, Index, Piece, Stored, Stretch, Unread, tiles
+from onemesh.state.checkpoint import encoding, grids, strict_json, tensor_io
+from onemesh.state.checkpoint.catalog import ByteRange, Catalog
+from onemesh.state.checkpoint.grids import Grid, Index, Shares
 from onemesh.state.checkpoint.strict_json import count, counts, text
-from onemesh.state.storage.files import DamageError
-from onemesh.state.storage.place import Place, Wanted
+from onemesh.state.checkpoint.tensor_io import Piece, Stored
+from onemesh.state.storage.files import DamageError, Place
 
 RUN, CHECKSUMS = "@run", "@checksums"
 
@@ -28,15 +27,15 @@ def data_name(rank: int) -> str:
     return f"rank-{rank}.safetensors"
 
 
-def key_of(name: str, start: Index, is_whole: bool) -> str:
-    """What a piece is called in its file."""
+def _piece_key(name: str, start: Index, is_whole: bool) -> str:
+    """What a piece is called in its file: `model/weight@4,0`."""
     return name if is_whole else f"{name}@{','.join(map(str, start))}"
 
 
 def describe(tensors: Mapping[str, torch.Tensor]) -> dict[str, dict[str, Any]]:
     return {
         name: {
-            "dtype": values.dtype_name(tensor.dtype),
+            "dtype": tensor_io.dtype_name(tensor.dtype),
             "shape": tuple(tensor.shape),
             "on_host": local(tensor).device.type == "cpu",
         }
@@ -44,8 +43,8 @@ def describe(tensors: Mapping[str, torch.Tensor]) -> dict[str, dict[str, Any]]:
     }
 
 
-class Receipt(NamedTuple):
-    """What rank 0 learns of a data file."""
+class Written(NamedTuple):
+    """What rank 0 learns of a data file: its entry in `files`, its blocks, and weights with NaN or inf."""
 
     file: dict[str, Any]
     shares: Shares
@@ -53,10 +52,10 @@ class Receipt(NamedTuple):
 
 
 class DataFile:
-    """One rank's file, before it is written.
+    """One rank's file, before it is written. It holds the given `parts` of `tensors`.
 
     Attributes:
-        described: The tensors that the ranks write together.
+        described: The dtypes and shapes of the tensors that the ranks write together.
         views: By key, the memory of each piece.
     """
 
@@ -66,26 +65,25 @@ class DataFile:
         self._names: dict[str, str] = {}
         for name, mine in parts.items():
             for start, view in mine:
-                key = key_of(name, start, view.shape == self.described[name]["shape"])
+                key = _piece_key(name, start, view.shape == self.described[name]["shape"])
                 self.views[key], self._names[key] = view, name
         self._shares = Shares.of(
             [tuple((part.start, tuple(part.view.shape)) for part in parts.get(name, ())) for name in tensors]
         )
 
     def add_run_state(self, node: object, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Add what only this rank has."""
+        """Add what only this rank has: an encoded value, and the tensors that it names."""
         data = bytearray(strict_json.dumps({"state": node, "tensors": describe(tensors)}))
         self.views |= {name: tensor.detach() for name, tensor in tensors.items() if tensor.numel()}
         self.views[RUN] = torch.frombuffer(data, dtype=torch.uint8)
 
-    def write(self, place: Place, weights: Collection[str] = ()) -> Receipt:
-        """Write the file, and look at the values of the tensors called `weights` on the way."""
+    def write(self, place: Place, weights: Collection[str] = ()) -> Written:
+        """Write the file, and on the way see whether the tensors called `weights` are finite."""
         # Small pieces lie together, where one request gets them all. The checksums come last.
         keys = sorted(self.views, key=lambda key: min(self.views[key].nbytes, tensor_io.SMALL + 1))
         shapes = {key: (self.views[key].dtype, tuple(self.views[key].shape)) for key in keys}
-        header, offsets, size = tensor_io.header(
-            shapes | {CHECKSUMS: (torch.uint8, (len(keys), 8))}, {"format": "pt"}
-        )
+        shapes[CHECKSUMS] = torch.uint8, (len(keys), 8)
+        header, offsets, size = tensor_io.header(shapes, {"format": "pt"})
         del offsets[CHECKSUMS]
         checksums, not_finite = bytearray(), dict[str, None]()
 
@@ -104,23 +102,23 @@ class DataFile:
 
         place.write(chunks, size)
         checksum = xxhash.xxh3_64_hexdigest(header + checksums)
-        file = {"size": size, "header_size": len(header), "pieces": len(keys), "checksum": checksum}
-        return Receipt(file, self._shares, list(not_finite))
+        file = _File(size, len(header), len(keys), checksum)
+        return Written(file._asdict(), self._shares, list(not_finite))
 
 
-def join(described: Mapping[str, dict[str, Any]], receipts: Sequence[Receipt]) -> dict[str, Any]:
-    """The manifest's `tensors`, `grids` and `files`."""
+def join(described: Mapping[str, dict[str, Any]], written: Sequence[Written]) -> dict[str, Any]:
+    """The manifest's `tensors`, `grids` and `files`, from what all ranks have written."""
     shapes = [each["shape"] for each in described.values()]
     numbers: dict[Grid, int] = {}
     tensors = {}
-    for name, grid in zip(described, grids.assemble(shapes, [each.shares for each in receipts]), strict=True):
+    for name, grid in zip(described, grids.assemble(shapes, [each.shares for each in written]), strict=True):
         if grid is None:
             raise CheckpointError(f"the ranks' parts of {name!r} do not add up to its shape")
         tensors[name] = {**described[name], "grid": numbers.setdefault(grid, len(numbers))}
     return {
         "tensors": tensors,
         "grids": [{"cuts": grid.cuts, "ranks": grid.ranks} for grid in numbers],
-        "files": [each.file for each in receipts],
+        "files": [each.file for each in written],
     }
 
 
@@ -135,9 +133,11 @@ _Table = dict[str, tuple[int, int, str]]
 """By key, a piece's offset, length and checksum."""
 
 
-class Gridded(Catalog):
+class CatalogV2(Catalog):
+    """Reads what `join` gave."""
+
     def __init__(self, folder: Place, document: dict[str, Any]) -> None:
-        self._folder = folder
+        self.folder = folder
         self._files = [
             _File(count(f["size"]), count(f["header_size"]), count(f["pieces"]), text(f["checksum"]))
             for f in document["files"]
@@ -146,7 +146,6 @@ class Gridded(Catalog):
             raise ValueError("a file's table is larger than the file, or than the limit")
         self.ranks = len(self._files)
         self.sizes = {data_name(rank): file.size for rank, file in enumerate(self._files)}
-        self._numbers = {name: rank for rank, name in enumerate(self.sizes)}
         self._tables: dict[int, _Table] = {}
         known = [
             Grid([list(map(count, lengths)) for lengths in each["cuts"]], list(map(count, each["ranks"])))
@@ -154,101 +153,82 @@ class Gridded(Catalog):
         ]
         if any(max(grid.ranks, default=0) >= max(self.ranks, 1) for grid in known):
             raise ValueError("a grid names a rank that has no file")
-        self.tensors: dict[str, Stored] = {}
-        self._cells: dict[str, _Cells] = {}
-        for name, tensor in document["tensors"].items():
-            self._add(name, tensor, known[count(tensor["grid"])])
+        described = document["tensors"].items()
+        self._shared = {name: _Cut(self, name, each, known[count(each["grid"])]) for name, each in described}
+        self.tensors = dict(self._shared)
 
     def run_state(self, rank: int) -> object:
-        place, table = self._folder / data_name(rank), self.table(rank)
-        with strict_json.fields_of(place, "data file"):
+        place, table = self.folder / data_name(rank), self.table(rank)
+        with strict_json.validating(place, "data file"):
             offset, length, checksum = table[RUN]
             if length > strict_json.MAX_BYTES:
                 raise ValueError(f"its run state has {length} bytes")
-        data = place.read(offset, length)
+        data = place.read((offset, length))
         if xxhash.xxh3_64_hexdigest(data) != checksum:
             raise DamageError(f"{place} does not match its checksum in {RUN!r}")
         document = strict_json.parse(place, data)
-        with strict_json.fields_of(place, "data file"):
-            for name, tensor in document["tensors"].items():
-                cuts = [[length] if length else [] for length in counts(tensor["shape"])]
-                self._add(name, tensor, Grid(cuts, [rank] if all(cuts) else []))
-                list(self._cells[name])
-            values.try_decode(document["state"], self.tensors)
+        with strict_json.validating(place, "data file"):
+            for name, described in document["tensors"].items():
+                cuts = [[length] if length else [] for length in counts(described["shape"])]
+                self.tensors[name] = _Cut(self, name, described, Grid(cuts, [rank] if all(cuts) else []))
+                self.tensors[name].pieces()  # raises if the file lacks it
+            encoding.decode_on_meta(document["state"], self.tensors)
         return document["state"]
 
-    def stretches(self, file: str, names: Collection[str]) -> list[Stretch]:
-        rank = self._numbers[file]
-        found = [Stretch(*each, repr(key)) for key, each in self.table(rank).items() if key.startswith("@")]
-        for name in names:
-            cells = self._cells[name]
-            for piece in cells.pieces(cells.grid.by_rank.get(rank, ()) if name[:1] != "@" else ()):
-                found.append(
-                    Stretch(piece.offset, self.tensors[name].nbytes(piece), piece.checksum, repr(name))
-                )
+    def stretches(self, file: str, names: Collection[str]) -> list[ByteRange]:
+        rank = list(self.sizes).index(file)
+        found = [ByteRange(*each, repr(key)) for key, each in self.table(rank).items() if key.startswith("@")]
+        for name in (name for name in names if not name.startswith("@")):
+            stored = self._shared[name]
+            for piece in stored.locate(stored.grid.by_rank.get(rank, ())):
+                found.append(ByteRange(piece.offset, stored.nbytes(piece), piece.checksum, repr(name)))
         return sorted(found)
 
     def table(self, rank: int) -> _Table:
-        """What a file holds, once that is known to be what the manifest vouches for."""
+        """What a rank's file holds. It is read once, and checked against the manifest."""
         if rank not in self._tables:
-            file, place = self._files[rank], self._folder / data_name(rank)
-            header, checksums = bytearray(file.header_size), bytearray(8 * file.pieces)
-            end = file.size - len(checksums)
-            with contextlib.closing(self._folder.reading()) as reading:
-                reading.fill(
-                    [
-                        Wanted(place.name, 0, memoryview(header)),
-                        Wanted(place.name, end, memoryview(checksums)),
-                    ]
-                )
-            if xxhash.xxh3_64_hexdigest(header + checksums) != file.checksum:
+            file, place = self._files[rank], self.folder / data_name(rank)
+            begin, end = file.header_size, file.size - 8 * file.pieces
+            data = place.read((0, begin), (end, 8 * file.pieces))
+            if xxhash.xxh3_64_hexdigest(data) != file.checksum:
                 raise DamageError(f"{place} does not match its checksum in its header or its checksums")
-            keys = strict_json.parse(place, bytes(header[8:]))
-            with strict_json.fields_of(place, "data file"):
+            keys, checksums = strict_json.parse(place, data[8:begin]), data[begin:]
+            with strict_json.validating(place, "data file"):
                 del keys["__metadata__"], keys[CHECKSUMS]
                 offsets = {key: item["data_offsets"] for key, item in keys.items()}
-                spans = sorted((count(begin), count(stop), key) for key, (begin, stop) in offsets.items())
-                if len(spans) != file.pieces or not tiles(
-                    [(a, b - a) for a, b, _ in spans], end - len(header)
-                ):
+                spans = sorted((count(a), count(b) - a, key) for key, (a, b) in offsets.items())
+                if len(spans) != file.pieces or not grids.tiles((span[:2] for span in spans), end - begin):
                     raise ValueError(f"its pieces do not add up to its {file.size} bytes")
             self._tables[rank] = {
-                key: (len(header) + begin, stop - begin, checksums[8 * at : 8 * at + 8].hex())
-                for at, (begin, stop, key) in enumerate(spans)
+                key: (begin + start, length, checksums[8 * at : 8 * at + 8].hex())
+                for at, (start, length, key) in enumerate(spans)
             }
         return self._tables[rank]
 
-    def _add(self, name: str, tensor: dict[str, Any], grid: Grid) -> None:
-        dtype, shape = values.torch_dtype(tensor["dtype"]), counts(tensor["shape"])
+
+class _Cut(Stored):
+    """A tensor that a grid cuts into pieces. A rank looks up only those that it needs."""
+
+    def __init__(self, catalog: CatalogV2, name: str, described: dict[str, Any], grid: Grid) -> None:
+        dtype, shape = tensor_io.torch_dtype(described["dtype"]), counts(described["shape"])
         if grid.shape != shape and (0 not in shape or grid.ranks):
             raise ValueError(f"the pieces of {name!r} do not add up to its shape {shape}")
-        self._cells[name] = cells = _Cells(self, name, dtype.itemsize, grid)
-        self.tensors[name] = Stored(dtype, shape, tensor["on_host"], cells)
+        super().__init__(dtype, shape, on_host=described["on_host"])
+        self._catalog, self._name, self.grid, self.piece_count = catalog, name, grid, len(grid.ranks)
 
-    def piece(self, rank: int, key: str, length: int) -> tuple[int, str]:
-        """The offset and checksum of a piece that the manifest says is in a rank's file."""
-        offset, found, checksum = self.table(rank).get(key, (0, 0, ""))
-        if found != length:
-            raise DamageError(f"{self._folder / data_name(rank)} has {found} bytes of {key!r}, not {length}")
-        return offset, checksum
+    def pieces(self) -> list[Piece]:
+        return list(self.locate(range(self.piece_count)))
 
+    def near(self, start: Index, shape: Sequence[int]) -> Iterable[Piece]:
+        return self.locate(self.grid.overlapping(start, shape))
 
-class _Cells(Unread):
-    def __init__(self, catalog: Gridded, name: str, itemsize: int, grid: Grid) -> None:
-        self._catalog, self._name, self._itemsize, self.grid = catalog, name, itemsize, grid
-
-    def __len__(self) -> int:
-        return len(self.grid.ranks)
-
-    def __iter__(self) -> Iterator[Piece]:
-        return self.pieces(range(len(self)))
-
-    def near(self, start: Index, shape: Sequence[int]) -> Iterator[Piece]:
-        return self.pieces(self.grid.overlapping(start, shape))
-
-    def pieces(self, numbers: Iterable[int]) -> Iterator[Piece]:
-        for number in numbers:
-            (start, shape), rank = self.grid.cell(number), self.grid.ranks[number]
-            key = key_of(self._name, start, len(self) == 1)
-            offset, checksum = self._catalog.piece(rank, key, math.prod(shape) * self._itemsize)
+    def locate(self, cells: Iterable[int]) -> Iterator[Piece]:
+        """The pieces that are these cells of the grid."""
+        for cell in cells:
+            (start, shape), rank = self.grid.cell(cell), self.grid.ranks[cell]
+            key = _piece_key(self._name, start, self.piece_count == 1)
+            offset, length, checksum = self._catalog.table(rank).get(key, (0, 0, ""))
+            if length != (expected := math.prod(shape) * self.dtype.itemsize):
+                file = self._catalog.folder / data_name(rank)
+                raise DamageError(f"{file} has {length} bytes of {key!r}, not {expected}")
             yield Piece(data_name(rank), offset, start, shape, checksum)

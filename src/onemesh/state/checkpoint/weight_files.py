@@ -7,12 +7,11 @@ from typing import Any
 from onemesh._util.wording import some
 from onemesh.errors import CheckpointError, InvalidArgumentError, NotFoundError
 from onemesh.state.checkpoint import folder, strict_json, tensor_io
-from onemesh.state.checkpoint.pieces import Piece, Stored, tiles
+from onemesh.state.checkpoint.grids import tiles
 from onemesh.state.checkpoint.strict_json import text
-from onemesh.state.checkpoint.values import torch_dtype
+from onemesh.state.checkpoint.tensor_io import Piece, Stored, torch_dtype
 from onemesh.state.storage import files
-from onemesh.state.storage.files import DamageError
-from onemesh.state.storage.place import Place
+from onemesh.state.storage.files import DamageError, Place
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -36,14 +35,14 @@ class Weights:
 
 def read(path: Place) -> Weights:
     """What the file, index or folder at `path` holds."""
-    if (item := path.look()) is None:
+    if (stat := path.stat()) is None:
         raise NotFoundError(
             f"{path} does not exist", hint="for a model on a hub, pass what `snapshot_download` returns"
         )
-    path = _choose(path) if item.kind == "folder" else path
+    path = _choose(path) if stat.kind == "folder" else path
     weights = Weights(path.parent)
     if path.suffix == ".json":
-        places = read_index(path)
+        places = _read_index(path)
         for name in dict.fromkeys(places.values()):
             found = _read_file(path.parent / name, weights)
             weights.tensors |= {key: stored for key, stored in found.items() if places.get(key) == name}
@@ -59,7 +58,8 @@ def read(path: Place) -> Weights:
 
 
 def _choose(path: Place) -> Place:
-    names = sorted(path.listing())
+    """The file or index that stands for a folder's weights."""
+    names = sorted(path.listdir())
     indexes = [name for name in names if name.endswith(".safetensors.index.json")]
     singles = [name for name in names if name.endswith(".safetensors")]
     for name in (SINGLE, INDEX):  # the order of `from_pretrained`
@@ -79,10 +79,10 @@ def _choose(path: Place) -> Place:
         raise CheckpointError(
             f"{path} has no safetensors, only the pickle {some(pickles)}", hint=files.CONVERT_HINT
         )
-    raise NotFoundError(f"{path} holds no safetensors file", hint=folder.elsewhere(path))
+    raise NotFoundError(f"{path} holds no safetensors file", hint=folder.suggestion(path))
 
 
-def read_index(path: Place) -> dict[str, str]:
+def _read_index(path: Place) -> dict[str, str]:
     """The name of the file that holds each key."""
     document = strict_json.read(path, strict_json.INDEX)
     places = document.get("weight_map") if isinstance(document, dict) else None
@@ -101,19 +101,19 @@ def read_index(path: Place) -> dict[str, str]:
 def read_header(path: Place) -> tuple[dict[str, Any], int]:
     """A safetensors file's header, once it is known to describe the file, and where its data begins."""
     size = path.size()
-    opening = path.read(0, min(size, 64))
-    begin = 8 + int.from_bytes(opening[:8], "little")
+    head = path.read((0, min(size, 64)))
+    begin = 8 + int.from_bytes(head[:8], "little")
     try:
         if begin > size:
             raise DamageError(f"it has {size} bytes, and begins with no header that fits")
         if begin - 8 > (limits := strict_json.HEADER).size:
             raise DamageError(f"its header has {begin - 8} bytes, over the limit of {limits.size}")
-        table = strict_json.parse("its header", path.read(8, begin - 8), limits)
-        with strict_json.fields_of("its header", "table of tensors"):
+        table = strict_json.parse("its header", path.read((8, begin - 8)), limits)
+        with strict_json.validating("its header", "table of tensors"):
             _check_table(table, size - begin)
     except DamageError as error:
         damage = CheckpointError(f"{path} is cut short, damaged or no safetensors file: {error.message}")
-        raise files.impostor(path, opening) or damage from None
+        raise files.wrong_format(path, head) or damage from None
     return table, begin
 
 
@@ -133,12 +133,13 @@ def _check_table(table: dict[str, Any], size: int) -> None:
 
 
 def _read_file(path: Place, weights: Weights) -> dict[str, Stored]:
+    """The tensors in one file. What its metadata says of tied and frozen ones is added to `weights`."""
     table, begin = read_header(path)
     metadata = table.pop("__metadata__", None) or {}
     # `safetensors.torch.save_model` notes tied weights as dropped key: kept key.
     weights.tied |= {key: kept for key, kept in metadata.items() if kept in table and key not in table}
     if NOTE in metadata:
-        with strict_json.fields_of(path, "file of weights"):
+        with strict_json.validating(path, "file of weights"):
             note = strict_json.parse(path, metadata[NOTE].encode(), strict_json.HEADER)
             weights.tied |= {key: text(kept) for key, kept in note["tied"].items()}
             weights.left_out += map(text, note["left_out"])
@@ -149,5 +150,5 @@ def _read_file(path: Place, weights: Weights) -> dict[str, Stored]:
             raise CheckpointError(f"{key!r} in {path} has dtype {item['dtype']}, which onemesh cannot read")
         shape = tuple(item["shape"])
         piece = Piece(path.name, begin + item["data_offsets"][0], (0,) * len(shape), shape)
-        found[key] = Stored(torch_dtype(_DTYPES[item["dtype"]]), shape, pieces=[piece] if all(shape) else [])
+        found[key] = Stored(torch_dtype(_DTYPES[item["dtype"]]), shape, [piece] if all(shape) else [])
     return found

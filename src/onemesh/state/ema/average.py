@@ -12,12 +12,12 @@ from torch.distributed.tensor import DTensor, Partial
 
 from onemesh._torch import local_parts
 from onemesh._torch.local_parts import local
-from onemesh._torch.module_state import Watch, persistent_tensors, plain_names
+from onemesh._torch.module_state import ChangeDetector, persistent_tensors, plain_names
 from onemesh._util import pytree
 from onemesh._util.wording import listing
 from onemesh.errors import InvalidArgumentError, ShapeMismatchError, UnimplementedError, require_integer
+from onemesh.state.ema.assign import assign, layout
 from onemesh.state.ema.flat import is_small, steps
-from onemesh.state.ema.layouts import assign, layout
 from onemesh.tensor.sharded import Sharded
 
 _applied_now: list["EMA"] = []
@@ -72,7 +72,7 @@ class EMA:
         self._calls = self._updates = 0
         self._averages: dict[str, torch.Tensor] = {}
         self._layouts: list[Any] = []
-        self._watch: Watch | None = None
+        self._watch: ChangeDetector | None = None
         self._bind()
         _unused.add(self)
 
@@ -84,7 +84,7 @@ class EMA:
         self._calls += 1
         if self._calls % self.every:
             return
-        self._follow()
+        self._follow_model()
         self._updates += 1
         t = self._updates
         weight = 1 - (min(self.decay, (1 + t) / (10 + t)) if self.warmup else self.decay)
@@ -95,7 +95,7 @@ class EMA:
     def applied(self) -> Iterator[nn.Module]:
         """Inside this block the model holds the averaged weights; after it, its own again, bit for bit."""
         self._refuse_while_applied("applied")
-        self._follow()
+        self._follow_model()
         kept = {}
         for name, weight in self._weights.items():
             kept[name] = local_parts.empty_like(weight, weight.dtype, local(self._averages[name]).device)
@@ -107,17 +107,17 @@ class EMA:
             yield self.model
         finally:
             _applied_now.remove(self)
-            self._follow()
+            self._follow_model()
             for name, weight in self._weights.items():
                 assign(weight, kept[name])
 
     def copy_to(self, model: nn.Module) -> None:
         """Overwrite the weights of `model`: the one that is averaged, or another like it in any layout."""
         refuse_averaged("ema.copy_to", model)
-        self._follow()
+        self._follow_model()
         _reshard(model.modules())
         targets = _named(model)
-        averages = {name: self._averages[first] for name, first in self._firsts.items()}
+        averages = self._under_all_names(self._averages)
         _require_alike(averages, targets, "the model")
         for name, target in targets.items():
             assign(target, averages[name])
@@ -128,15 +128,13 @@ class EMA:
         Args:
             trainable_only: Leave out the averages of frozen parameters.
         """
-        self._follow()
-        frozen = {n for n, w in self._weights.items() if isinstance(w, nn.Parameter) and not w.requires_grad}
-        left_out = frozen if trainable_only else set()
-        averages = {
-            name: self._averages[first] for name, first in self._firsts.items() if first not in left_out
-        }
+        self._follow_model()
+        weights = self._under_all_names(self._weights).items() if trainable_only else ()
+        frozen = {name: None for name, w in weights if isinstance(w, nn.Parameter) and not w.requires_grad}
+        averages = self._under_all_names(self._averages)
         return {
-            "averages": averages,
-            "left_out": [name for name in self._firsts if name not in averages],
+            "averages": {name: average for name, average in averages.items() if name not in frozen},
+            "left_out": list(frozen),
             "calls": self._calls,
             "updates": self._updates,
         }
@@ -146,8 +144,8 @@ class EMA:
         self._refuse_while_applied("load_state_dict")
         if absent := sorted({"averages", "left_out", "calls", "updates"} - set(state)):
             raise InvalidArgumentError(f"expected the state dict of an EMA, but this one lacks {absent}")
-        self._follow()
-        weights = {name: self._weights[first] for name, first in self._firsts.items()}
+        self._follow_model()
+        weights = self._under_all_names(self._weights)
         sources = {name: weights[name] for name in state["left_out"] if name in weights} | state["averages"]
         _require_alike(weights, sources, "the state dict")
         for name, average in self._averages.items():
@@ -159,17 +157,21 @@ class EMA:
         # Views of dicts cannot be copied, and copied views of a buffer may come apart: a copy binds anew.
         return self.__dict__ | {"_watch": None, "_layouts": [], "_steps": []}
 
+    def _under_all_names(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """`_weights` and `_averages` have tied tensors only under their first name. This adds the others."""
+        return {name: tensors[first] for name, first in self._firsts.items()}
+
     def _refuse_while_applied(self, method: str) -> None:
         if self in _applied_now:
             raise InvalidArgumentError(f"`ema.{method}` cannot be called inside `ema.applied()`")
 
-    def _follow(self) -> None:
-        """Notice, in a few microseconds for each hundred tensors, whether the model has changed."""
+    def _follow_model(self) -> None:
+        """Bind anew if the model was moved, sharded or changed. To look takes microseconds."""
         _reshard(self._sharded)
-        if self._watch is None or self._watch.changed() or self._whereabouts() != self._seen:
+        if self._watch is None or self._watch.changed() or self._addresses() != self._seen:
             self._bind()
 
-    def _whereabouts(self) -> list[Any]:
+    def _addresses(self) -> list[Any]:
         weights = self._with_memory
         if self._is_global:  # an empty shard has no address that could change
             return [(local(weight).data_ptr(), layout(weight)) for weight in weights]
@@ -177,6 +179,7 @@ class EMA:
 
     @torch.no_grad()
     def _bind(self) -> None:
+        """Find the model's weights, lay the averages out like them, and prepare the calls of an update."""
         self._sharded = [module for module in self.model.modules() if isinstance(module, FSDPModule)]
         _reshard(self._sharded)
         named = _named(self.model)
@@ -184,7 +187,7 @@ class EMA:
             _require_averageable(name, weight)
         old = named
         if self._averages:
-            old = {name: self._averages[first] for name, first in self._firsts.items()}
+            old = self._under_all_names(self._averages)
             _require_alike(old, named, "the model now")
         firsts: dict[int, str] = {}
         self._firsts: dict[str, str] = {name: firsts.setdefault(id(w), name) for name, w in named.items()}
@@ -198,10 +201,10 @@ class EMA:
             for flat, names in self._flats
             for step in steps(flat, [local(self._weights[name]) for name in names])
         ]
-        self._watch = Watch(self.model)
+        self._watch = ChangeDetector(self.model)
         self._is_global = any(isinstance(weight, DTensor) for weight in self._weights.values())
         self._with_memory = [weight for weight in self._weights.values() if type(weight) is not Sharded]
-        self._seen: list[Any] = self._whereabouts()
+        self._seen: list[Any] = self._addresses()
 
     def _allocate(self, values: Mapping[str, torch.Tensor]) -> None:
         """One flat buffer for each device and dtype of the weights, starting from `values`."""
@@ -227,8 +230,8 @@ def refuse_averaged(call: str, state: Any) -> None:
     """Raise if `state` holds weights that `applied` has replaced by averages, and will put back."""
     if not _applied_now:
         return
-    averaged = {mark for ema in _applied_now for mark in _marks(ema.model)}
-    if any(mark in averaged for _, leaf in pytree.leaves(state) for mark in _marks(leaf)):
+    averaged = {key for ema in _applied_now for key in _identities(ema.model)}
+    if any(key in averaged for _, leaf in pytree.leaves(state) for key in _identities(leaf)):
         raise InvalidArgumentError(
             f"`{call}` cannot be called on a model inside `ema.applied()`: the model holds the averages, "
             "and gets its own weights back when the block ends",
@@ -238,21 +241,21 @@ def refuse_averaged(call: str, state: Any) -> None:
 
 def follow_load(models: Iterable[nn.Module]) -> None:
     """Let the EMAs that have not begun start from the weights that were just loaded into these."""
-    loaded = {mark for model in models for mark in _marks(model)} if _unused else set()
+    loaded = {key for model in models for key in _identities(model)} if _unused else set()
     for ema in list(_unused):
-        if not loaded.isdisjoint(_marks(ema.model)):
-            ema._follow()
+        if not loaded.isdisjoint(_identities(ema.model)):
+            ema._follow_model()
             for name, average in ema._averages.items():
                 assign(average, ema._weights[name])
 
 
-def _marks(value: Any) -> Iterator[tuple[str, int]]:
-    """What tells a model's weights. Its modules count too, since FSDP swaps their parameters."""
+def _identities(value: Any) -> Iterator[tuple[str, int]]:
+    """Keys by which to recognise a model's weights. Its modules count too: FSDP swaps their parameters."""
     if isinstance(value, nn.Module):
         for module in value.modules():
             for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
                 yield "module", id(module)
-                yield from _marks(tensor)
+                yield from _identities(tensor)
     elif isinstance(value, nn.Parameter):
         yield "tensor", id(value)
     if isinstance(value, torch.Tensor) and type(value) is not Sharded and not nn.parameter.is_lazy(value):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from onemesh._torch import foreach
-from onemesh._torch.host_memory import is_dense, memory_of
+from onemesh._torch.tensor_bytes import is_dense, memory_of
 from onemesh.tensor.sharded import Sharded
 
 # Weights that need a cast or a transfer go in batches of this many elements, to bound the extra memory.

@@ -17,46 +17,47 @@ from typing import Any
 import numpy as np
 
 from onemesh.errors import InvalidArgumentError
-from onemesh.state.logs.secrecy import HIDDEN, hide, is_secret, is_secret_within
+from onemesh.state.logs.redaction import HIDDEN, is_secret, is_secret_within, redact
 
 NAME = "config.json"
 _DEEPEST, _MOST = 32, 1_000_000
 _LEFT_OUT = "..."
-_TELLING = 8  # a shorter secret could not be told from other text
+_SHORTEST = 8  # a shorter secret could not be told from other text
 
 
 class Config:
-    """The settings as they may be shown.
+    """A run's settings, without their secrets.
 
     Attributes:
-        values: They, as JSON has them.
+        values: The settings as JSON values.
     """
 
     def __init__(self, config: Any) -> None:
         if config is not None and _fields(config) is None:
             kinds = "a mapping, a dataclass or an argparse.Namespace"
             raise InvalidArgumentError(f"config must be {kinds}, not a {type(config).__name__}")
-        self._room = _MOST
+        self._values_left = _MOST
         # What is known for a secret in one place is hidden in all: a config may resolve `${oc.env:HF_TOKEN}`.
         self._known = {text for name, text in os.environ.items() if is_secret(name, text) and text[0] != "/"}
         found = {} if config is None else self._plain(config, ())
-        known = sorted((each for each in self._known if len(each) >= _TELLING), key=len, reverse=True)
+        known = sorted((each for each in self._known if len(each) >= _SHORTEST), key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, known)) or "(?!)")
         self.values: dict[str, Any] = _map_texts(lambda text: self._pattern.sub(HIDDEN, text), found)
 
-    def hide(self, text: str) -> str:
+    def redact(self, text: str) -> str:
         """Any text, without these settings' secrets."""
-        return self._pattern.sub(HIDDEN, hide(text))
+        return self._pattern.sub(HIDDEN, redact(text))
 
-    def hide_arguments(self, arguments: Sequence[str]) -> list[str]:
-        """The same for a command line."""
+    def redact_arguments(self, arguments: Sequence[str]) -> list[str]:
+        """A command line, without these settings' secrets and the values of flags such as `--token`."""
         pairs = itertools.pairwise(["", *arguments])
         return [
-            HIDDEN if _is_flag(flag) and is_secret(flag, each) else self.hide(each) for flag, each in pairs
+            HIDDEN if _is_flag(flag) and is_secret(flag, each) else self.redact(each) for flag, each in pairs
         ]
 
     def _plain(self, value: Any, within: tuple[int, ...]) -> Any:
-        self._room -= 1
+        """`value` as JSON. `within` has the ids of the containers around it."""
+        self._values_left -= 1
         value = value.item() if isinstance(value, np.generic) else value
         if value is None or isinstance(value, bool):
             return value
@@ -76,7 +77,7 @@ class Config:
             if isinstance(value, Sequence | Set) and not isinstance(value, range):
                 return self._list(value, (*within, id(value)))
             text = str(value)
-            for secret in _held(value, 3):  # its text may show one without its name
+            for secret in _secret_attributes(value, 3):  # its text may show one without its name
                 self._known.add(secret)
                 text = text.replace(secret, HIDDEN)
             return self._text(text)
@@ -86,10 +87,10 @@ class Config:
     def _mapping(self, fields: Mapping[Any, Any], within: tuple[int, ...]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key in fields:
-            if self._room <= 0:
+            if self._values_left <= 0:
                 return found | {_LEFT_OUT: _LEFT_OUT}
             name = self._plain(key, within)
-            self._room += 1
+            self._values_left += 1
             name = name if isinstance(name, str) else json.dumps(name)
             try:
                 value = self._plain(fields[key], within)
@@ -97,25 +98,26 @@ class Config:
                 value = f"<{type(error).__name__}>"
             # `{"name": "HF_TOKEN", "value": ...}` is how clusters list variables.
             called = str(found.get("name", found.get("key", name))) if name == "value" else name
-            found[_unused(name, found)] = self._named(called, value)
+            found[_unique(name, found)] = self._unless_secret(called, value)
         return found
 
     def _list(self, items: Any, within: tuple[int, ...]) -> list[Any]:
         found: list[Any] = []
         for item in sorted(items, key=str) if isinstance(items, Set) else items:
-            if self._room <= 0:
+            if self._values_left <= 0:
                 return [*found, _LEFT_OUT]
             value = self._plain(item, within)
             if isinstance(value, list) and len(value) == 2 and isinstance(value[0], str):  # as in `items()`
-                value[1] = self._named(value[0], value[1])
-            found.append(self._named(found[-1], value) if found and _is_flag(found[-1]) else value)
+                value[1] = self._unless_secret(value[0], value[1])
+            found.append(self._unless_secret(found[-1], value) if found and _is_flag(found[-1]) else value)
         return found
 
-    def _named(self, name: str, value: Any) -> Any:
+    def _unless_secret(self, name: str, value: Any) -> Any:
+        """`value`, or `***` if its name says that it is a secret."""
         if not is_secret(name, value):
             inner = value.items() if isinstance(value, dict) else ()
             for key in [key for key, each in inner if is_secret_within(name, key, each)]:
-                value[key] = self._named("token", value[key])
+                value[key] = self._unless_secret("token", value[key])
             return value
         if isinstance(value, str | list):  # a dict of credentials also holds harmless texts, such as a region
             self._known.update(
@@ -124,7 +126,7 @@ class Config:
         return HIDDEN
 
     def _text(self, text: str) -> str:
-        return hide(str.encode(text, errors="backslashreplace").decode(), self._known.add)
+        return redact(str.encode(text, errors="backslashreplace").decode(), self._known.add)
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
@@ -137,7 +139,7 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
     return value if isinstance(value, Mapping) else None
 
 
-def _held(value: Any, depth: int) -> Iterator[str]:
+def _secret_attributes(value: Any, depth: int) -> Iterator[str]:
     """The secrets among an object's attributes."""
     slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
     for name, item in (
@@ -146,23 +148,23 @@ def _held(value: Any, depth: int) -> Iterator[str]:
         if isinstance(item, str):
             yield from [item] * is_secret(str(name), item)
         elif depth and not isinstance(item, int | float | type):
-            yield from _held(item, depth - 1)
+            yield from _secret_attributes(item, depth - 1)
 
 
 def _is_flag(item: Any) -> bool:
     return isinstance(item, str) and item.startswith("--") and "=" not in item
 
 
-def _unused(name: str, taken: Mapping[str, Any]) -> str:
-    """`1` and `"1"` are two keys, and so are two that were secrets."""
-    return _unused(f"{name} ({len(taken)})", taken) if name in taken else name
+def _unique(name: str, taken: Mapping[str, Any]) -> str:
+    """`name`, made unique: the keys `1` and `"1"` become one text, and so do two secrets."""
+    return _unique(f"{name} ({len(taken)})", taken) if name in taken else name
 
 
 def _map_texts(function: Callable[[str], str], value: Any) -> Any:
     if isinstance(value, dict):
         found: dict[str, Any] = {}
         for name, item in value.items():
-            found[_unused(function(name), found)] = _map_texts(function, item)
+            found[_unique(function(name), found)] = _map_texts(function, item)
         return found
     if isinstance(value, list):
         return [_map_texts(function, item) for item in value]

@@ -1,4 +1,4 @@
-"""`om.Logger`."""
+"""`om.Logger`: takes a step's values, and passes them on to the file, the terminal and the trackers."""
 
 import functools
 import numbers
@@ -18,10 +18,10 @@ from onemesh.job.comm.group import Job
 from onemesh.job.deferred import Deferred
 from onemesh.state.logs import trackers
 from onemesh.state.logs.config import Config, write_config
-from onemesh.state.logs.journal import Journal, Mark, Values
-from onemesh.state.logs.progress import Progress
-from onemesh.state.logs.secrecy import hide
-from onemesh.state.logs.vitals import Pace, Vitals
+from onemesh.state.logs.metrics_file import MetricsFile, Position, Values
+from onemesh.state.logs.progress_line import ProgressLine
+from onemesh.state.logs.redaction import redact
+from onemesh.state.logs.step_stats import Pace, StepStats
 from onemesh.tensor import redistribute
 
 T = TypeVar("T")
@@ -49,25 +49,26 @@ class Logger:
     ) -> None:
         if "://" in os.fspath(folder):
             raise InvalidArgumentError(
-                f"run.logger takes a folder on a disk, not the URL {hide(os.fspath(folder))}",
+                f"run.logger takes a folder on a disk, not the URL {redact(os.fspath(folder))}",
                 hint="log to a local folder, and add a tracker with `to=`",
             )
         self._job, self._pace, self._folder = job, pace, Path(folder).expanduser().absolute()
         self._trackers, self._config = trackers.choose(to), Config(config)
-        self._vitals, self._progress, self._deferred = Vitals(job, pace, number), Progress(), Deferred()
+        self._stats, self._progress, self._deferred = StepStats(job, pace, number), ProgressLine(), Deferred()
         self._step: int | None = None  # the last that was logged
         self._started = self._closed = False
-        self._journal: Journal | None = None
+        self._file: MetricsFile | None = None
         mine = secrets.randbits(63), None if job.rank else self._open(claim)
         self._run, failure = job.fold(mine, lambda each: each[0], "run.logger")
         if failure is not None:
             raise failure
 
     def _open(self, claim: Callable[[Path], Hashable]) -> Error | None:
+        """Open the files on rank 0. An error is returned, for all ranks to raise."""
         try:
-            self._journal = journal = Journal.of(self._folder, claim)
+            self._file = file = MetricsFile.of(self._folder, claim)
             if self._config.values:
-                journal.config = write_config(self._folder, self._config.values, journal.config)
+                file.config = write_config(self._folder, self._config.values, file.config)
         except Error as error:
             return UnavailableError(error.message, hint=error.hint)
         except OSError as error:
@@ -100,8 +101,8 @@ class Logger:
         if "step" in values:
             raise InvalidArgumentError("a value cannot be named step", hint="call `log(step, loss=loss)`")
         plain = {name: _one_value(name, value) for name, value in values.items() if value is not None}
-        added = {name: value for name, value in self._vitals.since_last().items() if name not in plain}
-        if self._journal is None:
+        added = {name: value for name, value in self._stats.since_last().items() if name not in plain}
+        if self._file is None:
             return
         late = [name for name, value in plain.items() if isinstance(value, torch.Tensor)]
         write = functools.partial(self._write, step, plain, added, late, self._pace.fraction())
@@ -114,27 +115,22 @@ class Logger:
         self, step: int, values: Values, added: Values, late: list[str], fraction: float | None, found: Any
     ) -> None:
         values.update(zip(late, found, strict=True))
-        self._keep(lambda journal: journal.supersede(step, values))
-        self._keep(lambda journal: journal.write(step, values, added))
+        self._on_file(lambda file: file.drop_repeated(step, values))
+        self._on_file(lambda file: file.write(step, values, added))
         self._progress.show(step, both := values | added, fraction)
         if not self._started:
-            self._tell(lambda tracker: tracker.start(self._folder, self._config, f"{self._run:016x}"))
+            self._on_trackers(lambda tracker: tracker.start(self._folder, self._config, f"{self._run:016x}"))
             self._started = True
-        if self._trackers:
-            journal = self._journal
-            if (
-                journal
-                and (cut := journal.cut)
-                and any(each.name == "tensorboard" for each in self._trackers)
-            ):
-                journal.cut = None
-                self._tell(lambda tracker: tracker.forget(cut))
-            self._tell(lambda tracker: tracker.write(step, both))
+        file = self._file
+        if file and (purge := file.purge) and any(each.name == "tensorboard" for each in self._trackers):
+            file.purge = None
+            self._on_trackers(lambda tracker: tracker.purge(purge))
+        self._on_trackers(lambda tracker: tracker.write(step, both))
 
-    def _keep(self, action: Callable[[Journal], T]) -> T | None:
-        """A full disk does not end the job. The journal holds its lines until there is room."""
+    def _on_file(self, action: Callable[[MetricsFile], T]) -> T | None:
+        """`action` on the file, on rank 0. A full disk only warns: the lines are kept until there is room."""
         try:
-            return None if self._journal is None else action(self._journal)
+            return None if self._file is None else action(self._file)
         except OSError as error:
             later = "they are lost" if self._closed else "they are kept for the next call"
             warn_here(
@@ -142,13 +138,14 @@ class Logger:
             )
             return None
 
-    def _tell(self, action: Callable[[trackers.Tracker], object]) -> None:
+    def _on_trackers(self, action: Callable[[trackers.Tracker], object]) -> None:
+        """`action` on each tracker. One that fails is dropped with a warning, and the job goes on."""
         for tracker in list(self._trackers):
             try:
                 action(tracker)
             except Exception as error:
                 self._trackers.remove(tracker)
-                name, why = map(self._config.hide, (tracker.name, f"{type(error).__name__}: {error}"))
+                name, why = map(self._config.redact, (tracker.name, f"{type(error).__name__}: {error}"))
                 warn_here(
                     f"the tracker {name} failed, and gets no more values ({why}). "
                     f"They still go to {self._folder / 'metrics.jsonl'}",
@@ -159,17 +156,17 @@ class Logger:
         """Wait until all values so far are written."""
         self._deferred.settle()
         if self._started:
-            self._tell(lambda tracker: tracker.flush())
+            self._on_trackers(lambda tracker: tracker.flush())
 
     def close(self) -> None:
         """Write what is left, and end the trackers' runs. The end of the Run does so too."""
         self._deferred.settle()
         if self._started:
-            self._tell(lambda tracker: tracker.close())
+            self._on_trackers(lambda tracker: tracker.close())
         self._closed = True
-        self._keep(lambda journal: journal.close())
+        self._on_file(lambda file: file.close())
         self._progress.close()
-        self._journal, self._started = None, False
+        self._file, self._started = None, False
 
     def state_dict(self) -> dict[str, Any]:
         """The last step, and the number by which trackers know this run. All values so far are written."""
@@ -179,7 +176,7 @@ class Logger:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._deferred.settle()
         if self._started and self._run != state["run"]:  # they begin again, with the saved run
-            self._tell(lambda tracker: tracker.close())
+            self._on_trackers(lambda tracker: tracker.close())
             self._started = False
         self._step, self._run = state["step"], int(state["run"])
 
@@ -188,20 +185,22 @@ class Logger:
         self._progress.clear()
 
 
-def marks(loggers: Sequence[Logger]) -> dict[int, Mark | None]:
+def marks(loggers: Sequence[Logger]) -> dict[int, Position | None]:
     """For a checkpoint, how far each file has got. Only rank 0 knows, so it is no part of the state."""
     for each in loggers:
         each._deferred.settle()
-    return {each._run: each._keep(Journal.mark) for each in loggers}
+    return {each._run: each._on_file(MetricsFile.position) for each in loggers}
 
 
-def note_resume(loggers: Sequence[Logger], saved: Mapping[int, Mark | None] | None) -> None:
-    """Have loggers set aside what was logged beyond the checkpoint. None stands for no checkpoint."""
+def note_resume(loggers: Sequence[Logger], saved: Mapping[int, Position | None] | None) -> None:
+    """Have loggers drop what was logged beyond the checkpoint. None stands for no checkpoint."""
     for each in loggers:
         if saved is None:
-            each._keep(Journal.restart)
+            each._on_file(MetricsFile.restart)
         else:
-            each._keep(functools.partial(Journal.resume, mark=saved.get(each._run), step=each._step))
+            each._on_file(
+                functools.partial(MetricsFile.resume, position=saved.get(each._run), step=each._step)
+            )
 
 
 def _one_value(name: str, value: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 from onemesh.errors import InvalidArgumentError, UnavailableError
 from onemesh.state.logs.config import Config
-from onemesh.state.logs.journal import Cut, Values
+from onemesh.state.logs.metrics_file import Purge, Values
 
 # One for each folder: TensorBoard reads no more of a file once there is a newer one.
 _writers: "weakref.WeakValueDictionary[Path, Any]" = weakref.WeakValueDictionary()
@@ -25,17 +25,17 @@ class Tracker:
     def start(self, folder: Path, config: Config, run: str) -> None:
         """Begin the run of that name, or go on with it."""
 
-    def forget(self, cut: Cut) -> None:
-        """Hide what the log has set aside, if that can be done."""
+    def purge(self, purge: Purge) -> None:
+        """Hide the steps that a resume has dropped from the file, if the tracker can."""
 
     def write(self, step: int, values: Values) -> None:
         raise NotImplementedError
 
     def flush(self) -> None:
-        """Have all that was written outlive the job."""
+        """Wait until all that was written is stored."""
 
     def close(self) -> None:
-        """End."""
+        """End the run, if `start` began it."""
 
 
 class Function(Tracker):
@@ -51,21 +51,21 @@ class TensorBoard(Tracker):
 
     def start(self, folder: Path, config: Config, run: str) -> None:
         self._folder, self._config = folder.resolve(), config.values
-        self._first, self._owed = 0, dict[str, Any]()
+        self._purged_from, self._hidden = 0, dict[str, Any]()
         self._open()
-        self._describe()
+        self._write_config()
 
-    def forget(self, cut: Cut) -> None:
+    def purge(self, purge: Purge) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore[import-untyped]
 
         # It forgets only whole steps, so those of the kept values that do not come again are written anew.
-        self._first = cut.step - bool(cut.kept)
-        self._owed = {name: value for name, value in cut.kept.items() if name != "step"}
+        self._purged_from = purge.step - bool(purge.kept)
+        self._hidden = {name: value for name, value in purge.kept.items() if name != "step"}
         self._open().file_writer.add_event(
-            Event(session_log=SessionLog(status=SessionLog.START)), self._first
+            Event(session_log=SessionLog(status=SessionLog.START)), self._purged_from
         )
-        if self._first <= 0:
-            self._describe()
+        if self._purged_from <= 0:
+            self._write_config()
 
     def _open(self) -> Any:
         from torch.utils.tensorboard import SummaryWriter
@@ -77,28 +77,29 @@ class TensorBoard(Tracker):
         self._writer = writer
         return writer
 
-    def _describe(self) -> None:
+    def _write_config(self) -> None:
         if self._config:
             self._writer.add_text("config", f"    {json.dumps(self._config)}", 0)
 
     def write(self, step: int, values: Values) -> None:
-        if step != self._first:
-            self._pay()
+        if step != self._purged_from:
+            self._restore_hidden()
         for name, value in values.items():
-            self._owed.pop(name, None)
+            self._hidden.pop(name, None)
             (self._writer.add_text if isinstance(value, str) else self._writer.add_scalar)(name, value, step)
 
-    def _pay(self) -> None:
-        owed, self._owed = self._owed, {}
-        if owed:
-            self.write(self._first, owed)
+    def _restore_hidden(self) -> None:
+        """Write the values that `purge` had to hide, and that the job has not logged again."""
+        hidden, self._hidden = self._hidden, {}
+        if hidden:
+            self.write(self._purged_from, hidden)
 
     def flush(self) -> None:
-        self._pay()
+        self._restore_hidden()
         self._writer.flush()
 
     def close(self) -> None:
-        self._pay()
+        self._restore_hidden()
         self._writer.close()
 
 
@@ -109,7 +110,7 @@ class WeightsAndBiases(Tracker):
         import wandb
 
         self._ours = wandb.run is None
-        typed, sys.argv = sys.argv, config.hide_arguments(sys.argv)  # it records the command line
+        typed, sys.argv = sys.argv, config.redact_arguments(sys.argv)  # it records the command line
         try:
             self._client = wandb.run or wandb.init(dir=folder, name=folder.name, id=run, resume="allow")
             self._client.config.update(config.values, allow_val_change=True)

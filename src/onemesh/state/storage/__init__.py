@@ -1,1 +1,1 @@
-"""Where state is kept. All code above reaches files through a `Place`: on a disk, or behind a URL."""
+"""Where state is kept. Checkpoints and weights reach files only through a `Place`: a path or a URL."""

@@ -5,22 +5,23 @@ import errno
 import os
 import shutil
 import stat
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from onemesh.state.storage.files import DamageError
-from onemesh.state.storage.place import Chunks, Item, Place, Reading, Wanted
+import xxhash
+
+from onemesh.state.storage.files import Chunks, DamageError, FileReader, Place, Read, Stat
 
 PROBE = "probe"
-"""The file that a kill in `renames_folders` may leave in a folder of a spare name."""
+"""The file that a kill in `can_rename_folder` may leave in a hidden folder."""
 
 _OPEN_FILES = 64
 # Small enough to stay in the processor's cache between the read and the hash.
 _CHUNK = 256 << 10
 _FLUSH = 8 << 20
 # How mounts say that they cannot do a thing at all. EMFILE is gcsfuse's word for a folder with files in it.
-_CANNOT = (errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV, errno.EINVAL, errno.EMFILE)
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV, errno.EINVAL, errno.EMFILE)
 
 
 @dataclass(frozen=True)
@@ -32,35 +33,21 @@ class Disk(Place):
     def __str__(self) -> str:
         return str(self.path)
 
-    def __fspath__(self) -> str:
-        return str(self.path)
-
-    @property
-    def name(self) -> str:
-        return self.path.name
-
-    @property
-    def parent(self) -> "Disk":
-        return Disk(self.path.parent)
-
-    def __truediv__(self, name: str) -> "Disk":
-        return Disk(self.path / name)
-
     @property
     def address(self) -> Path:
         return self.path
 
-    def look(self) -> Item | None:
-        return _look(str(self.path))
+    def stat(self) -> Stat | None:
+        return _stat(str(self.path))
 
-    def listing(self) -> dict[str, Item]:
+    def listdir(self) -> dict[str, Stat]:
         try:
             names = os.listdir(self.path)
         except (FileNotFoundError, NotADirectoryError):
             return {}
-        return {name: item for name in names if (item := _look(f"{self.path}/{name}"))}
+        return {name: found for name in names if (found := _stat(f"{self.path}/{name}"))}
 
-    def reading(self) -> Reading:
+    def reader(self) -> FileReader:
         return _Descriptors(self.path)
 
     def write(self, chunks: Chunks, size: int) -> None:
@@ -82,13 +69,13 @@ class Disk(Place):
         finally:
             os.close(fd)
 
-    def move(self, target: Place) -> None:
+    def rename(self, target: Place) -> None:
         try:
-            os.rename(self.path, str(target))
+            os.rename(self.path, target.path)
         except OSError as error:
-            if error.errno not in _CANNOT or self.path.is_dir():
+            if error.errno not in _UNSUPPORTED or self.path.is_dir():
                 raise
-            with open(self.path, "rb") as source, open(str(target), "wb") as copy:
+            with open(self.path, "rb") as source, open(target.path, "wb") as copy:
                 shutil.copyfileobj(source, copy, _FLUSH)
                 copy.flush()
                 os.fsync(copy.fileno())
@@ -98,13 +85,13 @@ class Disk(Place):
         for name in names:
             (self.path / name).unlink(missing_ok=True)
 
-    def make_folder(self) -> None:
+    def mkdir(self) -> None:
         if not self.path.is_dir():
-            self.parent.make_folder()
+            self.parent.mkdir()
             self.path.mkdir(exist_ok=True)
             self.parent.sync_folder()
 
-    def remove_folder(self) -> None:
+    def rmdir(self) -> None:
         with contextlib.suppress(FileNotFoundError):  # in a mounted bucket it went with its last file
             self.path.rmdir()
 
@@ -113,45 +100,49 @@ class Disk(Place):
         try:
             os.fsync(fd)
         except OSError as error:
-            if error.errno not in _CANNOT:
+            if error.errno not in _UNSUPPORTED:
                 raise
         finally:
             os.close(fd)
 
-    def renames_folders(self, spare_names: tuple[str, str]) -> bool:
-        probe, renamed = (self / name for name in spare_names)
+    def can_rename_folder(self) -> bool:
+        probe, renamed = self.hidden(), self.hidden()
         probe.path.mkdir()
         try:
             (probe.path / PROBE).touch()
             try:
-                probe.move(renamed)
+                probe.rename(renamed)
             except OSError as error:
-                if error.errno in _CANNOT:
+                if error.errno in _UNSUPPORTED:
                     return False
                 raise
             probe = renamed
             return True
         finally:
             probe.delete([PROBE])
-            probe.remove_folder()
+            probe.rmdir()
 
 
-class _Descriptors(Reading):
+class _Descriptors(FileReader):
+    """Reads with `preadv`, straight into the caller's memory."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._open: dict[str, int] = {}
 
-    def fill(self, wanted: Sequence[Wanted]) -> None:
-        for each in wanted:
+    def fill(self, reads: Sequence[Read]) -> None:
+        for each in reads:
             self._read(*each)
 
-    def scan(self, file: str, stretches: Sequence[tuple[int, int]]) -> Iterator[tuple[int, memoryview]]:
-        buffer = memoryview(bytearray(_CHUNK))
-        for index, (offset, length) in enumerate(stretches):
+    def checksums(self, file: str, ranges: Sequence[tuple[int, int]]) -> list[str]:
+        buffer, found = memoryview(bytearray(_CHUNK)), []
+        for offset, length in ranges:
+            digest = xxhash.xxh3_64()
             for done in range(0, length, _CHUNK):
-                chunk = buffer[: length - done]
-                self._read(file, offset + done, chunk)
-                yield index, chunk
+                self._read(file, offset + done, chunk := buffer[: length - done])
+                digest.update(chunk)
+            found.append(digest.hexdigest())
+        return found
 
     def close(self) -> None:
         while self._open:
@@ -175,7 +166,7 @@ class _Descriptors(Reading):
             memory, offset = memory[count:], offset + count
 
 
-def _look(path: str) -> Item | None:
+def _stat(path: str) -> Stat | None:
     try:
         found = os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -184,8 +175,8 @@ def _look(path: str) -> Item | None:
         with contextlib.suppress(OSError):  # it leads nowhere
             found = os.stat(path)
     if stat.S_ISREG(found.st_mode):
-        return Item("file", found.st_size, is_link)
-    return Item("folder" if stat.S_ISDIR(found.st_mode) else "other", 0, is_link)
+        return Stat("file", found.st_size, is_link)
+    return Stat("folder" if stat.S_ISDIR(found.st_mode) else "other", 0, is_link)
 
 
 def _open_regular(path: Path) -> int:

@@ -1,4 +1,4 @@
-"""Where a path or URL that a script names really leads. A tool that runs the script may send it elsewhere."""
+"""Turn the path or URL that a script passes into a `Place`. A tool that runs the script may redirect it."""
 
 import contextlib
 import os
@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from onemesh.errors import InvalidArgumentError
-from onemesh.state.logs.secrecy import hide
+from onemesh.state.logs.redaction import redact
 from onemesh.state.storage.disk import Disk
-from onemesh.state.storage.place import Place
+from onemesh.state.storage.files import Place
 
 Redirect = Callable[[str, Path], Path]
 """Takes the name of a call and its path. A URL is given as a path that does not exist: `/s3:/bucket/a`."""
@@ -33,8 +33,8 @@ def resolve(kind: str, path: str | os.PathLike[str]) -> Place:
         return remote if (sent := _redirect(kind, stand_in)) == stand_in else Disk(sent)
     if re.match(r"[a-z][a-z0-9]+:/", text) and not os.path.isdir(text.partition("/")[0]):
         raise InvalidArgumentError(
-            f"{kind} got {hide(text)}, which is a URL that has lost a slash, as it does in a `pathlib.Path`",
-            hint=f"pass it as a string: {hide(text.replace(':/', '://', 1))!r}",
+            f"{kind} got {redact(text)}, which is a URL that has lost a slash, as in a `pathlib.Path`",
+            hint=f"pass it as a string: {redact(text.replace(':/', '://', 1))!r}",
         )
     try:
         local = Path(text).expanduser().absolute()
@@ -52,6 +52,7 @@ def _redirect(kind: str, path: Path) -> Path:
 
 @contextlib.contextmanager
 def redirected(redirect: Redirect) -> Iterator[None]:
+    """A block in which `resolve` gives the path that `redirect` returns."""
     _redirects.append(redirect)
     try:
         yield

@@ -1,102 +1,104 @@
-"""Read many stretches of remote files in few requests, and fetch nothing twice that memory can hold."""
+"""Read many byte ranges of remote files in few requests, and fetch nothing twice that memory can hold."""
 
 import bisect
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import psutil
+import xxhash
 
 from onemesh.job.environment import identity
-from onemesh.state.storage.place import Reading, Wanted
+from onemesh.state.storage.files import FileReader, Read
 
 Request = tuple[str, int, int]
 """A file, its first byte, and the one after its last."""
+_Planned = tuple[Request, list[tuple[int, int, int]]]
+"""A request, and for each range that it serves: the range's index, and the start and end that it covers."""
 
-_LARGEST, _AT_ONCE = 16 << 20, 128 << 20
-# A request takes about as long as this many bytes more.
+_LARGEST, _AT_ONCE = 16 << 20, 128 << 20  # bytes of one request, and of all that are under way
+# A request takes about as long as this many bytes more, so a shorter gap between two ranges is fetched too.
 _GAP = 256 << 10
 
 _start = operator.itemgetter(0)
 
 
-class Ranges(Reading):
+class RangeReader(FileReader):
     """Reads through `fetch`, which makes its requests at the same time.
 
-    A load scans what it then reads, so scanned bytes are kept: up to a quarter of the free memory, for all
-    ranks of the machine.
+    A load verifies the bytes that it then reads, so those are cached: up to a quarter of the free memory, for
+    all ranks of the machine.
     """
 
     def __init__(self, fetch: Callable[[Sequence[Request]], list[bytes]]) -> None:
         self._fetch = fetch
-        self._kept: dict[str, list[tuple[int, bytes]]] = {}
+        self._cache: dict[str, list[tuple[int, bytes]]] = {}
         self._room: int | None = None
 
-    def fill(self, wanted: Sequence[Wanted]) -> None:
-        rest = sorted(filter(None, map(self._from_kept, wanted)), key=lambda each: each[:2])
-        stretches = [(file, offset, len(memory)) for file, offset, memory in rest]
-        for index, at, data in self._chunks(stretches, keep=False):
+    def fill(self, reads: Sequence[Read]) -> None:
+        rest = sorted(filter(None, map(self._fill_from_cache, reads)), key=lambda each: each[:2])
+        ranges = [(file, offset, len(memory)) for file, offset, memory in rest]
+        for index, at, data in self._download(ranges, cache=False):
             rest[index].memory[at : at + len(data)] = data
 
-    def scan(self, file: str, stretches: Sequence[tuple[int, int]]) -> Iterator[tuple[int, memoryview]]:
-        for index, _, data in self._chunks([(file, *each) for each in stretches], keep=True):
-            yield index, data
+    def checksums(self, file: str, ranges: Sequence[tuple[int, int]]) -> list[str]:
+        digests = [xxhash.xxh3_64() for _ in ranges]
+        for index, _, data in self._download([(file, *each) for each in ranges], cache=True):
+            digests[index].update(data)
+        return [digest.hexdigest() for digest in digests]
 
-    def expect(self, stretches: Iterable[tuple[str, int, int]]) -> None:
-        absent = [each for each in stretches if not self._kept_at(*each[:2])]
-        for _ in self._chunks(sorted(absent), keep=True):
+    def prefetch(self, ranges: Iterable[tuple[str, int, int]]) -> None:
+        absent = [each for each in ranges if not self._cached_at(*each[:2])]
+        for _ in self._download(sorted(absent), cache=True):
             pass
 
     def close(self) -> None:
-        self._kept, self._room = {}, None
+        self._cache, self._room = {}, None
 
-    def _chunks(
-        self, stretches: Sequence[tuple[str, int, int]], keep: bool
+    def _download(
+        self, ranges: Sequence[tuple[str, int, int]], cache: bool
     ) -> Iterator[tuple[int, int, memoryview]]:
-        """The bytes of ascending stretches: which one, where in it, and what is there."""
-        for batch in _batches(plan(stretches)):
-            for ((file, start, _), shares), data in zip(
-                batch, self._fetch([request for request, _ in batch]), strict=True
-            ):
-                if keep:
-                    self._keep(file, start, data)
-                for index, begin, end in shares:
-                    yield index, begin - stretches[index][1], memoryview(data)[begin - start : end - start]
+        """The bytes of ascending ranges in chunks: the index of a range, an offset in it, and the bytes."""
+        for batch in _batches(_plan(ranges)):
+            responses = self._fetch([request for request, _ in batch])
+            for ((file, start, _), served), data in zip(batch, responses, strict=True):
+                if cache:
+                    self._add_to_cache(file, start, data)
+                for index, begin, end in served:
+                    yield index, begin - ranges[index][1], memoryview(data)[begin - start : end - start]
+            del responses  # before the next batch arrives
 
-    def _keep(self, file: str, start: int, data: bytes) -> None:
+    def _add_to_cache(self, file: str, start: int, data: bytes) -> None:
         if self._room is None:
             self._room = psutil.virtual_memory().available // 4 // identity().local_size
         if len(data) <= self._room:
             self._room -= len(data)
-            bisect.insort(self._kept.setdefault(file, []), (start, data), key=_start)
+            bisect.insort(self._cache.setdefault(file, []), (start, data), key=_start)
 
-    def _from_kept(self, wanted: Wanted) -> Wanted | None:
-        """Fill as much of the beginning as is kept, and return the rest."""
-        file, offset, memory = wanted
-        while found := self._kept_at(file, offset)[: len(memory)]:
+    def _fill_from_cache(self, read: Read) -> Read | None:
+        """Fill as much of the beginning as is cached, and return the rest of the read."""
+        file, offset, memory = read
+        while found := self._cached_at(file, offset)[: len(memory)]:
             memory[: len(found)] = found
             offset, memory = offset + len(found), memory[len(found) :]
-        return Wanted(file, offset, memory) if memory else None
+        return Read(file, offset, memory) if memory else None
 
-    def _kept_at(self, file: str, offset: int) -> memoryview:
-        kept = self._kept.get(file, [])
-        after = bisect.bisect_right(kept, offset, key=_start)
-        start, data = kept[after - 1] if after else (offset, b"")
+    def _cached_at(self, file: str, offset: int) -> memoryview:
+        cached = self._cache.get(file, [])
+        after = bisect.bisect_right(cached, offset, key=_start)
+        start, data = cached[after - 1] if after else (offset, b"")
         return memoryview(data)[offset - start :]
 
 
-_Planned = tuple[Request, list[tuple[int, int, int]]]
-
-
-def plan(stretches: Iterable[tuple[str, int, int]]) -> list[_Planned]:
-    """Requests for ascending files, offsets and lengths; with each, which bytes of which stretch it has."""
+def _plan(ranges: Iterable[tuple[str, int, int]]) -> list[_Planned]:
+    """Requests for ascending (file, offset, length): long ranges are split, and neighbours joined."""
     planned: list[_Planned] = []
-    for index, (file, offset, length) in enumerate(stretches):
+    for index, (file, offset, length) in enumerate(ranges):
         for begin in range(offset, offset + length, _LARGEST):
             end = min(begin + _LARGEST, offset + length)
-            (last, start, stop), shares = planned[-1] if planned else (("", 0, 0), [])
+            (last, start, stop), served = planned[-1] if planned else (("", 0, 0), [])
             if last == file and start <= begin <= stop + _GAP and end - start <= _LARGEST:
-                shares.append((index, begin, end))
-                planned[-1] = (file, start, max(stop, end)), shares
+                served.append((index, begin, end))
+                planned[-1] = (file, start, max(stop, end)), served
             else:
                 planned.append(((file, begin, end), [(index, begin, end)]))
     return planned

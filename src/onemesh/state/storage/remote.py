@@ -17,10 +17,9 @@ from fsspec.registry import known_implementations
 
 from onemesh.errors import CheckpointError, Error, InvalidArgumentError, UnavailableError
 from onemesh.job.monitor import progress
-from onemesh.state.logs.secrecy import hide
-from onemesh.state.storage.files import DamageError
-from onemesh.state.storage.place import Chunks, Item, Place, Reading
-from onemesh.state.storage.ranges import Ranges, Request
+from onemesh.state.logs.redaction import redact
+from onemesh.state.storage.files import Chunks, DamageError, FileReader, Place, Stat
+from onemesh.state.storage.ranges import RangeReader, Request
 
 T = TypeVar("T")
 
@@ -28,19 +27,19 @@ _PATIENCE = "ONEMESH_STORAGE_PATIENCE"
 _PART, _MOST_PARTS = 32 << 20, 9000  # S3 takes 10,000 parts to a file
 # Here an upload is atomic, folders are only prefixes, and to make one might make a bucket.
 _BUCKET_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "oss", "oci", "tos"}
-_LASTING = (IsADirectoryError, NotADirectoryError, FileExistsError, ValueError, TypeError)
-_LASTING_CODES = (errno.EINVAL, errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
+_PERMANENT = (IsADirectoryError, NotADirectoryError, FileExistsError, ValueError, TypeError)
+_PERMANENT_CODES = (errno.EINVAL, errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
 _LINK = re.compile(r"(?s)(.*?)([A-Za-z][\w+.-]+)://(.*?)(::[A-Za-z][\w+.-]+(?::.*)?)?")
 
-_answered: set[tuple[str, str]] = set()
+_answered: set[tuple[str, str]] = set()  # the protocols and buckets that this process has reached
 
 
 @dataclass(frozen=True)
 class Remote(Place):
     """A URL. `before` and `after` are the other links of a chain, such as `zip://a::s3://b/c.zip`."""
 
-    protocol: str
     path: str
+    protocol: str
     before: str = ""
     after: str = ""
 
@@ -49,8 +48,8 @@ class Remote(Place):
         """The place that a URL names, if a back end for it is installed."""
         found = _LINK.fullmatch(url)
         if found is None or not found[3].strip("/"):
-            raise InvalidArgumentError(f"a URL must be like s3://bucket/folder, but is {hide(url)!r}")
-        place = cls(found[2], re.sub("//+", "/", found[3]).rstrip("/"), found[1], found[4] or "")
+            raise InvalidArgumentError(f"a URL must be like s3://bucket/folder, but is {redact(url)!r}")
+        place = cls(re.sub("//+", "/", found[3]).rstrip("/"), found[2], found[1], found[4] or "")
         try:
             fsspec.get_filesystem_class(place.protocol)
         except ImportError as error:
@@ -67,25 +66,14 @@ class Remote(Place):
         return place
 
     def __str__(self) -> str:
-        return hide(self.address)
-
-    @property
-    def name(self) -> str:
-        return posixpath.basename(self.path)
-
-    @property
-    def parent(self) -> "Remote":
-        return replace(self, path=posixpath.dirname(self.path))
-
-    def __truediv__(self, name: str) -> "Remote":
-        return replace(self, path=posixpath.join(self.path, name))
+        return redact(self.address)
 
     @property
     def address(self) -> str:
         return f"{self.before}{self.protocol}://{self.path}{self.after}"
 
     @property
-    def appears_whole(self) -> bool:
+    def is_bucket(self) -> bool:
         return self.protocol in _BUCKET_STORES
 
     @property
@@ -96,8 +84,8 @@ class Remote(Place):
         _patience()
         if self._store in _answered and not again:
             return
-        # The lack of a bucket looks like that of a folder.
-        if self.look() is None and self.protocol in _BUCKET_STORES:
+        # A missing bucket looks like a missing folder, which `resume` would take for "no checkpoint yet".
+        if self.stat() is None and self.is_bucket:
             bucket = replace(self, path=self._store[1])
 
             def look(fs: Any, path: str) -> Any:
@@ -115,15 +103,15 @@ class Remote(Place):
                     hint="check its name and the endpoint, or make it: onemesh makes no buckets",
                 ) from None
 
-    def look(self) -> Item | None:
+    def stat(self) -> Stat | None:
         try:
-            return _item(self._call("read", lambda fs, path: fs.info(path)))
+            return _stat(self._call("read", lambda fs, path: fs.info(path)))
         except FileNotFoundError:
             return None
 
-    def listing(self) -> dict[str, Item]:
-        def items(fs: Any, path: str) -> dict[str, Item]:
-            found = {each["name"].rstrip("/"): _item(each) for each in fs.ls(path, detail=True)}
+    def listdir(self) -> dict[str, Stat]:
+        def items(fs: Any, path: str) -> dict[str, Stat]:
+            found = {each["name"].rstrip("/"): _stat(each) for each in fs.ls(path, detail=True)}
             found.pop(path.rstrip("/"), None)  # a file lists itself, and so does a folder that a console made
             return {posixpath.basename(name): item for name, item in found.items()}
 
@@ -132,8 +120,8 @@ class Remote(Place):
         except FileNotFoundError:
             return {}
 
-    def reading(self) -> Reading:
-        return Ranges(self._fetch)
+    def reader(self) -> FileReader:
+        return RangeReader(self._fetch)
 
     def write(self, chunks: Chunks, size: int) -> None:
         def own_chunks() -> Iterator[bytes | memoryview]:
@@ -142,7 +130,7 @@ class Remote(Place):
             except Error:
                 raise
             except Exception as error:  # no fault of the store, so not to be waited out
-                raise CheckpointError(f"cannot write {self}: {_why(error)}") from error
+                raise CheckpointError(f"cannot write {self}: {_reason(error)}") from error
 
         def upload(fs: Any, path: str) -> None:
             part = max(_PART, (size // _MOST_PARTS >> 20) + 1 << 20)
@@ -163,26 +151,27 @@ class Remote(Place):
 
         self._call("write", upload)
 
-    def move(self, target: Place) -> None:
+    def rename(self, target: Place) -> None:
         self._call("rename", lambda fs, path: fs.mv(path, fsspec.url_to_fs(target.address)[1]))
 
     def delete(self, names: Collection[str]) -> None:
         def delete(name: str) -> None:
             with contextlib.suppress(FileNotFoundError):  # not `rm`, which takes `*` and `[` for a pattern
-                (self / name)._call("delete", lambda fs, path: fs.rm_file(path))
+                file = replace(self, path=posixpath.join(self.path, name))
+                file._call("delete", lambda fs, path: fs.rm_file(path))
 
-        if len(names) > 8 and self.protocol in _BUCKET_STORES:  # a checkpoint has a file for each rank
+        if len(names) > 8 and self.is_bucket:  # a checkpoint has a file for each rank
             with ThreadPoolExecutor(16) as pool:
                 list(pool.map(delete, names))
         else:
             for name in names:
                 delete(name)
 
-    def make_folder(self) -> None:
-        if self.protocol not in _BUCKET_STORES:
+    def mkdir(self) -> None:
+        if not self.is_bucket:
             self._call("make", lambda fs, path: fs.makedirs(path, exist_ok=True))
 
-    def remove_folder(self) -> None:
+    def rmdir(self) -> None:
         def remove(fs: Any, path: str) -> None:
             # A bucket may have real folders. gcsfs removes one with `rmdir`, and adlfs only as a file.
             for method in (fs.rmdir, fs.rm_file):
@@ -191,7 +180,7 @@ class Remote(Place):
                     if fs.isdir(path):
                         method(path)
 
-        if self.protocol not in _BUCKET_STORES:
+        if not self.is_bucket:
             with contextlib.suppress(FileNotFoundError):
                 self._call("delete", lambda fs, path: fs.rmdir(path))
         elif "/" in self.path:  # never the bucket itself
@@ -215,7 +204,10 @@ class Remote(Place):
         return self._call("read", fetch)
 
     def _call(self, verb: str, work: Callable[[Any, str], T]) -> T:
-        """`work(file system, path)`. Of the back end's errors, only that of a missing file gets out."""
+        """`work(file system, path)`, retried while the store is away.
+
+        The back end's errors become a `CheckpointError`, except for `FileNotFoundError`.
+        """
         store, since, pause = self._store, None, 0.25
         while True:
             try:
@@ -229,14 +221,16 @@ class Remote(Place):
                 raise
             except Exception as error:
                 since = since or time.monotonic()
-                lasts = isinstance(error, (*_LASTING, NotImplementedError, ImportError))
-                if lasts or _is_denial(error) or getattr(error, "errno", None) in _LASTING_CODES:
+                permanent = isinstance(error, (*_PERMANENT, NotImplementedError, ImportError))
+                if permanent or _is_denial(error) or getattr(error, "errno", None) in _PERMANENT_CODES:
                     raise self._failure(verb, error) from None
                 if store not in _answered or time.monotonic() - since > _patience():
                     _answered.discard(store)  # so the cleaning up does not wait as long again
                     raise self._failure(verb, error) from None
                 if pause == 0.25:
-                    note = f"cannot {verb} {self} ({_why(error)}); trying again for up to {_patience():g} s"
+                    note = (
+                        f"cannot {verb} {self} ({_reason(error)}); trying again for up to {_patience():g} s"
+                    )
                     print(f"onemesh: {note}", file=sys.stderr, flush=True)
                 progress.made()
                 time.sleep(pause)
@@ -253,7 +247,7 @@ class Remote(Place):
         )
         denied = _is_denial(error)
         return CheckpointError(
-            f"cannot {verb} {self}: {'access is denied: ' if denied else ''}{_why(error)}",
+            f"cannot {verb} {self}: {'access is denied: ' if denied else ''}{_reason(error)}",
             hint=f"check the credentials and {'their rights' if denied else 'the endpoint'} on every "
             f"machine; they come from {source}"
             + (". Earlier saves are untouched" if verb == "write" else ""),
@@ -279,11 +273,11 @@ def _is_denial(error: BaseException) -> bool:
     )
 
 
-def _item(details: dict[str, Any]) -> Item:
+def _stat(details: dict[str, Any]) -> Stat:
     if details["type"] == "directory":
-        return Item("folder")
-    return Item("file", details["size"] or 0)
+        return Stat("folder")
+    return Stat("file", details["size"] or 0)
 
 
-def _why(error: Exception) -> str:
-    return hide(f"{type(error).__name__}: {error}").removeprefix("PermissionError: ")
+def _reason(error: Exception) -> str:
+    return redact(f"{type(error).__name__}: {error}").removeprefix("PermissionError: ")

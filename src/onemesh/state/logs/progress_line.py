@@ -5,13 +5,13 @@ import shutil
 import sys
 import time
 
-from onemesh.state.logs.journal import Values
+from onemesh.state.logs.metrics_file import Values
 
 _SECONDS = 0.2
 _CLEAR = "\r\x1b[K"
 
 
-class Progress:
+class ProgressLine:
     """The cursor rests at the line's start, so whatever the script prints takes its place."""
 
     def __init__(self) -> None:

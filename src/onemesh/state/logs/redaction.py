@@ -1,4 +1,4 @@
-"""Tell secrets by their names and their shapes, and take them out of a text."""
+"""Recognise secrets by their names and their forms, and replace them in a text by `***`."""
 
 import re
 from collections.abc import Callable
@@ -84,8 +84,8 @@ def is_secret_within(outer: str, name: str, value: Any) -> bool:
     return isinstance(value, str) and bool(value) and any(map(_OWNED.fullmatch, joined))
 
 
-def hide(text: str, note: Callable[[str], object] = len) -> str:
-    """`text` without passwords in URLs, signatures, `token=...` and the like. `note` gets each of them."""
+def redact(text: str, note: Callable[[str], object] = len) -> str:
+    """`text` without passwords in URLs, signatures, `token=...` and the like. `note` gets each secret."""
 
     def hidden(found: re.Match[str]) -> str:
         group = found.lastindex or 0

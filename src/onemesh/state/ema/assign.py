@@ -1,4 +1,4 @@
-"""Copy a tensor into one of another layout."""
+"""Copy a tensor into one that may have another mesh or other placements."""
 
 from typing import Any
 
@@ -31,6 +31,7 @@ def assign(target: torch.Tensor, source: torch.Tensor) -> None:
 
 
 def _gathered(tensor: DTensor) -> torch.Tensor:
+    """`full_tensor()`, also for memory that is offloaded, and on ranks outside the tensor's mesh."""
     mesh = tensor.device_mesh
     on_device: Any = local_parts.around(local(tensor).detach().to(mesh.device_type), tensor)
     whole: torch.Tensor = on_device.full_tensor()

@@ -1,6 +1,7 @@
-"""`metrics.jsonl`: one JSON object for each step. All loggers of a process on one folder share a journal.
+"""`metrics.jsonl`: one JSON object for each step. All loggers of a process on one folder share it.
 
-Steps need not grow, since a script may log some values by epoch. So a checkpoint notes a place in the file.
+Steps need not grow, since a script may log some values by epoch. So a checkpoint notes a position in the
+file. After a resume, the lines beyond it that the job logs again move to `metrics.dropped.jsonl`.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 import xxhash
 
 Values = dict[str, Any]
-Mark = tuple[int, bool, int]
+Position = tuple[int, bool, int]
 """Where the line began that was open at a save, whether one was, and a checksum of the bytes before that."""
 
 _NAME, _DROPPED = "metrics.jsonl", "metrics.dropped.jsonl"
@@ -23,48 +24,48 @@ _LONGEST = 1 << 20  # of a line that is read back. A longer one is left as it is
 _CHECKED = 4096
 _STEP = re.compile(rb'"step"\s*:\s*(-?[0-9]{1,18})(?:\.0)?\s*[,}]')
 
-_shared: dict[Hashable, "Journal"] = {}
+_shared: dict[Hashable, "MetricsFile"] = {}
 
 
-class Cut(NamedTuple):
-    """No line that is left has a step from `step` on. Some of `kept`, the one before, are coming again."""
+class Purge(NamedTuple):
+    """For TensorBoard: no line is left from `step` on. Some of `kept`, the line before, will come again."""
 
     step: int
     kept: Values
 
 
-class Journal:
-    """Has each line on its way to the disk before it returns, or keeps it until the disk takes it.
+class MetricsFile:
+    """Writes each line at once. Lines that a full disk refuses are kept, and written at a later call.
 
     Attributes:
         config: What its loggers have written to config.json.
-        cut: Set when lines were set aside, for who has to follow suit.
+        purge: Set when lines were dropped, until a logger has told TensorBoard.
     """
 
     @classmethod
-    def of(cls, folder: Path, claim: Callable[[Path], Hashable]) -> "Journal":
-        """`claim` gives this process's one right to write a file, or raises."""
+    def of(cls, folder: Path, claim: Callable[[Path], Hashable]) -> "MetricsFile":
+        """The file in `folder`. `claim` gives this process's one claim on it, or raises if a job has it."""
         folder.mkdir(parents=True, exist_ok=True)
-        right = claim(folder / _NAME)
-        journal = _shared[right] = _shared.get(right) or cls(folder / _NAME, right)
-        journal._users += 1
-        return journal
+        held = claim(folder / _NAME)
+        file = _shared[held] = _shared.get(held) or cls(folder / _NAME, held)
+        file._users += 1
+        return file
 
-    def __init__(self, path: Path, right: Hashable) -> None:
-        self._path, self._right, self._users = path, right, 0
+    def __init__(self, path: Path, claim: Hashable) -> None:
+        self._path, self._claim, self._users = path, claim, 0
         self.config: Values = {}
-        self.cut: Cut | None = None
-        self._owed = bytearray()  # whole lines that the disk has not taken, and that go before `_last`
-        self._last: Values = {}
+        self.purge: Purge | None = None
+        self._unwritten = bytearray()  # whole lines that the disk has not taken, and that go before `_last`
+        self._last: Values = {}  # the open line, which is rewritten as values are added
         self._file = _open(path)
-        self._start = self._end = self._found = self._tidy()  # `_owed` goes to `_start`
+        self._start = self._end = self._found = self._repair_end()  # `_unwritten` is written at `_start`
         self._is_written, self._highest = True, -1
         # After a resume, the lines that it may log again: by step where they begin, and where they all end.
         self._beyond: dict[int, list[int]] = {}
         self._beyond_end = 0
         self._saved: int | None = None  # where the checkpoint's last line begins
-        self._saved_leads = False  # no line before it has so high a step
-        self._all_beyond = False
+        self._saved_is_highest = False  # no line before it has so high a step
+        self._all_beyond = False  # a resume found no checkpoint
 
     def write(self, step: int, values: Values, added: Values) -> None:
         """Add to the last line if it is that of `step`, and no value of it is lost; else add a line."""
@@ -76,20 +77,20 @@ class Journal:
         self._is_written, self._highest = False, max(self._highest, step)
         self._flush()
 
-    def mark(self) -> Mark:
-        """The place for a checkpoint. All before it outlasts a power cut, as the checkpoint does."""
+    def position(self) -> Position:
+        """The position for a checkpoint to note. The file is synced up to it, as the checkpoint will be."""
         self._flush()
         os.fsync(self._file.fileno())
         return self._start, bool(self._last), self._checksum(self._start)
 
-    def resume(self, mark: Mark | None, step: int | None) -> None:
-        """Take note of a checkpoint that was saved at `mark`, after `step` was logged."""
+    def resume(self, position: Position | None, step: int | None) -> None:
+        """Find the lines beyond a checkpoint that was saved at `position`, after `step` was logged."""
         self._flush()
         self._end_line()
         self._beyond, self._beyond_end, self._all_beyond, self._highest = {}, self._end, False, -1
-        if mark is not None and mark[0] <= self._end and self._checksum(mark[0]) == mark[2]:
-            begin, self._saved = mark[0], mark[0] if mark[1] else None
-        else:  # the file was edited or is another, or the checkpoint is of a release that noted no place
+        if position is not None and position[0] <= self._end and self._checksum(position[0]) == position[2]:
+            begin, self._saved = position[0], position[0] if position[1] else None
+        else:  # the file was edited or is another, or the checkpoint is of a release that noted no position
             begin, self._saved = 0, None
             for at, logged in self._steps():
                 if step is not None and logged <= step:
@@ -98,31 +99,31 @@ class Journal:
             if at >= begin and at != self._saved:
                 self._beyond.setdefault(logged, []).append(at)
             else:
-                self._saved_leads, self._highest = logged > self._highest, max(self._highest, logged)
+                self._saved_is_highest, self._highest = logged > self._highest, max(self._highest, logged)
 
     def restart(self) -> None:
-        """Take note that there is no checkpoint: what was there is of a job that begins again."""
+        """There is no checkpoint, so the job begins again: its first line will drop all that were there."""
         if self._end == self._found and self._is_written:
             self._all_beyond, self._beyond_end = self._end > 0, self._end
 
-    def supersede(self, step: int, names: Collection[str]) -> None:
-        """If a line beyond the checkpoint has this step and one of these names, set it and the rest aside.
+    def drop_repeated(self, step: int, names: Collection[str]) -> None:
+        """If a line beyond the checkpoint has this step and one of these names, drop it and the rest.
 
         Those before it stay. The earlier job logged them after its save, and this one goes on past them.
         """
         saved, self._saved = self._saved, None
         if self._all_beyond:
-            self._set_aside(0)
+            self._drop_from(0)
         elif saved is not None and _repeats(last := self._read(saved), step, names):
             end = saved + len(self._line(saved))
-            self._set_aside(end)
+            self._drop_from(end)
             if self._end == end:  # the code after the save logs to the saved step, so its line goes on
                 self._start, self._last = saved, last
-                self.cut = Cut(self._highest + 1, last if self._saved_leads else {})
+                self.purge = Purge(self._highest + 1, last if self._saved_is_highest else {})
         elif step in self._beyond:
             for at in self._beyond[step]:
                 if _repeats(self._read(at), step, names):
-                    return self._set_aside(at)
+                    return self._drop_from(at)
 
     def close(self) -> None:
         try:
@@ -130,11 +131,12 @@ class Journal:
         finally:
             self._users -= 1
             if not self._users:
-                del _shared[self._right]
-                self._right = None
+                del _shared[self._claim]
+                self._claim = None
                 self._file.close()
 
-    def _set_aside(self, begin: int) -> None:
+    def _drop_from(self, begin: int) -> None:
+        """Move the earlier job's lines from byte `begin` on to the other file. This job's own stay."""
         self._flush()
         self._end_line()
         if begin < self._beyond_end:
@@ -147,10 +149,10 @@ class Journal:
                 own = file.read()
             self._file.truncate(begin)
             self._start = self._end = begin
-            self._owed, self._is_written = bytearray(own), False
+            self._unwritten, self._is_written = bytearray(own), False
             kept = [step for step, lines in self._beyond.items() if lines[0] < begin]
             self._highest = max([self._highest, *kept])
-            self.cut = Cut(self._highest + 1, {})
+            self.purge = Purge(self._highest + 1, {})
         self._beyond, self._all_beyond = {}, False
         self._flush()
 
@@ -158,7 +160,7 @@ class Journal:
         if self._is_written:
             self._start = self._end
         else:
-            self._owed += _encode(self._last)
+            self._unwritten += _encode(self._last)
         self._last = {}
 
     def _flush(self) -> None:
@@ -168,20 +170,20 @@ class Journal:
         if not found.st_nlink or found.st_size != self._end:  # something else has replaced or changed it
             self._file, old = _open(self._path), self._file
             old.close()
-            self._start = self._end = self._tidy()
+            self._start = self._end = self._repair_end()
             self._beyond, self._saved, self._all_beyond = {}, None, False
         line, at = _encode(self._last), self._start
-        rest = memoryview(self._owed + line)
+        rest = memoryview(self._unwritten + line)
         while rest:
             count = os.pwrite(self._file.fileno(), rest, at)
             rest, at = rest[count:], at + count
             self._end = max(self._end, at)
         if at < self._end:
             self._file.truncate(at)
-        self._start, self._end, self._owed, self._is_written = at - len(line), at, bytearray(), True
+        self._start, self._end, self._unwritten, self._is_written = at - len(line), at, bytearray(), True
 
-    def _tidy(self) -> int:
-        """The end of the file, once that is a line's. Half a line, of a job that was killed, is set aside."""
+    def _repair_end(self) -> int:
+        """Make the file end with a whole line, and return its size. A killed job's half line is dropped."""
         end = self._file.seek(0, os.SEEK_END)
         rest = os.pread(self._file.fileno(), _LONGEST, max(0, end - _LONGEST)).rpartition(b"\n")[2]
         if rest.startswith(b"{") and not rest.rstrip().endswith(b"}"):

@@ -1,6 +1,6 @@
 import torch
 
-from onemesh._torch.host_memory import is_dense, memory_of
+from onemesh._torch.tensor_bytes import is_dense, memory_of
 
 
 def test_the_memory_is_the_tensors_own_and_it_can_still_be_resized():
