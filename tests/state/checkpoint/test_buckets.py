@@ -94,7 +94,7 @@ def test_sharded_on_3_ranks_resumes_on_2_and_weights_go_both_ways(server):
 def test_a_rank_fetches_its_own_bytes_once_and_in_few_requests(server):
     def main():
         server.use()
-        model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(40)))
+        model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(20)))
         om.Run(device="cpu").model(model, shard=True)
         state = {"model": model, "counters": [torch.ones(()) for _ in range(100)]}
         save("s3://bucket/ranges", state)
@@ -113,7 +113,7 @@ def test_a_rank_fetches_its_own_bytes_once_and_in_few_requests(server):
 
     for requests, *sizes in om.launch(main, 2):
         assert requests < 15
-        assert all(20 << 20 < size < 21 << 20 for size in sizes)
+        assert all(10 << 20 < size < 21 << 19 for size in sizes)
 
 
 def test_all_parts_of_an_upload_but_the_last_are_equally_large_as_r2_demands(server):
@@ -181,41 +181,43 @@ def test_30_kills_during_saves_lose_nothing(server):
 
 
 def test_a_server_that_is_away_is_waited_for_and_one_that_stays_away_costs_only_that_save(server, tmp_path):
-    url, away, back = "s3://bucket/away", tmp_path / "away", tmp_path / "back"
+    url, length = "s3://bucket/away", 500_000
 
     def main():
         server.use(AWS_MAX_ATTEMPTS="1")
         s3fs.core.S3FileSystem.retries = 1  # its own attempts would outlast this absence
-        checkpoints, real = Checkpoints(), s3fs.core.S3File.write
+        remote._PART, checkpoints, real, due = 5 << 20, Checkpoints(), s3fs.core.S3File.write, []
         checkpoints.save(world(), url, _state(1), {})
 
         def write_and_stop_the_server(file, data):
-            if file.tell() > 33 << 20 and not away.exists():  # one part is uploaded
-                away.touch()
-                time.sleep(0.3)
+            if file.tell() > 5 << 20 and due:  # one part is uploaded
+                (tmp_path / f"stop {due[0]}").touch()
+                _await(tmp_path / f"stopped {due.pop()}")
             return real(file, data)
 
         s3fs.core.S3File.write = write_and_stop_the_server
-        checkpoints.save(world(), url, _state(2, 2_500_000), {}, keep=1)
-        assert back.exists()
-        away.unlink(), back.unlink()
+        due.append("short")
+        checkpoints.save(world(), url, _state(2, length), {}, keep=1)
+        assert (tmp_path / "starting short").exists()
+        due.append("long")
         os.environ["ONEMESH_STORAGE_PATIENCE"] = "0.2"
         with pytest.raises(om.CheckpointError, match=r"(?s)cannot write s3://.*Earlier saves are untouched"):
-            checkpoints.save(world(), url, _state(3, 2_500_000), {}, keep=1)
+            checkpoints.save(world(), url, _state(3, length), {}, keep=1)
         (tmp_path / "failed").touch()
-        _await(back)
-        same(load(url, _state(0, 2_500_000)), _state(2, 2_500_000))
+        _await(tmp_path / "started long")
+        same(load(url, _state(0, length)), _state(2, length))
         checkpoints.save(world(), url, _state(4), {}, keep=1)
         return load(url, _state(0))["step"]
 
     def outages():
-        for wait in (lambda: time.sleep(1.5), lambda: _await(tmp_path / "failed")):
-            _await(away)
+        for name in ("short", "long"):
+            _await(tmp_path / f"stop {name}")
             server.stop()
-            wait()
-            back.touch() if not (tmp_path / "failed").exists() else None
+            (tmp_path / f"stopped {name}").touch()
+            time.sleep(1) if name == "short" else _await(tmp_path / "failed")
+            (tmp_path / f"starting {name}").touch()
             server.start()
-            back.touch() if (tmp_path / "failed").exists() else _await(back, exists=False)
+            (tmp_path / f"started {name}").touch()
 
     thread = threading.Thread(target=outages, daemon=True)
     thread.start()
@@ -223,9 +225,9 @@ def test_a_server_that_is_away_is_waited_for_and_one_that_stays_away_costs_only_
     thread.join()
 
 
-def _await(path, exists=True):
+def _await(path):
     deadline = time.monotonic() + 100
-    while path.exists() != exists:
+    while not path.exists():
         assert time.monotonic() < deadline
         time.sleep(0.01)
 

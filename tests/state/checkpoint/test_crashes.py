@@ -33,7 +33,7 @@ from onemesh.state.storage.disk import Disk
 
 
 def _state(step):
-    return {"step": step, "a": torch.full((100_000,), step), "b": torch.full((100_000,), -step)}
+    return {"step": step, "a": torch.full((20_000,), step), "b": torch.full((20_000,), -step)}
 
 
 def _step_in(path):

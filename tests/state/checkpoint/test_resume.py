@@ -52,7 +52,11 @@ def _in_one_world(n, scripts):
     scripts = list(scripts)
 
     def main():
-        return [on_ranks(1, script)[0] for script in scripts]  # 1: in this process, whatever its world
+        results = []
+        for script in scripts:
+            with om.Run(device="cpu") as run:
+                results.append(script(run))
+        return results
 
     return [main()] if n == 1 else om.launch(main, n)
 

@@ -39,9 +39,8 @@ _FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, dict, set)
 _BY_TAG = {tag: kind for kind, tag in (_MAPPINGS | _SEQUENCES).items()}
 _NAMESPACES = {"argparse": argparse.Namespace, "simple": SimpleNamespace}
 _ARRAY_KINDS = "biufcmMSU"
-_RESOLVER = re.compile(
-    r"(\\*)\$\{(?=[^{}:]*:)"
-)  # OmegaConf's `${oc.env:TOKEN}`, with the backslashes before it
+# The start of OmegaConf's `${oc.env:TOKEN}`, with the backslashes before it.
+_RESOLVER = re.compile(r"(\\*)\$\{(?=[^{}:]*:)")
 
 
 def encode(value: Any, key: str, store: Store, depth: int = 0) -> Any:
@@ -286,9 +285,8 @@ def _config_contents(config: Any) -> Any:
         root = root._get_parent()
     with contextlib.suppress(Exception):  # a reference leads nowhere
         if keys:
-            part = library.create(
-                _escape_resolvers(library.to_container(root)), flags={"allow_objects": True}
-            )
+            escaped = _escape_resolvers(library.to_container(root))
+            part = library.create(escaped, flags={"allow_objects": True})
             for key in reversed(keys):
                 part = part[key]
             return library.to_container(part, resolve=True)

@@ -1,6 +1,7 @@
 """One load of a checkpoint: check all that can be checked, and only then change the live state."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -50,19 +51,17 @@ class Load:
         """
         names = [name for name in self.not_finite if name in self._tensor_names]
 
-        def look() -> Iterator[tuple[str, str]]:
+        def live_values() -> Iterator[tuple[str, str]]:
             for name in self._planner.targets.keys() & names:
                 live = local(self._planner.targets[name])
                 if not (live.is_meta or torch.nn.parameter.is_lazy(live)):
-                    tests = ("isinf", "isfinite", "isnan")
-                    yield from ((name, test) for test in tests if getattr(live, test)().any())
+                    tests = {"inf": torch.isinf, "finite": torch.isfinite, "nan": torch.isnan}
+                    yield from ((name, kind) for kind, test in tests.items() if test(live).any())
 
-        found = set(self._ranks.union(look) if names else ())
-        return [
-            name
-            for name in names
-            if (name, "isnan") in found or not {(name, "isinf"), (name, "isfinite")} <= found
-        ]
+        held = defaultdict(set)
+        for name, kind in self._ranks.union(live_values) if names else ():
+            held[name].add(kind)
+        return [name for name in names if held[name] != {"inf", "finite"}]
 
     def verify(self, *, any_base: bool) -> None:
         """Raise unless all bytes that will be read are sound, and the weights that were left out fit."""

@@ -154,13 +154,12 @@ class Reader:
 
     def digest(self, stored: Stored) -> Any:
         """A value that is equal for stored tensors that have the same bytes, cut alike."""
-
-        def checksum(piece: Piece) -> str:
-            return (
-                piece.checksum or self.files.checksums(piece.file, [(piece.offset, stored.nbytes(piece))])[0]
-            )
-
-        return stored.dtype, sorted((each.start, each.shape, checksum(each)) for each in stored.pieces())
+        found = []
+        for piece in stored.pieces():
+            extents = [(piece.offset, stored.nbytes(piece))]
+            checksum = piece.checksum or self.files.checksums(piece.file, extents)[0]
+            found.append((piece.start, piece.shape, checksum))
+        return stored.dtype, sorted(found)
 
     def prefetch(self, tensors: Iterable[Stored]) -> None:
         """Say which will be read. The small ones, such as an optimizer's counters, are then one request."""

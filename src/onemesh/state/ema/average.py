@@ -166,7 +166,7 @@ class EMA:
             raise InvalidArgumentError(f"`ema.{method}` cannot be called inside `ema.applied()`")
 
     def _follow_model(self) -> None:
-        """Bind anew if the model was moved, sharded or changed. To look takes microseconds."""
+        """Bind anew if the model was moved, sharded or changed. The check takes microseconds."""
         _reshard(self._sharded)
         if self._watch is None or self._watch.changed() or self._addresses() != self._seen:
             self._bind()

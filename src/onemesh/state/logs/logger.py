@@ -198,9 +198,8 @@ def note_resume(loggers: Sequence[Logger], saved: Mapping[int, Position | None] 
         if saved is None:
             each._on_file(MetricsFile.restart)
         else:
-            each._on_file(
-                functools.partial(MetricsFile.resume, position=saved.get(each._run), step=each._step)
-            )
+            position = saved.get(each._run)
+            each._on_file(functools.partial(MetricsFile.resume, position=position, step=each._step))
 
 
 def _one_value(name: str, value: Any) -> Any:

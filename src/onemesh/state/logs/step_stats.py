@@ -1,6 +1,7 @@
 """What a logger adds by itself: speed, memory, waiting for data, and the slowest rank."""
 
 import json
+import operator
 import resource
 import socket
 import statistics
@@ -76,20 +77,17 @@ class StepStats:
         else:
             mine = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
         self._memory = max(self._memory, mine, 1)
-        seconds, _, batches, reading, waited = (
-            new - old for new, old in zip(now, self._shared_at, strict=True)
-        )
-        if store is None or not batches:
-            self._shared_at = now if batches else self._shared_at
+        since = _Counters(*map(operator.sub, now, self._shared_at))
+        if not since.batches:
+            return
+        self._shared_at = now
+        if store is None:
             return
         # A GPU's host runs ahead and waits wherever its queue fills, so there the forward pass is timed.
-        forward, self._shared_at = self._pace.forward(), now
+        forward = self._pace.forward()
         self._pace.time_forward()
-        busy = (
-            (seconds - waited) / batches
-            if job.device.type == "cpu"
-            else forward and forward + reading / batches
-        )
+        on_gpu = forward and forward + since.loading / since.batches
+        busy = (since.seconds - since.waiting) / since.batches if job.device.type == "cpu" else on_gpu
         if busy:
             store.set(f"{self._prefix}/{job.rank}", json.dumps([busy, mine, socket.gethostname()]))
         keys = [] if job.rank else [f"{self._prefix}/{rank}" for rank in range(job.size)]
@@ -103,9 +101,8 @@ class StepStats:
         busy, _, host = ranks[slowest]
         usual = statistics.median(other[0] for rank, other in enumerate(ranks) if rank != slowest)
         if ranks[slowest] != self._seen:  # or that rank has said nothing new
-            self._times_slow = (
-                0 if busy < _SLOW * usual else self._times_slow + 1 if slowest == self._slowest else 1
-            )
+            before = self._times_slow if slowest == self._slowest else 0
+            self._times_slow = 0 if busy < _SLOW * usual else before + 1
             if self._times_slow == _TIMES:
                 warnings.warn_explicit(
                     f"rank {slowest} on {host} stays slow, and the others wait for it: it takes "
