@@ -4,12 +4,12 @@ import torch
 
 
 def lerp_(targets: list[torch.Tensor], ends: list[torch.Tensor], weight: float) -> None:
-    """`lerp_` for each pair in few kernels. An EMA's update would else launch one for each weight."""
+    """`lerp_` for each pair in few kernels. Without it an EMA's update launches one for each weight."""
     torch._foreach_lerp_(targets, ends, weight)
 
 
 def copy_(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """`copy_` for each pair in few kernels. An EMA's update would else launch one for each integer buffer."""
+    """`copy_` for each pair in few kernels. Without it an EMA launches one for each integer buffer."""
     torch._foreach_copy_(targets, sources)
 
 

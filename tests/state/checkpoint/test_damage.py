@@ -12,6 +12,7 @@ from state.checkpoint.test_versions import HERE
 
 import onemesh as om
 from onemesh.state.checkpoint import Checkpoints, strict_json
+from onemesh.state.checkpoint.summary import describe
 
 DATA = "rank-0.safetensors"
 
@@ -74,6 +75,14 @@ def test_load_names_the_damage_and_resume_falls_back_loudly(tmp_path, words):
     DAMAGE[words](older)
     with pytest.raises(om.CheckpointError, match=r"no checkpoint in .* is whole"):
         _resume(tmp_path, state)
+
+
+def test_the_description_ends_with_the_damage_that_it_lists(tmp_path, capsys):
+    save(tmp_path, {"step": 1})
+    (missing := save(tmp_path, {"step": 2}) / DATA).unlink()
+    text, damage = describe(tmp_path, check_bytes=True, list_tensors=False)
+    assert damage == text.splitlines()[-1:] == [f"{missing} is missing"]
+    assert "checkpoint-000001: format 2" in text and not capsys.readouterr().out
 
 
 def test_damage_that_one_rank_finds_stops_all_before_any_changes(tmp_path):

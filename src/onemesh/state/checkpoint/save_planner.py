@@ -70,11 +70,6 @@ def nbytes(tensor: torch.Tensor) -> int:
     return tensor.numel() * tensor.dtype.itemsize
 
 
-def is_small(tensor: torch.Tensor) -> bool:
-    """Rank 0 writes all of these, so that statistics which differ by rank come from one rank."""
-    return nbytes(tensor) <= SMALL
-
-
 def my_parts(job: Job, tensors: Mapping[str, torch.Tensor]) -> dict[str, list[local_parts.Part]]:
     """The blocks that this rank writes. Of the replicas of a block, the one with the least to write does."""
     loads: dict[Hashable, list[tuple[int, int]]] = {}  # by layout, a heap of (bytes so far, replica)
@@ -94,11 +89,11 @@ def my_parts(job: Job, tensors: Mapping[str, torch.Tensor]) -> dict[str, list[lo
                 if placement.is_replicate() and job.size > 1:
                     replicas, replica = replicas * count, replica * count + at
         writer = 0
-        if not is_small(tensor):
+        if (size := nbytes(tensor)) > SMALL:  # rank 0 writes the rest: statistics may differ by rank
             if layout not in loads:
                 loads[layout] = [(0, each) for each in range(replicas)]
             load, writer = loads[layout][0]
-            heapq.heapreplace(loads[layout], (load + nbytes(tensor), writer))
+            heapq.heapreplace(loads[layout], (load + size, writer))
         if writer == replica:
             mine[name] = local_parts.parts(tensor)
     return {name: mine[name] for name in tensors if name in mine}

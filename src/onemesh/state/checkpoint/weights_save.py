@@ -35,6 +35,7 @@ from onemesh.state.checkpoint import (
 )
 from onemesh.state.checkpoint.all_ranks import AllRanks
 from onemesh.state.checkpoint.save import not_finite_message
+from onemesh.state.checkpoint.save_planner import nbytes
 from onemesh.state.checkpoint.tensor_io import Stored, dtype_name
 from onemesh.state.checkpoint.weight_files import INDEX, NOTE, SINGLE
 from onemesh.state.storage.files import HIDDEN_NAME, Place
@@ -125,13 +126,13 @@ class _WeightsSave:
         self.note: dict[str, Any] = {"tied": tied, "left_out": list(self.left_out)}
         self._config = _config(model) if self.is_folder and not trainable_only else None
         self._files: list[list[str]] = [[]]  # the keys in each
-        size = 0
-        for key, tensor in self.tensors.items():
-            if self.is_folder and self._files[-1] and size + save_planner.nbytes(tensor) > limit:
+        self._sizes, filled = {key: nbytes(tensor) for key, tensor in self.tensors.items()}, 0
+        for key, size in self._sizes.items():
+            if self.is_folder and self._files[-1] and filled + size > limit:
                 self._files.append([])
-                size = 0
+                filled = 0
             self._files[-1].append(key)
-            size += save_planner.nbytes(tensor)
+            filled += size
 
     def begin(self) -> tuple[str, list[str]]:
         """Return the random part of the hidden names, and names for the files that spare the old weights."""
@@ -165,7 +166,7 @@ class _WeightsSave:
             if key in shards:
                 with tensor_io.Reader(scratch) as reader:
                     yield from reader.slabs(shards[key])
-            elif self.tensors[key].numel():
+            elif self._sizes[key]:
                 yield local_parts.local(self.tensors[key]).detach()
 
         def write_file(name: str, keys: list[str]) -> None:
@@ -199,8 +200,7 @@ class _WeightsSave:
                 _back_up_other_config(folder)
                 (folder / _CONFIG).overwrite(self._config.encode())
             places = {key: name for name, keys in zip(names, self._files, strict=True) for key in keys}
-            total = sum(map(save_planner.nbytes, self.tensors.values()))
-            index = {"metadata": {"total_size": total}, "weight_map": places}
+            index = {"metadata": {"total_size": sum(self._sizes.values())}, "weight_map": places}
             (folder / INDEX).overwrite(json.dumps(index, indent=2, sort_keys=True).encode())
             folder.sync_folder()
             old = [name for name in folder.listdir() if name == SINGLE or _NUMBERED.fullmatch(name)]
@@ -232,7 +232,7 @@ def _write_shards(ranks: AllRanks, tensors: Mapping[str, torch.Tensor], scratch:
         key
         for key, tensor in tensors.items()
         if type(tensor) is Sharded
-        or (job.size > 1 and (isinstance(tensor, DTensor) or save_planner.is_small(tensor)))
+        or (job.size > 1 and (isinstance(tensor, DTensor) or nbytes(tensor) <= tensor_io.SMALL))
     )
     if not keys:
         return {}
