@@ -1,5 +1,6 @@
 """Small models and states for the checkpoint tests."""
 
+import gc
 import itertools
 import json
 import os
@@ -96,6 +97,7 @@ def killed(work, moment):
     """Fork, and return whether the child was killed. `moment` runs in the parent."""
     pid = os.fork()
     if pid == 0:
+        gc.freeze()  # a collection would copy every page of the parent's objects
         try:
             work()
             os._exit(0)

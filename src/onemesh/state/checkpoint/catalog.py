@@ -49,22 +49,21 @@ class Catalog(ABC):
         """
         faults, files = [], list(self.sizes)
         for index in range(rank * len(files) // size, -(-(rank + 1) * len(files) // size)):
+            file, mine = files[index], []
             try:
-                ranges, mine = self.stretches(files[index], names), []
+                ranges = self.stretches(file, names)
                 total, before = sum(each.length for each in ranges), 0
                 for each in ranges:
                     if (index * total + before + each.length // 2) * size // (total * len(files)) == rank:
                         mine.append(each)
                     before += each.length
-                found = reader.files.checksums(files[index], [each[:2] for each in mine])
+                found = reader.files.checksums(file, [each[:2] for each in mine])
             except DamageError as error:
                 faults.append(error.message)
                 continue
             for each, checksum in zip(mine, found, strict=True):
                 if checksum != each.checksum:
-                    faults.append(
-                        f"{reader.folder / files[index]} does not match its checksum in {each.what}"
-                    )
+                    faults.append(f"{reader.folder / file} does not match its checksum in {each.what}")
         return faults
 
 
@@ -76,10 +75,9 @@ def check_sizes(folder: Place, sizes: Mapping[str, int]) -> list[str]:
         if stat is None or stat.kind != "file":
             faults.append(f"{folder / name} is {'not a regular file' if stat else 'missing'}")
         elif stat.size != expected:
-            other = None if faults else wrong_format(folder / name, (folder / name).head())
-            faults.append(
-                other.message if other else f"{folder / name} has {stat.size} bytes, not {expected}"
-            )
+            file = folder / name
+            other = None if faults else wrong_format(file, file.head())
+            faults.append(other.message if other else f"{file} has {stat.size} bytes, not {expected}")
     return faults
 
 
