@@ -1,4 +1,4 @@
-"""Come between a `DataLoader`'s iterator and its sampler, its collate function and its reader."""
+"""Hooks into a `DataLoader`'s iterator, for which torch has no public class and no hook."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,9 +12,13 @@ Base = _BaseDataLoaderIter
 
 
 def wrap_iterators(patches: Patches, made: Callable[[Any, Any], None], index: Original) -> None:
-    """Call `made(iterator, loader)` before an iterator has read, and `index` for its sampler's batches."""
+    """Only the iterator knows which indices a batch has, and its workers start before the first is asked for.
+
+    `made(iterator, loader)` is called before an iterator has read, and `index` for each batch of indices.
+    """
 
     def init(original: Original, iterator: Any, loader: Any) -> None:
+        """An iterator's workers start as it is made, so its collate function is replaced before that."""
         original(iterator, loader)
         made(iterator, loader)
 
@@ -23,12 +27,12 @@ def wrap_iterators(patches: Patches, made: Callable[[Any, Any], None], index: Or
 
 
 def collate_with(iterator: Any, collate: Callable[[Any], Any]) -> None:
-    """Give an iterator that was just made, and its workers, another collate function."""
+    """Replace a new iterator's collate function. Setting the loader's would change the script's object."""
     iterator._collate_fn = collate
 
 
 def swap_indices(iterator: Any, indices: Iterator[Any]) -> Iterator[Any]:
-    """Give an iterator other batches of indices, and return those that it had left."""
+    """Replace an iterator's remaining indices, which it returns. Nothing public can skip a batch unread."""
     left: Iterator[Any] = iterator._sampler_iter
     iterator._sampler_iter = indices
     return left
@@ -36,10 +40,13 @@ def swap_indices(iterator: Any, indices: Iterator[Any]) -> Iterator[Any]:
 
 def batches_samples(loader: DataLoader[Any]) -> bool:
     """Whether the collate function gets a list of samples, and not one item of the data set."""
-    return bool(loader._auto_collation)
+    return loader.batch_sampler is not None
 
 
 def wrap_passes(patches: Patches, begin: Original, give: Original) -> None:
-    """`begin(original, loader)` then makes each iterator, and `give(original, iterator)` its batches."""
+    """The script makes its own loaders, which must read only a rank's rows and give sharded batches.
+
+    `begin(original, loader)` makes each iterator, and `give(original, iterator)` each of its batches.
+    """
     patches.wrap(DataLoader, "_get_iterator", begin)
     patches.wrap(Base, "__next__", give)

@@ -24,7 +24,7 @@ import safetensors.torch
 import torch
 
 from onemesh.tools import sandbox
-from onemesh.tools.sandbox import interception, landlock
+from onemesh.tools.sandbox import file_functions, landlock
 
 needs_landlock = pytest.mark.skipif(landlock.version() < 3, reason="needs Linux 6.2 with Landlock")
 
@@ -217,7 +217,7 @@ def test_libraries_find_what_they_wrote(tmp_path, monkeypatch, sandboxed, hashes
 
 def test_every_listed_function_is_one_of_the_installed_versions(sandboxed):
     def missing():
-        for signature in (each for signatures in interception.FUNCTIONS.values() for each in signatures):
+        for signature in (each for signatures in file_functions.FUNCTIONS.values() for each in signatures):
             module, _, name = signature.partition("(")[0].partition(":")
             if importlib.util.find_spec(module.partition(".")[0]) and (
                 hasattr(torch.jit, "load") or "Script" not in name

@@ -20,6 +20,7 @@ LOOPS = [
     "without_a_loader",
     "with_noise",
     "with_odd_data",
+    "with_rows_that_change_their_data_set",
     "with_a_changing_model",
     "with_inputs_that_matter",
 ]
@@ -54,6 +55,32 @@ outer(x).sum().backward()
 torch.optim.SGD(outer.parameters(), 0.1).step()
 print(torch.equal(late["bias"], inner.bias), not torch.equal(copy, inner.bias))
 print(early["bias"])
+"""
+CHANGES_THAT_CANNOT_BE_REPEATED = """
+import torch
+from onemesh.errors import UnimplementedError
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self, change):
+        self.change, self.paths, self.counts, self.bad = change, list(range(640)), [0] * 640, []
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, row):
+        if row == 3:
+            exec(self.change)
+        return torch.ones(2), row == 3
+
+refused = "del self.paths[row]", "self.counts[10] += 1"
+for change in *refused, "self.bad.append(row)", "self.counts[row] += 1", "":
+    rows = Rows(change)
+    try:
+        for _, is_bad in torch.utils.data.DataLoader(rows, 4):
+            rows.counts[10] += 0 if change else is_bad.sum().item()
+        print(rows.bad, sum(rows.counts))
+    except UnimplementedError as error:
+        print("make the change in the loop" in str(error))
 """
 OPTIONS = [
     "-n 2",
@@ -113,6 +140,12 @@ def test_an_alias_of_a_weight_follows_it_or_refuses_its_use(tmp_path):
     (tmp_path / "train.py").write_text(EARLY_ALIASES)
     job = start(tmp_path / "job", "spread -n 2 --shard", tmp_path / "train.py", fails=True)
     assert job.out == "True True\n" and "after the model's first call, or clone it" in job.err
+
+
+def test_a_change_that_the_ranks_cannot_repeat_is_refused_and_each_cure_works(tmp_path):
+    (tmp_path / "train.py").write_text(CHANGES_THAT_CANNOT_BE_REPEATED)
+    job = start(tmp_path / "job", "spread -n 2", tmp_path / "train.py")
+    assert job.out.splitlines() == ["True", "True", "[3] 0", "[] 1", "[] 1"]
 
 
 def test_it_runs_as_a_module_too(tmp_path):

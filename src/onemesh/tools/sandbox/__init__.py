@@ -1,7 +1,7 @@
 """Run a script so that it finds what it wrote, while the user's files, buckets and trackers stay the same.
 
-`interception.py` lists the Python functions that reach files, and knows no policy. `files.py` and
-`buckets.py` send calls to a copy-on-write view, and `landlock.py` has the kernel stop all that passes them.
+`redirection.py` and `buckets.py` send its calls to the copy-on-write view of `overlay.py`, `services.py`
+keeps it from trackers and stores, and `landlock.py` has the kernel stop all that passes them.
 Importing this imports no torch.
 """
 

@@ -47,11 +47,7 @@ def install(overlay: Overlay) -> None:
 
     def attribute(store: Any, name: str) -> Any:
         found = object.__getattribute__(store, name)
-        if (
-            name not in _TAKEN
-            or _in_store.get()
-            or not _LOCAL.isdisjoint(k.__name__ for k in type(store).__mro__)
-        ):
+        if name not in _TAKEN or _in_store.get() or _is_local(store):
             return found
         return functools.update_wrapper(functools.partial(_call, overlay, store, name, found), found)
 
@@ -60,7 +56,12 @@ def install(overlay: Overlay) -> None:
     intercept({"fsspec.asyn:mirror_sync_methods(obj)": lambda call: _unviewed(call.run)})
 
 
+def _is_local(store: Any) -> bool:
+    return any(kind.__name__ in _LOCAL for kind in type(store).__mro__)
+
+
 def _unviewed(function: Callable[[], Any]) -> Any:
+    """Call a function that must reach the store itself, and not the view."""
     token = _in_store.set(True)
     try:
         return function()
@@ -74,9 +75,8 @@ def _call(overlay: Overlay, store: Any, name: str, original: Any, /, *args: Any,
     if reads and (name in _REFUSED or not view.has_changes()):
         return original(*args, **kwargs)
     if name in _REFUSED:
-        target = (
-            args[name in ("_cp_file", "_mv_file", "_put_file", "mv_file")] if args else kwargs.get("path", "")
-        )
+        has_source = name in ("_cp_file", "_mv_file", "_put_file", "mv_file")
+        target = args[has_source] if args else kwargs.get("path", "")
         for path in target if isinstance(target, list) else [target]:
             if not view.is_real(path):
                 refuse(view.url(path))
@@ -85,7 +85,7 @@ def _call(overlay: Overlay, store: Any, name: str, original: Any, /, *args: Any,
 
 
 class _View(AbstractFileSystem):  # type: ignore[misc]
-    """fsspec derives all other methods from these."""
+    """A store with the script's changes laid over it. fsspec derives all other methods from these."""
 
     cachable = False
 
@@ -109,12 +109,8 @@ class _View(AbstractFileSystem):  # type: ignore[misc]
     def info(self, path: str, **kwargs: Any) -> Any:
         if os.path.exists(copy := self._copy(path)):
             kind, size = ("directory", 0) if os.path.isdir(copy) else ("file", os.path.getsize(copy))
-            return {
-                "name": self._strip_protocol(path),
-                "type": kind,
-                "size": size,
-                "mtime": os.path.getmtime(copy),
-            }
+            name = self._strip_protocol(path)
+            return {"name": name, "type": kind, "size": size, "mtime": os.path.getmtime(copy)}
         return self._read("info", path, **kwargs)
 
     def modified(self, path: str) -> Any:
@@ -141,10 +137,10 @@ class _View(AbstractFileSystem):  # type: ignore[misc]
 
     def _open(self, path: str, mode: str = "rb", **kwargs: Any) -> Any:
         copy, kwargs = self._copy(path), {name: value for name, value in kwargs.items() if value is not None}
+        if mode == "rb" and os.path.exists(copy):
+            return open(copy, "rb")
         if mode == "rb":
-            return (
-                open(copy, "rb") if os.path.exists(copy) else self._read("_open", path, mode=mode, **kwargs)
-            )
+            return self._read("_open", path, mode=mode, **kwargs)
         if self.is_real(path):
             return self._ask("_open", path, mode=mode, **kwargs)
         if "x" in mode and self.exists(path):
@@ -202,10 +198,10 @@ class _View(AbstractFileSystem):  # type: ignore[misc]
         return self._upper.root + self._key(path)
 
     def _read(self, name: str, path: str, **kwargs: Any) -> Any:
+        """Ask the store, unless the script has deleted the path or a folder above it."""
         names = self._key(path).split("/")
-        if any(
-            os.path.exists(self._upper.whiteout("/".join(names[: end + 1]))) for end in range(2, len(names))
-        ):
+        paths = ("/".join(names[: end + 1]) for end in range(2, len(names)))
+        if any(os.path.exists(self._upper.whiteout(each)) for each in paths):
             raise FileNotFoundError(path)
         return self._ask(name, path, **kwargs)
 

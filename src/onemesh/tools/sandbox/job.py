@@ -19,7 +19,7 @@ from onemesh.tools.sandbox.permits import Permits, caches, is_under
 
 
 def shortfall() -> str | None:
-    """What the sandbox cannot promise here, to be said before a script starts."""
+    """A warning of what the sandbox cannot stop on this machine, if anything."""
     if not (version := landlock.version()):
         return (
             "this kernel has no Landlock (Linux 5.13 or later, and switched on), so compiled libraries and "
@@ -63,7 +63,8 @@ class Sandbox:
         said: dict[str, None] = {}
 
         def show(original: Any, screen: Screen, source: Any, stream: Any, text: str) -> None:
-            said.update(dict.fromkeys(stops.suspects(text)))
+            """Landlock reports nothing, so the ranks' output is searched for the writes that it stopped."""
+            said.update(dict.fromkeys(stops.error_lines(text)))
             for line in list(said)[: -stops.MOST_LINES]:
                 del said[line]
             original(screen, source, stream, text)
@@ -80,9 +81,9 @@ class Sandbox:
         return outcome
 
     def read(self, text: str) -> None:
-        """Add the stops that a text from the last run tells of."""
+        """Add to `stops` those that an output or a report of the last run mentions."""
         known = {stop.path or stop.line for stop in self.stops}
-        found = stops.explain(stops.suspects(text), self._overlay)
+        found = stops.explain(stops.error_lines(text), self._overlay)
         self.stops += [stop for stop in found if (stop.path or stop.line) not in known]
         del self.stops[stops.MOST_SHOWN :]
 
@@ -107,12 +108,10 @@ def sandbox(write: Sequence[str] = ()) -> Iterator[Sandbox]:
             ) from None
     with contextlib.ExitStack() as stack:
         for cache in map(Path, permits.caches):  # Landlock can allow only a folder that exists
-            for missing in [
-                folder for folder in (*reversed(cache.parents), cache) if not os.path.exists(folder)
-            ]:
-                with contextlib.suppress(OSError):
-                    missing.mkdir()
-                    stack.callback(_remove_if_empty, missing)
+            for folder in (*reversed(cache.parents), cache):
+                with contextlib.suppress(OSError):  # it exists, or cannot be made
+                    folder.mkdir()
+                    stack.callback(_remove_if_empty, folder)
         permits.scratch = os.path.realpath(tempfile.mkdtemp(prefix="onemesh-"))
         stack.callback(_remove, permits.scratch)
         yield Sandbox(permits)

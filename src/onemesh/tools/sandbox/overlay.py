@@ -37,6 +37,7 @@ class Upper:
         return set(os.listdir(whiteouts)) if os.path.isdir(whiteouts) else set()
 
     def whiteout(self, path: str) -> str:
+        """The file whose existence hides `path`."""
         folder, _, name = path.rpartition("/")
         digest = hashlib.blake2b(os.fsencode(folder), digest_size=16).hexdigest()
         return f"{self.folder}/whiteouts/{digest}/{name}"
@@ -95,7 +96,6 @@ class Overlay:
                 trail = trail[:-1] or trail
             elif name not in ("", "."):
                 entry = self.child(here, name)
-                # The links of /proc to pipes and to deleted files lead to no path.
                 if not (stat.S_ISLNK(entry.mode) and (follow or names)) or _is_magic(entry.source):
                     trail.append(entry)
                     continue
@@ -107,12 +107,12 @@ class Overlay:
         return trail[-1]
 
     def child(self, folder: Entry, name: str) -> Entry:
+        """The entry of a name in a folder. A symbolic link is not followed."""
         path = f"{folder.path}/{name}"
         copy = self._root + path
         upper = _mode(copy) if folder.upper else 0
-        covered = not stat.S_ISDIR(folder.lower) or bool(
-            folder.upper and os.access(self.upper.whiteout(path), 0)
-        )
+        has_lower = stat.S_ISDIR(folder.lower)
+        covered = not has_lower or bool(folder.upper and os.access(self.upper.whiteout(path), os.F_OK))
         lower = 0 if covered else _mode(path)
         if stat.S_ISLNK(upper) and (target := os.readlink(copy)).startswith(_RENAMED):
             source = target.removeprefix(_RENAMED)
@@ -139,7 +139,7 @@ class Overlay:
         return not (entry.covered or entry.upper) and self.permits.allows(entry.path)
 
     def writable(self, entry: Entry, keep: bool = True) -> str:
-        """Where to change an entry, or to make it. With `keep`, its content is there."""
+        """The path at which to change or make an entry. With `keep`, its content is copied there first."""
         if entry.orphan or self.is_real(entry):
             return entry.source
         self._copy_up(entry, keep)
@@ -177,7 +177,7 @@ class Overlay:
         if self.is_real(old) and (is_under(old.path, scratch) or not stays):
             source = old.source
         else:
-            self._gather(old, copy=is_real)
+            self._lift_tree(old, copy=is_real)
             self._hide(old)
             source = self._root + old.path
         if new.is_folder and not is_real:
@@ -187,6 +187,7 @@ class Overlay:
         move(source, new.source if is_real else self._root + new.path)
 
     def _is_anchor(self, entry: Entry) -> bool:
+        """Whether it is, or holds, a folder that `--write` names. Landlock's rule would go with it."""
         return any(is_under(folder, [entry.path]) for folder in self.permits.folders)
 
     def _require(self, entry: Entry, is_folder: bool) -> None:
@@ -202,15 +203,15 @@ class Overlay:
             self._copy_folder(os.path.dirname(entry.path))  # only then does `child` look for whiteouts
             self.upper.hide(entry.path)
 
-    def _gather(self, entry: Entry, copy: bool) -> None:
-        """Have all that is at an entry in the upper layer: as copies, or as links to the lower files."""
+    def _lift_tree(self, entry: Entry, copy: bool) -> None:
+        """Bring an entry and all below it into the upper layer: as copies, or as links to the lower files."""
         if copy or not stat.S_ISREG(entry.mode):
             self._copy_up(entry, keep=True)
         elif not entry.upper:
             self._copy_folder(os.path.dirname(entry.path))
             os.symlink(_RENAMED + entry.path, self._root + entry.path)
         for name in self.names(entry) if entry.is_folder else ():
-            self._gather(self.child(entry, name), copy)
+            self._lift_tree(self.child(entry, name), copy)
 
     def _copy_folder(self, path: str) -> None:
         if not os.path.isdir(copy := self._root + path):
@@ -222,6 +223,7 @@ class Overlay:
                 os.utime(copy, ns=(found.st_atime_ns, found.st_mtime_ns))
 
     def _copy_up(self, entry: Entry, keep: bool) -> None:
+        """Bring an entry into the upper layer: with its content if `keep`, else empty."""
         copy, draft = self._root + entry.path, f"{self.upper.folder}/draft"
         if entry.mode and entry.source == copy:
             return
@@ -263,9 +265,9 @@ def _mode(path: str) -> int:
 
 
 def _is_magic(link: str) -> bool:
-    return link.startswith("/proc/") and not os.path.exists(
-        os.path.join(os.path.dirname(link), os.readlink(link))
-    )
+    """Whether a link leads to no path, as those in /proc to pipes and to deleted files do."""
+    folder = os.path.dirname(link)
+    return link.startswith("/proc/") and not os.path.exists(os.path.join(folder, os.readlink(link)))
 
 
 def _fail(code: int) -> NoReturn:

@@ -14,7 +14,7 @@ def is_under(path: str, roots: Iterable[str]) -> bool:
     return any(f"{path}/".startswith(root.removesuffix("/") + "/") for root in roots)
 
 
-def caches() -> dict[str, tuple[str, ...]]:
+def caches() -> dict[str, list[str]]:
     """Each cache of downloads, with the modules that fill it, unless it holds the working directory."""
 
     def folder(default: str, *variables: str) -> str:
@@ -31,19 +31,18 @@ def caches() -> dict[str, tuple[str, ...]]:
         ),
         (folder(f"{home}/torch", "TORCH_HOME") + "/hub", ("torch.hub",)),
     ]
-    writers: dict[str, tuple[str, ...]] = {}
+    writers: dict[str, list[str]] = {}
     for path, modules in ((os.path.realpath(path), modules) for path, modules in found):
         package = modules[0].partition(".")[0]
-        if not is_under(os.getcwd(), [path]) and (
-            package in sys.modules or importlib.util.find_spec(package)
-        ):
-            writers[path] = writers.get(path, ()) + modules
+        is_installed = package in sys.modules or importlib.util.find_spec(package)
+        if is_installed and not is_under(os.getcwd(), [path]):
+            writers.setdefault(path, []).extend(modules)
     return writers
 
 
 @dataclass
 class Permits:
-    """All paths are absolute, and free of links.
+    """The places where changes are real. All paths are absolute, and free of links.
 
     Attributes:
         scratch: The command's temporary folder.
@@ -55,7 +54,7 @@ class Permits:
     scratch: str
     folders: list[str] = field(default_factory=list)
     urls: list[str] = field(default_factory=list)
-    caches: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    caches: dict[str, list[str]] = field(default_factory=dict)
 
     def allows(self, path: str) -> bool:
         """Whether the code that runs now may change `path`."""
@@ -74,5 +73,6 @@ class Permits:
         self.folders, self.urls = [], []
 
 
-def _is_calling(modules: tuple[str, ...]) -> bool:
-    return any(str(frame.f_globals.get("__name__")).startswith(modules) for frame in callsite.frames())
+def _is_calling(modules: list[str]) -> bool:
+    names = (str(frame.f_globals.get("__name__")) for frame in callsite.frames())
+    return any(name.startswith(tuple(modules)) for name in names)

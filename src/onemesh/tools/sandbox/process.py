@@ -8,12 +8,11 @@ import tempfile
 from typing import Any
 
 from onemesh.tools.imports import when_imported
-from onemesh.tools.sandbox import landlock, services
-from onemesh.tools.sandbox.files import Files
+from onemesh.tools.sandbox import landlock, redirection, services
 from onemesh.tools.sandbox.interception import Call, intercept
 from onemesh.tools.sandbox.overlay import Overlay
 from onemesh.tools.sandbox.permits import Permits, is_under
-from onemesh.tools.sandbox.stops import JOURNAL, suspects
+from onemesh.tools.sandbox.stops import JOURNAL, error_lines
 
 # In the scratch folder: the permits, and a link to the folder of the run that is going on.
 PERMITS, RUN = "permits.json", "run"
@@ -29,7 +28,7 @@ _entered: list[Overlay] = []
 
 
 def current() -> Overlay:
-    """The view that this process has."""
+    """The overlay through which this process sees the files."""
     return _entered[-1]
 
 
@@ -42,7 +41,7 @@ def enter(scratch: str) -> None:
             os.makedirs(os.environ[name], exist_ok=True)
     os.environ[_VARIABLE], os.environ["PYTHONPATH"] = scratch, python_path()
     os.environ["TMPDIR"] = tempfile.tempdir = f"{scratch}/{RUN}/tmp"  # short, for the paths of sockets
-    os.environ["LANGUAGE"] = "C"  # so that `suspects` can read other programs' errors
+    os.environ["LANGUAGE"] = "C"  # so that `error_lines` can read other programs' errors
     landlock.restrict([scratch, *permits.folders, *permits.caches])
     _redirect(permits)
 
@@ -61,24 +60,23 @@ def join() -> None:
 
 def _read(scratch: str) -> Permits:
     with open(f"{scratch}/{PERMITS}", encoding="utf-8") as file:
-        stored = json.load(file)
-    return Permits(**stored | {"caches": {path: tuple(by) for path, by in stored["caches"].items()}})
+        return Permits(**json.load(file))
 
 
 def _redirect(permits: Permits) -> None:
     overlay = Overlay(os.path.realpath(f"{permits.scratch}/{RUN}"), permits)
     _entered.append(overlay)
     sys.dont_write_bytecode = True
-    Files(overlay).install()
+    redirection.install(overlay)
     services.install(permits, overlay.upper.folder)
     intercept({"subprocess:Popen.communicate(self)": _note_errors})
     when_imported("fsspec", lambda _: importlib.import_module(f"{__package__}.buckets").install(overlay))
 
 
 def _note_errors(call: Call) -> Any:
-    """What a script captures of another program's output does not pass the launcher."""
+    """Record the errors of a program whose output the script captures, since the launcher never sees it."""
     outputs = call.run()
     if call.get("self").returncode and (said := outputs[1] or outputs[0]):
         with open(f"{current().upper.folder}/{JOURNAL}", "a", encoding="utf-8", errors="replace") as journal:
-            journal.writelines(f"{line}\n" for line in suspects(os.fsdecode(said[-4096:])))
+            journal.writelines(f"{line}\n" for line in error_lines(os.fsdecode(said[-4096:])))
     return outputs

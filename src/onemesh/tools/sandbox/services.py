@@ -9,24 +9,24 @@ import types
 from typing import Any, NoReturn
 
 from onemesh.tools.imports import when_imported
-from onemesh.tools.sandbox.interception import Call, Handler, intercept
+from onemesh.tools.sandbox.interception import Call, intercept
 from onemesh.tools.sandbox.permits import Permits, is_under
 
-_MLFLOW_STORES = [
+_MLFLOW_STORES = tuple(
     f"mlflow.tracking.{registry}._get_store_with_resolved_uri(self, resolved_store_uri)"
     for registry in (
         "_tracking_service.registry:TrackingStoreRegistry",
         "_model_registry.registry:ModelRegistryStoreRegistry",
     )
-]
-_S3_REQUESTS = [
+)
+_S3_REQUESTS = (
     "botocore.client:BaseClient._make_api_call(self, operation_name, api_params)",
     "aiobotocore.client:AioBaseClient._make_api_call(self, operation_name, api_params)",
-]
-_HUB_REQUESTS = [
+)
+_HUB_REQUESTS = (
     "huggingface_hub.utils._http:hf_request_event_hook(request)",
     "huggingface_hub.utils._http:UniqueRequestIdAdapter.send(self, request)",  # before version 1
-]
+)
 _S3_READS = ("Get", "Head", "List", "Select", "CreateSession")
 _HUB_CHANGES = re.compile(r"/api/(?!.*(/paths-info|validate-yaml))|/info/lfs/")
 
@@ -37,45 +37,43 @@ def refuse(url: str) -> NoReturn:
 
 
 def install(permits: Permits, folder: str) -> None:
-    """Switch trackers off, or send them to `folder`, unless `--write` names them."""
-    handlers: dict[str, Handler] = {}
-    handlers |= dict.fromkeys(_S3_REQUESTS, functools.partial(_s3_request, permits))
-    handlers |= dict.fromkeys(_HUB_REQUESTS, functools.partial(_hub_request, permits))
+    """Refuse changes to stores, and switch trackers off or send them to `folder`, but for `--write`'s."""
+    intercept({_S3_REQUESTS: functools.partial(_s3_request, permits)})
+    intercept({_HUB_REQUESTS: functools.partial(_hub_request, permits)})
     switch_off_trackers({name for name in ("wandb", "comet", "neptune") if not permits.names(name)})
     if not permits.names("mlflow"):
         os.environ.update(MLFLOW_ALLOW_FILE_STORE="true", MLFLOW_DISABLE_TELEMETRY="true")
         for name in ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID"):  # they are the server's
             os.environ.pop(name, None)
-        handlers |= dict.fromkeys(_MLFLOW_STORES, functools.partial(_mlflow_store, f"file://{folder}/mlflow"))
-    intercept(handlers)
-    # TensorBoard would write through TensorFlow or boto3, where it finds them, and else takes fsspec.
+        intercept({_MLFLOW_STORES: functools.partial(_mlflow_store, f"file://{folder}/mlflow")})
     sys.modules["tensorboard.compat.notf"] = types.ModuleType("tensorboard.compat.notf")
-    when_imported(
-        "tensorboard.compat.tensorflow_stub.io.gfile", lambda m: m._REGISTERED_FILESYSTEMS.pop("s3", None)
-    )
+    when_imported("tensorboard.compat.tensorflow_stub.io.gfile", _tensorboard_through_fsspec)
 
 
 def switch_off_trackers(names: set[str]) -> None:
-    """Of wandb, comet and neptune. An argument would override a library's variable."""
-    handlers: dict[str, Handler] = {}
+    """Switch off some of wandb, comet and neptune, even if the script passes them `mode="online"`."""
+
+    def in_mode(mode: str) -> Any:
+        return lambda call: call.run() if call.get("mode") == "read-only" else call.run(mode=mode)
+
     if "wandb" in names:
         os.environ["WANDB_MODE"] = "disabled"
-        handlers["wandb:init()"] = functools.partial(_in_mode, "disabled")
+        intercept({"wandb:init()": in_mode("disabled")})
     if "comet" in names:
         os.environ.update(COMET_AUTO_LOG_DISABLE="1", COMET_START_ONLINE="0")
     if "neptune" in names:
-        for kind in ("Run", "Model", "ModelVersion", "Project"):
-            handlers[f"neptune:{kind}.__init__(self)"] = functools.partial(_in_mode, "debug")
-        handlers["neptune_scale:Run.__init__(self)"] = functools.partial(_in_mode, "disabled")
-    intercept(handlers)
+        kinds = ("Run", "Model", "ModelVersion", "Project")
+        intercept({tuple(f"neptune:{kind}.__init__(self)" for kind in kinds): in_mode("debug")})
+        intercept({"neptune_scale:Run.__init__(self)": in_mode("disabled")})
 
 
-def _in_mode(mode: str, call: Call) -> Any:
-    return call.run() if call.get("mode") == "read-only" else call.run(mode=mode)
+def _tensorboard_through_fsspec(gfile: Any) -> None:
+    """TensorBoard takes fsspec, which has the view, only if it has neither TensorFlow nor its S3 writer."""
+    gfile._REGISTERED_FILESYSTEMS.pop("s3", None)
 
 
 def _mlflow_store(local: str, call: Call) -> Any:
-    """A store in files is in the overlay already."""
+    """Replace a server by a folder. A store in files is in the overlay already."""
     uri = str(call.get("resolved_store_uri"))
     is_remote = uri.startswith("databricks") or re.match(r"(?!file:|sqlite:)[\w+-]+:", uri)
     return call.run(resolved_store_uri=local) if is_remote else call.run()
@@ -92,10 +90,7 @@ def _s3_request(permits: Permits, call: Call) -> Any:
 
 def _hub_request(permits: Permits, call: Call) -> Any:
     request = call.get("request")
-    if (
-        request.method not in ("GET", "HEAD")
-        and _HUB_CHANGES.search(str(request.url))
-        and not permits.names("hf")
-    ):
+    changes = request.method not in ("GET", "HEAD") and _HUB_CHANGES.search(str(request.url))
+    if changes and not permits.names("hf"):
         refuse(f"hf://{str(request.url).partition('/api/')[2].partition('?')[0]}")
     return call.run()

@@ -42,28 +42,26 @@ class Stop(NamedTuple):
         return f"turn that part of the script off, or pass `--write {folder}` to let it write there for real"
 
 
-def suspects(text: str) -> list[str]:
-    """The lines that may tell of a stop."""
+def error_lines(text: str) -> list[str]:
+    """The lines of an output that may report a write which the sandbox has stopped."""
     lines = (line.strip()[:_LONGEST] for line in text.splitlines())
     return [line for line in lines if _DENIED.search(line) or _MISSING.search(line)][:MOST_LINES]
 
 
 def explain(lines: Iterable[str], overlay: Overlay) -> list[Stop]:
-    """The stops among `suspects`, one for each path."""
+    """The stops among `error_lines`, one for each path."""
     stops: dict[str, Stop] = {}
     for line in lines:
-        paths = [path for path in (*_QUOTED.findall(line), *_BARE.findall(line)) if not suspects(path)]
+        paths = [path for path in (*_QUOTED.findall(line), *_BARE.findall(line)) if not error_lines(path)]
+        cause = _denied if _DENIED.search(line) else _unseen
         with contextlib.suppress(OSError, ValueError):  # what was taken for a path is none
-            if (
-                stop := _denied(line, paths, overlay)
-                if _DENIED.search(line)
-                else _unseen(line, paths, overlay)
-            ):
+            if stop := cause(line, paths, overlay):
                 stops.setdefault(stop.path or line, stop)
     return list(stops.values())
 
 
 def _denied(line: str, paths: list[str], overlay: Overlay) -> Stop | None:
+    """The stop behind "Permission denied"."""
     for path in paths:
         if "://" in path:
             return Stop(path, line) if "sandbox" in line else None
@@ -74,7 +72,7 @@ def _denied(line: str, paths: list[str], overlay: Overlay) -> Stop | None:
 
 
 def _unseen(line: str, paths: list[str], overlay: Overlay) -> Stop | None:
-    """A file or folder that the script has made exists only for Python."""
+    """The stop behind "No such file": what the script has made in the overlay exists only for Python."""
     if "[Errno 2] No such file" in line:  # Python's own, which sees the view
         return None
     for path in paths:

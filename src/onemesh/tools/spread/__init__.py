@@ -1,10 +1,10 @@
-"""Run a script for one device on many: an `om.Run` behind its back. Importing this imports no torch."""
+"""Run a script for one device on many, under an `om.Run` that it never sees. This imports no torch."""
 
+import os
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from onemesh.job.monitor import hints, report
-from onemesh.tools.spread import once
 
 ONE_PATH = (
     "every rank runs the whole script, so all must see the same values. Look for one that differs among "
@@ -32,11 +32,13 @@ class Spread:
         return spreading(self)
 
     def variables(self, machines: int = 1) -> dict[str, str]:
-        """Those that the ranks need from their start."""
-        return once.variables(self.seed, machines)
+        """The ranks' environment. They must hash strings alike, as forks of one launcher do by themselves."""
+        if os.environ.get("PYTHONHASHSEED", "").isdecimal() or (self.seed is None and machines == 1):
+            return {}
+        return {"PYTHONHASHSEED": str((self.seed or 0) % 2**32)}
 
     def imports(self) -> list[str]:
-        """The slow ones that each rank would make."""
+        """The slow imports of a rank, for the launcher to make once before it forks."""
         sharding = ["onemesh.tools.spread.sharding"] * (self.shard or self.offload)
         return ["onemesh.tools.spread.session", "torch._dynamo", *sharding]
 

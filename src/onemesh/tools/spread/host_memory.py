@@ -31,14 +31,15 @@ class HostMemory:
         on_all_ranks: Whether all ranks are running the present line.
     """
 
-    def __init__(self, job: Job, on_all_ranks: Callable[[], bool], undo: Patches) -> None:
+    def __init__(self, job: Job, on_all_ranks: Callable[[], bool], patches: Patches) -> None:
+        """Weights are shared one at a time, so each way of writing to one on the host is hooked."""
         self._job, self._on_all_ranks, self._active = job, on_all_ranks, job.size > 1
         self._last: weakref.ref[Tensor] | None = None
-        undo.callback(setattr, self, "_active", False)
-        undo.kernels(dict.fromkeys(("normal_", "uniform_"), self._drawn), ["CPU"])
-        undo.wrap(nn.Module, "_load_from_state_dict", self._loaded)
+        patches.callback(setattr, self, "_active", False)
+        patches.kernels(dict.fromkeys(("normal_", "uniform_"), self._drawn), ["CPU"])
+        patches.wrap(nn.Module, "_load_from_state_dict", self._loaded)
         torch.serialization.register_package(_BEFORE_TORCHS, lambda storage: None, self._restored)
-        undo.put(os.environ, "HF_DEACTIVATE_ASYNC_LOAD", "1")  # its threads would read all weights ahead
+        patches.put(os.environ, "HF_DEACTIVATE_ASYNC_LOAD", "1")  # its threads would read all weights ahead
 
     def written(self, parameter: Tensor) -> None:
         """A parameter is getting its values. It is shared once the script goes on to another."""
@@ -49,16 +50,17 @@ class HostMemory:
     def settle(self) -> None:
         """Share the parameter that was written last."""
         last, self._last = self._last, None
-        if last is not None:
-            parameter = last()  # it may be gone on some ranks only
-            storage = (
-                parameter.untyped_storage() if parameter is not None and self._is_large(parameter) else None
-            )
-            ours = storage is not None and (storage.resizable() or hasattr(storage, "is_copy"))  # no file's
-            shared = self._shared(storage if ours else None)
-            if parameter is not None and shared is not None and changeable.is_only_user(parameter):
-                parameter.data = _over(shared, parameter)
-                shared.parameter = last
+        if last is None:
+            return
+        parameter, storage = last(), None
+        if parameter is not None and self._is_large(parameter):  # it may be gone on some ranks only
+            storage = parameter.untyped_storage()
+            if not (storage.resizable() or hasattr(storage, "is_copy")):  # it maps a file of the script's
+                storage = None
+        shared = self._shared(storage)
+        if parameter is not None and shared is not None and changeable.is_only_user(parameter):
+            parameter.data = _over(shared, parameter)
+            shared.parameter = last
 
     def share(self, x: Tensor) -> Tensor:
         """A tensor that nothing else has yet, with shared memory."""
@@ -70,21 +72,24 @@ class HostMemory:
         return plain and self._active and x.numel() * x.itemsize >= _LARGE and self._on_all_ranks()
 
     def _drawn(self, kernel: Original, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """An initialiser writes to a weight, which gives each rank its own pages again. No hook tells."""
         if (parameter := getattr(x.untyped_storage(), "parameter", lambda: None)()) is not None:
             self.written(parameter)
         return kernel(x, *args, **kwargs)
 
     def _loaded(self, original: Original, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        """A load writes to the weights. Each is shared again at once, or all would be copies at its end."""
         original(module, *args, **kwargs)
         for parameter in module.parameters(recurse=False):
             self.written(parameter)
 
     def _restored(self, storage: Any, location: str) -> Any:
+        """The deserializer that shares what `torch.load` reads."""
         read = location == "cpu" and storage.nbytes() >= _LARGE
         return self._shared(storage) if read and self._active and self._on_all_ranks() else None
 
     def _shared(self, storage: torch.UntypedStorage | None) -> Any:
-        """The values of the machine's first rank, if they can be had. All ranks call it."""
+        """A copy-on-write map of the machine's first rank's `storage`, or None. It is a collective."""
         job, size = self._job, 0 if storage is None else storage.nbytes()
         with contextlib.ExitStack() as stack:
             path, shared = "", None

@@ -3,19 +3,20 @@
 import collections
 import contextlib
 import dataclasses
+import enum
 import functools
 import numbers
 from collections.abc import Callable, Iterator, Sequence, Sized
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torch.utils.weak import WeakIdKeyDictionary
 
 from onemesh._torch import compiler, data_loaders
 from onemesh._torch.patches import Original, Patches
 from onemesh._util.seeds import key
-from onemesh.errors import ExactnessWarning
+from onemesh.errors import ExactnessWarning, UnimplementedError
 from onemesh.step.current import step as steps
 from onemesh.step.current.step import Step
 from onemesh.step.data import holdings, sources
@@ -26,7 +27,9 @@ from onemesh.step.data.indexed import IN_MEMORY, Order, Reader, innermost
 from onemesh.step.data.parcels import Parcel
 from onemesh.tensor.context import context
 from onemesh.tools.spread.batches import Batches, rows_of
-from onemesh.tools.spread.draws import state_of
+from onemesh.tools.spread.dataset_snapshot import Snapshot, fingerprint
+from onemesh.tools.spread.keyed_dropout import state_of
+from onemesh.tools.spread.once import callers
 
 
 class _Task(NamedTuple):
@@ -36,15 +39,27 @@ class _Task(NamedTuple):
     order: Order
 
 
+class _Outcome(enum.IntEnum):
+    """What has come of a rank's reading of its own rows. The ranks act on the highest."""
+
+    READ = 0
+    READ_WHOLE = 1  # a row has raised an error, or made a change that is undone: all must read all rows
+    DIVERGED = 2  # a row has made a change that cannot be undone
+
+
 class _Collator(Collator):
-    """In the rank itself, a function that gets all samples draws what it would on one device."""
+    """Leaves a collate function torch's own generator, from which it draws what it would on one device."""
 
     def _call(self, samples: Any, seed: int, watch: bool = False) -> tuple[Any, object]:
         return self.function(fresh(samples)), None
 
 
 class _Reader(Reader):
-    """Stands in for the data set, also in the workers."""
+    """Stands in for the data set, also in the workers.
+
+    Attributes:
+        large_before: The `large_fingerprint` when the ranks first read different rows.
+    """
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         super().__init__(loader.dataset)
@@ -53,7 +68,8 @@ class _Reader(Reader):
         if not (loader.num_workers or self.collator.is_local):
             self.collator = _Collator(self._collate)
         self._stateless = self.at_hand or hasattr(inner, "__getitems__")
-        self._first: list[Any] = []
+        self._first: list[Any] = []  # the batch's first sample, if `_first_row_changes` has had to keep it
+        self.large_before: int | None = None
 
     def __getitems__(self, task: _Task) -> Any:
         cut, order = task
@@ -61,31 +77,50 @@ class _Reader(Reader):
             many = getattr(self._dataset, "__getitems__", None)
             return self._collate(many(order.indices) if many else [self._dataset[at] for at in order.indices])
         with _reading():
-            if len(order.indices) == 1 or (not self._stateless and self._changes(order)):
+            if len(order.indices) == 1 or (not self._stateless and self._first_row_changes(order)):
                 cut = dataclasses.replace(cut, form=Form.WHOLE)
             try:
-                share = self[cut, order]
-            except Exception as error:
-                if self.at_hand or not cut.reads_a_part:
-                    raise
-                # The ranks refuse this share, and in the end all read that row, and raise.
-                share = Share(None, cut.form, len(order.indices), order.seed, paths=[], parcel=Parcel([]))
-                share.parcel.fault = repr(error)  # type: ignore[union-attr]
+                if cut.reads_a_part and not self.at_hand:
+                    share, outcome = self._read_own_rows(cut, order)
+                else:
+                    share, outcome = self[cut, order], _Outcome.READ
             finally:
                 self._first = []
-        share.cursor = {"order": order}
+        share.cursor = {"order": order, "outcome": outcome}
         return share
 
-    def _changes(self, order: Order) -> bool:
+    def _read_own_rows(self, cut: Cut, order: Order) -> tuple[Share, _Outcome]:
+        """If the rows raise or change the data set, the share is one that all ranks will refuse."""
+        snapshot, share = None, None
+        callers.state.own_rows = True
+        try:
+            with contextlib.suppress(Exception):  # all ranks will meet it again
+                if get_worker_info() is None:  # a worker's changes stay in it, as on one device
+                    mine = [order.indices[row] for row in cut.needed(len(order.indices))]
+                    snapshot = Snapshot(*innermost(self._dataset, mine))
+                    if self.large_before is None:
+                        self.large_before = self.large_fingerprint()
+                share = self[cut, order]
+        finally:
+            callers.state.own_rows = False
+        undone = snapshot.undo() if snapshot else []
+        if share is not None and not undone:
+            return share, _Outcome.READ
+        (parcel := Parcel([])).fault = "a row raises an error, or changes the data set"
+        share = Share(None, cut.form, len(order.indices), order.seed, paths=[], parcel=parcel)
+        return share, _Outcome.READ_WHOLE if all(undone) else _Outcome.DIVERGED
+
+    def large_fingerprint(self) -> int:
+        """That of the containers which a `Snapshot` saves only in part."""
+        return fingerprint(Snapshot(*innermost(self._dataset, [])).large)
+
+    def _first_row_changes(self, order: Order) -> bool:
         """Whether the data set changes as it gives the first row. A row may then depend on those before."""
-        before = self.state()
+        before = fingerprint(self._dataset)
         first = self._seeder.read(lambda: self._samples(order.indices[:1], [key(order.seed, 0)]))
-        self._stateless = self.state() == before
+        self._stateless = fingerprint(self._dataset) == before
         self._first = [] if self._stateless else first
         return not self._stateless
-
-    def state(self) -> int:
-        return holdings.fingerprint(holdings.reach(self._dataset, "", code=False))
 
     def _samples(self, indices: list[Any], seeds: Sequence[int]) -> Any:
         done = len(self._first)
@@ -95,7 +130,7 @@ class _Reader(Reader):
 
 @contextlib.contextmanager
 def _reading() -> Iterator[None]:
-    """A block in which a data set or a collate function runs."""
+    """A data set or a collate function is not part of the step: its draws and new tensors are its own."""
     with Patches() as patches:
         if steps.active is not None:  # a worker that was spawned has none
             patches.set(steps.active.current, reading=True)
@@ -105,7 +140,7 @@ def _reading() -> Iterator[None]:
 
 
 class Pass:
-    """One iterator over a data set with indices. It stands in for the batch sampler."""
+    """One pass over a map-style data set. It stands in for the batch sampler, and joins the ranks' rows."""
 
     def __init__(self, step: Step, loader: DataLoader[Any], order: Callable[[Any], Order | None]) -> None:
         self.dataset = loader.dataset
@@ -133,59 +168,79 @@ class Pass:
         order = self._order(indices)
         return _Task(self._cut, order) if order else _Task(None, Order(indices, 0, False, None))
 
-    def compare_data_sets(self) -> None:
-        """At the end of the pass. One that only some rows change was read apart, and has parted."""
-        step = self._step
-        if self._compares and len(step.mesh.job.distinct(self.reader.state(), "the end of a pass")) > 1:
-            step.notices.warn(
-                "data set",
-                "this data set has changed as some of its rows were read. Each rank's copy has only the "
-                "changes of its own rows, as a worker's would. To read them, make them in the loop.",
-                None,
-                ExactnessWarning,
-            )
-
     def assembled(self, share: Share, order: Order) -> Share:
-        """With one device's batch. A single row stays whole, so that all ranks do alike."""
+        """The share with one device's batch, sharded. A single row stays whole, so all ranks do alike."""
         form = self._cut.form
         while len(order.indices) > 1:
             with _reading():
                 self._assembly(share, self._cut)
             if not share.refused:
                 break
-            try:
-                share = self.reader.__getitems__(_Task(self._cut, order))
-            except Exception:
-                self._cut.form = form  # the script may go on to the next batch
-                raise
+            cut = self._cut  # the assembly has set its next form
+            mine = int((share.cursor or {})["outcome"])
+            outcome = max(self._step.mesh.job.distinct(mine, "a refused batch"))
+            if outcome == _Outcome.DIVERGED:
+                _refuse_divergence()
+            if outcome == _Outcome.READ_WHOLE:  # for this batch only
+                cut.form, cut = form, dataclasses.replace(cut, form=Form.WHOLE)
+            share = self.reader.__getitems__(_Task(cut, order))
         return share
+
+    def compare_data_sets(self) -> None:
+        """At the end of the pass, find the changes that no `Snapshot` has seen."""
+        if not self._compares:
+            return
+        job, before = self._step.mesh.job, self.reader.large_before
+        if len(job.distinct(fingerprint(self.dataset), "the end of a pass")) == 1:
+            return
+        large = before and self.reader.large_fingerprint()
+        if len(job.distinct(None if large == before else large, "the end of a pass")) > 1:
+            _refuse_divergence()
+        self._step.notices.warn(
+            "data set",
+            "the ranks' copies of this data set differ in what they have measured, or inside a library's "
+            "object, such as a tokenizer's cache. Such a value must not steer the script.",
+            None,
+            ExactnessWarning,
+        )
+
+
+def _refuse_divergence() -> NoReturn:
+    raise UnimplementedError(
+        "under onemesh spread each rank reads its own rows, but some rows have changed a large list, dict or "
+        "array of this data set in a way that the other ranks cannot repeat",
+        hint="only add to such a container, or assign at the row's own index; or return the value with the "
+        "sample, and make the change in the loop",
+    )
 
 
 class Loaders:
-    """Comes between each DataLoader and its iterators."""
+    """Gives each DataLoader iterators over a copy of it, whose sampler is a `Pass`."""
 
-    def __init__(self, step: Step, batches: Batches, undo: Patches) -> None:
+    def __init__(self, step: Step, batches: Batches) -> None:
         self._step, self._batches = step, batches
-        self._passes = WeakIdKeyDictionary()
+        self._passes = WeakIdKeyDictionary()  # by iterator
         self._state, self._repeats = 0, collections.Counter[int]()
-        data_loaders.wrap_passes(undo, self._begin, compiler.uncompiled(self._give))
+
+    def install(self, patches: Patches) -> None:
+        data_loaders.wrap_passes(patches, self._begin, compiler.uncompiled(self._next))
 
     def _begin(self, original: Original, loader: DataLoader[Any]) -> Any:
         if not self._batches.on_all_ranks():
             return original(loader)
         holdings.gather_sharded(loader.dataset)
-        twin = object.__new__(DataLoader)
+        copy = object.__new__(DataLoader)
         start = functools.partial(sources.start_worker, loader.dataset, loader.worker_init_fn)
-        vars(twin).update(vars(loader), in_order=True, worker_init_fn=start)
+        vars(copy).update(vars(loader), in_order=True, worker_init_fn=start)
         if isinstance(loader.dataset, IterableDataset) or not data_loaders.batches_samples(loader):
-            return original(twin)
+            return original(copy)
         one = Pass(self._step, loader, self._order)
-        vars(twin).update(dataset=one.reader, batch_sampler=one, collate_fn=sources.unchanged)
-        self._passes[iterator := original(twin)] = one
+        vars(copy).update(dataset=one.reader, batch_sampler=one, collate_fn=sources.unchanged)
+        self._passes[iterator := original(copy)] = one
         return iterator
 
     def _order(self, batch: Any) -> Order | None:
-        """Its seed follows torch's generator and leaves that alone, so a resume draws the same numbers."""
+        """A batch's indices and seed. That follows torch's generator but draws nothing, as a resume needs."""
         if not (self._batches.on_all_ranks() and isinstance(batch, Sized) and len(batch)):
             return None
         if (state := state_of(torch.default_generator)) != self._state:
@@ -195,7 +250,7 @@ class Loaders:
         self._repeats[name] += 1
         return Order(indices, key(name, self._repeats[name]), False, None)
 
-    def _give(self, original: Original, iterator: Any) -> Any:
+    def _next(self, original: Original, iterator: Any) -> Any:
         batches = self._batches
         try:
             data = original(iterator)

@@ -4,9 +4,13 @@ A parameter that goes to the GPU becomes a shard at once, but FSDP2 takes a mode
 Until then the script may convert, resize, copy and wrap it. To do so later, it is taken back from FSDP2.
 """
 
+import contextlib
+import functools
+import gc
 import sys
 import weakref
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -18,44 +22,39 @@ from torch.utils.weak import WeakIdKeyDictionary
 from onemesh._torch import changeable, fsdp, local_parts
 from onemesh._torch.changeable import Convert, become
 from onemesh._torch.patches import Original, Patches
+from onemesh._util.shards import is_shard
 from onemesh.errors import UnimplementedError
 from onemesh.step.current.step import Step
 from onemesh.step.gradients.parameters import Parameters
-from onemesh.step.models import additions, shard_units
+from onemesh.step.models import additions, shard_aliases, shard_units
 from onemesh.step.models.gathering import Shards
 from onemesh.step.models.meta_tape import Tape
 from onemesh.step.models.sharding import Sharder
-from onemesh.tools.spread import stale
 from onemesh.tools.spread.host_memory import HostMemory
 
 Tensor = torch.Tensor
 
 
 class Sharding(Sharder):
-    """Shards parameters in place.
+    """Shards parameters in place, so that an optimizer which was made earlier still has them.
 
     Attributes:
         released: The models that were taken back from FSDP2.
     """
 
     def __init__(
-        self,
-        step: Step,
-        parameters: Parameters,
-        memory: HostMemory,
-        offload: bool,
-        undo: Patches,
+        self, step: Step, parameters: Parameters, memory: HostMemory, offload: bool, patches: Patches
     ) -> None:
-        super().__init__(step, parameters, undo)
+        super().__init__(step, parameters, patches)
         self._memory, self._offload, self.released = memory, offload, WeakIdKeyDictionary()
-        self._busy = False
-        self._models = WeakIdKeyDictionary()  # by parameter, the model as which FSDP2 has it
+        self._busy = False  # in `place`, whose own conversions and new parameters are left alone
+        self._models = WeakIdKeyDictionary()  # by parameter, the model under which FSDP2 has it
         self._fitted = WeakIdKeyDictionary()  # the optimizers whose state is laid out as their parameters
-        changeable.make_changeable(undo)
-        changeable.wrap_conversions(undo, self._convert)
-        undo.callback(register_module_parameter_registration_hook(self._registered).remove)
-        undo.wrap(Optimizer, "load_state_dict", self._load_optimizer)
-        undo.callback(step.events.optimizer_steps.listen(self._fit_state))
+        changeable.make_changeable(patches)
+        changeable.wrap_conversions(patches, self._convert)
+        patches.callback(register_module_parameter_registration_hook(self._registered).remove)
+        patches.wrap(Optimizer, "load_state_dict", self._load_optimizer)
+        patches.callback(step.events.optimizer_steps.listen(self._fit_state))
 
     def takes(self, model: nn.Module, on_device: bool) -> bool:
         """Whether a model can be sharded now. Those inside it are taken back from FSDP2 for that."""
@@ -81,7 +80,7 @@ class Sharding(Sharder):
         self._memory.settle()
         self._busy = True
         try:
-            with torch.inference_mode(False), torch.no_grad(), stale.following(model):
+            with torch.inference_mode(False), torch.no_grad(), _moving_aliases(model):
                 self._placed, tape = weakref.ref(model), Tape(self._step.device)
                 shards = self.shard(tape, model, shard_units.find(model, True), None, self._offload)
                 shards.initialise()
@@ -94,10 +93,10 @@ class Sharding(Sharder):
         return shards
 
     def _half(self) -> torch.dtype | None:
-        """Else backward keeps the casts of all weights. Accelerate's autocast begins inside the model."""
+        """The dtype of the script's autocast, in which to gather. Else backward keeps every weight's cast."""
         if torch.is_autocast_enabled(self._step.device.device.type):
             return torch.get_autocast_dtype(self._step.device.device.type)
-        state = sys.modules.get("accelerate.state")
+        state = sys.modules.get("accelerate.state")  # its autocast begins inside the model
         precision = state.AcceleratorState().mixed_precision if state and state.is_initialized() else ""
         return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
 
@@ -124,6 +123,7 @@ class Sharding(Sharder):
         self.released[model] = True
 
     def _registered(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        """A new parameter is shared on the host, or sharded if it was made on the GPU."""
         if not (self._busy or self.values.owns(parameter)):
             self._memory.written(parameter)
             if parameter.is_cuda:
@@ -144,42 +144,77 @@ class Sharding(Sharder):
             return True
         if (model := self._model_of(parameter)) is not None:
             self._release(model)
-        lead = parameter if owned else self._outline(parameter)
-        mine = local_parts.local(parameter) if owned else local_parts.take(parameter.detach(), lead)
-        become(parameter, local_parts.around(convert(mine).to(device, copy=True), lead))
+        layout = parameter if owned else self._meta_shard(parameter)
+        mine = local_parts.local(parameter) if owned else local_parts.take(parameter.detach(), layout)
+        become(parameter, local_parts.around(convert(mine).to(device, copy=True), layout))
         if gradient is not None:
             parameter.grad = gradient.to(parameter.dtype)
         return True
 
-    def _outline(self, whole: Tensor) -> Tensor:
-        """A shard without values, cut on dim 0."""
+    def _meta_shard(self, whole: Tensor) -> Tensor:
+        """A DTensor on `meta` with the placements that FSDP2 gives a weight."""
         mesh = self._mesh.weights
         placements = [Shard(0) if axis == "shards" else Replicate() for axis in mesh.mesh_dim_names or ()]
         return local_parts.laid_out(torch.empty(0, device="meta"), mesh, placements, whole.shape)
 
     def _laid_out(self, state: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
         """An optimizer's state for a parameter, sharded as that is."""
-        fits = self.values.owns(parameter)
-        return {
-            name: self.values.like(x, parameter)
-            if fits and isinstance(x, Tensor) and x.shape == parameter.shape
-            else x
-            for name, x in state.items()
+        if not self.values.owns(parameter):
+            return state
+        fitting = {
+            name: x for name, x in state.items() if isinstance(x, Tensor) and x.shape == parameter.shape
         }
+        return state | {name: self.values.like(x, parameter) for name, x in fitting.items()}
 
     def _fit_state(self, optimizer: Optimizer) -> None:
+        """Shard the state that an optimizer has made before its parameters were sharded, as Adagrad does."""
         if optimizer not in self._fitted:
             self._fitted[optimizer] = True
             for parameter, state in optimizer.state.items():
                 state.update(self._laid_out(state, parameter))
 
     def _load_optimizer(self, original: Original, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-        """torch would move all of each tensor to the GPU."""
+        """Shard a loaded state first. torch would move all of each tensor to the GPU."""
         numbers = (number for group in state_dict["param_groups"] for number in group["params"])
-        own = dict(
-            zip(numbers, (p for group in optimizer.param_groups for p in group["params"]), strict=False)
-        )
-        state = {
-            n: self._laid_out(one, own[n]) if n in own else one for n, one in state_dict["state"].items()
-        }
+        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        state = dict(state_dict["state"])
+        for number, parameter in zip(numbers, parameters, strict=False):
+            if number in state:
+                state[number] = self._laid_out(state[number], parameter)
         original(optimizer, {**state_dict, "state": state})
+
+
+@contextlib.contextmanager
+def _moving_aliases(model: nn.Module) -> Iterator[None]:
+    """A block in which the weights get new memory, while the script may hold a `state_dict()` or a `.data`.
+
+    An alias that is sharded alike follows its weight. Any other raises at its next use.
+    """
+    weights = [p for p in model.parameters() if p.dim()]
+    shards = [(p, shard_aliases.others(p)) for p in weights if is_shard(p)]
+    stale = _sharing([p for p in weights if not (is_shard(p) or changeable.is_only_user(p))])
+    yield
+    for parameter, aliases in shards:
+        fitting = [x for x in aliases if x.placements == parameter.placements]  # type: ignore[attr-defined]
+        shard_aliases.move(fitting, local_parts.local(parameter))
+        stale += [x for x in aliases if not any(x is one for one in fitting)]
+    for x in stale:
+        x.__class__ = _refusing(type(x))
+
+
+def _sharing(weights: list[nn.Parameter]) -> list[Tensor]:
+    """All tensors that share memory with these weights."""
+    storages = {id(storage): storage for storage in map(Tensor.untyped_storage, weights)}
+    tensors = (x for x in gc.get_objects() if type(x) is Tensor) if storages else ()
+    return [x for x in tensors if changeable.has_storage(x) and id(x.untyped_storage()) in storages]
+
+
+@functools.cache
+def _refusing(kind: type) -> Any:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise UnimplementedError(
+            "this tensor shared its memory with a weight that `--shard` has moved, so it is out of date",
+            hint="take `state_dict()`, `.data` or `detach()` after the model's first call, or clone it",
+        )
+
+    return type(kind.__name__, (kind,), {"__slots__": (), "__torch_function__": classmethod(refuse)})

@@ -15,7 +15,7 @@ def message(ranks: int, command: str) -> str:
 
 
 def watch(source: str) -> None:
-    """In a rank: speak up if the first backward pass finds no process group."""
+    """In a rank of `onemesh run`: print `message` if the first backward pass finds no process group."""
     ranks = int(os.environ["WORLD_SIZE"])
 
     def wrap(torch: Any) -> None:

@@ -19,7 +19,7 @@ from ranks import thorough
 
 from onemesh.job.launcher import Script
 from onemesh.tools.sandbox.job import sandbox
-from onemesh.tools.spread import Spread, once
+from onemesh.tools.spread import Spread
 
 SCRIPTS = Path(__file__).parent / "scripts"
 
@@ -173,7 +173,7 @@ def test_a_seed_repeats_the_generators_and_the_hash_but_no_secret(tmp_path, monk
     assert seeded[0][0] == seeded[1][0] and seeded[0][1] != seeded[1][1]
     assert not set(fresh[0][0].split()) & set(fresh[1][0].split())
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
-    assert [once.variables(*case) for case in ((None, 1), (None, 2), (7, 1))] == [
+    assert [Spread(seed=seed).variables(machines) for seed, machines in ((None, 1), (None, 2), (7, 1))] == [
         {},
         {"PYTHONHASHSEED": "0"},
         {"PYTHONHASHSEED": "7"},

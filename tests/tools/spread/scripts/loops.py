@@ -1,5 +1,6 @@
 """Hand-written loops for one device. Each trains in float64, prints figures, and saves its weights."""
 
+import collections
 import copy
 import os
 import random
@@ -183,6 +184,37 @@ def with_odd_data():
     thread.start()
     thread.join()
     print(ahead)
+    return model.state_dict()
+
+
+def with_rows_that_change_their_data_set():
+    """No such row is the first of its batch. Later rows and the loop depend on the changes at once."""
+
+    class Patchy(Dataset):
+        def __init__(self):
+            self.bad, self.misses, self.scale = [], collections.Counter(), 1.0
+            self.cache, self.visits = [None] * 1000, torch.zeros(1000)
+
+        def __len__(self):
+            return 18
+
+        def __getitem__(self, index):
+            if index in (2, 3, 5, 16):
+                self.bad.append(index)
+                self.misses[index % 2] += 1
+            if index == 10:
+                self.scale *= 2
+                self.visits[index] += 1
+                self.cache[index] = [self.cache[index]]
+            return torch.full((6,), index * self.scale / 50 + len(self.bad))
+
+    model, data = mlp().to(DEVICE), Patchy()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for collate in None, torch.stack:
+        for x in DataLoader(data, batch_size=6, collate_fn=collate):
+            step(optimizer, model(x.to(DEVICE)).square().mean())
+            print(data.bad, data.misses, data.cache[10], data.visits.sum())
+            data.bad = data.bad[1:]
     return model.state_dict()
 
 

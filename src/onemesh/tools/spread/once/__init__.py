@@ -1,39 +1,25 @@
 """Make N copies of a script look like one process, in all that is outside torch.
 
-`callers.py` says who makes a call. Where it is the script, rank 0 makes it, and `lead.py` gives the others
-its outcome. The other files say which calls those are. Importing this imports no torch.
+`callers.py` says whether all ranks make a call. If so, `rank_zero.py` has rank 0 make it, and `channel.py`
+carries its result to the others. The other files say which calls those are.
 """
 
-import os
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from onemesh._torch.patches import Patches
-    from onemesh.job.comm.group import Job
-
-
-def variables(seed: int | None, machines: int) -> dict[str, str]:
-    """What the ranks' interpreters need before they start. Those of one machine hash alike as it is."""
-    is_set = os.environ.get("PYTHONHASHSEED", "").isdecimal()
-    return {} if is_set or (seed is None and machines == 1) else {"PYTHONHASHSEED": str((seed or 0) % 2**32)}
+from onemesh._torch.patches import Patches
+from onemesh.job.comm.group import Job
+from onemesh.tools.spread.once import callers, clock, entropy, file_calls, programs, remote_calls, stdio
+from onemesh.tools.spread.once.rank_zero import rank_zero
+from onemesh.tools.spread.once.signals import signals
 
 
-def install(job: "Job", undo: "Patches", seed: int | None) -> int:
-    """Prepare this rank, before its script starts, and return the job's seed. `undo` ends all effects."""
-    from onemesh.tools.spread.once import callers, clock, entropy, files, programs, services, signals, streams
-    from onemesh.tools.spread.once.lead import Lead
-
-    callers.begin(undo)
-    seed = entropy.install(job, undo, seed)
+def install(job: Job, patches: Patches, seed: int | None) -> None:
+    """Prepare this rank before its script starts. Closing `patches` ends all effects."""
+    callers.install(patches)
+    entropy.install(job, patches, seed)
     if job.size > 1:
-        lead = Lead(job)
-        for part in (signals, clock, files, streams, programs, services):
-            part.install(lead, undo)
-    return seed
-
-
-def take_signals() -> None:
-    """Run the handlers of the signals that have come. All ranks call it at one place, as for a new batch."""
-    from onemesh.tools.spread.once import signals
-
-    signals.take_at_step()
+        rank_zero.start(job)
+        signals.install(patches)
+        clock.install()
+        file_calls.install()
+        stdio.install(patches)
+        programs.install(patches)
+        remote_calls.install()

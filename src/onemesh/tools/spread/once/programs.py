@@ -1,26 +1,27 @@
 """Child programs, pools of processes and databases run once, on rank 0."""
 
 import concurrent.futures
-import functools
+import itertools
 import multiprocessing.pool
 import os
 import re
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from onemesh._torch.patches import Patches
 from onemesh.errors import UnimplementedError
 from onemesh.job.launcher.resources import cores
-from onemesh.tools.sandbox.interception import Call, Handler
-from onemesh.tools.spread.once import callers, signals
+from onemesh.tools.sandbox.interception import Call
+from onemesh.tools.spread.once import callers
 from onemesh.tools.spread.once.callers import Scope
 from onemesh.tools.spread.once.entropy import pid
-from onemesh.tools.spread.once.lead import Lead
-from onemesh.tools.spread.once.proxy import Proxy, host, host_instances, real
+from onemesh.tools.spread.once.proxy import Proxy, on_rank_zero, proxy_instances, real
+from onemesh.tools.spread.once.rank_zero import rank_zero
+from onemesh.tools.spread.once.signals import signals
 
 _PACKAGES = ("multiprocessing", "multiprocess")
-# These would otherwise go file by file, and copy through a stand-in.
+# These would otherwise go file by file, and copy through a placeholder.
 _COPIES = ("copyfile", "copy", "copy2", "copytree", "move", "rmtree", "make_archive", "unpack_archive")
 _REFUSED = (
     *(f"{package}.process:BaseProcess.start(self)" for package in _PACKAGES),
@@ -32,44 +33,42 @@ _CHANNELS = ("Queue", "SimpleQueue", "JoinableQueue", "Pipe", "Value", "Array", 
 _channels: list[str] = []
 
 
-def install(lead: Lead, undo: Patches) -> None:
-    def end(call: Call) -> Any:
-        if callers.scope() is Scope.SCRIPT:
-            lead.end()
-        return call.run()
-
-    handlers: dict[str, Handler] = dict.fromkeys(_REFUSED, _refuse) | {"os:_exit()": end}
-    handlers |= dict.fromkeys(_of_contexts(_CHANNELS), _note_channel)
-    for signatures, handler in (
-        (["os:system()", "os:killpg()", "shutil:disk_usage()", *_of_contexts(["Manager"])], host),
-        (_of_contexts(["Pool"]), lambda lead, call: _may_pool(object) and host(lead, call)),
-        ([f"shutil:{name}(src, dst)" for name in _COPIES], _copy),
-        (["sqlite3:connect(database)"], _connect),
-        (["joblib:Parallel.__call__(self)"], _parallel),
-        (["os:kill(pid)", "signal:raise_signal()"], _kill),
-        (["concurrent.futures:as_completed(fs)"], _as_completed),
-        (["concurrent.futures:wait(fs)"], _wait),
-    ):
-        handlers |= dict.fromkeys(signatures, functools.partial(handler, lead))
-    callers.intercept(handlers)
-    host_instances(lead, subprocess.Popen)
-    host_instances(lead, concurrent.futures.ProcessPoolExecutor, _may_pool)
-    host_instances(
-        lead, multiprocessing.pool.Pool, lambda kind: kind is multiprocessing.pool.Pool and _may_pool(kind)
+def install(patches: Patches) -> None:
+    """Each rank's tokenizers would start a thread for every core of the machine, so they get their share."""
+    callers.intercept(
+        {
+            ("os:system()", "os:killpg()", "shutil:disk_usage()", *_of_contexts("Manager")): on_rank_zero,
+            tuple(f"shutil:{name}(src, dst)" for name in _COPIES): _copy,
+            _REFUSED: _refuse,
+            _of_contexts(*_CHANNELS): _note_channel,
+            _of_contexts("Pool"): lambda call: _may_pool() and on_rank_zero(call),
+            "joblib:Parallel.__call__(self)": _parallel,
+            "sqlite3:connect(database)": _connect,
+            ("os:kill(pid)", "signal:raise_signal()"): _kill,
+            "os:_exit()": _exit,
+            "concurrent.futures:as_completed(fs)": _as_completed,
+            "concurrent.futures:wait(fs)": _wait,
+        }
     )
-    if "RAYON_NUM_THREADS" not in os.environ:  # each rank's tokenizers would take all cores
-        undo.put(os.environ, "RAYON_NUM_THREADS", str(max(cores() // lead.job.identity.local_size, 1)))
+    proxy_instances(subprocess.Popen)
+    proxy_instances(concurrent.futures.ProcessPoolExecutor, lambda kind: _may_pool())
+    proxy_instances(multiprocessing.pool.Pool, lambda kind: kind is multiprocessing.pool.Pool and _may_pool())
+    if "RAYON_NUM_THREADS" not in os.environ:
+        patches.put(
+            os.environ, "RAYON_NUM_THREADS", str(max(cores() // rank_zero.job.identity.local_size, 1))
+        )
 
 
-def _of_contexts(names: Sequence[str]) -> list[str]:
+def _of_contexts(*names: str) -> tuple[str, ...]:
+    """The signatures of `multiprocessing.NAME` and of `get_context().NAME`."""
     forms = ("{}:{}()", "{}.context:BaseContext.{}(self)")
-    return [form.format(package, name) for package in _PACKAGES for name in names for form in forms]
+    return tuple(form.format(package, name) for package in _PACKAGES for name in names for form in forms)
 
 
 def _refuse(call: Call) -> Any:
-    if callers.scope() is not Scope.OWN and (
-        callers.is_user() or "exec" in call.name or "asyncio" in call.name
-    ):
+    """A library may fork for itself, but must not replace the rank or start a program through asyncio."""
+    is_refused = callers.is_user() or "exec" in call.name or "asyncio" in call.name
+    if is_refused and callers.scope() is not Scope.LOCAL:
         name = "Process.start" if call.parameters else call.name.replace(":", ".")
         raise UnimplementedError(
             f"under onemesh spread, `{name}` would start a process on every rank",
@@ -84,8 +83,8 @@ def _note_channel(call: Call) -> Any:
     return call.run()
 
 
-def _may_pool(kind: type) -> bool:
-    if _channels and callers.scope() is not Scope.OWN:
+def _may_pool() -> bool:
+    if _channels and callers.scope() is not Scope.LOCAL:
         raise UnimplementedError(
             f"under onemesh spread, a pool's processes cannot share the script's `{_channels[0]}`",
             hint="take it from a `multiprocessing.Manager()`, or return the values from the pool's function",
@@ -93,63 +92,69 @@ def _may_pool(kind: type) -> bool:
     return True
 
 
-def _parallel(lead: Lead, call: Call) -> Any:
-    """Threads may change the script's objects, and so run on every rank."""
+def _parallel(call: Call) -> Any:
+    """joblib's threads may change the script's objects, and so run on every rank. Only it knows its kind."""
     parallel = call.get("self")
     in_place = getattr(parallel._backend, "supports_sharedmem", False) or parallel._effective_n_jobs() == 1
-    return call.run() if in_place else host(lead, call)
+    return call.run() if in_place else on_rank_zero(call)
 
 
-def _copy(lead: Lead, call: Call) -> Any:
-    return host(lead, call, lambda: call.get("dst"))
+def _copy(call: Call) -> Any:
+    return on_rank_zero(call, lambda: call.get("dst"))
 
 
-def _connect(lead: Lead, call: Call) -> Any:
+def _connect(call: Call) -> Any:
+    """Each rank opens a database that is in memory or only read. Any other is rank 0's."""
     name = os.fsdecode(call.get("database"))
     if name in ("", ":memory:") or any(each in name for each in ("mode=ro", "mode=memory", "immutable=1")):
         return call.run()
-    return host(lead, call)
+    return on_rank_zero(call)
 
 
-def _kill(lead: Lead, call: Call) -> Any:
+def _kill(call: Call) -> Any:
+    """A script that signals itself signals every rank, and its handler runs before the next line."""
     if call.name != "os:kill" or callers.state.forked:
         call.run()
     elif call.get("pid") == pid.shown:
         call.run(pid=pid.real)
     else:
-        return host(lead, call, lambda: None)
+        return on_rank_zero(call, lambda: None)
     return signals.take()
 
 
-def _as_completed(lead: Lead, call: Call) -> Iterator[Any]:
+@callers.script_only
+def _exit(call: Call) -> None:
+    """`os._exit` skips the exit handler in which the ranks wait for each other."""
+    rank_zero.end()
+    call.run()
+
+
+@callers.script_only
+def _as_completed(call: Call) -> Iterator[Any]:
     """In rank 0's order, also for threads, of which each rank has its own."""
     futures = list(dict.fromkeys(call.get("fs")))
-    if callers.scope() is not Scope.SCRIPT:
-        yield from call.run(fs=futures)
-        return
     index = {id(real(future)): number for number, future in enumerate(futures)}
     order = call.run(fs=list(map(real, futures)))
     for _ in futures:
-        yield _finished(futures[lead.read(call.name, lambda: index[id(next(order))])])
+        yield _finished(futures[rank_zero.read(call.name, lambda: index[id(next(order))])])
 
 
-def _wait(lead: Lead, call: Call) -> Any:
+@callers.script_only
+def _wait(call: Call) -> Any:
+    """The futures that are done on rank 0 count as done. `wait` returns a named tuple with no public name."""
     futures = list(dict.fromkeys(call.get("fs")))
-    if callers.scope() is not Scope.SCRIPT:
-        return call.run(fs=futures)
 
     def act() -> list[bool]:
         done = call.run(fs=list(map(real, futures))).done
         return [real(future) in done for future in futures]
 
-    done = {
-        _finished(one) for one, is_done in zip(futures, lead.read(call.name, act), strict=True) if is_done
-    }
+    done = set(map(_finished, itertools.compress(futures, rank_zero.read(call.name, act))))
     return concurrent.futures._base.DoneAndNotDoneFutures(done, set(futures) - done)
 
 
 def _finished(future: Any) -> Any:
+    """Wait for this rank's own counterpart of a future that is done on rank 0."""
     if type(future) is not Proxy:
-        with callers.own():
+        with callers.local():
             concurrent.futures.wait([future])
     return future

@@ -7,66 +7,71 @@ import operator
 import os
 import random
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from torch.distributed.tensor import DTensor
 
 from onemesh._util import pytree
+from onemesh._util.shards import is_shard
 from onemesh.errors import UnimplementedError
 from onemesh.job.comm import wire
 from onemesh.tensor.redistribute import whole
 from onemesh.tools.sandbox.interception import Call
 from onemesh.tools.spread.once import callers
 from onemesh.tools.spread.once.callers import Scope
-from onemesh.tools.spread.once.lead import Act, Lead, find_class
+from onemesh.tools.spread.once.rank_zero import Act, find_class, rank_zero
 
 _serials = itertools.count()
 _PLAIN = (str, bytes, int, float, bool, type(None))
+_FORWARDED: tuple[Callable[..., Any], ...] = (
+    *(iter, next, len, bool, repr, str, setattr, dir),
+    *(operator.getitem, operator.setitem, operator.delitem, operator.contains),
+)
 
 
-def host(lead: Lead, call: Call, pretend: Act | None = None, about: Any = None) -> Any:
-    """Make a call on rank 0 alone. The others get its result, and the draws that it has made."""
+def on_rank_zero(call: Call, alone: Act | None = None, about: Any = None) -> Any:
+    """Make a call on rank 0 only. The others get its result, and the state of its generators after it.
+
+    `alone` and `about` are those of `RankZero.read`. By default a thread's calls pair by their arguments.
+    """
     scope = callers.scope()
-    if scope is Scope.OWN:
+    if scope is Scope.LOCAL:
         return call.run()
     args, kwargs = _arguments(call.name, call.args, call.kwargs)
     if scope is Scope.THREAD and about is None:
-        about = [
-            leaf for _, leaf in pytree.leaves([args, kwargs]) if isinstance(leaf, (*_PLAIN, os.PathLike))
-        ]
-    value = _run(lead, call.name, lambda: call.original(*args, **kwargs), about, pretend, lead.change)
+        about = [x for _, x in pytree.leaves([args, kwargs]) if isinstance(x, (*_PLAIN, os.PathLike))]
+    value = _share(rank_zero.change, call.name, lambda: call.original(*args, **kwargs), alone, about)
     if scope is Scope.SCRIPT:
-        python, numpy, own = lead.read("draws", _generators)
+        python, numpy, own = rank_zero.read("draws", _generators)
         random.setstate(python)
         np.random.set_state(numpy)
         torch.set_rng_state(torch.frombuffer(bytearray(own), dtype=torch.uint8))
     return value
 
 
-def host_instances(lead: Lead, kind: type, accepts: Callable[[type], bool] = lambda kind: True) -> None:
-    """Have the script's instances of a class live on rank 0."""
+def proxy_instances(kind: type, accepts: Callable[[type], bool] = lambda kind: True) -> None:
+    """Have rank 0 make the script's instances of a class, and give every rank a `Proxy`."""
 
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
         if callers.scope() not in (Scope.SCRIPT, Scope.THREAD) or not accepts(cls):
             return object.__new__(cls)
         args, kwargs = _arguments(cls.__name__, args, kwargs)
-        return _run(lead, cls.__name__, lambda: cls(*args, **kwargs), None, None, lead.change, True)
+        return _share(rank_zero.change, cls.__name__, lambda: cls(*args, **kwargs), live=True)
 
     kind.__new__ = staticmethod(new)  # type: ignore[assignment]
 
 
 def real(value: Any) -> Any:
     """On rank 0: what a proxy stands for. Other values stay."""
-    return value._proxied[1] if type(value) is Proxy else value
+    return value._proxied.target if type(value) is Proxy else value
 
 
 def gathered(value: Any) -> Any:
-    """With whole tensors, which one rank can read alone."""
+    """A pytree with its sharded tensors gathered, so that one rank can read it alone."""
     if all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in pytree.tensors(value)):
         return value
-    return pytree.map_tensors(lambda x: x.full_tensor() if isinstance(x, DTensor) else whole(x), value)
+    return pytree.map_tensors(lambda x: cast(Any, x).full_tensor() if is_shard(x) else whole(x), value)
 
 
 def _generators() -> Any:
@@ -74,7 +79,7 @@ def _generators() -> Any:
 
 
 def _arguments(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """What takes all ranks is done first: gathering tensors, and running the script's generators."""
+    """Arguments for rank 0. All ranks gather the tensors and run the generators among them first."""
     if any(callable(kwargs.get(each)) for each in ("callback", "error_callback")) or "add_done" in name:
         raise UnimplementedError(
             f"under onemesh spread, a callback of `{name}` would run on one rank only",
@@ -91,10 +96,10 @@ def _arguments(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     return tuple(map(prepare, args)), {name: prepare(value) for name, value in kwargs.items()}
 
 
-def _run(
-    lead: Lead, name: str, act: Act, about: Any, pretend: Act | None, through: Any, live: bool = False
+def _share(
+    through: Any, name: str, act: Act, alone: Act | None = None, about: Any = None, live: bool = False
 ) -> Any:
-    """`act`'s result as a copy where it can travel, and else as a proxy."""
+    """Run `act` by `rank_zero.read` or `.change`. Its result is copied if it can be, and else proxied."""
     mine = []
 
     def pack() -> Any:
@@ -106,9 +111,9 @@ def _run(
                 return None, wire.dumps(value)
         return next(_serials), type(value).__module__, type(value).__qualname__
 
-    match through(name, pack, pretend and (lambda: (pretend(),)), about):
+    match through(name, pack, alone and (lambda: (alone(),)), about):
         case (serial, module, kind):
-            return Proxy(lead, mine[0] if mine else None, name, serial, find_class(module, kind))
+            return Proxy(mine[0] if mine else None, name, serial, find_class(module, kind))
         case (None, data):
             return mine[0] if mine else wire.loads(data)
         case (value,):
@@ -117,27 +122,34 @@ def _run(
 
 def _is_live(value: Any) -> bool:
     """Whether a copy would not act as the value does."""
-    has_state = isinstance(value, Iterator | contextlib.AbstractContextManager) and not isinstance(
-        value, os.PathLike
-    )
+    if isinstance(value, os.PathLike):  # a `Path` is a context manager too
+        return False
+    has_state = isinstance(value, Iterator | contextlib.AbstractContextManager)
     return has_state or inspect.isroutine(value) or type(value).__module__.endswith(".managers")
 
 
+class _Proxied(NamedTuple):
+    target: Any  # None on the other ranks
+    origin: str  # the call that has made it
+    serial: int
+    kind: type
+
+
 class Proxy:
-    """Stands, on each rank, for an object of rank 0."""
+    """Stands, on every rank, for an object of rank 0. Each use of it is a call that rank 0 makes."""
 
-    _proxied: tuple[Lead, Any, str, int, type]
+    _proxied: _Proxied
 
-    def __init__(self, *proxied: Any) -> None:
-        vars(self)["_proxied"] = proxied
+    def __init__(self, *fields: Any) -> None:
+        vars(self)["_proxied"] = _Proxied(*fields)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`isinstance` asks it; a constructor does not."""
-        return self._proxied[4]
+        return self._proxied.kind
 
     def __del__(self) -> None:
-        with callers.own():  # the object may clean up
+        with callers.local():  # the object may clean up
             vars(self).clear()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -147,28 +159,22 @@ class Proxy:
         return _use(self, name, lambda it: getattr(it, name))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if callers.scope() is not Scope.OWN:
-            args, kwargs = _arguments(self._proxied[2], args, kwargs)
+        if callers.scope() is not Scope.LOCAL:
+            args, kwargs = _arguments(self._proxied.origin, args, kwargs)
         return _use(self, "", lambda it: it(*args, **kwargs))
-
-    def __enter__(self) -> Any:
-        return _use(self, "__enter__", lambda it: it.__enter__())
-
-    def __exit__(self, *error: Any) -> Any:
-        return _use(self, "__exit__", lambda it: it.__exit__(*error))
 
 
 def _use(proxy: Proxy, name: str, use: Callable[[Any], Any]) -> Any:
-    lead, it, owner, serial, _ = proxy._proxied
-    name, scope = f"{owner}.{name}".removesuffix(".")[-80:], callers.scope()
+    it, origin, serial, _ = proxy._proxied
+    name, scope = f"{origin}.{name}".removesuffix(".")[-80:], callers.scope()
     if scope in (Scope.SCRIPT, Scope.THREAD):
-        return _run(lead, name, lambda: use(it), serial, None, lead.read)
-    if lead.leads:
+        return _share(rank_zero.read, name, lambda: use(it), about=serial)
+    if rank_zero.is_me:
         return use(it)
-    if scope is Scope.ASIDE:
+    if scope is Scope.BACKGROUND:
         return proxy
     raise UnimplementedError(
-        f"under onemesh spread, `{owner.replace(':', '.')}` has made an object that only rank 0 has, but a "
+        f"under onemesh spread, `{origin.replace(':', '.')}` has made an object that only rank 0 has, but a "
         "data set or a library uses it on another rank",
         hint="make it inside the data set's `__getitem__`; open a database that is only read with "
         "`sqlite3.connect('file:PATH?mode=ro', uri=True)`",
@@ -176,10 +182,11 @@ def _use(proxy: Proxy, name: str, use: Callable[[Any], Any]) -> Any:
 
 
 def _forward(name: str, function: Callable[..., Any]) -> None:
+    """Python looks special methods up on the class, and never asks `__getattr__` for them."""
     setattr(Proxy, name, lambda self, *args: _use(self, name, lambda it: function(it, *map(real, args))))
 
 
-for _function in (iter, next, len, bool, repr, str, setattr, dir):
+for _function in _FORWARDED:
     _forward(f"__{_function.__name__}__", _function)
-for _name in ("getitem", "setitem", "delitem", "contains"):
-    _forward(f"__{_name}__", getattr(operator, _name))
+_forward("__enter__", lambda it: it.__enter__())
+_forward("__exit__", lambda it, *error: it.__exit__(*error))

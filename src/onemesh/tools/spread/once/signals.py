@@ -1,4 +1,7 @@
-"""A signal's handler runs at one place on all ranks: at the next step, sleep or reading of a clock."""
+"""Run a signal's handler at one place on all ranks: at the next step, sleep or reading of a clock.
+
+A handler that saves a checkpoint makes collectives, so it must not run wherever each rank happens to be.
+"""
 
 import collections
 import queue
@@ -14,114 +17,120 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from onemesh._torch.patches import Patches
 from onemesh._util.callsite import user_frame
 from onemesh.tools.sandbox.interception import Call
-from onemesh.tools.spread.once import callers, feed
+from onemesh.tools.spread.once import callers
 from onemesh.tools.spread.once.callers import Scope
-from onemesh.tools.spread.once.lead import Lead
+from onemesh.tools.spread.once.channel import start_thread
+from onemesh.tools.spread.once.rank_zero import rank_zero
 
 _DEFERRED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 _PATIENCE = 2.0  # seconds, beyond two steps, after which a handler runs wherever each rank is
-_signals: "_Signals | None" = None
 
 
-def install(lead: Lead, undo: Patches) -> None:
-    global _signals
-    _signals, sleep = _Signals(lead), time.sleep
-
-    def nap(seconds: float) -> None:
-        if not callers.is_inner():
-            take()
-        sleep(seconds)  # the monitor knows a sleep by such a line
-
-    callers.intercept(
-        {"signal:signal(number, handler)": _signals.set, "signal:getsignal(number)": _signals.get}
-    )
-    for number in _DEFERRED:
-        if callable(handler := signal.getsignal(number)):
-            signal.signal(number, handler)
-    undo.set(time, sleep=nap)
-    undo.callback(register_optimizer_step_post_hook(lambda *_: take_at_step()).remove)
-
-
-def take() -> None:
-    """A place for handlers, which all ranks pass."""
-    if _signals and callers.scope() is Scope.SCRIPT:
-        _signals.lead.read("signals", deliver, deliver)
-
-
-def deliver() -> None:
-    """From an `act` on rank 0: have all ranks run the handlers that are due."""
-    while _signals and _signals.lead.leads and (due := _signals.due()):
-        _signals.lead.tell_signal(due[0], _signals.handled[due[0]] + 1)
-
-
-def take_at_step() -> None:
-    """`take`, whoever calls it."""
-    if _signals and not callers.thread.own:
-        with callers.own():
-            _signals.steps.append(time.monotonic())
-        callers.as_the_script(take)
-
-
-class _Signals:
+class Signals:
     """A signal may come to all ranks, or to one machine's. So each counts, and the highest count holds."""
 
-    def __init__(self, lead: Lead) -> None:
-        self.lead, self.steps = lead, collections.deque([0.0, 0.0], 2)
-        self._handlers: dict[int, Any] = {}
-        self._received, self._heard, self.handled = (collections.Counter[int]() for _ in range(3))
-        self._forced: set[int] = set()
-        self._news: queue.SimpleQueue[int] = queue.SimpleQueue()
-        self._note = self._on_signal
-        lead.on_signal, lead.feed.answers["signal"] = self._run, self._hear
-        feed.start(self._watch)
+    def __init__(self) -> None:
+        self._installed = False
+        self._handlers: dict[int, Any] = {}  # the script's
+        self._received = collections.Counter[int]()  # by this rank
+        self._reported = collections.Counter[int]()  # to rank 0, by the others
+        self._handled = collections.Counter[int]()
+        self._forced: set[int] = set()  # those that this rank has sent itself, to interrupt the script
+        self._arrivals: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._steps = collections.deque([0.0, 0.0], 2)  # the times of the last two
 
-    def set(self, call: Call) -> Any:
+    def install(self, patches: Patches) -> None:
+        sleep = time.sleep
+
+        def take_and_sleep(seconds: float) -> None:
+            """A script that waits in a loop of sleeps passes no other place for its handlers."""
+            if not callers.is_internal():
+                self.take()
+            sleep(seconds)  # the monitor knows a sleep by such a line
+
+        self._installed = True
+        rank_zero.on_signal, rank_zero.channel.answers["signal"] = self._run_handler, self._note_report
+        start_thread(self._watch)
+        callers.intercept(
+            {"signal:signal(number, handler)": self._set, "signal:getsignal(number)": self._get}
+        )
+        for number in _DEFERRED:
+            if callable(handler := signal.getsignal(number)):
+                signal.signal(number, handler)
+        patches.set(time, sleep=take_and_sleep)
+        patches.callback(register_optimizer_step_post_hook(lambda *_: self.take_at_step()).remove)
+
+    def take(self) -> None:
+        """Run the handlers that are due. All ranks call it at the same place."""
+        if self._installed and callers.scope() is Scope.SCRIPT:
+            rank_zero.read("signals", self.deliver, alone=self.deliver)
+
+    def take_at_step(self) -> None:
+        """`take` for a new batch or an optimizer step, which all ranks pass whoever the caller is."""
+        if self._installed and not callers.thread.local:
+            with callers.local():
+                self._steps.append(time.monotonic())
+            callers.as_the_script(self.take)
+
+    def deliver(self) -> None:
+        """From an `act` on rank 0: have all ranks run the handlers that are due."""
+        while rank_zero.is_me and (due := self._due()):
+            rank_zero.send_signal(due[0], self._handled[due[0]] + 1)
+
+    def _set(self, call: Call) -> Any:
         number, handler = call.args
-        before = call.run(handler=self._note) if number in _DEFERRED and callable(handler) else call.run()
-        before = self._handlers[number] if before is self._note else before
+        defers = number in _DEFERRED and callable(handler)
+        before = self._as_shown(number, call.run(handler=self._on_signal) if defers else call.run())
         self._handlers[number] = handler
         return before
 
-    def get(self, call: Call) -> Any:
-        found = call.run()
-        return self._handlers[call.get("number")] if found is self._note else found
+    def _get(self, call: Call) -> Any:
+        return self._as_shown(call.get("number"), call.run())
 
-    def due(self) -> list[int]:
-        return [n for n in _DEFERRED if max(self._received[n], self._heard[n]) > self.handled[n]]
+    def _as_shown(self, number: int, handler: Any) -> Any:
+        return self._handlers[number] if handler == self._on_signal else handler
 
-    def _run(self, number: int, count: int, frame: FrameType | None = None) -> None:
-        if self.handled[number] < count:
-            self.handled[number] = count
+    def _due(self) -> list[int]:
+        return [n for n in _DEFERRED if max(self._received[n], self._reported[n]) > self._handled[n]]
+
+    def _run_handler(self, number: int, count: int, frame: FrameType | None = None) -> None:
+        if self._handled[number] < count:
+            self._handled[number] = count
             if callable(handler := self._handlers.get(number)):
                 handler(number, frame or user_frame())
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        """The handler that Python has in place of the script's."""
         if callers.state.fixed:
             self._handlers[number](number, frame)
         elif number not in self._forced:
             self._received[number] += 1
-            self._news.put(number)
+            self._arrivals.put(number)
         else:
             self._forced.discard(number)
-            if self.lead.acting is not None:
-                deliver()
-            elif number in self.due() and not callers.thread.own:
-                callers.as_the_script(self._run, number, self.handled[number] + 1, frame)
+            if rank_zero.pending is not None:
+                self.deliver()
+            elif number in self._due() and not callers.thread.local:
+                callers.as_the_script(self._run_handler, number, self._handled[number] + 1, frame)
 
-    def _hear(self, number: int, count: int) -> Iterator[None]:
-        self._heard[number] = max(self._heard[number], count)
-        self._news.put(number)
+    def _note_report(self, number: int, count: int) -> Iterator[None]:
+        self._reported[number] = max(self._reported[number], count)
+        self._arrivals.put(number)
         return iter(())
 
     def _watch(self) -> None:
-        """Tell rank 0 of a signal, and interrupt a script that comes to no place for handlers."""
-        while number := int(self._news.get()):
-            if not self.lead.leads:
-                list(self.lead.feed.ask("signal", number, self._received[number]))
-            while number in self.due():
-                position = self.lead.feed.position()
-                time.sleep(_PATIENCE + 2 * (self.steps[1] - self.steps[0] if self.steps[0] else 0))
-                rests = position == self.lead.feed.position() and not self.lead.job.call_log.waiting
-                if rests and number in self.due() and callable(signal.getsignal(number)):
+        """Report each signal to rank 0, and interrupt a script that comes to no place for handlers."""
+        channel, steps = rank_zero.channel, self._steps
+        while number := int(self._arrivals.get()):
+            if not rank_zero.is_me:
+                list(channel.ask("signal", number, self._received[number]))
+            while number in self._due():
+                position = channel.position()
+                time.sleep(_PATIENCE + 2 * (steps[1] - steps[0] if steps[0] else 0))
+                is_idle = position == channel.position() and not rank_zero.job.call_log.waiting
+                if is_idle and number in self._due() and callable(signal.getsignal(number)):
                     self._forced.add(number)
                     signal.pthread_kill(threading.main_thread().ident or 0, number)
+
+
+signals = Signals()

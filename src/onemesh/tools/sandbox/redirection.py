@@ -1,44 +1,55 @@
-"""Send each call on a file to the overlay."""
+"""The sandbox's handler of file functions: it resolves each path in the overlay, and makes the call there."""
 
 import contextlib
+import functools
 import os
-import re
 import shutil
 import stat
 import urllib.parse
 from pathlib import Path
 from typing import Any
 
-from onemesh.tools.sandbox.interception import Call, Effect, intercept_files, open_flags
-from onemesh.tools.sandbox.listing import DirEntries, DirEntry
+from onemesh.tools.sandbox import file_functions
+from onemesh.tools.sandbox.file_functions import FUNCTIONS, OPEN, DirEntries, DirEntry, Effect, open_flags
+from onemesh.tools.sandbox.interception import Call, Handlers, intercept, lifted
 from onemesh.tools.sandbox.overlay import Entry, Overlay
 from onemesh.tools.sandbox.permits import is_under
 
 _ON_LINKS = ("os:lstat", "os:readlink", "os:lchown")
 _ON_NAMES = (Effect.CREATE, Effect.REMOVE, Effect.RENAME, Effect.LINK)
 _CHANGES = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
-_LIBRARY = re.compile(r"/.*?/(site|dist)-packages/")
 _WAL = b"\x02"  # at byte 18 of a database: even its readers write
 
 
-class Files:
-    """Gives this process the view of an overlay."""
+def install(overlay: Overlay) -> None:
+    """Make this process see the files through `overlay`."""
+    redirection = _Redirection(overlay)
 
+    def handle(effect: Effect, call: Call) -> Any:
+        with lifted():
+            return redirection.handle(effect, call)
+
+    handlers: Handlers = {
+        signatures: functools.partial(handle, effect) for effect, signatures in FUNCTIONS.items()
+    }
+    handlers[OPEN] = lambda call: call.run(opener=file_functions.opener_of(call))
+    handlers["os:getcwd()", "os:getcwdb()"] = redirection.getcwd
+    intercept(handlers)
+
+
+class _Redirection:
     def __init__(self, overlay: Overlay) -> None:
         self._overlay = overlay
-        self._renamed: dict[str, str] = {}  # of lower files that were opened under a new name, that name
+        self._renamed: dict[str, str] = {}  # the new name of each lower file that was opened after a rename
 
-    def install(self) -> None:
-        intercept_files(self._handle, self._getcwd)
-
-    def _getcwd(self, call: Call) -> Any:
+    def getcwd(self, call: Call) -> Any:
         path = call.run()
         return _like(path, self._overlay.seen_as(os.fsdecode(path)))
 
-    def _handle(self, effect: Effect, call: Call) -> Any:
+    def handle(self, effect: Effect, call: Call) -> Any:
         names = call.parameters[-2:] if effect in (Effect.RENAME, Effect.LINK) else call.parameters[-1:]
         given = [call.get(name) for name in names]
-        if self._reads_a_library(effect, call, given[0]):
+        if self._reads_a_package(effect, call, given[0]):
             return call.run()
         if call.name == "sqlite3:connect":
             return self._connect(call)
@@ -62,19 +73,21 @@ class Files:
                 return False
             raise
 
-    def _reads_a_library(self, effect: Effect, call: Call, path: Any) -> bool:
+    def _reads_a_package(self, effect: Effect, call: Call, path: Any) -> bool:
         """Imports make many thousands of calls, which need no resolving while no package is changed."""
-        if not (isinstance(path, str) and "/.." not in path and (found := _LIBRARY.match(path))):
+        if not (
+            isinstance(path, str) and "/.." not in path and (found := file_functions.INSTALLED.match(path))
+        ):
             return False
         opens = call.name == "os:open" and not open_flags(call) & (_CHANGES | os.O_CREAT)
         reads = opens or effect in (Effect.READ, Effect.STAT, Effect.LIST)
         return reads and not os.access(self._overlay.upper.root + os.path.dirname(found[0]), os.F_OK)
 
     def _find(self, effect: Effect, call: Call, name: str, path: Any) -> Entry | None:
-        """None for what the overlay leaves alone, such as a buffer."""
+        """The entry for the argument `name`; None for what the overlay leaves alone, such as a buffer."""
         if type(path) is int and effect in (Effect.LIST, Effect.UPDATE):
             return self._find_open(path, effect is Effect.LIST)
-        if not isinstance(path, str | bytes | os.PathLike) or not (text := os.fsdecode(path)):
+        if not (text := file_functions.path_text(path)):
             return None
         follow = call.kwargs.get("follow_symlinks", True) and call.name not in _ON_LINKS
         if call.name == "os:open":
@@ -87,14 +100,11 @@ class Files:
         return entry
 
     def _find_open(self, fd: int, to_list: bool) -> Entry | None:
-        """A descriptor that is open for reading is enough to change a file's mode."""
+        """The entry behind a descriptor. One that is open for reading is enough to change a file's mode."""
         found, where = os.fstat(fd), os.readlink(f"/proc/self/fd/{fd}")
         is_ours = where.startswith(f"{self._overlay.permits.scratch}/")
-        if not (
-            where.startswith("/")
-            and found.st_nlink
-            and (stat.S_ISDIR(found.st_mode) if to_list else not is_ours)
-        ):
+        wanted = stat.S_ISDIR(found.st_mode) if to_list else not is_ours
+        if not (wanted and where.startswith("/") and found.st_nlink):  # a pipe, or a deleted file
             return None
         return self._overlay.find(self._renamed.get(where) or self._overlay.seen_as(where))
 
@@ -151,7 +161,7 @@ class Files:
         return names if call.name == "os:listdir" else DirEntries(entries)
 
     def _link(self, old: Entry, new: Entry) -> None:
-        """The link is to a copy, or a write through it would reach the user's file."""
+        """Link to a copy. A write through a link to the user's file would change that."""
         if new.mode or new.orphan or not old.mode or old.is_folder:
             return os.link(old.source, new.source, follow_symlinks=False)  # to raise its error
         source, target = self._overlay.writable(old), self._overlay.writable(new)
@@ -162,7 +172,7 @@ class Files:
         shutil.copy2(source, target, follow_symlinks=False)
 
     def _lock(self, call: Call) -> Any:
-        """A lock on the user's folder would keep a real job from saving there."""
+        """Lock the upper layer's folder. A lock on the user's would keep a real job from saving there."""
         fd = call.get("fd")
         if isinstance(fd, int) and stat.S_ISDIR(os.fstat(fd).st_mode):
             folder = self._overlay.find(self._overlay.seen_as(where := os.readlink(f"/proc/self/fd/{fd}")))
@@ -173,6 +183,7 @@ class Files:
         return call.run()
 
     def _connect(self, call: Call) -> Any:
+        """Open a copy of an SQLite database and its journals, unless it is only read."""
         name = os.fsdecode(call.get("database"))
         url = urllib.parse.urlsplit(name) if name.startswith("file:") and call.get("uri", 7) else None
         path, options = (urllib.parse.unquote(url.path), url.query.split("&")) if url else (name, [])
@@ -202,6 +213,7 @@ def _is_same(given: Any, path: str) -> bool:
 
 
 def _like(given: Any, path: str) -> Any:
+    """`path` in the type that the script has used: `Path`, bytes or a string."""
     if isinstance(given, Path):
         return Path(path)
     return os.fsencode(path) if isinstance(os.fspath(given), bytes) else path

@@ -1,4 +1,4 @@
-"""Open files of which only rank 0 has the real one."""
+"""What `open` returns where only rank 0 has the real file."""
 
 import io
 import os
@@ -7,18 +7,17 @@ import weakref
 from typing import Any, ClassVar
 
 from onemesh.errors import UnimplementedError
-from onemesh.tools.spread.once import callers
+from onemesh.tools.sandbox.interception import Call
+from onemesh.tools.spread.once import callers, file_copies
 from onemesh.tools.spread.once.callers import Scope
-from onemesh.tools.spread.once.copies import Copies, Offer
-from onemesh.tools.spread.once.lead import Lead
+from onemesh.tools.spread.once.rank_zero import rank_zero
 
 _MOST_COPIED = 1 << 30  # bytes
 
 
-class Stream(io.FileIO):
+class InputFile(io.FileIO):
     """Standard input, a pipe or a device, which rank 0 reads for all."""
 
-    lead: Lead
     # These go through `readinto`.
     read, readall = io.RawIOBase.read, io.RawIOBase.readall  # type: ignore[assignment]
 
@@ -26,7 +25,7 @@ class Stream(io.FileIO):
         if callers.scope() not in (Scope.SCRIPT, Scope.THREAD):
             return super().readinto(buffer)
         view = memoryview(buffer).cast("B")
-        data = self.lead.read("read", lambda: io.FileIO.read(self, len(view)), about=self.name)
+        data = rank_zero.read("read", lambda: io.FileIO.read(self, len(view)), about=self.name)
         view[: len(data)] = data
         return len(data)
 
@@ -37,19 +36,22 @@ class Stream(io.FileIO):
         return False
 
 
-class Written(io.FileIO):
-    """A file that rank 0 writes. The others only move on in a stand-in, which they fill if it is read.
+class OutputFile(io.FileIO):
+    """A file that rank 0 writes. The others only seek in a placeholder, which they fill if it is read."""
 
-    Attributes:
-        open_ones: All that the script has.
-        reopen: The path at which a data set appends what it has to say of its samples.
-    """
+    _instances: ClassVar["weakref.WeakSet[OutputFile]"] = weakref.WeakSet()
 
-    lead: Lead
-    copies: Copies
-    open_ones: ClassVar["weakref.WeakSet[Written]"] = weakref.WeakSet()
-    reopen: str | None = None
-    _filled = False
+    def __init__(self, file: Any, mode: str, closefd: bool, opener: Any) -> None:
+        super().__init__(file, mode, closefd, opener)
+        self._instances.add(self)
+        self._filled = False
+        self._appends_to = os.path.abspath(file) if "a" in mode and not isinstance(file, int) else None
+
+    @classmethod
+    def is_open(cls, found: os.stat_result) -> bool:
+        """Whether the script has this file open to write."""
+        files = (file for file in list(cls._instances) if not file.closed)
+        return any(os.path.samestat(os.fstat(io.FileIO.fileno(file)), found) for file in files)
 
     def write(self, data: Any, /) -> int:
         view = memoryview(data).cast("B")
@@ -59,17 +61,15 @@ class Written(io.FileIO):
             while done < len(view):
                 done += io.FileIO.write(self, view[done:])
 
-        if self.lead.leads:
-            pass
-        elif self.reopen and callers.reads_rows():
-            with open(self.reopen, "ab", 0) as real:
-                return real.write(view)
-        else:
+        if not rank_zero.is_me:
+            if self._appends_to and callers.reads_own_samples():  # rank 0 will not log these samples
+                with open(self._appends_to, "ab", 0) as real:
+                    return real.write(view)
             self.seek(0, os.SEEK_END if "a" in self.mode else os.SEEK_CUR)
             write_all() if self._filled else self._skip(len(view))
         if callers.scope() is Scope.SCRIPT:
-            self.lead.read("write", write_all, lambda: None)
-        elif self.lead.leads:
+            rank_zero.read("write", write_all, alone=lambda: None)
+        elif rank_zero.is_me:
             write_all()
         return len(view)
 
@@ -96,11 +96,12 @@ class Written(io.FileIO):
         return super().fileno()
 
     def _fill(self) -> None:
-        if self._filled or not self.readable() or callers.thread.own:
+        """Copy rank 0's content into the placeholders, before the first read or memory map."""
+        if self._filled or not self.readable() or callers.thread.local:
             return
         fd = super().fileno()
         if callers.scope() is not Scope.SCRIPT:
-            if self.lead.leads or not os.fstat(fd).st_size:
+            if rank_zero.is_me or not os.fstat(fd).st_size:
                 self._filled = True
                 return
             raise UnimplementedError(
@@ -116,24 +117,26 @@ class Written(io.FileIO):
                     f"so it may have 1 GiB, but {self.name} has {found.st_size / 2**30:.1f}",
                     hint="open it with mode 'r', also in `np.memmap`",
                 )
-            return self.copies.offer(fd, found)
+            return file_copies.make_offer(fd, found)
 
-        offered = Offer(*self.lead.change("read", offer))
-        if not self.lead.leads:
-            with callers.own():
-                self.copies.fetch(offered, fd)
+        offered = file_copies.Offer(*rank_zero.change("read", offer))
+        if not rank_zero.is_me:
+            with callers.local():
+                file_copies.fetch(offered, fd)
         self._filled = True
-        self.lead.meet("read")
+        rank_zero.barrier("read")
 
 
-def wrap(raw: io.FileIO, mode: str, buffering: int, text: dict[str, Any]) -> Any:
-    """What `open` makes of a raw file, but with the same buffer on all ranks."""
-    if buffering == 0:
+def buffered(raw: io.FileIO, call: Call) -> Any:
+    """What a call of `open` makes of a raw file. All ranks get one size of buffer, and so flush together."""
+    mode, size = call.get("mode") or "r", call.get("buffering")
+    if size == 0:
         return raw
     kind: Any = io.BufferedRandom if "+" in mode else io.BufferedReader if "r" in mode else io.BufferedWriter
-    buffered = kind(raw, buffering if buffering > 1 else io.DEFAULT_BUFFER_SIZE)
+    binary = kind(raw, size if size and size > 1 else io.DEFAULT_BUFFER_SIZE)
     if "b" in mode:
-        return buffered
-    file: Any = io.TextIOWrapper(buffered, **text, line_buffering=buffering == 1)
-    file.mode = mode
-    return file
+        return binary
+    options = {name: call.get(name) for name in ("encoding", "errors", "newline")}
+    text: Any = io.TextIOWrapper(binary, **options, line_buffering=size == 1)
+    text.mode = mode
+    return text

@@ -1,7 +1,8 @@
-"""Records that flow from rank 0 to the others, and the few questions that flow back.
+"""A stream of records from rank 0 to the others, and the few requests that go the other way.
 
-Rank 0 never waits. Each message also tells how many calls to other ranks it has made, so a rank that waits
-for a record that rank 0 never made learns so, at the latest when rank 0 waits for it in turn.
+A broadcast would hang a rank that makes a call alone, as on a miss in a cache of its own. Here rank 0 never
+waits, and each message also has its count of collectives. So a rank that waits for a record which rank 0
+never made finds that out, at the latest when rank 0 waits for it in turn.
 """
 
 import collections
@@ -21,20 +22,18 @@ from onemesh.tools.spread.once import callers
 
 # All in seconds.
 _TICK = 0.05
-_STUCK = (
-    20.0  # in one call, after which rank 0 may be waiting, through a third rank, for one that reads alone
-)
+_STUCK = 20.0  # in one collective; rank 0 may then be waiting, through a third rank, for one that is alone
 _PATIENCE, _LONG_PATIENCE = 1.0, 60.0  # for a rank that can go on alone, and for one that cannot
 
 _ANY_TIME = -1  # the position of a thread's records
-_KNOCK = 0x7FFFFFFF  # a tag
+_REQUEST_TAG = 0x7FFFFFFF
 
 
-def start(work: Callable[[], None]) -> threading.Thread:
+def start_thread(work: Callable[[], None]) -> threading.Thread:
     """Start a thread of ours. It ends when a peer is lost, which the monitor reports."""
 
     def run() -> None:
-        with callers.own(), contextlib.suppress(RuntimeError):
+        with callers.local(), contextlib.suppress(RuntimeError):
             work()
 
     thread = threading.Thread(target=run, name="onemesh-once", daemon=True)
@@ -42,11 +41,11 @@ def start(work: Callable[[], None]) -> threading.Thread:
     return thread
 
 
-class Feed:
-    """One rank's end.
+class Channel:
+    """One rank's end of the stream.
 
     Attributes:
-        answers: On rank 0, the function for each kind of question. It gives the parts of the answer.
+        answers: On rank 0, the function for each kind of request. It yields the parts of the answer.
     """
 
     def __init__(self, job: Job) -> None:
@@ -57,15 +56,16 @@ class Feed:
         self._inbox: dict[int, dict[int, collections.deque[Any]]] = {}
         self._reached: list[tuple[Members, int]] = []  # rank 0's calls in the groups that this rank shares
         self._is_stuck = False
-        self._thread = start(self._receive if job.rank else self._send)
+        self._thread = start_thread(self._receive if job.rank else self._send)
         if job.rank == 0:
-            start(self._answer)
+            start_thread(self._answer)
 
     def position(self) -> int:
-        """How many calls to all ranks this one has begun. Smaller groups may differ in theirs."""
+        """The number of collectives of all ranks that this one has begun. Records are filed under it."""
         return self._job.call_log.counts.get(None, 0)
 
     def put(self, key: int, record: Any, in_order: bool) -> None:
+        """On rank 0: send a record. One that is `in_order` can be taken only at the same `position`."""
         self._outbox.put((self.position() if in_order else _ANY_TIME, key, record))
 
     def take(self, key: int, in_order: bool, may_be_alone: bool) -> Any:
@@ -89,12 +89,12 @@ class Feed:
                     return None
                 self._changed.wait(None if seen is None else 4 * _TICK)
 
-    def ask(self, *question: Any) -> Iterator[Any]:
-        """The parts of rank 0's answer, whatever its script does meanwhile."""
+    def ask(self, *request: Any) -> Iterator[Any]:
+        """The parts of rank 0's answer. A thread gives it, whatever the script does meanwhile."""
         post = self._post("answer")
         with self._asking:
-            self._job.host.send([torch.tensor([self._job.rank], device="cpu")], 0, _KNOCK).wait()
-            post.send([(0, wire.dumps(question))])
+            self._job.host.send([torch.tensor([self._job.rank], device="cpu")], 0, _REQUEST_TAG).wait()
+            post.send([(0, wire.dumps(request))])
             while part := post.expect([0])()[0]:
                 yield wire.loads(part)
 
@@ -108,7 +108,8 @@ class Feed:
         return tree.Post(self._job.host, Call(CallLog(), f"spread's {kind}", None, 0))
 
     def _send(self) -> None:
-        post, log, batch = self._post("feed"), self._job.call_log, list[Any]()
+        """Rank 0's thread. It sends new records at once, and its counts whenever they have changed."""
+        post, log, batch = self._post("records"), self._job.call_log, list[Any]()
         told, call, since = None, None, 0.0
         while None not in batch:
             batch = []
@@ -124,7 +125,8 @@ class Feed:
                 post.send([(child, data) for child in self._children])
 
     def _receive(self) -> None:
-        post, rank = self._post("feed"), self._job.rank
+        """Another rank's thread. It passes each message down the tree, and drops the records left behind."""
+        post, rank = self._post("records"), self._job.rank
         while self._parent is not None:
             data = bytes(post.expect([self._parent])()[0])
             post.send([(child, data) for child in self._children])
@@ -141,7 +143,7 @@ class Feed:
     def _answer(self) -> None:
         post, asker = self._post("answer"), torch.tensor([0], device="cpu")
         while True:
-            self._job.host.recv_anysource([asker], _KNOCK).wait()
+            self._job.host.recv_anysource([asker], _REQUEST_TAG).wait()
             kind, *arguments = wire.loads(post.expect([rank := int(asker)])()[0])
             with contextlib.suppress(OSError):  # the asker finds the answer short
                 for part in self.answers[kind](*arguments):

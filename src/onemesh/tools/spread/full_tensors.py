@@ -12,35 +12,35 @@ from onemesh._torch.local_parts import local
 from onemesh._torch.patches import Original, Patches
 from onemesh._util.shards import is_shard
 from onemesh.tools.sandbox.interception import Call, intercept
-from onemesh.tools.spread.showing import as_text
+from onemesh.tools.spread.batches import as_text
 
 Tensor = torch.Tensor
 Saved = dict[Any, tuple[Tensor, Tensor]]  # by place: a shard, which keeps the place its own, and the whole
 
-# These take a model's `state_dict` apart by its tensors' addresses and sizes.
 _SAVERS = frozenset({"save_pretrained", "save_model", "load_model", "get_state_dict"})
 
 
-class Saving:
+class FullTensors:
     """A `state_dict` holds shards, which stay the model's own memory. They become whole as they are written.
 
     Args:
         share: Gives a whole tensor on the host the memory of the machine's first rank.
     """
 
-    def __init__(self, share: Callable[[Tensor], Tensor], undo: Patches) -> None:
+    def __init__(self, share: Callable[[Tensor], Tensor], patches: Patches) -> None:
+        """A script for one device pickles and prints its weights, and finds tied ones by their storage."""
         self._share = share
         self._saved: Saved | None = None
-        undo.set(DTensor, __reduce_ex__=lambda x, protocol: self._reduce(x, protocol))
-        undo.set(DTensor, __repr__=lambda x: as_text(x.detach().full_tensor(), x))
-        for name in "untyped_storage", "storage":  # by which libraries find tied weights
-            undo.set(DTensor, **{name: lambda x, name=name: getattr(local(x), name)()})
-        undo.wrap(nn.Module, "state_dict", self._state_dict)
+        patches.set(DTensor, __reduce_ex__=lambda x, protocol: self._reduce(x, protocol))
+        patches.set(DTensor, __repr__=lambda x: as_text(x.detach().full_tensor(), x))
+        for name in "untyped_storage", "storage":
+            patches.set(DTensor, **{name: lambda x, name=name: getattr(local(x), name)()})
+        patches.wrap(nn.Module, "state_dict", self._state_dict)
         tensors = "safetensors.torch:save(tensors)", "safetensors.torch:save_file(tensors)"
-        intercept({"torch:save()": self._save, **dict.fromkeys(tensors, self._save_tensors)})
+        intercept({"torch:save()": self._save, tensors: self._save_tensors})
 
     def _whole(self, x: Tensor, saved: Saved) -> Tensor:
-        """On the host. Tied weights stay tied."""
+        """`x.full_tensor()` on the host, gathered once for tied weights so that they stay tied."""
         mine = local(x)
         place = id(mine.untyped_storage()), x.shape, x.stride(), x.dtype
         if place not in saved:
@@ -53,9 +53,11 @@ class Saving:
         return plain.__reduce_ex__(protocol)
 
     def _save(self, call: Call) -> None:
-        with Patches() as patches:
-            patches.set(self, _saved={})
+        before, self._saved = self._saved, {}
+        try:
             call.run()
+        finally:
+            self._saved = before
 
     def _wholes(self, tensors: dict[str, Any]) -> dict[str, Any]:
         saved: Saved = {}
@@ -65,6 +67,7 @@ class Saving:
         return call.run(tensors=self._wholes(call.get("tensors")))
 
     def _state_dict(self, original: Original, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """Hugging Face's savers go by the tensors' addresses and sizes, so they get whole ones."""
         state = original(module, *args, **kwargs)
         if sys._getframe(2).f_code.co_name in _SAVERS:
             state.update(self._wholes(state))

@@ -1,4 +1,4 @@
-"""Say what was found, and warn of work that is not divided."""
+"""Print the line that says what `spread` has found, and warn of work that is not divided."""
 
 import math
 import sys
@@ -19,70 +19,38 @@ from onemesh.tools.spread.batches import Batches
 _MOST_MODELS = 4
 
 
-class Telling:
+class StartupReport:
     """Watches the script until its first optimizer step.
 
     Attributes:
-        watches: Whether that is yet to come.
+        active: Whether that step is yet to come.
     """
 
     def __init__(self, step: Step, batches: Batches) -> None:
         self._step, self._batches, self._ranks = step, batches, step.mesh.rows.size
-        self.watches, self._told, self._divided = True, False, False
-        self._line: Callable[[], None] | None = None
+        self.active, self._announced, self._divided = True, False, False
+        self._summary: Callable[[], str] | None = None  # of the last call, until one shows a sharded batch
         self._rows = 0  # the most that a model was trained on
-        self._work = Counter[str]()  # by the kind of layer that has done it on whole tensors, or by ""
-        step.events.optimizer_steps.listen(lambda _: self.judge() if step.passes.done else None)
+        self._work = Counter[str]()  # by the kind of layer that has done it on whole tensors; "" on shards
+        step.events.optimizer_steps.listen(lambda _: self.finish() if step.passes.done else None)
         step.notices._store = None  # only rank 0 is heard, so it must not leave a warning to another
 
-    def called(
-        self,
-        module: nn.Module,
-        model: nn.Module,
-        rows: int,
-        sharded: bool,
-        models: Callable[[], list[nn.Module]],
+    def model_called(
+        self, module: nn.Module, models: Callable[[], list[nn.Module]], rows: int, sharded: bool
     ) -> None:
-        """Hear of an outermost call."""
-        if not self.watches:
+        """Note an outermost call. `models` lists all models, first the one that `module` is part of."""
+        if not self.active:
             return
         self._divided |= sharded
         if torch.is_grad_enabled():
             self._rows = max(self._rows, rows)
-        if not self._told:
-            self._line = lambda: self._say(type(module).__name__, model, models(), rows)
+        if not self._announced:
+            self._summary = lambda: self._summarize(type(module).__name__, models(), rows)
             if sharded or (rows > 1 and self._ranks == 1):
-                self._tell()
+                self._announce()
 
-    def _tell(self) -> None:
-        if self._line is not None:
-            self._line()
-        self._told, self._line = True, None
-
-    def _say(self, entered: str, model: nn.Module, models: list[nn.Module], rows: int) -> None:
-        names = [_describe(one) for one in (model, *(one for one in models if one is not model))]
-        more = [f"{len(names) - _MOST_MODELS} more"] if names[_MOST_MODELS:] else []
-        where = "as they leave the DataLoader" if self._batches.loaded else f"as they enter {entered}"
-        each = " or ".join(map(str, dict.fromkeys((rows // self._ranks, math.ceil(rows / self._ranks)))))
-        cut = f"batches are cut {where}: {rows} rows, {each} on each rank"
-        if self._ranks == 1 or rows < 2 or not self._divided:
-            cut = f"batches of {_count(rows, 'row')} stay whole"
-        job = self._step.mesh.job
-        if not job.rank:
-            found = ", ".join([*names[:_MOST_MODELS], *more])
-            print(f"onemesh: spreading {found} over {_count(job.size, 'rank')}; {cut}", file=sys.stderr)
-
-    def stand_back(self, has_options: bool) -> None:
-        """The script has a Run of its own."""
-        self.watches = False
-        if not self._step.mesh.job.rank:
-            more = "; what is sharded or recomputed is up to its `run.model`" * has_options
-            print(
-                f"onemesh: the script has an om.Run, so it runs as under `onemesh run`{more}", file=sys.stderr
-            )
-
-    def tally(self, module: nn.Module, args: Any) -> None:
-        """Hear of a call of a layer. Its work is taken to be its weights times the vectors that it gets."""
+    def layer_called(self, module: nn.Module, args: Any) -> None:
+        """Note any module's call. Its work is taken to be its weights times the vectors that it gets."""
         x, weight = args[0] if args else None, vars(module)["_parameters"].get("weight")
         if not isinstance(x, torch.Tensor) or weight is None or isinstance(module, nn.Embedding):
             return
@@ -90,16 +58,41 @@ class Telling:
             work = weight.numel() * math.prod(x.shape[:-1])
             self._work["" if is_sharded(x) else type(module).__name__] += work
 
-    def judge(self, line: Line | None = None) -> None:
-        """Warn of what the script has shown so far."""
-        if not self.watches:
-            return
-        self.watches = False
-        self._tell()
-        if self._ranks > 1 and (message := self._fault()):
-            self._step.notices.warn("spread", message, line, SpeedWarning)
+    def finish(self, line: Line | None = None) -> None:
+        """Stop watching, and warn if the ranks gain little."""
+        if self.active:
+            self.active = False
+            self._announce()
+            if self._ranks > 1 and (message := self._warning()):
+                self._step.notices.warn("spread", message, line, SpeedWarning)
 
-    def _fault(self) -> str | None:
+    def cancel(self, has_options: bool) -> None:
+        """Stop watching a script that turns out to have a Run of its own."""
+        self.active = False
+        more = "; what is sharded or recomputed is up to its `run.model`" * has_options
+        self._print(f"the script has an om.Run, so it runs as under `onemesh run`{more}")
+
+    def _announce(self) -> None:
+        if self._summary is not None:
+            self._print(self._summary())
+        self._announced, self._summary = True, None
+
+    def _print(self, text: str) -> None:
+        if self._step.mesh.job.rank == 0:
+            print(f"onemesh: {text}", file=sys.stderr)
+
+    def _summarize(self, entered: str, models: list[nn.Module], rows: int) -> str:
+        names = list(map(_describe, models[:_MOST_MODELS]))
+        if models[_MOST_MODELS:]:
+            names.append(f"{len(models) - _MOST_MODELS} more")
+        where = "as they leave the DataLoader" if self._batches.loaded else f"as they enter {entered}"
+        each = " or ".join(map(str, dict.fromkeys((rows // self._ranks, math.ceil(rows / self._ranks)))))
+        cut = f"batches are cut {where}: {rows} rows, {each} on each rank"
+        if self._ranks == 1 or rows < 2 or not self._divided:
+            cut = f"batches of {_count(rows, 'row')} stay whole"
+        return f"spreading {', '.join(names)} over {_count(self._step.mesh.job.size, 'rank')}; {cut}"
+
+    def _warning(self) -> str | None:
         ranks, rows, passes = self._ranks, self._rows, self._step.passes.done
         if 0 < rows < ranks and passes:
             return (

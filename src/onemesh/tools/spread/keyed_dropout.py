@@ -26,8 +26,8 @@ _KERNELS = "bernoulli_.float", "native_dropout"
 _OTHER_RULES = draws.fill, draws.rrelu, draws.dirichlet, draws.multinomial
 
 
-class Draws(threading.local):
-    """Tells `stream` which draws are dropout's. A Run binds its kernels, so this is made before it.
+class KeyedDropout(threading.local):
+    """Tells `stream` which draws are dropout's, and gives it their keys.
 
     Args:
         in_step: Whether the running code is part of the training, and not of a data set or the setup.
@@ -38,20 +38,22 @@ class Draws(threading.local):
     def __init__(self, in_step: Callable[[], bool]) -> None:
         self._in_step = in_step
 
-    def before_run(self, undo: Patches) -> None:
+    def before_run(self, patches: Patches) -> None:
+        """Mark dropout's draws as they are made. A Run binds these functions, so this comes first."""
         for name in "sample", "_compose":
-            undo.wrap(kernels, name, self._kernel)
-        undo.wrap(kernels, "_dropout", functools.partial(self._keyed, True))
-        undo.wrap(attention, "attend", functools.partial(self._keyed, True))
-        undo.wrap(execution, "run", self._on_shards)
+            patches.wrap(kernels, name, self._kernel)
+        patches.wrap(kernels, "_dropout", functools.partial(self._keyed, True))
+        patches.wrap(attention, "attend", functools.partial(self._keyed, True))
+        patches.wrap(execution, "run", self._on_shards)
 
-    def after_run(self, undo: Patches) -> None:
-        undo.set(stream, in_step=lambda: None if self._device is None else True, next_key=self._next_key)
-        undo.set(stream, counts_on_cpu=False)
+    def after_run(self, patches: Patches) -> None:
+        """A Run keys all draws of a step. Have it key only the marked ones, and leave the rest to torch."""
+        patches.set(stream, in_step=lambda: None if self._device is None else True, next_key=self._next_key)
+        patches.set(stream, counts_on_cpu=False)
         for name in "rand_like", "randn_like", "randint_like":
-            undo.put(RULES, name, lambda *args, **kwargs: _like)
+            patches.put(RULES, name, lambda *args, **kwargs: _like)
         rules.find.cache_clear()
-        undo.callback(rules.find.cache_clear)
+        patches.callback(rules.find.cache_clear)
 
     def _kernel(self, original: Original, operator: str, *args: Any, **kwargs: Any) -> Any:
         return self._keyed(operator in _KERNELS, functools.partial(original, operator), *args, **kwargs)
@@ -62,9 +64,10 @@ class Draws(threading.local):
         masks = plan.func is torch.Tensor.bernoulli_ and len(list(tensors_in((args, kwargs)))) == 1
         return self._keyed(masks or rules.find(plan.func) not in _OTHER_RULES, original, plan, args, kwargs)
 
-    def _keyed(self, drops: bool, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _keyed(self, is_dropout: bool, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function that may draw. Under `spread` its draws are keyed only if they are dropout's."""
         before = self._device
-        self._device = next(tensors_in((args, kwargs))).device if drops and self._in_step() else None
+        self._device = next(tensors_in((args, kwargs))).device if is_dropout and self._in_step() else None
         try:
             return function(*args, **kwargs)
         finally:
@@ -87,6 +90,6 @@ def state_of(generator: torch.Generator) -> int:
 
 
 def _like(func: Any, x: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """`randn_like` and its kin need no values, so nothing is gathered."""
+    """`randn_like` and its kin draw the whole tensor, as on one device. Nothing of `x` is gathered."""
     whole = torch.empty_strided(list(map(int, x.shape)), x.stride(), dtype=x.dtype, device=x.device)
     return func(whole, *args, **kwargs)

@@ -1,0 +1,134 @@
+"""Notice that reading some rows has changed a data set, and undo that.
+
+    def __getitem__(self, index):
+        if is_damaged(index):
+            self.bad.append(index)  # only the rank that reads this row would know
+
+Once that is undone, every rank can read the whole batch, and make all its changes in one device's order.
+"""
+
+import collections
+import contextlib
+import functools
+import numbers
+import sys
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from onemesh._util import callsite
+from onemesh.step.data import holdings
+
+_SMALL = 256  # entries. Of a larger container only the length and the entries of the rows are saved.
+_MOST_ENTRIES = 4096  # in all, since a snapshot is taken for each batch
+_SEQUENCES = (list, collections.deque, set)
+
+
+class Snapshot:
+    """The attributes and containers of a data set before it reads some `indices`.
+
+    A library's objects, such as tokenizers and open files, are left out: they could not be put back safely.
+
+    Attributes:
+        large: The containers that are saved only in part.
+    """
+
+    def __init__(self, dataset: Any, indices: Iterable[Any]) -> None:
+        rows = [int(index) for index in indices if isinstance(index, numbers.Integral) and int(index) >= 0]
+        self._saved: dict[int, _Saved] = {}
+        todo, room = collections.deque([(getattr(dataset, "__dict__", None), True)]), _MOST_ENTRIES
+        while todo and room > 0:
+            thing, descends = todo.popleft()
+            if type(thing) is tuple and descends:
+                todo += ((member, True) for member in thing[:_SMALL])
+            elif (container := _container_of(thing)) is not None and id(container) not in self._saved:
+                saved = self._saved[id(container)] = _Saved(container, rows)
+                room -= len(saved.entries) + 1
+                if descends and not isinstance(container, np.ndarray):
+                    # A sample may be changed in place, but what it holds is not searched.
+                    todo += ((value, saved.is_complete) for _, value in saved.entries)
+        self.large = [saved.container for saved in self._saved.values() if not saved.is_complete]
+
+    def undo(self) -> list[bool]:
+        """Put back the containers that have changed. For each of them: whether that could be done."""
+        return [saved.restore() for saved in self._saved.values() if saved.has_changed()]
+
+
+class _Saved:
+    """A shallow copy of a list, a deque, a set, a dict or an array, or of its entries at some rows."""
+
+    def __init__(self, container: Any, rows: list[int]) -> None:
+        self.container, self._length = container, len(container)
+        self.is_complete = (container.size if isinstance(container, np.ndarray) else self._length) <= _SMALL
+        if isinstance(container, dict):
+            self._rows = [row for row in rows if row in container]
+        else:
+            has_rows = isinstance(container, list) or getattr(container, "ndim", 0) == 1
+            self._rows = [row for row in rows if row < self._length] if has_rows else []
+        self.entries = self._read()
+
+    def _read(self) -> list[tuple[Any, Any]]:
+        x = self.container
+        if self.is_complete:
+            return list(x.items() if isinstance(x, dict) else enumerate(x))
+        return [(row, dict.get(x, row) if isinstance(x, dict) else x[row]) for row in self._rows]
+
+    def has_changed(self) -> bool:
+        if len(self.container) != self._length:
+            return True
+        entries = self._read()
+        with contextlib.suppress(Exception):  # an entry that was replaced may be a tensor
+            if entries == self.entries:
+                return False
+        return not all(map(_is_same, self.entries, entries))
+
+    def restore(self) -> bool:
+        x = self.container
+        if self.is_complete and not isinstance(x, np.ndarray):
+            x.clear()
+        elif len(x) < self._length:
+            return False
+        if self.is_complete and isinstance(x, _SEQUENCES):
+            (x.update if isinstance(x, set) else x.extend)(value for _, value in self.entries)
+            return True
+        while len(x) > self._length and not isinstance(x, set):  # adding to a set again does no harm
+            x.popitem() if isinstance(x, dict) else x.pop()
+        for key, value in self.entries:
+            x[key] = value
+        return True
+
+
+def fingerprint(thing: Any) -> int:
+    """A number from samples of all that `thing` holds, which is alike in all processes."""
+    return holdings.fingerprint(holdings.reach(thing, "", code=False))
+
+
+def _is_same(old: tuple[Any, Any], new: tuple[Any, Any]) -> bool:
+    """An entry that was replaced by an equal one has not changed."""
+    (old_key, before), (new_key, after) = old, new
+    return bool(old_key == new_key) and (before is after or fingerprint(before) == fingerprint(after))
+
+
+def _container_of(thing: Any) -> Any:
+    """What holds the state of `thing`: itself, its `__dict__`, or an array over its memory. Else None."""
+    if type(thing) is torch.Tensor and thing.is_cpu:
+        with contextlib.suppress(TypeError, RuntimeError):  # NumPy lacks its dtype, or it has a gradient
+            thing = thing.numpy()
+    if isinstance(thing, np.ndarray):
+        if thing.size <= _SMALL:
+            thing = thing.reshape(-1)  # a copy if it is not contiguous, in which nothing changes
+        return thing if thing.flags.writeable and not thing.dtype.names else None
+    if isinstance(thing, (dict, *_SEQUENCES)):
+        return thing
+    return getattr(thing, "__dict__", None) if _is_the_users(type(thing)) else None  # type: ignore[arg-type]
+
+
+@functools.cache
+def _is_the_users(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    in_script = kind.__module__ == "__main__" or (file and callsite.owner(file) is callsite.Owner.USER)
+    return bool(in_script) or issubclass(kind, Dataset | SimpleNamespace)
