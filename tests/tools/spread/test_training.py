@@ -1,5 +1,6 @@
 """`onemesh spread` trains what `python` trains."""
 
+import contextlib
 import shutil
 import sys
 
@@ -14,6 +15,11 @@ from jobs import Job
 from ranks import thorough
 from spreading import assert_same, assert_same_text, start, tensors_of
 from transformers import LlamaForCausalLM, Trainer  # noqa: F401
+
+with contextlib.suppress(ImportError):  # each process that saves a model would compile its 1,000 patterns
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    get_checkpoint_conversion_mapping("llama")
 
 LOOPS = [
     "with_a_loader",
@@ -56,7 +62,7 @@ torch.optim.SGD(outer.parameters(), 0.1).step()
 print(torch.equal(late["bias"], inner.bias), not torch.equal(copy, inner.bias))
 print(early["bias"])
 """
-CHANGES_THAT_CANNOT_BE_REPEATED = """
+AT_THE_LIMITS = """
 import torch
 from onemesh.errors import UnimplementedError
 
@@ -81,6 +87,11 @@ for change in *refused, "self.bad.append(row)", "self.counts[row] += 1", "":
         print(rows.bad, sum(rows.counts))
     except UnimplementedError as error:
         print("make the change in the loop" in str(error))
+
+model = torch.nn.Linear(2, 1)
+for _ in range(4):
+    model(torch.ones(1, 2)).sum().backward()
+torch.optim.SGD(model.parameters()).step()
 """
 OPTIONS = [
     "-n 2",
@@ -142,10 +153,19 @@ def test_an_alias_of_a_weight_follows_it_or_refuses_its_use(tmp_path):
     assert job.out == "True True\n" and "after the model's first call, or clone it" in job.err
 
 
-def test_a_change_that_the_ranks_cannot_repeat_is_refused_and_each_cure_works(tmp_path):
-    (tmp_path / "train.py").write_text(CHANGES_THAT_CANNOT_BE_REPEATED)
-    job = start(tmp_path / "job", "spread -n 2", tmp_path / "train.py")
-    assert job.out.splitlines() == ["True", "True", "[3] 0", "[] 1", "[] 1"]
+@pytest.fixture(scope="module")
+def limits(tmp_path_factory):
+    (script := tmp_path_factory.mktemp("limits") / "train.py").write_text(AT_THE_LIMITS)
+    return start(script.parent, "spread -n 2", script)
+
+
+def test_a_change_that_the_ranks_cannot_repeat_is_refused_and_each_cure_works(limits):
+    assert limits.out.splitlines() == ["True", "True", "[3] 0", "[] 1", "[] 1"]
+
+
+def test_a_batch_with_fewer_rows_than_ranks_is_told_an_equal_one(limits):
+    assert "spreading Linear (3 weights) over 2 ranks; batches of 1 row stay whole" in limits.err
+    assert "A batch size of 2 with 2 accumulation steps has the same 4 rows" in limits.err
 
 
 def test_it_runs_as_a_module_too(tmp_path):

@@ -56,6 +56,7 @@ Handlers = dict[str | tuple[str, ...], Handler]  # by a signature, or by several
 
 class _Thread(threading.local):
     lifted = False
+    replaced: dict[int, Any] | None = None  # under `in_one_pass`, each new function by its original's id
 
 
 _thread = _Thread()
@@ -81,11 +82,24 @@ def intercept(handlers: Handlers) -> None:
     for signatures, handler in handlers.items():
         for signature in [signatures] if isinstance(signatures, str) else signatures:
             by_module.setdefault(signature.partition(":")[0], {})[signature] = handler
-    present = [name for name in by_module if sys.modules.get(name) is not None]
-    # In one go, since each `_replace` searches all modules.
-    _replace({signature: handler for name in present for signature, handler in by_module[name].items()})
-    for name in by_module.keys() - present:
-        imports.when_imported(name, lambda _, wanted=by_module[name]: _replace(wanted))  # type: ignore[misc]
+    with in_one_pass():
+        for name, wanted in by_module.items():
+            imports.when_imported(name, functools.partial(_replace, wanted))
+
+
+@contextlib.contextmanager
+def in_one_pass() -> Iterator[dict[int, Any]]:
+    """Put off the search for other names of intercepted functions, which reads all modules, to the end."""
+    if _thread.replaced is not None:
+        yield _thread.replaced
+        return
+    _thread.replaced = replaced = dict[int, Any]()
+    try:
+        yield replaced
+    finally:
+        _thread.replaced = None
+        if replaced:
+            _rebind(replaced)
 
 
 def _handle(handler: Handler, call: Call) -> Any:
@@ -138,21 +152,19 @@ class _Intercepted:
         return self.name.partition(":")[2]
 
 
-def _replace(handlers: Mapping[str, Handler]) -> None:
-    functions = {}  # by the id of the original
-    for signature, handler in handlers.items():
-        module, _, path = signature.partition("(")[0].partition(":")
-        *owners, name = path.split(".")
-        with contextlib.suppress(AttributeError):
-            owner = functools.reduce(getattr, owners, sys.modules[module])
-            if "(cls" in signature:
-                _set(owner, name, classmethod(_Intercepted(signature, vars(owner)[name], handler)))
-                continue
-            _set(owner, name, new := _Intercepted(signature, getattr(owner, name), handler))
-            if not inspect.isclass(owner):
-                new.__module__, functions[id(new.original)] = module, new
-    if functions:
-        _rebind(functions)
+def _replace(handlers: Mapping[str, Handler], _: object) -> None:
+    with in_one_pass() as replaced:
+        for signature, handler in handlers.items():
+            module, path = signature.partition("(")[0].split(":")
+            *owners, name = path.split(".")
+            with contextlib.suppress(AttributeError):
+                owner = functools.reduce(getattr, owners, sys.modules[module])
+                if "(cls" in signature:
+                    _set(owner, name, classmethod(_Intercepted(signature, vars(owner)[name], handler)))
+                    continue
+                _set(owner, name, new := _Intercepted(signature, getattr(owner, name), handler))
+                if not inspect.isclass(owner):
+                    new.__module__, replaced[id(new.original)] = module, new
 
 
 def _set(owner: Any, name: str, value: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from onemesh.tools.imports import when_imported
 from onemesh.tools.sandbox import landlock, redirection, services
-from onemesh.tools.sandbox.interception import Call, intercept
+from onemesh.tools.sandbox.interception import Call, in_one_pass, intercept
 from onemesh.tools.sandbox.overlay import Overlay
 from onemesh.tools.sandbox.permits import Permits, is_under
 from onemesh.tools.sandbox.stops import JOURNAL, error_lines
@@ -67,10 +67,11 @@ def _redirect(permits: Permits) -> None:
     overlay = Overlay(os.path.realpath(f"{permits.scratch}/{RUN}"), permits)
     _entered.append(overlay)
     sys.dont_write_bytecode = True
-    redirection.install(overlay)
-    services.install(permits, overlay.upper.folder)
-    intercept({"subprocess:Popen.communicate(self)": _note_errors})
-    when_imported("fsspec", lambda _: importlib.import_module(f"{__package__}.buckets").install(overlay))
+    with in_one_pass():
+        redirection.install(overlay)
+        services.install(permits, overlay.upper.folder)
+        intercept({"subprocess:Popen.communicate(self)": _note_errors})
+        when_imported("fsspec", lambda _: importlib.import_module(f"{__package__}.buckets").install(overlay))
 
 
 def _note_errors(call: Call) -> Any:

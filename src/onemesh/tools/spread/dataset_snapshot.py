@@ -12,7 +12,7 @@ import contextlib
 import functools
 import numbers
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -47,10 +47,10 @@ class Snapshot:
                 todo += ((member, True) for member in thing[:_SMALL])
             elif (container := _container_of(thing)) is not None and id(container) not in self._saved:
                 saved = self._saved[id(container)] = _Saved(container, rows)
-                room -= len(saved.entries) + 1
+                room -= len(saved.values) + 1
                 if descends and not isinstance(container, np.ndarray):
                     # A sample may be changed in place, but what it holds is not searched.
-                    todo += ((value, saved.is_complete) for _, value in saved.entries)
+                    todo += ((x, saved.is_complete) for x in saved.values if type(x) not in (int, float, str))
         self.large = [saved.container for saved in self._saved.values() if not saved.is_complete]
 
     def undo(self) -> list[bool]:
@@ -62,42 +62,45 @@ class _Saved:
     """A shallow copy of a list, a deque, a set, a dict or an array, or of its entries at some rows."""
 
     def __init__(self, container: Any, rows: list[int]) -> None:
-        self.container, self._length = container, len(container)
+        self.container, self._length, self._rows = container, len(container), rows
         self.is_complete = (container.size if isinstance(container, np.ndarray) else self._length) <= _SMALL
-        if isinstance(container, dict):
-            self._rows = [row for row in rows if row in container]
-        else:
-            has_rows = isinstance(container, list) or getattr(container, "ndim", 0) == 1
-            self._rows = [row for row in rows if row < self._length] if has_rows else []
-        self.entries = self._read()
+        self._keys, self.values = self._read()
 
-    def _read(self) -> list[tuple[Any, Any]]:
+    def _read(self) -> tuple[Sequence[Any], list[Any]]:
         x = self.container
+        if isinstance(x, dict):
+            keys = list(x) if self.is_complete else [row for row in self._rows if row in x]
+            return keys, [dict.get(x, key) for key in keys]  # a subclass may act on a look-up
         if self.is_complete:
-            return list(x.items() if isinstance(x, dict) else enumerate(x))
-        return [(row, dict.get(x, row) if isinstance(x, dict) else x[row]) for row in self._rows]
+            return range(len(x)), list(x)
+        has_rows = isinstance(x, list) or getattr(x, "ndim", 0) == 1
+        keys = [row for row in self._rows if row < self._length] if has_rows else []
+        return keys, [x[key] for key in keys]
 
     def has_changed(self) -> bool:
+        """An entry that was replaced by an equal one is no change."""
         if len(self.container) != self._length:
             return True
-        entries = self._read()
-        with contextlib.suppress(Exception):  # an entry that was replaced may be a tensor
-            if entries == self.entries:
+        keys, values = self._read()
+        with contextlib.suppress(Exception):  # `==` on tensors gives no bool
+            if keys == self._keys and values == self.values:
                 return False
-        return not all(map(_is_same, self.entries, entries))
+        pairs = zip(self.values, values, strict=False)
+        return keys != self._keys or any(a is not b and fingerprint(a) != fingerprint(b) for a, b in pairs)
 
     def restore(self) -> bool:
+        """False if entries are gone that were not saved."""
         x = self.container
         if self.is_complete and not isinstance(x, np.ndarray):
             x.clear()
         elif len(x) < self._length:
             return False
         if self.is_complete and isinstance(x, _SEQUENCES):
-            (x.update if isinstance(x, set) else x.extend)(value for _, value in self.entries)
+            (x.update if isinstance(x, set) else x.extend)(self.values)
             return True
         while len(x) > self._length and not isinstance(x, set):  # adding to a set again does no harm
             x.popitem() if isinstance(x, dict) else x.pop()
-        for key, value in self.entries:
+        for key, value in zip(self._keys, self.values, strict=True):
             x[key] = value
         return True
 
@@ -105,12 +108,6 @@ class _Saved:
 def fingerprint(thing: Any) -> int:
     """A number from samples of all that `thing` holds, which is alike in all processes."""
     return holdings.fingerprint(holdings.reach(thing, "", code=False))
-
-
-def _is_same(old: tuple[Any, Any], new: tuple[Any, Any]) -> bool:
-    """An entry that was replaced by an equal one has not changed."""
-    (old_key, before), (new_key, after) = old, new
-    return bool(old_key == new_key) and (before is after or fingerprint(before) == fingerprint(after))
 
 
 def _container_of(thing: Any) -> Any:

@@ -65,7 +65,7 @@ class KeyedDropout(threading.local):
         return self._keyed(masks or rules.find(plan.func) not in _OTHER_RULES, original, plan, args, kwargs)
 
     def _keyed(self, is_dropout: bool, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call a function that may draw. Under `spread` its draws are keyed only if they are dropout's."""
+        """Only dropout's draws are keyed, and a kernel cannot tell whose it makes, so the caller is noted."""
         before = self._device
         self._device = next(tensors_in((args, kwargs))).device if is_dropout and self._in_step() else None
         try:

@@ -6,6 +6,7 @@ carries its result to the others. The other files say which calls those are.
 
 from onemesh._torch.patches import Patches
 from onemesh.job.comm.group import Job
+from onemesh.tools.sandbox.interception import in_one_pass
 from onemesh.tools.spread.once import callers, clock, entropy, file_calls, programs, remote_calls, stdio
 from onemesh.tools.spread.once.rank_zero import rank_zero
 from onemesh.tools.spread.once.signals import signals
@@ -14,12 +15,15 @@ from onemesh.tools.spread.once.signals import signals
 def install(job: Job, patches: Patches, seed: int | None) -> None:
     """Prepare this rank before its script starts. Closing `patches` ends all effects."""
     callers.install(patches)
-    entropy.install(job, patches, seed)
-    if job.size > 1:
+    with in_one_pass():
+        entropy.install(job, patches, seed)
+        if job.size == 1:
+            return
         rank_zero.start(job)
         signals.install(patches)
         clock.install()
         file_calls.install()
-        stdio.install(patches)
+        stdio.install()
         programs.install(patches)
         remote_calls.install()
+    stdio.reopen(patches)

@@ -90,7 +90,7 @@ class _Source:
         return hashlib.shake_256(self._secret + repr((site, self._counts[site])).encode()).digest(size)
 
     def seed(self) -> int:
-        """A seed for a generator that the script has not seeded."""
+        """A generator that the script has not seeded would get another seed on each rank. It gets this."""
         if callers.is_off():
             return secrets.randbits(63)
         if callers.state.forked or callers.reads_samples():

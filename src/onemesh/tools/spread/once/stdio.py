@@ -12,8 +12,7 @@ from onemesh.tools.spread.once import callers
 from onemesh.tools.spread.once.rank_zero import rank_zero
 
 
-def install(patches: Patches) -> None:
-    """Python made the standard streams before `open` was intercepted, so they are made again."""
+def install() -> None:
     terminals = rank_zero.job.exchange([os.isatty(fd) for fd in range(3)], "onemesh spread")[0]
     ask_rank_zero = callers.script_only(lambda call: rank_zero.read(call.name, call.run))
 
@@ -28,6 +27,10 @@ def install(patches: Patches) -> None:
             "getpass:getpass()": ask_rank_zero,
         }
     )
+
+
+def reopen(patches: Patches) -> None:
+    """Python made the standard streams before `open` was intercepted, so they are made again."""
     if sys.stdin is not None:
         patches.set(sys, stdin=open(0, closefd=False))  # noqa: SIM115
     if not rank_zero.is_me:
