@@ -2,6 +2,7 @@
 
 import re
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -23,10 +24,15 @@ def _as_python():
     sys.exit()
 
 
+def _show_warnings():
+    """A fork of pytest would only record them."""
+    warnings.showwarning = lambda *warning: sys.stderr.write(warnings.formatwarning(*warning[:4]))
+
+
 def start(folder: Path, command: str, script, *args, env=None, fails=False) -> Job:
     """`command` is `python`, or onemesh's, as in `spread -n 2`. Both are forked from this process."""
     folder.mkdir(exist_ok=True)
-    words, before = ([], _as_python) if command == "python" else (command.split(), None)
+    words, before = ([], _as_python) if command == "python" else (command.split(), _show_warnings)
     env = {
         "PYTHONHASHSEED": "0",
         "HF_HUB_OFFLINE": "1",
