@@ -124,7 +124,7 @@ def test_loops_match_one_device(options, loops, tmp_path):
 def test_frameworks_match_one_device(options, frameworks, tmp_path):
     job = start(tmp_path, f"spread {options}", "frameworks.py", *FRAMEWORKS)
     assert_same(job, frameworks, 1e-6)  # a Llama's norms and loss are in float32
-    assert "SpeedWarning" not in job.err
+    assert job.err.count("SpeedWarning") == ("tensor" in options)  # that axis cannot split the first model
 
 
 def test_dropout_and_augmentation_agree_between_rank_counts(tmp_path):

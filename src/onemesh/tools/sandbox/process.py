@@ -1,10 +1,10 @@
 """The sandbox from inside: what a rank, and each Python process that it starts, does first."""
 
-import importlib
 import json
 import os
 import sys
 import tempfile
+from importlib import import_module
 from typing import Any
 
 from onemesh.tools.imports import when_imported
@@ -71,7 +71,7 @@ def _redirect(permits: Permits) -> None:
         redirection.install(overlay)
         services.install(permits, overlay.upper.folder)
         intercept({"subprocess:Popen.communicate(self)": _note_errors})
-        when_imported("fsspec", lambda _: importlib.import_module(f"{__package__}.buckets").install(overlay))
+        when_imported("fsspec", lambda _: import_module(f"{__package__}.fsspec_view").install(overlay))
 
 
 def _note_errors(call: Call) -> Any:

@@ -10,7 +10,7 @@ import shutil
 import socket
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import xxhash
@@ -43,7 +43,7 @@ def placeholder(size: int = 0) -> int:
 
 def install() -> None:
     """Have rank 0 answer requests for the files that it has offered."""
-    rank_zero.channel.answers.update(content=_content, digest=_offered_digest)
+    rank_zero.channel.answers.update(content=_if_offered(_content), digest=_if_offered(_digest))
 
 
 def make_offer(source: str | int, found: os.stat_result, busy: bool = False) -> tuple[Any, ...]:
@@ -94,24 +94,23 @@ def fetch(offer: Offer, fd: int) -> None:
 
 
 def _is_same(path: str, offer: Offer) -> bool:
-    return list(rank_zero.channel.ask("digest", offer.source, offer.size)) == [_digest(path, offer.size)]
+    return list(rank_zero.channel.ask("digest", offer.source, offer.size)) == list(_digest(path, offer.size))
+
+
+def _if_offered(answer: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
+    return lambda source, size: answer(source, size) if hash(source) in _offered else iter(())
 
 
 def _content(source: str | int, size: int) -> Iterator[tuple[int, int, bytes]]:
-    for start, data in _chunks(source, size) if hash(source) in _offered else ():
+    for start, data in _chunks(source, size):
         yield start, start + len(data), b"" if data == bytes(len(data)) else data
 
 
-def _offered_digest(source: str, size: int) -> Iterator[bytes]:
-    if hash(source) in _offered:
-        yield _digest(source, size)
-
-
-def _digest(path: str, size: int) -> bytes:
+def _digest(source: str, size: int) -> Iterator[bytes]:
     digest = xxhash.xxh3_128()
-    for _, data in _chunks(path, size):
+    for _, data in _chunks(source, size):
         digest.update(data)
-    return digest.digest()
+    yield digest.digest()
 
 
 def _chunks(source: str | int, size: int) -> Iterator[tuple[int, bytes]]:
