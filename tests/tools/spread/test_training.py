@@ -1,5 +1,6 @@
 """`onemesh spread` trains what `python` trains."""
 
+import contextlib
 import shutil
 import sys
 
@@ -15,11 +16,17 @@ from ranks import thorough
 from spreading import assert_same, assert_same_text, start, tensors_of
 from transformers import LlamaForCausalLM, Trainer  # noqa: F401
 
+with contextlib.suppress(ImportError):  # each process that saves a model would compile its 1,000 patterns
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    get_checkpoint_conversion_mapping("llama")
+
 LOOPS = [
     "with_a_loader",
     "without_a_loader",
     "with_noise",
     "with_odd_data",
+    "with_rows_that_change_their_data_set",
     "with_a_changing_model",
     "with_inputs_that_matter",
 ]
@@ -55,6 +62,37 @@ torch.optim.SGD(outer.parameters(), 0.1).step()
 print(torch.equal(late["bias"], inner.bias), not torch.equal(copy, inner.bias))
 print(early["bias"])
 """
+AT_THE_LIMITS = """
+import torch
+from onemesh.errors import UnimplementedError
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self, change):
+        self.change, self.paths, self.counts, self.bad = change, list(range(640)), [0] * 640, []
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, row):
+        if row == 3:
+            exec(self.change)
+        return torch.ones(2), row == 3
+
+refused = "del self.paths[row]", "self.counts[10] += 1"
+for change in *refused, "self.bad.append(row)", "self.counts[row] += 1", "":
+    rows = Rows(change)
+    try:
+        for _, is_bad in torch.utils.data.DataLoader(rows, 4):
+            rows.counts[10] += 0 if change else is_bad.sum().item()
+        print(rows.bad, sum(rows.counts))
+    except UnimplementedError as error:
+        print("make the change in the loop" in str(error))
+
+model = torch.nn.Linear(2, 1)
+for _ in range(4):
+    model(torch.ones(1, 2)).sum().backward()
+torch.optim.SGD(model.parameters()).step()
+"""
 OPTIONS = [
     "-n 2",
     "-n 3 --shard",
@@ -86,7 +124,7 @@ def test_loops_match_one_device(options, loops, tmp_path):
 def test_frameworks_match_one_device(options, frameworks, tmp_path):
     job = start(tmp_path, f"spread {options}", "frameworks.py", *FRAMEWORKS)
     assert_same(job, frameworks, 1e-6)  # a Llama's norms and loss are in float32
-    assert "SpeedWarning" not in job.err
+    assert job.err.count("SpeedWarning") == ("tensor" in options)  # that axis cannot split the first model
 
 
 def test_dropout_and_augmentation_agree_between_rank_counts(tmp_path):
@@ -113,6 +151,21 @@ def test_an_alias_of_a_weight_follows_it_or_refuses_its_use(tmp_path):
     (tmp_path / "train.py").write_text(EARLY_ALIASES)
     job = start(tmp_path / "job", "spread -n 2 --shard", tmp_path / "train.py", fails=True)
     assert job.out == "True True\n" and "after the model's first call, or clone it" in job.err
+
+
+@pytest.fixture(scope="module")
+def limits(tmp_path_factory):
+    (script := tmp_path_factory.mktemp("limits") / "train.py").write_text(AT_THE_LIMITS)
+    return start(script.parent, "spread -n 2", script)
+
+
+def test_a_change_that_the_ranks_cannot_repeat_is_refused_and_each_cure_works(limits):
+    assert limits.out.splitlines() == ["True", "True", "[3] 0", "[] 1", "[] 1"]
+
+
+def test_a_batch_with_fewer_rows_than_ranks_is_told_an_equal_one(limits):
+    assert "spreading Linear (3 weights) over 2 ranks; batches of 1 row stay whole" in limits.err
+    assert "A batch size of 2 with 2 accumulation steps has the same 4 rows" in limits.err
 
 
 def test_it_runs_as_a_module_too(tmp_path):
