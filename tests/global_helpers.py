@@ -42,7 +42,7 @@ def assert_value(x, expected, tolerance=1e-10):
     """Compare on every member, so that copies which differ are found too."""
     assert (x.shape, x.dtype) == (expected.shape, expected.dtype)
     whole = x.detach().full_tensor()
-    if me() in x.placement:
+    if me() in x.placement and not (whole.dtype == expected.dtype and torch.equal(whole, expected)):
         torch.testing.assert_close(whole, expected.detach(), rtol=tolerance, atol=tolerance, equal_nan=True)
 
 

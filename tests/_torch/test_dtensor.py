@@ -17,14 +17,15 @@ def test_rules_answer_without_a_process_group():
     mesh = dtensor.unconnected_mesh("cpu", [1, 0], 0)
     assert tuple(mesh.get_coordinate()) == (1,)
     left, right = _spec(mesh, Shard(1), 4, 6), _spec(mesh, Shard(0), 6, 8)
-    assert dtensor.ask_rule(aten.mm.default, (left, right), {}) == (
+    assert dtensor.propagate(aten.mm.default, (left, right), {}) == (
         [(Shard(1),), (Shard(0),)],
         [(Partial(),)],
     )
-    inputs, _ = dtensor.ask_rule(aten.cumsum.default, (left, 1), {})
+    inputs, _ = dtensor.propagate(aten.cumsum.default, (left, 1), {})
     assert inputs != [(Shard(1),)]
-    assert dtensor.ask_rule(aten._unique2.default, (left,), {}) is None
-    assert dtensor.ask_rule(aten.expand.default, (left, [2, 4, 6]), {}) is None  # it rewrites the size
+    assert dtensor.propagate(aten._unique2.default, (left,), {}) is None
+    assert dtensor.propagate(aten.expand.default, (left, [2, 4, 6]), {}) is None  # it rewrites the size
+    assert dtensor.propagate(aten.expand.default, (left, [2, 4, 6]), {}, resized=True)[1] == [(Shard(2),)]
 
 
 def test_a_wrapper_takes_another_geometry():

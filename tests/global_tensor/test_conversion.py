@@ -1,4 +1,3 @@
-import itertools
 import random
 
 import pytest
@@ -10,16 +9,16 @@ import onemesh as om
 from onemesh.global_tensor import network
 
 
-def _check_conversion(whole, source, target):
-    whole = whole.clone().requires_grad_()
-    x = lay_out(whole, *source)
-    y = om.to_global(x, *target)
-    assert (y.placement, y.sbp) == target
-    assert_value(y, whole)
-    weights = torch.randn_like(whole)
-    (y.square() * lay_out(weights, target[0], [B] * len(target[1]))).sum().backward()
-    assert_value(x.grad, 2 * whole * weights)
-    assert x.grad.sbp == tuple(B if entry is P else entry for entry in source[1])
+def _check_conversions(whole, source, placement, sbps):
+    x, weights = lay_out(whole, *source).requires_grad_(), torch.randn_like(whole)
+    laid_weights = lay_out(weights, placement, [B] * len(placement.shape))
+    for sbp in sbps:
+        x.grad, y = None, om.to_global(x, placement, sbp)
+        assert (y.placement, y.sbp) == (placement, sbp)
+        assert_value(y, whole)
+        (y.square() * laid_weights).sum().backward()
+        assert_value(x.grad, 2 * whole * weights)
+        assert x.grad.sbp == tuple(B if entry is P else entry for entry in source[1])
 
 
 def _random_layout(rng, placements, ndim):
@@ -71,7 +70,7 @@ def _random_cases(size, count):
         whole = torch.randn(shape, dtype=torch.float64)
         source, target = (_random_layout(rng, placements, len(shape)) for _ in range(2))
         try:
-            _check_conversion(whole, source, target)
+            _check_conversions(whole, source, target[0], [target[1]])
             _check_pieces(rng, whole, *source)
         except AssertionError as error:
             raise AssertionError(f"{shape}, from {source} to {target}") from error
@@ -89,9 +88,9 @@ def _every_pair(shape, direct_ranks):
     whole, count = torch.randn(shape, dtype=torch.float64), 0
     for ranks in ([0, 1, 2, 3], [[0, 1], [2, 3]]):
         placement = om.placement("cpu", ranks)
-        for source, target in itertools.product(all_sbps(placement, 2), repeat=2):
-            _check_conversion(whole, (placement, source), (placement, target))
-            count += 1
+        for source in (sbps := all_sbps(placement, 2)):
+            _check_conversions(whole, (placement, source), placement, sbps)
+            count += len(sbps)
     return count
 
 
@@ -134,6 +133,12 @@ def _details():
     w = om.ones(2, placement=placement, sbp=B, requires_grad=True)
     (om.to_local(w, grad_sbp=P) * rank).sum().backward()
     assert (w.grad.sbp, w.grad.tolist()) == ((B,), [6, 6])
+
+    # Autograd passes one tensor to both pieces as their gradient.
+    a, b = (om.ones(8, placement=placement, sbp=S(0), requires_grad=True) for _ in range(2))
+    ((om.to_local(a) + om.to_local(b)) * torch.ones(2)).sum().backward()
+    a.grad.mul_(2)
+    assert b.grad.tolist() == [1] * 8
 
     # Only rank 1's piece wants a gradient, and the other ranks must still take part in backward.
     piece = torch.ones(rank, requires_grad=rank == 1)

@@ -90,6 +90,7 @@ BY_ROWS = {
         lambda x: (x.view(-1), x.view(3, 10), x.reshape(5, 1, 6).squeeze(), x.flatten(1)),
         (5, 3, 2),
     ),
+    "counts": (lambda x: ((x > 0).sum(), (x > 0).sum(0), x.amax(1), x.sum(1).expand(2, 2)), (2, 3)),
     "empty cache": (lambda x: torch.cat([x.new_zeros(0), x], 1), (5, 3)),
     "one row": (lambda x: (x.view(1, 6), x.squeeze(1), x.expand(1, 4, 6)), (1, 1, 6)),
     "reshapes in place": (_reshape_in_place, (5, 3)),
@@ -150,6 +151,10 @@ OTHERS = {
     ),
     "gathers": (lambda x, i: (x.gather(1, i), x.scatter_add(1, i, x[:3, :2] * 2)), (7, 3), labels(3, 2)),
     "copies of views": (lambda x: (torch.squeeze_copy(x), torch.view_copy(x, [-1])), (3, 1, 2)),
+    "odd sums": (
+        lambda x: (x.detach().sum(0, dtype=torch.int64), x.sum([]), (x > 0).byte().any()),
+        (5, 3),
+    ),
     "truth": (lambda x: ((x > 1).any(), (x > 0).all(0), (x > 0).sum(0)), (5, 3)),
     "no rule": (lambda x: (torch.linalg.det(x), x.kthvalue(2).values), (5, 5)),
     "split weights": (lambda w, x, b: F.conv2d(x, w, b), (12, 12, 2, 2), (2, 12, 3, 3), (12,)),
@@ -159,46 +164,42 @@ OTHERS = {
 }
 
 
-def _compare(function, wholes, placement, sbps):
-    wholes = [whole.detach().requires_grad_(whole.requires_grad) for whole in wholes]
-    laid = [lay_out(whole, placement, sbp) for whole, sbp in zip(wholes, sbps, strict=True)]
-    expected, found = pytree.tensors(function(*wholes)), pytree.tensors(function(*laid))
-    pairs = [(want, got) for want, got in zip(expected, found, strict=True) if want.requires_grad]
-    if pairs:
-        sum(want.sin().sum() for want, _ in pairs).backward()
-        sum(got.sin().sum() for _, got in pairs).backward()
-    for want, got in zip(expected, found, strict=True):
-        assert_value(got, want, 1e-9)
-    for want, got in zip(wholes, laid, strict=True):
-        if want.grad is not None:
-            assert_value(got.grad, want.grad, 1e-9)
+def _inputs(makers):
+    return [
+        make() if callable(make) else torch.randn(make, dtype=torch.float64).requires_grad_()
+        for make in makers
+    ]
+
+
+def _forward_and_backward(function, inputs):
+    for x in inputs:
+        x.grad = None
+    results = pytree.tensors(function(*inputs))
+    if trained := [result for result in results if result.requires_grad]:
+        sum(result.sin().sum() for result in trained).backward()
+    return results + [x.grad for x in inputs if x.grad is not None]
 
 
 def _check(name, ranks):
     function, *makers = {**BY_ROWS, **OTHERS}[name]
-    wholes = [
-        make() if callable(make) else torch.randn(make, dtype=torch.float64).requires_grad_()
-        for make in makers
-    ]
-    placement = om.placement("cpu", ranks)
-    layouts = all_sbps(placement, wholes[0].ndim)
+    first, *others = wholes = _inputs(makers)
+    expected, placement = _forward_and_backward(function, wholes), om.placement("cpu", ranks)
+    others = [lay_out(whole, placement, [B] * len(placement.shape)) for whole in others]
+    layouts = all_sbps(placement, first.ndim)
     for sbp in layouts if len(placement.shape) == 1 else dict.fromkeys(layouts[3::5] + layouts[3::7]):
-        others = [[B] * len(sbp)] * (len(wholes) - 1)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", om.global_tensor.GatherWarning)
             try:
-                _compare(function, wholes, placement, [sbp, *others])
+                found = _forward_and_backward(function, [lay_out(first, placement, sbp), *others])
+                for got, want in zip(found, expected, strict=True):
+                    assert_value(got, want, 1e-9)
             except Exception as error:
                 raise AssertionError(f"with {sbp}") from error
 
 
 def _stays_split(name):
     function, *makers = BY_ROWS[name]
-    placement = om.placement("cpu")
-    wholes = [
-        make() if callable(make) else torch.randn(make, dtype=torch.float64).requires_grad_()
-        for make in makers
-    ]
+    placement, wholes = om.placement("cpu"), _inputs(makers)
     rows = [whole.shape[0] == wholes[0].shape[0] and name != "transposed" for whole in wholes]
     laid = [lay_out(x, placement, S(0) if index == 0 or rows[index] else B) for index, x in enumerate(wholes)]
     gathered = []
@@ -211,9 +212,7 @@ def _stays_split(name):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(om.global_tensor.network, "convert", spy)
-        results = [result for result in pytree.tensors(function(*laid)) if result.requires_grad]
-        if results:
-            sum(result.sin().sum() for result in results).backward()
+        _forward_and_backward(function, laid)
     assert not gathered, gathered
 
 

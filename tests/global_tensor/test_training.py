@@ -4,6 +4,7 @@ import copy
 import io
 import warnings
 
+import networkx  # noqa: F401  # `torch.compile` imports it; forked ranks inherit it for free
 import pytest
 import torch
 import torch.nn.functional as F

@@ -45,7 +45,7 @@ def test_training_resumes_in_another_layout_on_other_ranks_with_its_ema(tmp_path
     assert not torch.equal(expected[0][0], expected[1][0])
 
 
-def _take_over():
+def _from_a_batch():
     with om.Run(device="cpu") as run:
         whole, p = torch.arange(20.0).view(5, 4), om.placement("cpu")
         x = run.split(whole)
@@ -67,7 +67,7 @@ def _take_over():
 
 
 def test_a_batchs_tensor_keeps_its_value():
-    om.launch(_take_over, 3)
+    om.launch(_from_a_batch, 3)
 
 
 @thorough

@@ -1,7 +1,10 @@
-"""What global tensors need from DTensor, the dispatcher and autograd beyond their public APIs."""
+"""What global tensors need from DTensor, the dispatcher and autograd beyond their public APIs.
+
+A subclass of DTensor must build DTensor's specs and ask its sharding rules, and neither has a public name.
+"""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -26,14 +29,10 @@ replicates_implicitly: Callable[[], bool] = torch._C._get_dtensor_allow_implicit
 
 
 def spec(
-    mesh: DeviceMesh,
-    placements: Placements,
-    shape: Sequence[int],
-    stride: tuple[int, ...],
-    dtype: torch.dtype,
+    mesh: DeviceMesh, placements: Iterable[Placement], shape: Sequence[int], stride: Any, dtype: torch.dtype
 ) -> DTensorSpec:
     """DTensor's description of a tensor."""
-    return DTensorSpec(mesh, placements, TensorMeta(torch.Size(shape), stride, dtype))
+    return DTensorSpec(mesh, tuple(placements), TensorMeta(torch.Size(shape), stride, dtype))
 
 
 def unconnected_mesh(device_type: str, ranks: list[Any], rank: int) -> DeviceMesh:
@@ -49,13 +48,18 @@ def connected_mesh(device_type: str, ranks: list[Any], backend: str) -> DeviceMe
     return DeviceMesh(device_type, grid, backend_override=((backend, None),) * grid.ndim)
 
 
-def ask_rule(
-    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]
+def propagate(
+    op: Op, args: Sequence[Any], kwargs: dict[str, Any], *, resized: bool = False
 ) -> tuple[list[Placements], list[Placements | None]] | None:
-    """DTensor's rule for a call whose tensors are given as specs, or None if it has none that applies.
+    """Ask DTensor's sharding propagator about a call without running it, which no public API does.
+
+    Args:
+        args: With specs in place of tensors.
+        resized: Whether the caller puts the local shape in place of a global one among the arguments.
 
     Returns:
-        The placements that each tensor among `args` must have, and those of each result.
+        The placements that each tensor among `args` must have, and those of each result. None if DTensor
+        has no rule that applies.
     """
     rules = DTensor._op_dispatcher.sharding_propagator
     single_dim = getattr(rules, "op_to_schema_info_for_single_dim_strategy", {})
@@ -64,10 +68,10 @@ def ask_rule(
     if not known and sum(leaf.mesh.ndim for leaf in _pytree.tree_leaves(args) if _is_spec(leaf)) > 3:
         return None  # it would derive a rule by trying every combination of placements, which takes minutes
     try:
-        answer = rules.propagate_op_sharding_non_cached(OpSchema(op, args, kwargs, schema_info=info))
+        answer = rules.propagate_op_sharding_non_cached(OpSchema(op, tuple(args), kwargs, schema_info=info))
     except Exception:  # rules refuse a case with errors of every kind, assertions included
         return None
-    if answer.use_val_from_redistribute_schema:  # it rewrites other arguments too, for the rank that asks
+    if answer.use_val_from_redistribute_schema and not resized:  # it rewrites arguments for the asking rank
         return None
     wanted = answer.redistribute_schema if answer.needs_redistribute else None
     inputs = [leaf for leaf in _pytree.tree_leaves(wanted.args_schema if wanted else args) if _is_spec(leaf)]
@@ -77,10 +81,7 @@ def ask_rule(
     specs = [each for each in inputs + outputs if each is not None]
     if not all(DTensorSpec.is_default_device_order(each.shard_order) for each in specs):
         return None
-    return (
-        [each.placements for each in inputs],
-        [None if each is None else each.placements for each in outputs],
-    )
+    return [each.placements for each in inputs], [each and each.placements for each in outputs]
 
 
 def _is_spec(value: object) -> bool:
@@ -88,19 +89,19 @@ def _is_spec(value: object) -> bool:
 
 
 def schema(op: Op) -> torch.FunctionSchema:
-    """An operator's arguments and results."""
+    """An operator's argument names, defaults and aliasing, which `OpOverload` has only privately."""
     return op._schema
 
 
 def is_composite(op: Op) -> bool:
-    """Whether `op.decompose` expresses the operator in others, as autograd does before we see it."""
+    """Whether `op.decompose` applies, as is needed in inference mode. Only the dispatcher can tell."""
     return torch._C._dispatch_has_kernel_for_dispatch_key(
         op.name(), torch._C.DispatchKey.CompositeImplicitAutograd
     )
 
 
 def set_geometry(wrapper: torch.Tensor, shape: Sequence[int], stride: Sequence[int]) -> None:
-    """Change the shape and strides that a wrapper tensor reports."""
+    """Change the shape and strides that a wrapper reports, for `t_()`. torch's own helper does likewise."""
     with torch.utils._mode_utils.no_dispatch(), torch._C.DisableTorchFunction():
         included = torch._C._meta_in_tls_dispatch_include()
         torch._C._set_meta_in_tls_dispatch_include(True)  # the CPU and CUDA kernels would allocate
@@ -113,18 +114,18 @@ def set_geometry(wrapper: torch.Tensor, shape: Sequence[int], stride: Sequence[i
 
 
 def accumulating_leaf() -> torch.Tensor | None:
-    """The leaf whose `.grad` autograd is writing right now, if any."""
+    """The leaf whose `.grad` autograd is writing, if any. A public hook would be needed on every leaf."""
     return getattr(torch._C._current_autograd_node(), "variable", None)
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Call `callback` at the end of the backward pass that is running."""
+    """Call `callback` at the end of the running backward pass, as DDP does. No public hook runs then."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 @functools.cache
 def register_subclass(cls: type[DTensor]) -> None:
-    """Let optimizers use their multi-tensor paths on a subclass of DTensor, and let it see its operators."""
+    """Optimizers take their multi-tensor paths only for listed types, so list this subclass of DTensor."""
     optimizer._foreach_supported_types.append(cls)
     _foreach_utils._foreach_supported_types.append(cls)
     if torch.__version__ < "2.12":
@@ -149,4 +150,5 @@ def _redirect_operators(cls: type[DTensor]) -> None:
         operators.append(
             getattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default", None)
         )
-    Patches().dtensor_operators((op for op in operators if op is not None), handle)
+    patches = Patches()  # never closed: global tensors may live as long as the process
+    patches.dtensor_operators((op for op in operators if op is not None), handle)

@@ -8,9 +8,9 @@ from torch import nn
 
 
 def replica_of(root: nn.Module, copy_of: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:
-    """A shallow copy of each module, holding `copy_of` each parameter and buffer.
+    """Copy a module as torch's `replicate` does, whose replicas however have empty `parameters()`.
 
-    Unlike torch's replicas, it lists them in `parameters()`, although they are no leaves.
+    Each submodule is a shallow copy that holds `copy_of` each parameter and buffer.
     """
     twins: dict[nn.Module, Any] = {module: module._replicate_for_data_parallel() for module in root.modules()}
     for module, twin in twins.items():

@@ -15,12 +15,12 @@ def force_gatherable(nest: Any, device: torch.device | str | int) -> Any:
     """Make a replica's output one that `nn.DataParallel` can gather. `om.DataParallel` needs no such call.
 
     Args:
-        nest: Any nest. Numbers and 0-dim tensors become 1-dim tensors, and NumPy arrays become tensors.
+        nest: Any pytree. Numbers and 0-dim tensors become 1-dim tensors, and NumPy arrays become tensors.
             `None`, strings and other objects stay.
         device: Where all tensors go.
 
     Returns:
-        A nest of the same structure and types.
+        A pytree of the same structure and types.
 
     Example:
         ```py
@@ -49,7 +49,7 @@ def gather(
     path: str = "output",
 ) -> Any:
     """Join `outputs`, from replicas that got `rows` rows each."""
-    if sequences.hold_rows(outputs, rows, dim, path):
+    if sequences.joins(outputs, rows, dim, path):
         items = type(outputs[0])(item for output in outputs for item in output)
         return map_tensors(lambda tensor: tensor.to(device), items)
     members = same_members(outputs, path, "replicas' outputs")

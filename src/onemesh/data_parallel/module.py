@@ -27,7 +27,7 @@ DeviceLike = int | str | torch.device
 class DataParallel(nn.Module, Generic[M]):
     """Runs a module on several GPUs, each with a share of the batch's rows. Replaces `nn.DataParallel`.
 
-    It pads ragged outputs, and gathers numbers, arrays, `None`, strings and nests. Replicas can call
+    It pads ragged outputs, and gathers numbers, arrays, `None`, strings and pytrees. Replicas can call
     `self.parameters()`. The output has the same form on any number of GPUs, and without one.
 
     Args:
@@ -81,7 +81,7 @@ class DataParallel(nn.Module, Generic[M]):
             return gather([output], [rows], device, self.dim, self.pad_value, self._sequences)
         sizes = shares(rows, len(self.device_ids))
         devices = [torch.device("cuda", index) for index in self.device_ids[: len(sizes)]]
-        self._check_home(devices[0])
+        self._check_device(devices[0])
         if any(type(x) is Sharded for x in pytree.tensors((args, kwargs))):  # threads cannot call other ranks
             args, kwargs = pytree.map_tensors(redistribute.whole, (args, kwargs))
         calls = scatter((args, kwargs), sizes, devices, self.dim, self._sequences)
@@ -96,12 +96,12 @@ class DataParallel(nn.Module, Generic[M]):
         """Made at first use, so that a module from a stored pickle has it too."""
         return Sequences()
 
-    def _check_home(self, home: torch.device) -> None:
+    def _check_device(self, first: torch.device) -> None:
         for name, tensor in itertools.chain(self.module.named_parameters(), self.module.named_buffers()):
-            if tensor.device != home:
+            if tensor.device != first:
                 raise DeviceMismatchError(
-                    f"expected the module on {home} (device_ids[0]), but {name} is on {tensor.device}",
-                    hint=f"call .to('{home}') on it",
+                    f"expected the module on {first} (device_ids[0]), but {name} is on {tensor.device}",
+                    hint=f"call .to('{first}') on it",
                 )
 
 

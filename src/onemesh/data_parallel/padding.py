@@ -78,11 +78,12 @@ def pad_collate(batch: Sequence[Any], pad_value: float = 0) -> Any:
     """A `collate_fn` like the default one, which pads tensors and arrays at the end of each dim.
 
     Args:
-        batch: Samples: tensors, arrays, numbers, strings, or nests of them. A list of numbers is a sequence.
+        batch: Samples: tensors, arrays, numbers, strings, or pytrees of them. A list of numbers is a
+            sequence.
         pad_value: What to pad with. Bind it with `functools.partial`.
 
     Returns:
-        One sample's nest, with a tensor for each tensor, array and number, and a list for all else.
+        One sample's structure, with a tensor for each tensor, array and number, and a list for all else.
 
     Example:
         ```py

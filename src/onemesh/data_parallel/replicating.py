@@ -23,19 +23,19 @@ def _broadcast(tensors: Sequence[torch.Tensor], devices: list[torch.device]) -> 
 
 
 class _Broadcast(torch.autograd.Function):
-    """torch's own gives zeros to a weight that no replica used, which weight decay then moves."""
+    """As torch's `Broadcast`, but a weight that no replica used gets None: weight decay would move it."""
 
     @staticmethod
     def forward(ctx: Any, devices: list[torch.device], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.home, ctx.count = devices[0], len(tensors)
+        ctx.device, ctx.count = devices[0], len(tensors)
         return tuple(_broadcast(tensors, devices))
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         totals = []
         for index in range(ctx.count):
-            parts = [grad.to(ctx.home) for grad in grads[index :: ctx.count] if grad is not None]
+            parts = [grad.to(ctx.device) for grad in grads[index :: ctx.count] if grad is not None]
             totals.append(sum(parts[1:], parts[0]) if parts else None)
         return None, *totals
 

@@ -46,13 +46,13 @@ def _unclear(path: str, node: Any) -> InvalidArgumentError:
 
 
 class Sequences:
-    """Judges the lists and tuples that one module takes and returns."""
+    """Decides which of the lists and tuples that one module takes and returns have an item for each row."""
 
     def __init__(self) -> None:
         # The path and length of each that had another length than the rows. A short last batch may match it.
         self._fixed: set[tuple[str, int]] = set()
 
-    def is_column(self, node: Any, sizes: list[int], dim: int, path: str) -> bool:
+    def splits(self, node: Any, sizes: list[int], dim: int, path: str) -> bool:
         """Whether an argument holds an item for each row, such as a file name."""
         rows = sum(sizes)
         if isinstance(node, PerRow):
@@ -68,13 +68,12 @@ class Sequences:
                 return False  # such as an LSTM's state
             raise _unclear(path, node)
         may_be_size = isinstance(node, tuple) and all(isinstance(item, int | float) for item in node)
-        if may_be_size or all(
-            _is_plain(item) and len(item) == rows for item in node
-        ):  # a loader's is innermost
+        # In a square of lists, `default_collate` puts the rows innermost, and a script outermost.
+        if may_be_size or all(_is_plain(item) and len(item) == rows for item in node):
             raise _unclear(path, node)
         return True
 
-    def hold_rows(self, outputs: list[Any], rows: list[int], dim: int, path: str) -> bool:
+    def joins(self, outputs: list[Any], rows: list[int], dim: int, path: str) -> bool:
         """Whether the replicas' sequences are to be put end to end."""
         if all(isinstance(output, PerRow) for output in outputs):
             return True

@@ -35,7 +35,7 @@ def scatter(
 
     def leaves(node: Any, path: str, is_call: bool = False) -> list[tuple[str, Any]]:
         members = pytree.children(node)
-        if members is None or (not is_call and sequences.is_column(node, sizes, dim, path)):
+        if members is None or (not is_call and sequences.splits(node, sizes, dim, path)):
             return [(path, node)]
         return [pair for name, member in members.items() for pair in leaves(member, f"{path}[{name!r}]")]
 

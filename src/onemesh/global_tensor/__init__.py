@@ -1,6 +1,6 @@
 """Global tensors: one value, laid out over the ranks of a placement by split, broadcast or partial sum."""
 
-from onemesh.global_tensor import conversion, core, operators, sbp
+from onemesh.global_tensor import core, op_handlers, sbp
 from onemesh.global_tensor.api import add_methods, to_consistent, to_global, to_local
 from onemesh.global_tensor.core import GlobalTensor
 from onemesh.global_tensor.factories import arange, ones, rand, randn, tensor, zeros
@@ -8,8 +8,7 @@ from onemesh.global_tensor.network import Transfer, traffic
 from onemesh.global_tensor.placements import Placement, placement, rank
 from onemesh.global_tensor.planning import GatherWarning
 
-core.Above.to_global, core.Above.to_local = to_global, to_local
-core.Above.convert, core.Above.dispatch = conversion.convert, operators.dispatch
+core.LateBound.to_global, core.LateBound.handler = to_global, op_handlers.handler
 
 __all__ = [
     "GatherWarning",

@@ -1,6 +1,7 @@
 """`to_global`, `to_local` and `add_methods`."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar, overload
 
 import torch
@@ -9,14 +10,14 @@ from torch.distributed.tensor import DTensor
 
 from onemesh._torch import dtensor
 from onemesh._util.callsite import user_frame
+from onemesh._util.wording import by_rank
 from onemesh.errors import PlacementError
-from onemesh.global_tensor import conversion, modules, routes
-from onemesh.global_tensor.core import GlobalTensor
-from onemesh.global_tensor.layouts import layout_of
+from onemesh.global_tensor import modules
+from onemesh.global_tensor.core import GlobalTensor, convert, copy_as
+from onemesh.global_tensor.layouts import Box, Shape, layout_of
 from onemesh.global_tensor.meshes import agree, check_placement, is_known, mesh_of
 from onemesh.global_tensor.placements import Placement, rank
-from onemesh.global_tensor.routes import Holding, by_member
-from onemesh.global_tensor.sbp import Sbp, broadcast, parse, partial_sum, show, split, summed
+from onemesh.global_tensor.sbp import Sbp, broadcast, parse, show, split
 from onemesh.tensor import leaves, redistribute
 from onemesh.tensor.sharded import is_sharded
 
@@ -55,15 +56,14 @@ def to_global(x: Any, placement: Placement | None = None, sbp: Any = None) -> An
     if isinstance(x, nn.Module):
         return modules.replace_tensors(x, functools.partial(_all_to_global, where=placement, sbp=sbp))
     if is_sharded(x := redistribute.settle(x)):
-        x = _take_over(x, _target("", x, placement, sbp)[0])
+        x = _from_sharded(x, _target("", x, placement, sbp)[0])
     if not isinstance(x, GlobalTensor):
         return _all_to_global({"": x}, placement, sbp)[0]
     # Comparing arguments takes a round among all ranks, which would cost more than many conversions do.
     source, frame = x._layout, user_frame()
     site = (frame and (frame.f_code, frame.f_lineno), source.sbp)
     if site in source.mesh.checked and (placement is None or is_known(placement)):
-        where, entries = _target("", x, placement, sbp)
-        return conversion.convert(x, source.converted(entries, mesh_of(where)))
+        return _from_global("", x, *_target("", x, placement, sbp))
     result = _all_to_global({"": x}, placement, sbp)[0]
     source.mesh.checked.add(site)
     return result
@@ -83,20 +83,13 @@ def to_local(x: torch.Tensor, *, grad_sbp: Any = None) -> torch.Tensor:
         grad_sbp: How the pieces' gradients make up the gradient of `x`. By default, all ranks are taken
             to use a broadcast tensor alike. Pass `partial_sum` if each uses it on data of its own.
     """
-    if not isinstance(x, GlobalTensor):
-        if not isinstance(x, torch.Tensor):
-            raise PlacementError(
-                f"to_local needs a tensor, but got {type(x).__name__}", hint="call it on each tensor"
-            )
-        return x.to_local() if isinstance(x, DTensor) else x
-    layout = x._layout
-    entries = summed(layout.sbp) if grad_sbp is None else parse(grad_sbp, layout.mesh.ndim, len(layout.shape))
-    if summed(entries) != summed(layout.sbp):
+    if isinstance(x, GlobalTensor):
+        return x.to_local(grad_sbp=grad_sbp)
+    if not isinstance(x, torch.Tensor):
         raise PlacementError(
-            f"grad_sbp must split the same dims as the tensor's {show(layout.sbp)}, but is {show(entries)}",
-            hint=f"choose only between broadcast and {partial_sum}",
+            f"to_local needs a tensor, but got {type(x).__name__}", hint="call it on each tensor"
         )
-    return conversion.to_piece(x, entries)
+    return x.to_local() if isinstance(x, DTensor) else x
 
 
 def add_methods() -> None:
@@ -111,7 +104,7 @@ def add_methods() -> None:
         setattr(torch.Tensor, name, value)
 
 
-def _take_over(x: Any, where: Placement) -> GlobalTensor:
+def _from_sharded(x: Any, where: Placement) -> GlobalTensor:
     """A batch's tensor as a global one. Its shards are the pieces, if all ranks hold them in their order."""
     layout, mine = x._layout, x._local
     ranks = list(range(layout.axis.size))
@@ -131,13 +124,13 @@ def _take_over(x: Any, where: Placement) -> GlobalTensor:
 
 
 class _Piece(NamedTuple):
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: torch.dtype
     requires_grad: bool
 
 
-def _target(name: str, x: Any, where: Any, sbp: Any) -> tuple[Placement, tuple[Sbp, ...] | Any]:
-    """The placement and sbp that the arguments ask for. A local tensor's sbp awaits its number of dims."""
+def _target(name: str, x: Any, where: Any, sbp: Any) -> tuple[Placement, Any]:
+    """The placement and sbp that the arguments ask for, after the checks that need no other rank."""
     what = f"`{name}`" if name else "a tensor"
     if not isinstance(x, torch.Tensor):
         raise PlacementError(
@@ -170,16 +163,13 @@ def _target(name: str, x: Any, where: Any, sbp: Any) -> tuple[Placement, tuple[S
         )
     if name:
         modules.check_ties(name, x)
-    dims = len(check_placement(where).shape)
-    if not isinstance(x, GlobalTensor):
-        return where, parse(sbp, dims, 1 << 16) and sbp
-    return where, _parse(name, sbp, dims, len(x._layout.shape))
+    return check_placement(where), sbp
 
 
-def _parse(name: str, sbp: Any, placement_dims: int, tensor_dims: int) -> tuple[Sbp, ...]:
-    if name and tensor_dims == 0:  # a module's scalars, such as BatchNorm's count of batches
-        return (broadcast,) * placement_dims
-    return parse(sbp, placement_dims, tensor_dims, f"`{name}`" if name else "a tensor")
+def _parse(name: str, sbp: Any, where: Placement, ndim: int) -> tuple[Sbp, ...]:
+    if name and ndim == 0:  # a module's scalars, such as BatchNorm's count of batches
+        return (broadcast,) * len(where.shape)
+    return parse(sbp, len(where.shape), ndim, f"`{name}`" if name else "a tensor")
 
 
 def _all_to_global(tensors: dict[str, Any], where: Any, sbp: Any) -> list[GlobalTensor]:
@@ -189,54 +179,96 @@ def _all_to_global(tensors: dict[str, Any], where: Any, sbp: Any) -> list[Global
     targets: list[tuple[Placement, Any]] = []
 
     def prepare() -> tuple[dict[str, object], list[_Piece]]:
-        targets.extend(_target(name, x, where, sbp) for name, x in tensors.items())
-        kinds = [
-            f"global {x._layout.shape}" if isinstance(x, GlobalTensor) else "local" for x in tensors.values()
-        ]
+        kinds = []
+        for name, x in tensors.items():
+            targets.append(target := _target(name, x, where, sbp))
+            if isinstance(x, GlobalTensor):
+                _parse(name, target[1], target[0], x.ndim)
+            else:  # outside the placement it may have any number of dims
+                parse(sbp, len(where.shape), None)
+            kinds.append(f"{name} {f'global {tuple(x.shape)}' if isinstance(x, GlobalTensor) else 'local'}")
         shared: dict[str, object] = {
-            "placement": sorted({repr(target) for target, _ in targets}).pop() if targets else None,
+            "placement": max((repr(target) for target, _ in targets), default=None),
             "sbp": show(tuple(sbp) if isinstance(sbp, list | tuple) else (sbp,)),
-            "tensors": ", ".join(f"{name} {kind}".strip() for name, kind in zip(tensors, kinds, strict=True)),
+            "tensors": ", ".join(kinds).strip(),
         }
         wanted = torch.is_grad_enabled()
         return shared, [_Piece(tuple(x.shape), x.dtype, wanted and x.requires_grad) for x in tensors.values()]
 
     pieces = agree("to_global", prepare)
-    results = []
-    for index, ((name, x), (target, entries)) in enumerate(zip(tensors.items(), targets, strict=True)):
-        if isinstance(x, GlobalTensor):
-            results.append(conversion.convert(x, x._layout.converted(entries, mesh_of(target))))
-        else:
-            results.append(
-                _from_local(name, x, target, entries, [pieces[each][index] for each in target.members])
-            )
-    return results
+    return [
+        _from_global(name, x, *target)
+        if isinstance(x, GlobalTensor)
+        else _from_local(name, x, *target, [pieces[member][index] for member in where.members])
+        for index, ((name, x), target) in enumerate(zip(tensors.items(), targets, strict=True))
+    ]
+
+
+def _from_global(name: str, x: GlobalTensor, where: Placement, sbp: Any) -> GlobalTensor:
+    return convert(x, _parse(name, sbp, where, len(x._layout.shape)), mesh_of(where))
 
 
 def _from_local(name: str, x: torch.Tensor, where: Placement, sbp: Any, pieces: list[_Piece]) -> GlobalTensor:
-    what = f"`{name}`" if name else "a global tensor"
+    what, shapes = f"`{name}`" if name else "a global tensor", [piece.shape for piece in pieces]
     for quality, values, hint in (
         ("dtype", [piece.dtype for piece in pieces], "cast them to one dtype first"),
-        (
-            "number of dims",
-            [len(piece.shape) for piece in pieces],
-            "give a rank without rows a shape like (0, 8)",
-        ),
+        ("number of dims", list(map(len, shapes)), "give a rank without rows a shape like (0, 8)"),
     ):
         if len(set(values)) > 1:
+            found = _by_member(where, values)
             raise PlacementError(
-                f"the pieces of {what} must have one {quality}, but it is {by_member(where, values)}",
-                hint=hint,
+                f"the pieces of {what} must have one {quality}, but it is {found}", hint=hint
             )
-    entries = _parse(name, sbp, len(where.shape), len(pieces[0].shape))
+    entries = _parse(name, sbp, where, len(shapes[0]))
     # A module's code and attributes, such as `out_features`, take its tensors to be whole.
-    held = (broadcast,) * len(entries) if name else entries
-    shape, boxes = routes.assemble(where, held, [piece.shape for piece in pieces], what)
-    layout = layout_of(mesh_of(where), entries, shape, pieces[0].dtype)
-    if layout.box is None:
-        x = layout.nothing() if x.is_meta else x.reshape(-1)[:0]
-    x = x.to(layout.mesh.device, layout.dtype)
-    # Backward is a joint effort, so all ranks must record it or none.
+    given = (broadcast,) * len(entries) if name else entries
+    shape, boxes = _assemble(where, given, shapes, what)
+    source = layout_of(mesh_of(where), given, shape, pieces[0].dtype, boxes=boxes, first_wins=True)
+    if not source.is_member:
+        x = source.empty_piece() if x.is_meta else x.reshape(-1)[:0]
+    x = x.to(source.mesh.device, source.dtype)
+    # Backward exchanges gradients, so all ranks must record it or none.
     if any(piece.requires_grad for piece in pieces) != x.requires_grad:
         x = x.detach().requires_grad_(not x.requires_grad)
-    return conversion.from_pieces(x, Holding(where, held, boxes, first_wins=True), layout)
+    return copy_as(x, source, source.contiguous(entries))
+
+
+def _assemble(
+    where: Placement, sbp: tuple[Sbp, ...], pieces: Sequence[Shape], what: str
+) -> tuple[Shape, tuple[Box, ...]]:
+    """The shape that the members' `pieces` make up together, and each one's box in it."""
+    corners = [[0] * len(piece) for piece in pieces]
+
+    def join(members: range, level: int) -> Shape:
+        if level == len(sbp):
+            return pieces[members[0]]
+        step, dim = len(members) // where.shape[level], sbp[level].dim
+        blocks = [members[start : start + step] for start in range(0, len(members), step)]
+        shapes = [join(block, level + 1) for block in blocks]
+        if len({shape if dim is None else shape[:dim] + shape[dim + 1 :] for shape in shapes}) > 1:
+            rule = "have one shape" if dim is None else f"agree in all dims but {dim}"
+            raise PlacementError(
+                f"under {sbp[level]}, the pieces of {what} must {rule}, but they are "
+                f"{_by_member(where, [list(piece) for piece in pieces])}",
+                hint="pad the pieces to one size, or split the dim in which they differ",
+            )
+        if dim is None:
+            return shapes[0]
+        size = 0
+        for block, shape in zip(blocks, shapes, strict=True):
+            for member in block:
+                corners[member][dim] += size
+            size += shape[dim]
+        return (*shapes[0][:dim], size, *shapes[0][dim + 1 :])
+
+    return join(range(len(pieces)), 0), tuple(
+        tuple((start, start + size) for start, size in zip(corner, piece, strict=True))
+        for corner, piece in zip(corners, pieces, strict=True)
+    )
+
+
+def _by_member(where: Placement, values: Sequence[object]) -> str:
+    """`8 on ranks 0-2; 7 on rank 5`, from one value per member."""
+    known = dict(zip(where.members, values, strict=True))
+    text = by_rank([known.get(rank, "-") for rank in range(max(known) + 1)])
+    return "; ".join(group for group in text.split("; ") if not group.startswith("- on"))

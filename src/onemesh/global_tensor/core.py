@@ -1,4 +1,7 @@
-"""The class of global tensors."""
+"""The class of global tensors, and its differentiable changes of layout.
+
+A gradient has its tensor's layout, except that every term of a partial sum gets the whole gradient.
+"""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -9,21 +12,19 @@ from torch.distributed.tensor import DTensor
 
 from onemesh._torch import dtensor, wrappers
 from onemesh.errors import PlacementError
-from onemesh.global_tensor import mixing, picture
+from onemesh.global_tensor import mixing, network, picture
 from onemesh.global_tensor.layouts import Layout, layout_of, whole_layout
 from onemesh.global_tensor.memory import Memory
-from onemesh.global_tensor.meshes import is_known, mesh_of
+from onemesh.global_tensor.meshes import Mesh, is_known, mesh_of
 from onemesh.global_tensor.placements import Placement, placement
-from onemesh.global_tensor.sbp import Sbp, parse
+from onemesh.global_tensor.sbp import Sbp, parse, partial_sum, show, summed
 
 
-class Above:
-    """What a global tensor's methods call in the files that import this one. `__init__.py` fills it in."""
+class LateBound:
+    """Functions that the class calls, but that live in files which import it. `__init__.py` sets them."""
 
     to_global: Callable[..., "GlobalTensor"]
-    to_local: Callable[..., torch.Tensor]
-    convert: Callable[["GlobalTensor", Layout], "GlobalTensor"]
-    dispatch: Callable[[dtensor.Op, Sequence[Any], dict[str, Any]], Any]
+    handler: Callable[[dtensor.Op], Callable[..., Any]]
 
 
 class _Absent:
@@ -37,8 +38,8 @@ class GlobalTensor(DTensor):
     """A tensor whose value is laid out over ranks. `om.to_global` and the factories make one.
 
     Shapes, operators and autograd speak of the whole value. All ranks run the same operators, and
-    those outside the placement only keep track of shapes. It is a `DTensor`; being a subclass, it can
-    have rules of its own and leave other DTensors, such as FSDP's, as they are.
+    those outside the placement only keep track of shapes. It is a subclass of `DTensor`, so other
+    DTensors, such as FSDP's, stay as they are.
     """
 
     __slots__ = ("_layout", "_memory")
@@ -66,8 +67,7 @@ class GlobalTensor(DTensor):
         piece_of(self)
 
     def _after_write(self) -> None:
-        if self._memory is not None:
-            self._memory.after_write()
+        mark_written(self)
 
     def picture(self) -> str:
         """A small table of which rank holds what. This calls no other rank."""
@@ -75,17 +75,24 @@ class GlobalTensor(DTensor):
 
     def to_global(self, placement: Placement | None = None, sbp: Any = None) -> "GlobalTensor":
         """`om.to_global` of this tensor."""
-        return Above.to_global(self, placement, sbp)
+        return LateBound.to_global(self, placement, sbp)
 
     to_consistent = to_global
 
     def to_local(self, *, grad_sbp: Any = None, grad_placements: Any = None) -> torch.Tensor:
         """`om.to_local` of this tensor. `grad_placements` is DTensor's name for `grad_sbp`."""
-        return Above.to_local(self, grad_sbp=grad_placements if grad_sbp is None else grad_sbp)
+        layout, given = self._layout, grad_placements if grad_sbp is None else grad_sbp
+        sbp = summed(layout.sbp) if given is None else parse(given, layout.mesh.ndim, len(layout.shape))
+        if summed(sbp) != summed(layout.sbp):
+            raise PlacementError(
+                f"grad_sbp must split the same dims as the tensor's {show(layout.sbp)}, but is {show(sbp)}",
+                hint=f"choose only between broadcast and {partial_sum}",
+            )
+        return _to_local(self, layout.contiguous(sbp))
 
     def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
         """The whole value as a local tensor; an empty one outside the placement."""
-        return Above.convert(self, self._layout.whole()).to_local(grad_placements=grad_placements)
+        return convert(self, self._layout.mesh.whole).to_local(grad_placements=grad_placements)
 
     def redistribute(
         self, device_mesh: Any = None, placements: Any = None, *, forward_dtype: Any = None, **options: Any
@@ -93,11 +100,8 @@ class GlobalTensor(DTensor):
         """`to_global` in DTensor's words: within its mesh, only the members call. It always waits."""
         x: GlobalTensor = self if forward_dtype is None else self.to(forward_dtype)
         if device_mesh is not None and device_mesh != self.device_mesh:
-            return Above.to_global(
-                x, placement(device_mesh.device_type, device_mesh.mesh.tolist()), placements
-            )
-        layout = x._layout
-        return Above.convert(x, layout.converted(parse(placements, layout.mesh.ndim, len(layout.shape))))
+            return x.to_global(placement(device_mesh.device_type, device_mesh.mesh.tolist()), placements)
+        return convert(x, parse(placements, len(x.sbp), x.ndim))
 
     def numpy(self, *, force: bool = False) -> Any:
         """The whole value as an array, as in OneFlow: from any device, and without its graph."""
@@ -126,11 +130,7 @@ class GlobalTensor(DTensor):
             return torch.empty(x.shape, dtype=kwargs.get("dtype") or x.dtype, device="meta")
         if kind != x.placement.type:
             where = placement(kind, x.placement.ranks)
-            x = (
-                Above.convert(x, x._layout.converted(x.sbp, mesh_of(where)))
-                if is_known(where)
-                else Above.to_global(x, where)
-            )
+            x = convert(x, x.sbp, mesh_of(where)) if is_known(where) else x.to_global(where)
         return torch.Tensor.to(x, **kwargs) if kwargs else x
 
     def cpu(self, *args: Any, **kwargs: Any) -> Any:
@@ -148,14 +148,14 @@ class GlobalTensor(DTensor):
         if not isinstance(value, GlobalTensor):
             raise mixing.error("`.data =`", value, self)
         torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
-        rebind(self, value._local_tensor, value._layout, memory_of(value))
+        rebind(self, piece_of(value), value._layout, memory_of(value))
 
     @property
     def grad(self) -> torch.Tensor | None:
         with wrappers.functions_off():
             grad = super().grad
         if grad is not None and not isinstance(grad, GlobalTensor):  # a few backward formulas make their own
-            self.grad = grad = Above.convert(assume_whole(grad, self._layout), self._layout)
+            self.grad = grad = convert(_as_global(grad, self._layout.mesh), self.sbp)
         return grad
 
     @grad.setter
@@ -164,15 +164,14 @@ class GlobalTensor(DTensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         layout = self._layout
-        if layout.box is None:
+        if not layout.is_member:
             return f"GlobalTensor({picture.describe(layout)})"
         here = "" if layout.is_whole else f"rank {layout.mesh.job.rank} holds "
         return f"GlobalTensor({picture.describe(layout)}, {here}{self._local_tensor})"
 
     def __format__(self, format_spec: str) -> str:
-        if self._layout.shape or (
-            not format_spec and (self._layout.box is None or not self._layout.is_whole)
-        ):
+        layout = self._layout
+        if layout.shape or not (format_spec or (layout.is_member and layout.is_whole)):
             return object.__format__(self, format_spec)
         return format(self.item(), format_spec)
 
@@ -185,29 +184,23 @@ class GlobalTensor(DTensor):
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if not self._layout.is_whole or self._layout.box is None:
+        if not (self._layout.is_member and self._layout.is_whole):
             raise PlacementError(
                 f"a rank can pickle only what it holds whole, not {picture.describe(self._layout)}",
                 hint="save it with `run.save`, or call `.full_tensor()` on all ranks and pickle that",
             )
         return piece_of(self).__reduce_ex__(protocol)
 
-    # With this, a compiler would take the tensor apart, and trace it by DTensor's rules in place of ours.
+    # With this, a compiler would take the tensor apart and trace it as a plain DTensor.
     __tensor_unflatten__ = _Absent()
 
     @classmethod
-    def __torch_function__(
-        cls,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (_call_uncompiled if torch.compiler.is_dynamo_compiling() else _call)(func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return Above.dispatch(func, args, kwargs or {})
+        return LateBound.handler(func)(func, args, kwargs or {})
 
 
 _HARMLESS = {GlobalTensor, int, float, bool, str, type(None)}
@@ -233,21 +226,13 @@ def wrap(piece: torch.Tensor, layout: Layout, memory: Memory | None = None) -> G
     return result
 
 
-def assume_whole(x: torch.Tensor, like: Layout) -> GlobalTensor:
-    """`x` as a global tensor. A plain one was made by torch, alike on all ranks, and so is broadcast."""
-    if isinstance(x, GlobalTensor):
-        return x
-    layout = whole_layout(like.mesh, x.shape, x.dtype)
-    return wrap(layout.nothing() if layout.box is None else x.detach().contiguous(), layout)
-
-
 def rebind(x: GlobalTensor, piece: torch.Tensor, layout: Layout, memory: Memory | None = None) -> None:
-    """Give an existing tensor another piece and layout."""
+    """Give a tensor another piece and layout in place, for which DTensor has no public call."""
     x._local_tensor, x._spec, x._layout, x._memory = piece, layout.spec, layout, memory
 
 
 def piece_of(x: GlobalTensor) -> torch.Tensor:
-    """This rank's piece, outside autograd."""
+    """This rank's up-to-date piece. Unlike DTensor's `to_local`, this also works below autograd."""
     if x._memory is not None and x._memory.source is not None:
         x._memory.before_read()
     return x._local_tensor
@@ -260,12 +245,77 @@ def memory_of(x: GlobalTensor) -> Memory:
     return x._memory
 
 
+def mark_written(x: torch.Tensor) -> None:
+    """Carry a write to the piece of `x` to its base and views. A plain tensor needs nothing."""
+    if type(x) is GlobalTensor and x._memory is not None:
+        x._memory.after_write()
+
+
 def require_member(layout: Layout, what: str) -> None:
     """Raise on a rank that holds nothing of a tensor whose values it needs."""
-    if layout.box is None:
+    if not layout.is_member:
         rank, where = layout.mesh.job.rank, layout.mesh.placement
         raise PlacementError(
             f"{what} needs the tensor's values, but rank {rank} is not in {where}",
             hint="first move it to all ranks, with "
             f'`om.to_global(x, om.placement("{where.type}"), om.sbp.broadcast)`',
         )
+
+
+def convert(x: GlobalTensor, sbp: tuple[Sbp, ...], mesh: Mesh | None = None) -> GlobalTensor:
+    """`x` with this sbp and mesh; `x` itself if it has them. The ranks do not compare their arguments."""
+    source = x._layout
+    if sbp == source.sbp and mesh in (None, source.mesh):
+        return x
+    return copy_as(x, source, source.contiguous(sbp, mesh))
+
+
+def copy_as(x: torch.Tensor, source: Layout, target: Layout) -> GlobalTensor:
+    """A new tensor under `target`. `x` is a global tensor under `source`, or this rank's piece of one."""
+    if torch.is_grad_enabled() and x.requires_grad:
+        return _CopyAs.apply(x, source, target)  # type: ignore[no-any-return, no-untyped-call]
+    piece = piece_of(x) if isinstance(x, GlobalTensor) else x
+    return wrap(network.convert(piece, source, target, "to_global"), target)
+
+
+def _to_local(x: GlobalTensor, grad_layout: Layout) -> torch.Tensor:
+    if torch.is_grad_enabled() and x.requires_grad:
+        return _ToLocal.apply(x, grad_layout)  # type: ignore[no-any-return, no-untyped-call]
+    return piece_of(x)
+
+
+def _as_global(grad: torch.Tensor, mesh: Mesh) -> GlobalTensor:
+    """A plain gradient was made by one of torch's formulas, alike on all ranks, and so is broadcast."""
+    if isinstance(grad, GlobalTensor):
+        return grad
+    layout = whole_layout(mesh, grad := grad.detach().contiguous())
+    return wrap(grad if layout.is_member else layout.empty_piece(), layout)
+
+
+class _CopyAs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, source: Layout, target: Layout) -> GlobalTensor:
+        ctx.source, ctx.target, ctx.was_global = source, target, isinstance(x, GlobalTensor)
+        return copy_as(x, source, target)  # autograd is off here
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        grad, source = _as_global(grad, ctx.target.mesh), ctx.source
+        if ctx.was_global:
+            return convert(grad, summed(source.sbp), source.mesh), None, None
+        back = layout_of(
+            source.mesh, summed(source.sbp), source.shape, source.dtype, boxes=source.custom_boxes
+        )
+        return _to_local(copy_as(grad, grad._layout, back), back), None, None
+
+
+class _ToLocal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: GlobalTensor, grad_layout: Layout) -> torch.Tensor:
+        ctx.layout = grad_layout
+        return piece_of(x).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        # A copy, since autograd may pass one gradient to several leaves, and cannot see wrappers share it.
+        return copy_as(grad, ctx.layout, ctx.layout), None

@@ -8,14 +8,12 @@ import torch
 
 from onemesh._torch import dtensor
 from onemesh.errors import InvalidArgumentError, PlacementError
-from onemesh.global_tensor import conversion, draws
-from onemesh.global_tensor.core import GlobalTensor, wrap
+from onemesh.global_tensor.core import GlobalTensor, convert, copy_as, piece_of, wrap
 from onemesh.global_tensor.layouts import Layout, layout_of
 from onemesh.global_tensor.meshes import agree, check_placement, mesh_of
 from onemesh.global_tensor.placements import Placement
-from onemesh.global_tensor.sbp import broadcast, parse, show, summed
+from onemesh.global_tensor.sbp import parse, show, summed
 from onemesh.tensor import redistribute
-from onemesh.tensor.random import noise
 
 Size = int | Sequence[int]
 
@@ -50,9 +48,9 @@ def tensor(
     whole = redistribute.whole(whole)
     layout = _agreed_layout("om.tensor", whole.shape, whole.dtype, placement, sbp, requires_grad)
     if isinstance(whole, GlobalTensor):
-        return conversion.convert(whole, layout).clone().requires_grad_(requires_grad)
-    source = layout.converted((broadcast,) * layout.mesh.ndim).holding._replace(first_wins=True)
-    return conversion.from_pieces(whole.to(layout.mesh.device), source, layout).requires_grad_(requires_grad)
+        return convert(whole, layout.sbp, layout.mesh).clone().requires_grad_(requires_grad)
+    source = layout_of(layout.mesh, layout.mesh.whole, layout.shape, layout.dtype, first_wins=True)
+    return copy_as(whole.to(layout.mesh.device), source, layout).requires_grad_(requires_grad)
 
 
 def zeros(
@@ -63,7 +61,7 @@ def zeros(
     requires_grad: bool = False,
 ) -> torch.Tensor:
     """Zeros of the global shape `size`. The other arguments are those of `om.tensor`."""
-    return _constant("om.zeros", 0, size, placement, sbp, dtype, requires_grad)
+    return _make("zeros", size, placement, sbp, dtype, requires_grad)
 
 
 def ones(
@@ -74,7 +72,7 @@ def ones(
     requires_grad: bool = False,
 ) -> torch.Tensor:
     """Ones of the global shape `size`. The other arguments are those of `om.tensor`."""
-    return _constant("om.ones", 1, size, placement, sbp, dtype, requires_grad)
+    return _make("ones", size, placement, sbp, dtype, requires_grad)
 
 
 def arange(
@@ -96,17 +94,15 @@ def arange(
             f"arange cannot go from {start} to {end} in steps of {step}",
             hint="give a step towards a finite end",
         )
-    model = torch.arange(start, end, step, dtype=dtype, device="meta")
-    layout = _agreed_layout(
-        "om.arange", model.shape, model.dtype, placement, sbp, requires_grad, (start, step)
-    )
+    meta = torch.arange(start, end, step, dtype=dtype, device="meta")
+    layout = _agreed_layout("om.arange", meta.shape, meta.dtype, placement, sbp, requires_grad, (start, step))
     exact = torch.int64 if isinstance(start + step, int) else torch.float64
 
-    def piece(dense: Layout) -> torch.Tensor:
-        index = torch.arange(dense.piece_shape[0], dtype=exact, device=dense.mesh.device)
-        return index.add_(dense.offsets[0]).mul_(step).add_(start).to(dense.dtype)
+    def fill(x: GlobalTensor) -> None:
+        index = torch.arange(len(piece := piece_of(x)), dtype=exact, device=piece.device)
+        piece.copy_(index.add_(x._layout.offsets[0]).mul_(step).add_(start))
 
-    return _filled(layout, piece, requires_grad)
+    return _filled(layout, fill, requires_grad)
 
 
 def rand(
@@ -118,10 +114,7 @@ def rand(
     generator: torch.Generator | None = None,
 ) -> torch.Tensor:
     """Uniform numbers in [0, 1), drawn as by `om.randn`."""
-    if placement is None and sbp is None:
-        return torch.rand(_shape(size), dtype=dtype, requires_grad=requires_grad, generator=generator)
-    layout = _agreed_layout("om.rand", size, dtype, placement, sbp, requires_grad)
-    return _drawn(layout, noise.uniform, generator, requires_grad)
+    return _make("rand", size, placement, sbp, dtype, requires_grad, generator=generator)
 
 
 def randn(
@@ -137,10 +130,7 @@ def randn(
     The value depends on the state of `generator` (default: torch's) on the placement's first rank, and not
     on the layout or the number of ranks. The other arguments are those of `om.tensor`.
     """
-    if placement is None and sbp is None:
-        return torch.randn(_shape(size), dtype=dtype, requires_grad=requires_grad, generator=generator)
-    layout = _agreed_layout("om.randn", size, dtype, placement, sbp, requires_grad)
-    return _drawn(layout, noise.normal, generator, requires_grad)
+    return _make("randn", size, placement, sbp, dtype, requires_grad, generator=generator)
 
 
 def _shape(size: Sequence[Any]) -> tuple[int, ...]:
@@ -154,14 +144,9 @@ def _shape(size: Sequence[Any]) -> tuple[int, ...]:
 
 
 def _agreed_layout(
-    kind: str,
-    size: Sequence[Any],
-    dtype: Any,
-    where: Any,
-    sbp: Any,
-    requires_grad: bool,
-    values: object = None,
+    kind: str, size: Any, dtype: Any, where: Any, sbp: Any, requires_grad: bool, values: object = None
 ) -> Layout:
+    """The layout that the arguments ask for, once all ranks of the job are seen to pass the same."""
     dtensor.register_subclass(GlobalTensor)
     dtype = dtype or torch.get_default_dtype()
 
@@ -180,32 +165,31 @@ def _agreed_layout(
     return layout_of(mesh_of(where), entries, shape, dtype)
 
 
-def _constant(
-    kind: str,
-    value: int,
-    size: Sequence[Any],
-    where: Any,
-    sbp: Any,
-    dtype: Any,
-    requires_grad: bool,
+_FILLS: dict[str, Callable[..., object]] = {
+    "zeros": lambda x: piece_of(x).zero_(),
+    "ones": lambda x: piece_of(x).fill_(1),
+    "rand": torch.Tensor.uniform_,
+    "randn": torch.Tensor.normal_,
+}
+
+
+def _make(
+    name: str, size: Sequence[Any], where: Any, sbp: Any, dtype: Any, requires_grad: bool, **options: Any
 ) -> torch.Tensor:
+    """The global counterpart of torch's factory of that `name`; without a layout, torch's own."""
     if where is None and sbp is None:
-        return torch.full(
-            _shape(size), value, dtype=dtype or torch.get_default_dtype(), requires_grad=requires_grad
-        )
-    layout = _agreed_layout(kind, size, dtype, where, sbp, requires_grad)
-    return _filled(layout, lambda dense: dense.nothing().fill_(value), requires_grad)
-
-
-def _filled(layout: Layout, piece: Callable[[Layout], torch.Tensor], requires_grad: bool) -> torch.Tensor:
-    dense = layout.converted(summed(layout.sbp))
-    result = wrap(dense.nothing() if dense.box is None else piece(dense), dense)
-    return conversion.convert(result, layout).requires_grad_(requires_grad)
-
-
-def _drawn(layout: Layout, numbers: draws.Numbers, generator: Any, requires_grad: bool) -> torch.Tensor:
-    if not layout.dtype.is_floating_point:
+        factory: Callable[..., torch.Tensor] = getattr(torch, name)
+        return factory(_shape(size), dtype=dtype, requires_grad=requires_grad, **options)
+    layout = _agreed_layout(f"om.{name}", size, dtype, where, sbp, requires_grad)
+    if "generator" in options and not layout.dtype.is_floating_point:
         raise InvalidArgumentError(
             f"random numbers need a floating dtype, but got {layout.dtype}", hint="draw floats, and cast them"
         )
-    return conversion.convert(draws.draw(layout, numbers, generator), layout).requires_grad_(requires_grad)
+    return _filled(layout, lambda x: _FILLS[name](x, **options), requires_grad)
+
+
+def _filled(layout: Layout, fill: Callable[[GlobalTensor], object], requires_grad: bool) -> torch.Tensor:
+    """A new leaf. `fill` writes values, not terms, so a partial sum is made afterwards."""
+    plain = layout.contiguous(summed(layout.sbp))
+    fill(x := wrap(plain.empty_piece(), plain))
+    return convert(x, layout.sbp).requires_grad_(requires_grad)

@@ -1,7 +1,7 @@
 """Keep a view true to its base when the view needed another layout, and so is a copy.
 
-`x[0]` of a tensor split by rows is spread over the ranks, but the row itself is on one. For `x[0] = 1` to
-work, a write to such a copy is carried back, and a write to the base is fetched before the next read.
+`x[0]` of a tensor split by rows is on all ranks, but the row itself is on one. For `x[0] = 1` to work, a
+write to such a copy is carried back, and a write to the base is fetched before the next read.
 """
 
 from collections.abc import Callable

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from onemesh._torch import dtensor
 from onemesh.errors import Error, PlacementError, UnavailableError
 from onemesh.global_tensor.placements import Placement, check_fits
+from onemesh.global_tensor.sbp import broadcast
 from onemesh.job.comm import gloo_threads
 from onemesh.job.comm.agreement import require_same
 from onemesh.job.comm.group import Job
@@ -27,20 +28,22 @@ class Mesh:
     """What a rank needs in order to work on a placement. There is one for each placement in use.
 
     Attributes:
+        whole: The sbp that is broadcast along all its dims.
         index: This rank's position in `placement.members`, or None if it is not one of them.
         group: All ranks of the job, for sends and receives of tensors on `device`.
-        checked: The conversions on which the ranks have been seen to agree.
+        checked: The call sites of `to_global` at which the ranks have been seen to agree.
+        as_first_member: The `DeviceMesh` as its first rank sees it. All ranks ask DTensor's rules with this
+            one, so that all get the same answer.
     """
 
     def __init__(self, placement: Placement) -> None:
         self.placement, self.job = placement, job()
-        self.ndim = len(placement.shape)
+        self.ndim, self.whole = len(placement.shape), (broadcast,) * len(placement.shape)
         self.index = placement.members.index(self.job.rank) if self.job.rank in placement else None
         self._sample, self.group = torch.empty(0, device=_device(placement.type)), _group(placement.type)
         self.checked: set[object] = set()
-        # DTensor's rules must choose alike on all ranks, so all ask them as the first member.
-        self.first_view = dtensor.unconnected_mesh(placement.type, placement.ranks, placement.members[0])
-        self.device_mesh = self.first_view
+        self.as_first_member = dtensor.unconnected_mesh(placement.type, placement.ranks, placement.members[0])
+        self.device_mesh = self.as_first_member
         if self.job.size > 1:
             with self.job.open("placement"):
                 self.device_mesh = dtensor.connected_mesh(

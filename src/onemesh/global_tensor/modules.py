@@ -11,8 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from onemesh.errors import PlacementError
-from onemesh.global_tensor import conversion
-from onemesh.global_tensor.core import GlobalTensor
+from onemesh.global_tensor.core import GlobalTensor, convert
 from onemesh.global_tensor.sbp import summed
 
 M = TypeVar("M", bound=nn.Module)
@@ -21,17 +20,17 @@ _replaced = WeakIdKeyDictionary()
 """For each local parameter that was replaced: its name, and weak references to its module and successor."""
 
 
-def replace_tensors(module: M, convert: Callable[[dict[str, torch.Tensor]], Sequence[torch.Tensor]]) -> M:
-    """Put `convert`'s results in place of the tensors, which it gets by name. Tied ones stay tied.
+def replace_tensors(module: M, lay_out: Callable[[dict[str, torch.Tensor]], Sequence[torch.Tensor]]) -> M:
+    """Put `lay_out`'s results in place of the tensors, which it gets by name. Tied ones stay tied.
 
     A tensor that is global already remains the same object, since modules outside this one may share it.
     """
-    seats = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+    named = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
     names: dict[int, str] = {}
-    distinct = {name: tensor for name, tensor in seats if names.setdefault(id(tensor), name) == name}
+    distinct = {name: tensor for name, tensor in named if names.setdefault(id(tensor), name) == name}
     replacements = {}
     with torch.no_grad():
-        for (name, old), new in zip(distinct.items(), convert(distinct), strict=True):
+        for (name, old), new in zip(distinct.items(), lay_out(distinct), strict=True):
             if isinstance(old, GlobalTensor):
                 new = old if new is old else _change_in_place(old, new)
             elif isinstance(old, nn.Parameter):
@@ -40,7 +39,7 @@ def replace_tensors(module: M, convert: Callable[[dict[str, torch.Tensor]], Sequ
                 _replaced[old] = name, weakref.ref(owner), weakref.ref(new)
                 _watch_optimizers()
             replacements[id(old)] = new
-    for name, old in seats:
+    for name, old in named:
         path, _, attribute = name.rpartition(".")
         setattr(module.get_submodule(path), attribute, replacements[id(old)])
     return module
@@ -62,7 +61,7 @@ def _change_in_place(old: GlobalTensor, new: Any) -> GlobalTensor:
     grad = old.grad if old.is_leaf else None
     old.data = new
     if isinstance(grad, GlobalTensor):
-        old.grad = conversion.convert(grad, new._layout.converted(summed(new.sbp)))
+        old.grad = convert(grad, summed(new.sbp), new._layout.mesh)
     return old
 
 
@@ -72,7 +71,7 @@ def _watch_optimizers() -> None:
 
 
 def _refuse_replaced(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    """An optimizer that holds the old parameters would train nothing, in silence."""
+    """Raise if an optimizer holds replaced parameters: it would train nothing, with no error."""
     for group in optimizer.param_groups if _replaced else ():
         for parameter in group["params"]:
             if parameter in _replaced and parameter.grad is None and parameter.requires_grad:

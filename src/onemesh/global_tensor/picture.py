@@ -1,8 +1,7 @@
 """Draw which rank holds what."""
 
 from onemesh._util.wording import name_ranks
-from onemesh.global_tensor.layouts import Layout
-from onemesh.global_tensor.routes import Box
+from onemesh.global_tensor.layouts import Box, Layout
 from onemesh.global_tensor.sbp import partial_sum, show
 
 
@@ -20,13 +19,11 @@ def draw(layout: Layout) -> str:
 
     terms: dict[Box, dict[tuple[int, ...], list[int]]] = {}
     idle = []
-    for (rank, seat), box in zip(
-        layout.mesh.placement.coordinates.items(), layout.holding.boxes, strict=True
-    ):
+    for (rank, coordinate), box in zip(layout.mesh.placement.coordinates.items(), layout.boxes, strict=True):
         if any(box[dim][0] == box[dim][1] for dim in cut):
             idle.append(rank)
         else:
-            term = tuple(index for index, entry in zip(seat, layout.sbp, strict=True) if entry is partial_sum)
+            term = tuple(i for i, entry in zip(coordinate, layout.sbp, strict=True) if entry is partial_sum)
             terms.setdefault(box, {}).setdefault(term, []).append(rank)
 
     def label(box: Box, dims: list[int]) -> str:

@@ -42,7 +42,7 @@ class Placement:
     def line(self, rank: int, dims: Sequence[int]) -> list[int]:
         """The members, in order, whose place in the grid differs from that of `rank` only along `dims`."""
         fixed = [(dim, index) for dim, index in enumerate(self.coordinates[rank]) if dim not in dims]
-        return [other for other, seat in self.coordinates.items() if all(seat[d] == i for d, i in fixed)]
+        return [other for other, place in self.coordinates.items() if all(place[d] == i for d, i in fixed)]
 
     def __contains__(self, rank: object) -> bool:
         return rank in self.members

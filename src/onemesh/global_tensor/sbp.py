@@ -67,8 +67,8 @@ def from_dtensor(placement: object) -> Sbp | None:
     return partial_sum if type(placement) is Partial and placement.reduce_op == "sum" else None
 
 
-def parse(given: object, placement_dims: int, tensor_dims: int, what: str = "a tensor") -> tuple[Sbp, ...]:
-    """A user's `sbp` argument as one entry per dim of the placement, with no negative dim."""
+def parse(given: object, placement_dims: int, ndim: int | None, what: str = "a tensor") -> tuple[Sbp, ...]:
+    """A user's `sbp` argument as one entry per dim of the placement. With `ndim`, no dim is left negative."""
     entries = []
     for entry in given if isinstance(given, list | tuple) else (given,):
         sbp = entry if isinstance(entry, Sbp) else from_dtensor(entry)
@@ -77,14 +77,14 @@ def parse(given: object, placement_dims: int, tensor_dims: int, what: str = "a t
                 f"sbp must be split(d), broadcast or partial_sum, but got {entry!r}",
                 hint="write `om.sbp.split(0)`, `om.sbp.broadcast` or `om.sbp.partial_sum`",
             )
-        if sbp.dim is not None and not -tensor_dims <= sbp.dim < tensor_dims:
-            raise PlacementError(
-                f"{sbp} is out of range for {what} with {tensor_dims} dim(s)",
-                hint=f"split a dim from 0 to {tensor_dims - 1}"
-                if tensor_dims
-                else "use broadcast for a scalar",
-            )
-        entries.append(split(sbp.dim + tensor_dims) if sbp.dim is not None and sbp.dim < 0 else sbp)
+        if sbp.dim is not None and ndim is not None:
+            if not -ndim <= sbp.dim < ndim:
+                raise PlacementError(
+                    f"{sbp} is out of range for {what} with {ndim} dim(s)",
+                    hint=f"split a dim from 0 to {ndim - 1}" if ndim else "use broadcast for a scalar",
+                )
+            sbp = _split(sbp.dim % ndim)
+        entries.append(sbp)
     if len(entries) != placement_dims:
         example = ", ".join(["split(0)"] + ["broadcast"] * (placement_dims - 1))
         raise PlacementError(
