@@ -166,7 +166,7 @@ def _target(name: str, x: Any, where: Any, sbp: Any) -> tuple[Placement, Any]:
     return check_placement(where), sbp
 
 
-def _parse(name: str, sbp: Any, where: Placement, ndim: int) -> tuple[Sbp, ...]:
+def _parse(name: str, where: Placement, sbp: Any, ndim: int) -> tuple[Sbp, ...]:
     if name and ndim == 0:  # a module's scalars, such as BatchNorm's count of batches
         return (broadcast,) * len(where.shape)
     return parse(sbp, len(where.shape), ndim, f"`{name}`" if name else "a tensor")
@@ -183,10 +183,11 @@ def _all_to_global(tensors: dict[str, Any], where: Any, sbp: Any) -> list[Global
         for name, x in tensors.items():
             targets.append(target := _target(name, x, where, sbp))
             if isinstance(x, GlobalTensor):
-                _parse(name, target[1], target[0], x.ndim)
+                _parse(name, *target, x.ndim)
+                kinds.append(f"{name} global {tuple(x.shape)}")
             else:  # outside the placement it may have any number of dims
                 parse(sbp, len(where.shape), None)
-            kinds.append(f"{name} {f'global {tuple(x.shape)}' if isinstance(x, GlobalTensor) else 'local'}")
+                kinds.append(f"{name} local")
         shared: dict[str, object] = {
             "placement": max((repr(target) for target, _ in targets), default=None),
             "sbp": show(tuple(sbp) if isinstance(sbp, list | tuple) else (sbp,)),
@@ -205,7 +206,7 @@ def _all_to_global(tensors: dict[str, Any], where: Any, sbp: Any) -> list[Global
 
 
 def _from_global(name: str, x: GlobalTensor, where: Placement, sbp: Any) -> GlobalTensor:
-    return convert(x, _parse(name, sbp, where, len(x._layout.shape)), mesh_of(where))
+    return convert(x, _parse(name, where, sbp, len(x._layout.shape)), mesh_of(where))
 
 
 def _from_local(name: str, x: torch.Tensor, where: Placement, sbp: Any, pieces: list[_Piece]) -> GlobalTensor:
@@ -219,7 +220,7 @@ def _from_local(name: str, x: torch.Tensor, where: Placement, sbp: Any, pieces: 
             raise PlacementError(
                 f"the pieces of {what} must have one {quality}, but it is {found}", hint=hint
             )
-    entries = _parse(name, sbp, where, len(shapes[0]))
+    entries = _parse(name, where, sbp, len(shapes[0]))
     # A module's code and attributes, such as `out_features`, take its tensors to be whole.
     given = (broadcast,) * len(entries) if name else entries
     shape, boxes = _assemble(where, given, shapes, what)

@@ -163,6 +163,7 @@ class GlobalTensor(DTensor):
         torch.Tensor.grad.__set__(self, value)  # type: ignore[union-attr]
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        """One rank may print alone, so this reads DTensor's local tensor without refreshing a view."""
         layout = self._layout
         if not layout.is_member:
             return f"GlobalTensor({picture.describe(layout)})"
@@ -288,7 +289,8 @@ def _as_global(grad: torch.Tensor, mesh: Mesh) -> GlobalTensor:
     """A plain gradient was made by one of torch's formulas, alike on all ranks, and so is broadcast."""
     if isinstance(grad, GlobalTensor):
         return grad
-    layout = whole_layout(mesh, grad := grad.detach().contiguous())
+    grad = grad.detach().contiguous()
+    layout = whole_layout(mesh, grad)
     return wrap(grad if layout.is_member else layout.empty_piece(), layout)
 
 
@@ -300,12 +302,10 @@ class _CopyAs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        grad, source = _as_global(grad, ctx.target.mesh), ctx.source
+        grad, source, sbp = _as_global(grad, ctx.target.mesh), ctx.source, summed(ctx.source.sbp)
         if ctx.was_global:
-            return convert(grad, summed(source.sbp), source.mesh), None, None
-        back = layout_of(
-            source.mesh, summed(source.sbp), source.shape, source.dtype, boxes=source.custom_boxes
-        )
+            return convert(grad, sbp, source.mesh), None, None
+        back = layout_of(source.mesh, sbp, source.shape, source.dtype, boxes=source.custom_boxes)
         return _to_local(copy_as(grad, grad._layout, back), back), None, None
 
 

@@ -88,10 +88,10 @@ def _finish(leaves: list[GlobalTensor]) -> None:
     for (_, *dims), grads in groups.items():
         entries = [(place, grad._layout.numel, grad._layout.dtype) for place, grad in enumerate(grads)]
         for bucket in bucket_plan.plan(entries):
-            _sum_bucket([grads[place] for place in bucket.members], dims)
+            _sum_bucket([grads[place] for place in bucket.members], tuple(dims))
 
 
-def _sum_bucket(grads: list[GlobalTensor], dims: list[int]) -> None:
+def _sum_bucket(grads: list[GlobalTensor], dims: tuple[int, ...]) -> None:
     mesh, pieces = grads[0]._layout.mesh, [piece_of(grad) for grad in grads]
     if mesh.index is not None:
         flat = torch.cat([piece.reshape(-1) for piece in pieces])

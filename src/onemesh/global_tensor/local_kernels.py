@@ -64,7 +64,7 @@ def _extreme(op: Op, args: dict[str, Any], inputs: Layouts, outputs: Layouts) ->
     """`max()` or `min()`: the extreme among those of the pieces that have elements."""
     piece, layout = args["self"], inputs[0]
     mine = op(piece) if piece.numel() else piece.new_zeros(())
-    extremes = network.all_gather(mine, layout.mesh, range(layout.mesh.ndim), base_name(op))
+    extremes = network.all_gather(mine, layout.mesh, tuple(range(layout.mesh.ndim)), base_name(op))
     held = [all(start < stop for start, stop in box) for box in layout.boxes]
     return op(extremes if all(held) else torch.stack([e for e, h in zip(extremes, held, strict=True) if h]))
 

@@ -82,6 +82,8 @@ def _unwrap(
             pieces.append(value := piece_of(value))
         elif kind is int or kind is float or kind is bool:
             key.append(kind if by_type else (kind, value))
+        elif kind is list and value and type(value[0]) is int and not by_type:  # sizes or dims
+            key.append((tuple, *value))
         elif kind is list or kind is tuple:
             key.append((list, len(value)))
             value = _unwrap(value, key, by_type, tensors, pieces)
