@@ -1,6 +1,6 @@
-"""Which function runs each aten operator. Most go to `op_runner.run`; some are first rewritten.
+"""Which function runs each aten operator, private ones too, since torch's own code calls those.
 
-The tables name private operators too, since torch's own code calls those on any tensor.
+Most go to `op_runner.run`; some are first rewritten in terms of others.
 """
 
 import functools
