@@ -12,7 +12,7 @@ from onemesh.step.data import shares
 
 
 def take(batch, total, rows, memory):
-    return shares.Cutter(total, memory)(batch, rows)
+    return shares.slice_rows(batch, total, rows, memory)
 
 
 @settings(derandomize=True, database=None, deadline=None)

@@ -1,4 +1,8 @@
-"""`run.sum`, `run.mean` and `run.gather`: of the whole batch, or of the ranks' own values."""
+"""The front of `run.sum`, `run.mean` and `run.gather`. It decides which leaves are each rank's own.
+
+A sharded tensor stands for all ranks already, and counts once. So does a plain value while a batch is
+current: it is combined in a world of one. `reduce` and `gather` combine the rest over the ranks.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -8,7 +12,7 @@ import torch
 
 from onemesh._util import pytree
 from onemesh._util.pytree import PerRow
-from onemesh.step.collectives import gather, reduce, whole_values
+from onemesh.step.collectives import gather, reduce, replicated_values
 from onemesh.step.collectives.weights import Weights
 from onemesh.step.current.step import Step
 from onemesh.tensor import redistribute
@@ -24,40 +28,24 @@ def mean(step: Step, x: Any, weight: Any, weights: Weights) -> Any:
     return _reduced(step, "mean", x, lambda own: reduce.mean(step, own, weight, weights))
 
 
-def _of_whole_batch(step: Step) -> bool:
-    return step.exact and (step.batch is not None or step.part is not None)
-
-
-def _ranks_for(step: Step, kind: str, x: Any) -> contextlib.AbstractContextManager[None]:
-    """The block in which to combine `x`: a world of one if it is of the whole batch, else all ranks."""
-    if _of_whole_batch(step):
-        whole_values.require_alike(step, f"run.{kind}", x)
-        return step.active.by_itself()
-    if kind != "mean" and step.totals_are_whole and step.mesh.rows.size > 1:
-        whole_values.refuse_totals(step, step.mesh.rows, f"run.{kind}", x)
-    return contextlib.nullcontext()
-
-
 def _reduced(step: Step, kind: str, x: Any, combine: Callable[[Any], Any]) -> Any:
-    """A sharded tensor stands for all ranks already, and counts once."""
-    whole, leaves = _of_whole_batch(step), [leaf for _, leaf in pytree.leaves(x)]
-    once = [type(leaf) is Sharded and (whole or _has_rows(leaf)) for leaf in leaves]
-    pairs = list(zip(leaves, once, strict=True))
-    own = pytree.with_leaves(x, [None if counted else redistribute.settle(leaf) for leaf, counted in pairs])
-    with _ranks_for(step, kind, x):
-        results = [leaf for _, leaf in pytree.leaves(combine(own))]
-    results = [
-        _widened(old, kind) if counted else new for (old, counted), new in zip(pairs, results, strict=True)
-    ]
+    leaves = [leaf for _, leaf in pytree.leaves(x)]
+    sharded = {
+        at: leaf
+        for at, leaf in enumerate(leaves)
+        if type(leaf) is Sharded and (step.sees_whole_batch or _has_shards(leaf))
+    }
+    own = [None if at in sharded else redistribute.settle(leaf) for at, leaf in enumerate(leaves)]
+    with _world_for(step, kind, x):
+        results = [leaf for _, leaf in pytree.leaves(combine(pytree.with_leaves(x, own)))]
+    for at, leaf in sharded.items():
+        results[at] = _counted_once(leaf, kind)
     step.events.values_reduced(kind, result := pytree.with_leaves(x, results))
     return result
 
 
-def _has_rows(node: Any) -> bool:
-    return any(is_sharded(redistribute.settle(x)) for x in pytree.tensors(node))
-
-
-def _widened(x: torch.Tensor, kind: str) -> torch.Tensor:
+def _counted_once(x: torch.Tensor, kind: str) -> torch.Tensor:
+    """The sum or mean of one term: a copy, in the dtype that more terms would give."""
     if x.is_floating_point() or x.is_complex():
         return x.clone()
     return x.to(torch.int64 if kind == "sum" else torch.get_default_dtype(), copy=True)
@@ -67,25 +55,36 @@ def gathered(step: Step, x: Any, pad_value: float) -> Any:
     for tensor in pytree.tensors(x) if context.part is not None else ():
         if is_sharded(tensor, context.part.axis):
             context.part.require_apart(tensor._layout.owners)  # type: ignore[attr-defined]
-    if _of_whole_batch(step) or not (step.exact and _has_rows(x)):
-        ranks = _ranks_for(step, "gather", x)
+    if step.sees_whole_batch or not (step.exact and _has_shards(x)):
+        world = _world_for(step, "gather", x)
         x = pytree.map_tensors(redistribute.whole, x)
-        with ranks:
-            return gather.gather(step, x, pad_value, quiet=_of_whole_batch(step))
+        with world:
+            return gather.gather(step, x, pad_value, warns=not step.sees_whole_batch)
 
-    # A batch's tensors count once, and so do the rows' items. What lies beside them is each rank's own.
+    # After their loop, a batch's tensors and its rows' items count once. What lies beside them is joined.
     def is_leaf(node: Any) -> bool:
-        return (
-            isinstance(node, PerRow)
-            or not _has_rows(node)
-            or (type(node) is list and all(map(_has_rows, node)))
-        )
+        has_items = isinstance(node, PerRow) or (type(node) is list and all(map(_has_shards, node)))
+        return has_items or not _has_shards(node)
 
     leaves = dict(pytree.leaves(x, is_leaf))
-    own = {path: leaf for path, leaf in leaves.items() if not _has_rows(leaf)}
-    found = gathered(step, own, pad_value) if own else {}
+    own = {path: leaf for path, leaf in leaves.items() if not _has_shards(leaf)}
+    joined = gathered(step, own, pad_value) if own else {}
     results = [
-        found[path] if path in own else pytree.map_tensors(redistribute.whole, leaf)
+        joined[path] if path in own else pytree.map_tensors(redistribute.whole, leaf)
         for path, leaf in leaves.items()
     ]
     return pytree.with_leaves(x, results, is_leaf)
+
+
+def _world_for(step: Step, kind: str, x: Any) -> contextlib.AbstractContextManager[None]:
+    """Check `x`, and give the block in which to combine it: a world of one, or that of all ranks."""
+    if step.sees_whole_batch:
+        replicated_values.require_replicated(step, f"run.{kind}", x)
+        return step.active.by_itself()
+    if kind != "mean" and step.totals_are_whole and step.mesh.rows.size > 1:
+        replicated_values.refuse_replicated(step, step.mesh.rows, f"run.{kind}", x)
+    return contextlib.nullcontext()
+
+
+def _has_shards(node: Any) -> bool:
+    return any(is_sharded(redistribute.settle(x)) for x in pytree.tensors(node))

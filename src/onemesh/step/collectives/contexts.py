@@ -51,8 +51,11 @@ def main_first(step: Step) -> Iterator[None]:
         return
     # Filling a cache may draw numbers that reading it does not, so all go on from rank 0's state.
     state = job.exchange(None, "main_first")[0] if job.rank else None
-    with step.active.in_turns():
+    step.active.taking_turns = True
+    try:
         yield
+    finally:
+        step.active.taking_turns = False
     if state is None:
         job.exchange(generators.state_dict(step.device), "main_first")
     else:
@@ -62,7 +65,7 @@ def main_first(step: Step) -> Iterator[None]:
 
 @contextlib.contextmanager
 def alone(step: Step, models: Iterable[torch.nn.Module]) -> Iterator[None]:
-    """A world of one, which leaves no trace in the state that ranks must share."""
+    """A world of one. Random state and buffers, which the ranks must agree on, are put back at its end."""
     seeding, axes = step.seeding.state_dict(), context.axes
     buffers = [
         (module, name, buffer, buffer.clone())

@@ -11,7 +11,7 @@ import torch
 from onemesh._torch import collectives
 from onemesh._torch.patches import Patches
 from onemesh._util import callsite, pytree
-from onemesh.step.collectives.whole_values import refuse_totals
+from onemesh.step.collectives.replicated_values import refuse_replicated
 from onemesh.step.current.step import Step
 from onemesh.tensor.fallback import not_own
 from onemesh.tensor.redistribute import settle
@@ -22,22 +22,24 @@ _EXACT = "; or have each rank see only its own rows, with `om.Run(exact=False)`"
 
 
 def watch(step: Step, patches: Patches) -> None:
-    """Until `patches` are closed."""
+    """Check each sum or gather of `torch.distributed`, and turn the sync of torchmetrics off."""
     if step.mesh.job.size == 1 or not step.exact:
         return
     collectives.listen(patches, lambda: step.totals_are_whole, functools.partial(_called, step))
-    muted: list[bool] = []
+    patched = False
 
-    def mute_torchmetrics(*_: object) -> None:
-        if not muted and (library := sys.modules.get("torchmetrics")):
-            muted.append(True)
-            patches.wrap(library.Metric, "sync", _sync)
+    def patch_torchmetrics(*_: object) -> None:  # at each batch, since the script may import it late
+        nonlocal patched
+        if not patched and (torchmetrics := sys.modules.get("torchmetrics")):
+            patched = True
+            patches.wrap(torchmetrics.Metric, "sync", _sync)
 
-    step.events.batch_given.listen(mute_torchmetrics)
+    step.events.batch_given.listen(patch_torchmetrics)
 
 
 def _sync(original: Callable[..., None], metric: Any, *args: Any, **kwargs: Any) -> None:
-    if "_sync_dist" in vars(metric):  # `run.metric` knows when to
+    """Each rank's metric has counted the whole batch, so a sync would count each row once for each rank."""
+    if "_sync_dist" in vars(metric):  # it went through `run.metric`, which knows when to sync
         original(metric, *args, **kwargs)
 
 
@@ -55,4 +57,4 @@ def _called(step: Step, name: str, ranks: int, tensors: list[torch.Tensor], call
         raise not_own(name)
     group = next((one for one in (step.mesh.job, step.mesh.rows) if one.size == ranks), None)
     if group is not None and ranks > 1:
-        refuse_totals(step, group, f"torch.distributed.{name}", x, _EXACT)
+        refuse_replicated(step, group, f"torch.distributed.{name}", x, _EXACT)

@@ -10,15 +10,16 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from onemesh._util import pytree
+from onemesh._util.packing import Flats
 from onemesh._util.seeds import key
 from onemesh.errors import InvalidArgumentError, UnimplementedError
 from onemesh.job.comm import wire
-from onemesh.step.collectives import nodes, whole_values
+from onemesh.step.collectives import own_values, replicated_values
 from onemesh.step.current import step as steps
 from onemesh.step.current.batch import Batch
 from onemesh.step.current.step import Step
@@ -54,8 +55,26 @@ def adopt(step: Step, metric: Any) -> None:
             _Counter(one, isinstance(one, library.MeanMetric))
 
 
+class _Report(NamedTuple):
+    """What a rank tells the others of its metric. `ends` and `unowned` are as in `_Counter`."""
+
+    states: tuple[bytes, Flats]
+    ends: dict[str, list[tuple[_When, int]]]
+    counted: bool  # whether its states differ from the defaults
+    unowned: int | None
+    with_grad: set[str]  # the states that require grad
+
+    def unpack(self, device: torch.device) -> Any:
+        data, flats = self.states
+        return wire.unpack(data, {dtype: flat.to(device) for dtype, flat in flats.items()})
+
+
 class _Counter:
-    """Stands in for some methods of one metric. A copy of the metric gets a copy of it."""
+    """Replaces `update`, `forward` and the sync of one metric. A copy of the metric gets a copy of it.
+
+    torchmetrics has no public way to skip an update, or to order the ranks' lists. Users' pickles name this
+    class, its methods and its attributes.
+    """
 
     def __init__(self, metric: Any, averages: bool) -> None:
         self._metric, self._averages = metric, averages
@@ -63,7 +82,7 @@ class _Counter:
         self._ends: dict[str, list[tuple[_When, int]]] = {}  # by list, its length after each update
         self._last: tuple[int | None, int, int, int] = None, 0, 0, 0  # a batch's name, and its `_When`
         self._unowned: int | None = None  # a checksum of the updates with no batch current
-        self._kinds: set[bool] = set()  # for each update since a reset, whether its rows were whole
+        self._kinds: set[bool] = set()  # for each update since a reset, whether it saw the whole batch
         own = {name: copy.deepcopy(getattr(metric, name)) for name in metric._defaults}  # a group shares them
         vars(metric).update(
             own,
@@ -105,6 +124,7 @@ class _Counter:
         return guarded
 
     def _skip(self, *args: Any, **kwargs: Any) -> None:
+        """The update for a filler. torchmetrics has no public way to count one that changes no state."""
         self._metric._update_count += 1
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -123,6 +143,7 @@ class _Counter:
             vars(metric).update(kept)
 
     def _count(self, step: Step, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Make an update, and note what `_sync` must know of it. Only torchmetrics' count shows a reset."""
         if self._inside:
             return call(*args, **kwargs)
         metric, batch, inputs = self._metric, step.batch, [*args, *kwargs.values()]
@@ -131,9 +152,11 @@ class _Counter:
         if not metric._update_count:
             self._ends, self._unowned, self._kinds = {}, None, set()
         sharded = any(type(tensor) is Sharded for tensor in pytree.tensors(inputs))
-        self._kinds.add(whole := sharded or (step.exact and (batch is not None or step.part is not None)))
+        self._kinds.add(whole := sharded or step.sees_whole_batch)
         if whole and not sharded:
-            whole_values.require_alike(step, "run.metric", inputs[0] if len(inputs) == 1 else inputs)
+            replicated_values.require_replicated(
+                step, "run.metric", inputs[0] if len(inputs) == 1 else inputs
+            )
         if whole:
             return self._call(call, args, kwargs)
         _refuse_gathered(metric, batch, inputs)
@@ -147,6 +170,7 @@ class _Counter:
         return result
 
     def _call(self, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """A metric may combine the rows of a microbatch, since it adds nothing to the gradient."""
         part, self._inside = context.part, True
         try:
             with part.leniently() if part else contextlib.nullcontext():
@@ -164,12 +188,12 @@ class _Counter:
         return self._last[1:]
 
     def _sync(self, *args: Any, **kwargs: Any) -> None:
-        """Give the metric the state that one device would have."""
+        """Merge all ranks' states as one device would have them. Only `_reductions` says how each merges."""
         step, metric = steps.active, self._metric
         assert step is not None
         step.forbid_in_part("a metric's compute()")
-        states = {name: getattr(metric, name) for name in metric._defaults}
         defaults = metric._defaults
+        states = {name: getattr(metric, name) for name in defaults}
         counted = any(
             state if isinstance(state, list) else not torch.equal(state, defaults[name].to(state))
             for name, state in states.items()
@@ -179,19 +203,16 @@ class _Counter:
         }
         ends, unowned = ({}, None) if self._inside else (self._ends, self._unowned if counted else None)
         with torch.no_grad():
-            mine = wire.pack(states), ends, counted, unowned, with_grad
+            mine = _Report(wire.pack(states), ends, counted, unowned, with_grad)
         everyone = step.mesh.rows.exchange(mine, f"compute() of {type(metric).__name__}")
-        if unowned is not None and all(one[3] == unowned for one in everyone):
+        if unowned is not None and all(one.unowned == unowned for one in everyone):
             raise InvalidArgumentError(
                 f"this {type(metric).__name__} would count each row {len(everyone)} times, since all ranks "
                 "have updated it with the same rows",
                 hint=f"{_IN_THE_LOOP}; or do without `run.metric`" if step.totals_are_whole else _OWN_ROWS,
             )
         device = step.device.device
-        ranks = [
-            (wire.unpack(data, {dtype: flat.to(device) for dtype, flat in flats.items()}), their_ends)
-            for (data, flats), their_ends, *_ in [one for one in everyone if one[2]] or everyone[:1]
-        ]
+        ranks = [(one.unpack(device), one.ends) for one in [r for r in everyone if r.counted] or everyone[:1]]
         for name, reduce in metric._reductions.items():
             adds = getattr(reduce, "__name__", "") == "dim_zero_sum"
             if isinstance(defaults[name], list):
@@ -201,13 +222,16 @@ class _Counter:
                 merged = sum(theirs[name] for theirs, _ in ranks) - (len(ranks) - 1) * start
             else:
                 merged = _reduced([theirs[name] for theirs, _ in ranks], reduce)
-            if any(name in one[4] for one in everyone):
+            if any(name in one.with_grad for one in everyone):
                 merged = _with_gradient(step, merged, states[name], adds)
             setattr(metric, name, merged)
 
 
 def _has_peers() -> bool:
     return steps.active is not None and steps.active.mesh.rows.size > 1
+
+
+_has_company = _has_peers  # the metrics that 0.2 pickled name it so
 
 
 def _refuse_gathered(metric: Any, batch: Batch | None, inputs: list[Any]) -> None:
@@ -220,7 +244,7 @@ def _refuse_gathered(metric: Any, batch: Batch | None, inputs: list[Any]) -> Non
 
 
 def _checksum(inputs: list[Any], of_totals: bool) -> int | None:
-    """Of some rows, and where those may be `of_totals`, of single numbers and of texts too."""
+    """A hash of an update's rows. If the inputs may be totals, single numbers and texts count too."""
     flats = [x.detach().flatten() for x in pytree.tensors(inputs) if x.numel() > 1 or of_totals]
     plain = [one for _, one in pytree.leaves(inputs) if of_totals and isinstance(one, int | float | str)]
     return key([flat[:: len(flat) // 1024 + 1].tolist() for flat in flats], plain) if flats or plain else None
@@ -245,10 +269,10 @@ def _reduced(states: list[torch.Tensor], reduce: Any) -> Any:
 
 
 def _with_gradient(step: Step, merged: Any, mine: Any, adds: bool) -> Any:
-    """`merged`, for a batch's value that may go into a loss."""
+    """`merged`, connected to this rank's graph, since a batch's value may go into a loss."""
     if adds and isinstance(mine, torch.Tensor):
         mine = mine.to(merged.dtype).expand_as(merged)
-        return merged + nodes.total(step, mine - mine.detach(), True)
+        return merged + own_values.all_reduce(step, mine - mine.detach(), True)
 
     def refuse(gradient: torch.Tensor) -> None:
         raise UnimplementedError(

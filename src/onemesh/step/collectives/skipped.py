@@ -17,14 +17,14 @@ _PATIENCE = 5  # seconds
 
 
 def explain_reads(step: Step) -> None:
-    """Have a read of a sharded tensor, such as a loss, name them too."""
+    """Have a read of a sharded tensor, such as `loss.item()`, raise `different_batches` too."""
     context.other_batches = lambda group: different_batches(step, group, "read a tensor", context.mark)
 
 
 def different_batches(
     step: Step, group: Group, action: str, name: int, where: str | None = None
 ) -> RankError:
-    """The error for ranks that came to `action` on different batches. `name` is that of this rank's."""
+    """The error for ranks that came to `action` on different batches. `name` is this rank's batch."""
     given = list(step.current.names)
     earlier = given[: given.index(name)] if name in given else []
     told = _ask(step, group, name, earlier)
@@ -39,7 +39,7 @@ def different_batches(
 
 
 def _ask(step: Step, group: Group, name: int, earlier: list[int]) -> list[tuple[int, int, list[int]]]:
-    """Each rank, its batch and those before it. No collective: ranks on GPUs notice at different times."""
+    """Each rank with its batch and those before. Through the store: GPU ranks notice at different times."""
     job = step.mesh.job
     if job.store is None:
         return []

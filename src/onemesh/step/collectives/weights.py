@@ -14,7 +14,7 @@ Weight = float | torch.Tensor
 
 
 class Weights:
-    """Reads the weights that a script passes, and keeps the lines at which some rank's was 0."""
+    """Checks the `weight=` of `run.mean` and `run.backward`, and keeps the call sites at which one was 0."""
 
     def __init__(self, deferred: Deferred) -> None:
         self._deferred = deferred
@@ -41,7 +41,7 @@ class Weights:
         self._zeros[line] = was_zero | self._zeros.get(line, False)
 
     def take_zeros(self) -> dict[str | None, bool | torch.Tensor]:
-        """The lines noted since the last call, each with whether a weight was 0 there."""
+        """The call sites noted since the last call, each with whether some rank's weight was 0 there."""
         zeros, self._zeros = self._zeros, {}
         return zeros
 

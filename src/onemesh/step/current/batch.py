@@ -33,9 +33,9 @@ class Batch:
     global_rows: int
     start: int
     draws: Draws = field(repr=False)
-    name: int = field(default=0, repr=False)  # alike on ranks that are in step
+    name: int = field(default=0, repr=False)  # equal on ranks that are at the same batch
     held: int = field(default=0, repr=False)  # the rows in its tensors, a filler included
-    sizes: dict[int, tuple[Axis, Owners]] = field(default_factory=dict, repr=False)  # as in `tensor.context`
+    sizes: dict[int, tuple[Axis, Owners]] = field(default_factory=dict, repr=False)  # for `context.sizes`
     trained: bool = field(default=False, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -53,6 +53,7 @@ class Part:
         rows: Its rows. Under `exact=False`, this rank's.
         share: The fraction of the batch's rows that those are.
         tensors: What its sharded tensors know of it. None under `exact=False`.
+        backwards: How often `backward` was called in it.
     """
 
     number: int

@@ -1,4 +1,4 @@
-"""Which batch is current."""
+"""Which batch is current: that of the innermost loop over a loader, `run.split` or `run.using`."""
 
 import contextlib
 import threading
@@ -18,21 +18,21 @@ from onemesh.tensor.context import context
 
 @dataclass(eq=False)
 class Holder:
-    """One reason for a batch to be current: `loop`, `parts`, `split` or `using`."""
+    """What makes a batch current: a `loop` over a loader, one over its `parts`, a `split` or a `using`."""
 
     kind: str
     batch: Batch | None = None
 
 
 class CurrentBatch:
-    """The batch that the innermost holder has given.
+    """A stack of holders. The batch of the topmost one is current.
 
     Attributes:
         part: The microbatch that is being worked on.
-        names: Those of the last batches that a loop or `split` gave. Empty until one has.
+        names: The `name` of each recent batch that a loop or `split` gave. Empty until one has.
         thread: The thread that trains.
         reading: Whether a data set or a collate function is running.
-        waited: The seconds for which that was so.
+        waited: The seconds spent reading so far.
         on_change: Called with the old batch and the new one.
     """
 
@@ -57,7 +57,7 @@ class CurrentBatch:
         return bool(self._holders) and self._holders[-1].kind == "using"
 
     def read(self, source: Iterator[Any]) -> Any:
-        """The next item of `source`, or None. Its data set draws numbers of its own meanwhile."""
+        """`next(source, None)`. Meanwhile draws are not keyed, and new tensors are not sharded."""
         before, self.reading, start = self.reading, True, time.perf_counter()
         guesses, context.guesses = context.guesses, False
         try:
@@ -89,7 +89,7 @@ class CurrentBatch:
         self._changed()
 
     def release(self, holder: Holder) -> None:
-        """Make current what was so before `holder`."""
+        """Take `holder` off the stack, which makes the batch below it current again."""
         self._drop(holder)
         if holder.kind == "loop" and [earlier.kind for earlier in self._holders] == ["split"]:
             batch = self._holders[0].batch
@@ -108,7 +108,7 @@ class CurrentBatch:
             self.release(holder)
 
     def note_origin(self, data: Any, batch: Batch) -> None:
-        """Under `exact=False`, know which batch a rank's plain tensors came from."""
+        """Remember that the plain tensors in `data` belong to `batch`, for `batch_of` under `exact=False`."""
         origins = self._origins
         for tensor in pytree.tensors(data):
             name = id(tensor)
@@ -122,7 +122,7 @@ class CurrentBatch:
         return self.batch if not found or self.batch in found else found[0]
 
     def _drop(self, holder: Holder) -> None:
-        """Remove `holder`, and with it what was split while it lasted."""
+        """Remove `holder`, and the splits above it, which have no end of their own."""
         if holder in self._holders:
             at = self._holders.index(holder)
             self._holders[at:] = [later for later in self._holders[at + 1 :] if later.kind != "split"]

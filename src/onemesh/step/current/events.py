@@ -1,4 +1,4 @@
-"""What a step tells its listeners. A lower part reaches a higher one in no other way."""
+"""Hooks into a step. A lower layer of onemesh calls a higher one in no other way."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ P = ParamSpec("P")
 
 
 class Event(Generic[P]):
-    """Calling it calls its listeners, in the order in which they came."""
+    """A list of hooks. Calling it calls them, in the order in which they were added."""
 
     def __init__(self) -> None:
         self.listeners: list[Callable[P, object]] = []
@@ -25,7 +25,7 @@ class Event(Generic[P]):
 
     @contextlib.contextmanager
     def muted(self) -> Iterator[None]:
-        """A block of which the listeners hear nothing."""
+        """A block in which no listener is called."""
         listeners, self.listeners = self.listeners, []
         try:
             yield
@@ -54,7 +54,7 @@ class Events:
         part_given: A microbatch, with its data.
         values_reduced: `sum` or `mean`, with its result.
         loss_reduced: `.grad` has the whole batch's gradient.
-        optimizer_steps: An optimizer is about to step. One that calls its base's `step` tells so twice.
+        optimizer_steps: An optimizer is about to step. Twice, if it calls its base class's `step`.
         optimizer_stepped: It has done so.
     """
 

@@ -1,4 +1,4 @@
-"""The three default generators that a script draws from (torch's, NumPy's and Python's), and its own."""
+"""Seed, save and restore the default generators of torch, NumPy and Python, and a script's own."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ def seed_host(seed: int) -> None:
 
 @contextlib.contextmanager
 def set_aside() -> Iterator[None]:
-    """Put the CPU's generators back as they were, whatever was drawn or seeded inside."""
+    """`torch.random.fork_rng` for all three generators of the CPU: their states are put back at the end."""
     states = torch.default_generator.get_state(), np.random.get_state(), random.getstate()
     try:
         yield
@@ -37,19 +37,8 @@ def set_aside() -> Iterator[None]:
 def fingerprint() -> object:
     """A value that changes when one of the CPU's generators draws."""
     _, words, *rest = np.random.get_state(legacy=True)
-    return (
-        torch.default_generator.get_state().numpy().tobytes(),
-        np.asarray(words).tobytes(),
-        rest,
-        random.getstate(),
-    )
-
-
-class Seeder:
-    """Seeds the generators that a data set draws from."""
-
-    def __call__(self, seed: int) -> None:
-        seed_host(seed)
+    torch_words = torch.default_generator.get_state().numpy()
+    return torch_words.tobytes(), np.asarray(words).tobytes(), rest, random.getstate()
 
 
 def state_dict(device: Device) -> dict[str, Any]:
@@ -77,7 +66,7 @@ def load_state_dict(device: Device, state: dict[str, Any]) -> None:
 
 # Generators that a script makes for itself.
 OWN = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-_DEFAULTS = torch.default_generator, getattr(random.random, "__self__", None), np.random.mtrand._rand
+_DEFAULTS = torch.default_generator, random.random.__self__, np.random.rand.__self__  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(1024)

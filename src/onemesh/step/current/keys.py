@@ -1,11 +1,13 @@
 """Give each batch random numbers of its own, which depend on nothing that was drawn before it.
 
-While a batch is current, torch's CPU generator holds its state. The script's own waits until no batch is.
+While a batch is current, torch's CPU generator holds that batch's state. The script's own state is put back
+when no batch is current.
 """
 
 import contextlib
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,30 +21,45 @@ from onemesh.step.current.current_batch import CurrentBatch
 from onemesh.tensor.random import stream
 
 
+@dataclass
+class Seeding:
+    """The Run's seed, and the number of calls of `run.split` so far. Together they key the next one."""
+
+    seed: int
+    splits: int = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seed": self.seed, "counts": {"splits": self.splits}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.seed, self.splits = state["seed"], state["counts"].get("splits", self.splits)
+
+
 class Keys:
-    """Switches the generators with the current batch.
+    """Switches the state of torch's generators with the current batch.
 
     Args:
         exact: If not, each rank's rows get numbers of their own, from the GPU's generator too.
-        keyed: Whether draws are keyed at all. If not, torch's kernels make them.
+        keyed: Whether the kernels of `tensor/random/` draw the numbers. If not, torch's own do.
     """
 
     def __init__(self, current: CurrentBatch, device: torch.device, exact: bool, keyed: bool) -> None:
-        self._current, self._exact, self._keyed = current, exact, keyed
+        self._current, self._exact, self.keyed = current, exact, keyed
         self._generators = [torch.default_generator]
         if device.type == "cuda" and not exact:
             self._generators.append(torch.cuda.default_generators[device.index])
-        self._outside = Draws(0)
+        self._outside = Draws(0)  # the script's own state, while a batch is current
 
     def in_step(self) -> bool | None:
-        """As `stream.in_step`."""
+        """Whether a batch is current. None where torch's own kernels must draw, as in a data set."""
         current = self._current
         trains = threading.get_ident() == current.thread and not current.reading
-        if not self._keyed or not (trains or autograd.in_backward()) or get_worker_info() is not None:
+        if not self.keyed or not (trains or autograd.in_backward()) or get_worker_info() is not None:
             return None
         return current.batch is not None
 
     def switch(self, old: Batch | None, new: Batch | None) -> None:
+        """Save the generators' state in `old`, and load that of `new`. None stands for the script's own."""
         if old is None:  # so that `torch.manual_seed` between loops changes later batches
             self._outside.seed = stream.position()
         (self._outside if old is None else old.draws).states = self.states()
@@ -55,7 +72,7 @@ class Keys:
     def _seed(self, name: int) -> None:
         for generator in self._generators:
             generator.manual_seed(name)
-        if self._keyed:
+        if self.keyed:
             stream.seed(name)
 
     def states(self) -> list[torch.Tensor]:
@@ -66,7 +83,7 @@ class Keys:
             generator.set_state(state)
 
     def after_parts(self, states: list[torch.Tensor] | None) -> None:
-        """Go on as after the uncut batch, whose draws ended in `states`; with None, from a new key."""
+        """After microbatches, go on from the `states` that the whole batch would leave, or from a new key."""
         if self._current.batch is not None and states is not None:
             self.restore(states)
         elif self._current.batch is not None:
@@ -76,18 +93,19 @@ class Keys:
 
     @staticmethod
     def name_of(states: list[torch.Tensor]) -> int:
+        """A hash of the CPU generator's state."""
         return xxhash.xxh3_64_intdigest(states[0].numpy().tobytes()) >> 1
 
     @contextlib.contextmanager
     def shared(self) -> Iterator[None]:
-        """A block whose draws are alike on all ranks, though `exact=False`."""
+        """A block in which all ranks draw the same numbers, also under `exact=False`."""
         batch = self._current.batch
         with contextlib.nullcontext() if self._exact or batch is None else self._current.using(None):
             yield
 
     @contextlib.contextmanager
     def without_batch(self) -> Iterator[None]:
-        """Key the draws of a model's forward on rows whose loop is over, which else would be gathered."""
+        """Key the draws of a forward on sharded rows whose loop is over. Other draws would gather them."""
         stream.seed(self.name_of(states := self.states()))
         first = stream.position()
         try:

@@ -10,10 +10,11 @@ from onemesh.step.current.events import Events, Loss
 
 
 class Pace:
-    """Counts for loggers.
+    """The throughput and progress that loggers show.
 
     Attributes:
-        rows: Those of all the global batches that were trained on, and `batches` their number.
+        batches: The number of global batches that were trained on.
+        rows: The number of their rows.
     """
 
     def __init__(self, current: CurrentBatch, events: Events) -> None:
@@ -21,7 +22,7 @@ class Pace:
         self.rows = self.batches = 0
         self._name: int | None = None
         self._goal: Callable[[], float | None] | None = None
-        self._marks: list[torch.cuda.Event] | None = None
+        self._marks: list[torch.cuda.Event] | None = None  # at the start and the end of a forward
         self._counts = False
 
     def start(self) -> "Pace":
@@ -46,7 +47,7 @@ class Pace:
 
     @contextlib.contextmanager
     def towards(self, fraction: Callable[[], float | None]) -> Iterator[None]:
-        """A loop that knows how much of it is done. The outermost one counts."""
+        """A block around a loop, of which `fraction()` is done. The outermost such loop counts."""
         outermost, self._goal = self._goal is None, self._goal or fraction
         try:
             yield
@@ -54,6 +55,7 @@ class Pace:
             self._goal = None if outermost else self._goal
 
     def fraction(self) -> float | None:
+        """How much of the training is done, if a loop knows."""
         return self._goal() if self._goal else None
 
     def time_forward(self) -> None:
@@ -70,7 +72,7 @@ class Pace:
             self._marks[-1].record()
 
     def forward(self) -> float | None:
-        """The seconds of that pass, if it is over."""
+        """The seconds of the forward pass that `time_forward` asked for, once the GPU has ended it."""
         if self._marks is None or len(self._marks) < 2 or not self._marks[1].query():
             return None
         return float(self._marks[0].elapsed_time(self._marks[1]) / 1000)

@@ -1,1 +1,1 @@
-"""Global batches, and each rank's share of them."""
+"""From a data set to one device's batch, with its tensors sharded. Begin at `loader`."""

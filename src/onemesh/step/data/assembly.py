@@ -1,4 +1,9 @@
-"""Turn what a rank has read into one device's batch, sharded, or into its microbatches."""
+"""Turn what each rank has read into one device's batch, sharded, with at most one exchange between the ranks.
+
+Form.OWN       Each has collated its own rows. They exchange the shapes, and each tensor becomes a shard.
+Form.SAMPLES   They exchange the samples without the large tensors, and each collates all.
+Form.WHOLE     Each has collated the whole batch, and keeps its shard.
+"""
 
 import contextlib
 import itertools
@@ -12,15 +17,17 @@ from onemesh._util.callsite import here
 from onemesh.errors import Error, InvalidArgumentError, SpeedWarning
 from onemesh.job.comm.agreement import require_same
 from onemesh.step.current.step import Step
-from onemesh.step.data import joining, parcels
+from onemesh.step.data import columns
 from onemesh.step.data.collating import Collator, rows_left
+from onemesh.step.data.columns import Columns
 from onemesh.step.data.cut import Cut, Form, Share
-from onemesh.step.data.cutting import Cutting, weight_of_wholes
+from onemesh.step.data.cutting import Cutting, replicated_volume
+from onemesh.step.data.digest import BY_ITSELF
+from onemesh.step.data.parcels import TOO_MUCH, unpickle_all, volume_sent, volume_withheld
 from onemesh.tensor.context import context
+from onemesh.tensor.fills import version_of
 from onemesh.tensor.owners import Kind, Owners, Placement
 from onemesh.tensor.sharded import from_local
-
-Parts = dict[joining.Path, Any]
 
 CALL = "a loader's samples"
 _SLOW_SECONDS, _SLOW_BATCHES = 0.05, 3
@@ -30,156 +37,153 @@ _SLOW = (
 )
 
 
+class _RefusedError(Exception):
+    """The batch cannot be made in this form. All ranks find that from the same messages."""
+
+
 class Assembly:
-    """The part of reading that calls other ranks, and so runs in the rank itself.
+    """The part of reading that calls other ranks, and so runs in the rank itself and not in a worker.
 
     Args:
-        quiet: Whether the script itself wants every rank to collate all.
+        quiet: Whether the script itself wants every rank to collate all, and so needs no warning.
         repeats: Whether the source can give a batch again.
     """
 
     def __init__(self, step: Step, collator: Collator, quiet: bool, repeats: bool) -> None:
         self._step, self._collator, self._quiet, self._repeats = step, collator, quiet, repeats
-        self._line, self._slow, self._fault = here(), 0, ""
+        self._line, self._slow_batches, self._fault = here(), 0, ""
 
-    def __call__(self, share: Share, cut: Cut) -> None:
-        """Make the `data` of a share final, or refuse it."""
+    def __call__(self, share: Share, partition: Cut) -> None:
+        """Make the `data` of a share final. Or refuse it, and move the partition on to the next form."""
         axis = self._step.rows_axis
-        if not cut.exact or axis.size == 1:
+        if not partition.exact or axis.size == 1:
             return
-        rows, came = cut.owners(share.global_rows, share.rows), 0
-        if share.form is Form.OWN:
-            self._join(share, cut, rows)
-        elif share.form is Form.SAMPLES:
-            came = self._collate(share, cut, rows)
-        if share.refused:
-            cut.form = max(cut.form, Form(share.form + 1))
+        rows = partition.owners(share.global_rows) if share.rows is None else Owners.of(share.rows)
+        try:
+            if share.form is Form.OWN:
+                self._join_own_rows(share, partition, rows)
+            else:
+                held = self._collate_all(share, partition, rows) if share.form is Form.SAMPLES else 0
+                self._warn_if_slow(share, held)
+        except _RefusedError as why:
+            if not self._repeats:
+                raise InvalidArgumentError(
+                    f"each rank must collate its own rows of this stream, but {why}", hint=columns.SEES_ALL
+                ) from None
+            share.refused, partition.form = True, max(partition.form, Form(share.form + 1))
             return
-        if share.form is not Form.OWN and not self._quiet:
-            self._warn_if_slow(share, came)
-        if cut.division is None:
-            rows = rows if rows.size == share.global_rows else cut.owners(share.global_rows)
-            cutting = Cutting(axis, rows, share.lengths)
-            share.data, share.sizes = cutting.as_collated(share.data), cutting.sizes
+        if partition.division is None:  # microbatches are sharded when their turn comes
+            rows = rows if rows.size == share.global_rows else partition.owners(share.global_rows)
+            sharder = Cutting(axis, rows, share.lengths)
+            share.data, share.sizes = sharder.as_collated(share.data), sharder.sizes
 
-    def _meet(self, share: Share, cut: Cut, cause: Exception | None = None) -> tuple[Any, Any]:
-        """What each rank has `told`, and its parcel's message."""
-        group = self._step.rows_axis.group
-        messages = share.messages or group.exchange(
-            share.message(cut.withholds), CALL if cause is None else "collating once more", cause, frozen=True
-        )
-        seeds, told, parcels = zip(*messages, strict=True)
-        hint = "a rank that reads a loader by itself does so under `run.alone()`"
-        require_same(seeds, "be at the same batch of the same loader", hint, shown=False)
-        return told, parcels
+    def _exchange(self, share: Share, partition: Cut, cause: Exception | None = None) -> tuple[Any, Any]:
+        """Each rank's header, and the message of what it has pickled."""
+        group, kind = self._step.rows_axis.group, CALL if cause is None else "collating once more"
+        found = share.messages or group.exchange(share.message(partition.withholds), kind, cause, frozen=True)
+        seeds, headers, messages = zip(*found, strict=True)
+        require_same(seeds, "be at the same batch of the same loader", BY_ITSELF, shown=False)
+        return headers, messages
 
-    def _refuse(self, share: Share, why: str) -> Parts:
-        if not self._repeats:
-            raise InvalidArgumentError(
-                f"each rank must collate its own rows of this stream, but {why}", hint=joining.SEES_ALL
-            )
-        share.refused = True
-        return {}
-
-    def _join(self, share: Share, cut: Cut, rows: Owners) -> None:
-        """From what each rank has collated of its own rows."""
-        new = self._alike(share.data, rows) if share.paths is None else self._joined(share, cut, rows)
-        if share.refused:
-            return
-        share.data = joining.replaced(share.data, new)
-        if share.dropped:
+    def _join_own_rows(self, share: Share, partition: Cut, rows: Owners) -> None:
+        if share.paths is None:  # a tensor, or a list of tensors
+            data = share.data
+            mine = {(): data} if isinstance(data, torch.Tensor) else {(at,): x for at, x in enumerate(data)}
+            joined, dropped = {path: self._as_shard(x, rows) for path, x in mine.items()}, False
+        else:
+            joined, dropped = self._join_columns(share, partition, rows)
+        share.data = columns.replaced(share.data, joined)
+        if dropped:
             share.global_rows = rows_left(share.data, rows.size)
-        if cut.division is not None:
-            spans = cut.division.spans(rows.size, cut.world_size)
-            share.data = {span.start: joining.sliced(share.data, new, span) for span in spans}
+        if partition.division is not None:
+            spans = partition.division.spans(rows.size, partition.world_size)
+            share.data = {span.start: columns.sliced(share.data, joined, span) for span in spans}
 
-    def _alike(self, data: Any, rows: Owners) -> Parts:
-        parts = {(): data} if isinstance(data, torch.Tensor) else {(at,): x for at, x in enumerate(data)}
-        return {path: self._shard(x, rows) for path, x in parts.items()}
-
-    def _shard(self, local: torch.Tensor, owners: Owners) -> torch.Tensor:
+    def _as_shard(self, local: torch.Tensor, owners: Owners) -> torch.Tensor:
         axis = self._step.rows_axis
         return from_local(local if axis.held(owners).count else local[:0], axis, Placement(0, owners))
 
-    def _joined(self, share: Share, cut: Cut, rows: Owners) -> Parts:
-        """Each part of the batch that has the rows, unless the ranks' pieces do not fit."""
-        axis, (told, messages) = self._step.rows_axis, self._meet(share, cut)
-        held = axis.held(rows).counts
-        error = None if None in told else joining.disagreement([one.words for one in told], "the ranks")
+    def _join_columns(self, share: Share, partition: Cut, rows: Owners) -> tuple[Columns, bool]:
+        """Each column with all ranks' rows: a tensor sharded, a list whole. And whether a sample was None."""
+        axis, (headers, messages) = self._step.rows_axis, self._exchange(share, partition)
+        error = None if None in headers else columns.mismatch([one.outline for one in headers], "the ranks")
         if error and not self._collator.is_default:
             raise error
-        if error or None in told:
-            return self._refuse(share, "the samples differ in their types or shapes")
+        if error or None in headers:
+            raise _RefusedError("the samples differ in their types or shapes")
         if fault := _fault(messages):
-            return self._refuse(share, f"its lists cannot be sent to the other ranks: {fault}")
-        each = [
-            [length * bool(count) for length in one.lengths] for one, count in zip(told, held, strict=True)
-        ]
-        lengths = [list(counts) for counts in zip(*each, strict=True)]  # a filler has none
-        if cut.division is not None and any(counts != held for counts in lengths):
-            return self._refuse(share, "microbatches need an entry for each row in every field")
-        share.dropped, new = any(one.dropped for one in told), dict[joining.Path, Any]()
-        lists = zip(
-            *parcels.Delivery(axis, share.parcel, messages).samples() if share.parcel else (), strict=True
-        )
-        for path, counts in zip(share.paths or (), lengths, strict=True):
-            mine = joining.at(share.data, path)
-            owners = rows if counts == held else Owners.of(counts, None, Kind.JOINED)
+            raise _RefusedError(f"its lists cannot be sent to the other ranks: {fault}")
+        counts = axis.held(rows).counts
+        # By column, the length on each rank. A filler's is 0.
+        lengths = (np.array([one.lengths for one in headers]).T * np.sign(counts)).tolist()
+        if partition.division is not None and any(each != counts for each in lengths):
+            raise _RefusedError("microbatches need an entry for each row in every field")
+        joined: Columns = {}
+        lists = zip(*unpickle_all(axis, share.parcel, messages) if share.parcel else (), strict=True)
+        for path, each in zip(share.paths or (), lengths, strict=True):
+            mine = columns.at(share.data, path)
+            owners = rows if each == counts else Owners.of(each, None, Kind.JOINED)
             if isinstance(mine, torch.Tensor):
-                new[path] = self._shard(mine, owners)
+                joined[path] = self._as_shard(mine, owners)
             elif isinstance(mine, np.ndarray):
-                new[path] = np.array(_in_order(owners, next(lists)), mine.dtype).reshape(-1, *mine.shape[1:])
+                joined[path] = np.array(_in_order(owners, next(lists)), mine.dtype).reshape(
+                    -1, *mine.shape[1:]
+                )
             else:
-                new[path] = type(mine)(_in_order(owners, next(lists)))
-        return new
+                joined[path] = type(mine)(_in_order(owners, next(lists)))
+        return joined, any(one.dropped for one in headers)
 
-    def _collate(self, share: Share, cut: Cut, rows: Owners, cause: Exception | None = None) -> int:
-        """From the samples of all ranks. It returns the weight of what this rank has held whole of them."""
-        axis, (_, messages) = self._step.rows_axis, self._meet(share, cut, cause)
+    def _collate_all(self, share: Share, partition: Cut, rows: Owners, cause: Exception | None = None) -> int:
+        """Collate all ranks' samples. Returns the volume that this rank has had to hold of them."""
+        axis, (_, messages) = self._step.rows_axis, self._exchange(share, partition, cause)
         if fault := _fault(messages):
             self._fault = fault
-            self._refuse(share, f"its samples cannot be sent: {fault}")
-            return 0
+            raise _RefusedError(f"its samples cannot be sent: {fault}")
         assert share.parcel is not None
-        delivery, counts = parcels.Delivery(axis, share.parcel, messages), axis.group.call_log.counts
-        places, samples = zip(*_in_order(rows, delivery.samples()), strict=True)
-        calls = sum(counts.values())
+        mine, withheld, log = share.parcel.tensors(), volume_withheld(messages), axis.group.call_log
+        versions = list(map(version_of, mine)) if withheld else []
+        places, samples = zip(*_in_order(rows, unpickle_all(axis, share.parcel, messages)), strict=True)
+        calls = sum(log.counts.values())
         try:
-            with self._sharding(rows, cut, bool(delivery.sharded)) as gathers:
-                whole = self._collator.whole(cut, list(samples), places, share.seed)
+            with self._sharding_new_tensors(rows, partition, withheld > 0) as large_gathers:
+                whole = self._collator.whole(partition, list(samples), places, share.seed)
         except Exception as error:
-            if isinstance(error, Error) or not delivery.sharded or delivery.is_written():
+            if isinstance(error, Error) or not withheld:
+                raise
+            if None in versions or versions != list(map(version_of, mine)):  # it may have changed a sample
                 raise
             # Either it cannot do with sharded tensors, or it will fail as it does on one device.
-            cut.withholds, share.messages = False, None
-            return self._collate(share, cut, rows, error)
+            partition.withholds, share.messages = False, None
+            return self._collate_all(share, partition, rows, error)
         share.data, share.global_rows, share.parcel = whole.data, whole.global_rows, None
         share.lengths, share.seconds = whole.lengths, whole.seconds
-        if sum(counts.values()) - calls >= len(samples):
-            cut.withholds &= 2 * weight_of_wholes(share.data) < delivery.weight(withheld=True)
-        return parcels.MUCH if gathers else 0 if cut.at_hand else delivery.weight(withheld=False)
+        if sum(log.counts.values()) - calls >= len(samples):  # it gathers sample by sample
+            partition.withholds &= 2 * replicated_volume(share.data) < withheld
+        return TOO_MUCH if large_gathers else 0 if partition.at_hand else volume_sent(messages)
 
     @contextlib.contextmanager
-    def _sharding(self, rows: Owners, cut: Cut, guesses: bool) -> Iterator[list[str]]:
-        """A block that `guesses` how to shard `torch.zeros(len(samples), n)`, and notes large gathers."""
+    def _sharding_new_tensors(self, rows: Owners, partition: Cut, shards: bool) -> Iterator[list[str]]:
+        """A block that `shards` `torch.zeros(len(samples), n)` like the rows, and lists its large gathers."""
         axis, gathers = self._step.rows_axis, list[str]()
-        spans = cut.division.spans(rows.size, axis.size) if cut.division else []
-        sizes = {
-            len(span): (axis, rows.sliced(span).as_kind(Kind.ROWS)) for span in (range(rows.size), *spans)
+        spans = partition.division.spans(rows.size, axis.size) if partition.division else []
+        sizes = {rows.size: (axis, rows)} | {
+            len(span): (axis, rows.sliced(span).as_kind(Kind.ROWS)) for span in spans
         }
         before = context.sizes, context.guesses, context.rows_dim, context.warn
-        context.sizes, context.guesses, context.rows_dim = sizes, guesses, ...
+        context.sizes, context.guesses, context.rows_dim = sizes, shards, ...
         context.warn = lambda topic, message: gathers.append(message)
         try:
             yield gathers
         finally:
             context.sizes, context.guesses, context.rows_dim, context.warn = before
 
-    def _warn_if_slow(self, share: Share, came: int) -> None:
-        self._slow = self._slow + 1 if share.seconds > _SLOW_SECONDS else 0
-        if self._slow >= _SLOW_BATCHES:
+    def _warn_if_slow(self, share: Share, held: int) -> None:
+        if self._quiet:
+            return
+        self._slow_batches = self._slow_batches + 1 if share.seconds > _SLOW_SECONDS else 0
+        if self._slow_batches >= _SLOW_BATCHES:
             what = f"collates all samples of a batch, which takes {share.seconds:.2f} s"
-        elif max(came, weight_of_wholes(share.data)) >= parcels.MUCH:
+        elif max(held, replicated_volume(share.data)) >= TOO_MUCH:
             what = "holds much of the whole batch while it collates"
         else:
             return
@@ -189,7 +193,7 @@ class Assembly:
 
 
 def _fault(messages: Sequence[Any]) -> str:
-    """Why some rank's parcel cannot be sent, if so."""
+    """Why some rank's samples cannot be sent, if so."""
     return next((one for one in messages if isinstance(one, str)), "")
 
 

@@ -1,4 +1,8 @@
-"""Shard the tensors of a batch. Where its rows lie is a guess, and a wrong one costs only time."""
+"""Choose a placement for each tensor of a batch, and shard it.
+
+Which dim has the rows, or the tokens, is a guess. A sharded tensor gives the same values in any placement,
+so a wrong guess costs only time.
+"""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -10,38 +14,41 @@ import torch
 from onemesh._util import pytree
 from onemesh._util.fields import fields, map_fields
 from onemesh._util.pytree import PerRow
-from onemesh.step.data.parcels import weight
+from onemesh.errors import InvalidArgumentError
+from onemesh.step.current.step import Step
+from onemesh.step.data.parcels import volume
 from onemesh.tensor import redistribute
 from onemesh.tensor.axis import Axis
 from onemesh.tensor.owners import Kind, Owners, Placement
-from onemesh.tensor.sharded import Sharded, from_local, is_sharded
+from onemesh.tensor.sharded import Sharded, axes_of, dress, from_local, is_sharded, peel
 
 Tensor = torch.Tensor
-Sizes = dict[int, tuple[Axis, Owners]]
-Lengths = dict[tuple[Any, ...], int]  # in place of a sample: the size of each dim of its fields
+Lengths = dict[tuple[Any, ...], int]  # of a sample: the size of each dim of its arrays, by path and dim
+
+_SCALARS = frozenset((int, float, bool, str, bytes, type(None)))
 
 
 class Cutting:
-    """Shards one collated batch along `axis`.
+    """Shards the rows of one collated batch along `axis`.
 
     Args:
         rows: The owner of each row.
-        lengths: Those of its samples, if they are at hand. They show how joined dims are divided.
+        lengths: Those of its samples, if they are at hand. They show who owns what of a dim that joins them.
 
     Attributes:
-        sizes: The sharded dims of the batch by their sizes, the rows first.
+        sizes: For `context.sizes`: the sharded dims of the batch by their sizes, the rows first.
     """
 
     def __init__(self, axis: Axis, rows: Owners, lengths: Sequence[Lengths] = ()) -> None:
         self._axis, self._rows, self._read_by, self._lengths = axis, rows, rows, lengths
-        self._moves = True
-        self.sizes: Sizes = {rows.size: (axis, rows)}
+        self._moves = True  # whether a tensor that is sharded already may get another placement
+        self.sizes = {rows.size: (axis, rows)}
 
     def __call__(self, batch: Any) -> Any:
         return map_fields(self._field, batch, self._has_items)
 
     def as_collated(self, batch: Any) -> Any:
-        """The same for a collate function that may have sorted or dropped rows. No shard leaves its rank."""
+        """Shard what a collate function made, which may have sorted or dropped rows. No shard is moved."""
         tensors: list[Any] = [x for x in map(redistribute.settle, fields(batch).values()) if _can_shard(x)]
         self._moves, count = False, self._rows.size
         stacks = [x._layout.owners for x in tensors if is_sharded(x) and x._layout.owners.kind is Kind.ROWS]
@@ -71,6 +78,7 @@ class Cutting:
         return len(kinds) == 1 and not columns and any(len(x) != count or _is_item(x) for x in tensors)
 
     def _field(self, node: Any) -> Any:
+        """A tensor, or a sequence with an item for each row."""
         if not isinstance(node, Tensor):
             each = zip(node, self._rows.each().tolist(), strict=True)
             return type(node)(map_fields(functools.partial(self._item, at), one, _never) for one, at in each)
@@ -82,6 +90,7 @@ class Cutting:
         return self._placed(x, placement)
 
     def note(self, placement: Any, shape: Sequence[int]) -> None:
+        """Add a tensor's sharded dim to `sizes`."""
         dim, owners = placement
         if owners.kind is Kind.ITEM:
             return
@@ -91,6 +100,7 @@ class Cutting:
             self.sizes[owners.size * shape[1]] = self._axis, _merged(owners, 1, shape[1])
 
     def _item(self, holder: int, x: Any) -> Any:
+        """One row's own tensor, such as an image's boxes. The row's owner holds all of it."""
         x = redistribute.settle(x)
         if not _can_shard(x) or (is_sharded(x) and not self._moves):
             return x
@@ -106,16 +116,18 @@ class Cutting:
             return x  # type: ignore[no-any-return]
         if axis.base is axis:
             return redistribute.shard(x, axis, placement)
-        by_rank = Placement(placement.dim, axis.on_base(placement.owners))
+        by_rank = Placement(placement.dim, axis.on_base(placement.owners))  # in a microbatch, rows own
         return from_local(redistribute.local_as(x, axis.base, by_rank), axis, placement)
 
     def _guess(self, x: Any) -> Placement | None:
+        """The likeliest placement, by the first rule that fits; None to leave `x` replicated."""
         rows, shape = self._rows, list(map(int, x.shape))
         if is_sharded(x) and not self._moves and not (_is_item(x) and shape[0] == rows.size):
             dim, owners = x._layout.placement
             return Placement(dim, owners.as_kind(Kind.JOINED) if owners.kind is Kind.PICKED else owners)
         if not x.numel():
             return None
+        # A graph's `edge_index` is [2, edges], also in a batch of two rows.
         edges = len(shape) == 2 and shape[0] == 2 and x.dtype == torch.int64 and shape[1] in self._joined
         if shape[0] == rows.size and not (edges and shape[1] != 2):
             return Placement(0, rows)
@@ -152,35 +164,79 @@ class Cutting:
 _merged = functools.lru_cache(64)(Owners.merged)
 
 
-def arrays_of(node: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """The tensors, arrays and lists of numbers or strings in a nest or an object, each with its path."""
+def shard_tokens(step: Step, data: Any, dim: int | None = None) -> Any:
+    """Shard each [rows, tokens, ...] on its tokens too, along the `context` axis. `dim` names their dim."""
+    axis = step.context_axis
+    if axis.size == 1 or step.alone:
+        return data
+
+    def may_have_tokens(x: Any) -> bool:
+        return _can_shard(x) and x.ndim > 1 and (dim is None or -x.ndim <= dim < x.ndim)
+
+    tensors = list(filter(may_have_tokens, fields(data).values()))
+    if dim is not None and not tensors:
+        raise InvalidArgumentError(
+            f"sequence_dim={dim} must be a dim of the batch's tensors, but none has it",
+            hint="name the dim of the tokens, or leave the argument out",
+        )
+    # Token ids show the length best. Beside them a batch may hold images.
+    of_ids = [x.shape[at] for x in tensors if not x.is_floating_point() for at in _token_dims(x, dim)]
+    length = max(of_ids or [x.shape[_token_dims(x, dim)[0]] for x in tensors], default=0)
+
+    def sharded(x: Any) -> Any:
+        if not may_have_tokens(x):
+            return x
+        (plain, layouts), dims = peel(redistribute.settle(x)), _token_dims(x, dim)
+        at = next((at for at in dims if x.shape[at] == length), None if dim is None else dims[0])
+        if at is None or length < axis.size or axis in axes_of(layouts):
+            return x
+        placement = Placement(at, Owners.even(plain.shape[at], axis.size))
+        mine = redistribute.local_as(plain, axis, placement).contiguous()
+        return dress(from_local(mine, axis, placement), layouts)
+
+    return map_fields(sharded, data, _never)
+
+
+def _token_dims(x: Any, dim: int | None) -> list[int]:
+    """The dims that may hold the tokens: all but that of the rows. Packed rows lie among their tokens."""
+    if dim is not None:
+        return [dim % x.ndim]
+    layouts = [one for one in peel(x)[1] if one.axis is not None and not one.axis.depth]
+    rows = layouts[0].dim if layouts and layouts[0].owners.kind is Kind.ROWS else 0
+    return [at for at in range(x.ndim) if at != rows]
+
+
+def arrays_of(node: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:
+    """By path, the tensors, arrays and lists of numbers or strings in a pytree or an object."""
     listed = type(node) is list and node and type(node[0]) is type(node[-1]) in (int, float, str)
-    if listed or isinstance(node, Tensor | np.ndarray):
-        yield path, node
-    elif (members := pytree.children(node)) is not None:
-        for name, member in members.items():
-            yield from arrays_of(member, (*path, name))
-    elif not isinstance(node, int | float | str):
-        yield from (((*path, name), x) for name, x in fields(node).items())
+    if listed or isinstance(node, (Tensor, np.ndarray)):
+        return {path: node}
+    members = pytree.children(node)
+    if members is None:
+        return (
+            {} if isinstance(node, int | float | str) else {(*path, at): x for at, x in fields(node).items()}
+        )
+    found: dict[tuple[Any, ...], Any] = {}
+    for name, member in members.items():
+        if type(member) not in _SCALARS:
+            found |= arrays_of(member, (*path, name))
+    return found
 
 
 def lengths_of(sample: Any) -> Lengths:
-    shapes = (
-        (path, [len(x)] if type(x) is list else x.shape)
-        for path, x in arrays_of(sample)
+    return {
+        (*path, dim): int(size)
+        for path, x in arrays_of(sample).items()
         if not getattr(x, "is_nested", False)
-    )
-    return {(*path, dim): int(size) for path, shape in shapes for dim, size in enumerate(shape)}
+        for dim, size in enumerate([len(x)] if type(x) is list else x.shape)
+    }
 
 
-def weight_of_wholes(batch: Any) -> int:
-    """That of all in a batch which is not sharded."""
-    arrays = (redistribute.settle(x) for _, x in arrays_of(batch) if type(x) is not list)
-    return sum(
-        weight(x.dtype, [x.size if isinstance(x, np.ndarray) else x.numel()])
-        for x in arrays
-        if not is_sharded(x)
-    )
+def replicated_volume(batch: Any) -> int:
+    """The `volume` of all in a batch that is not sharded."""
+    arrays = (redistribute.settle(x) for x in arrays_of(batch).values() if type(x) is not list)
+    wholes = (x for x in arrays if not is_sharded(x))
+    return sum(volume(x.dtype, [x.size if isinstance(x, np.ndarray) else x.numel()]) for x in wholes)
 
 
 def _can_shard(x: Any) -> bool:
@@ -189,7 +245,7 @@ def _can_shard(x: Any) -> bool:
 
 
 def _lists(batch: Any) -> Iterator[Sequence[Any]]:
-    """Its sequences, the innermost first."""
+    """The lists and tuples in a batch, innermost first."""
     if not isinstance(batch, Tensor):
         for member in (pytree.children(batch) or {}).values():
             yield from _lists(member)
@@ -198,7 +254,7 @@ def _lists(batch: Any) -> Iterator[Sequence[Any]]:
 
 
 def _owners_of_items(entries: Sequence[Any]) -> Owners | None:
-    """The rows, if each entry has tensors of one owner, and not all have the same."""
+    """The owner of each entry, if each has tensors of one owner, and not all have the same."""
     holders: list[int] = []
     for entry in entries:
         found = {int(x._layout.owners.holders[0]) for x in fields(entry).values() if _is_item(x)}  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""Short fingerprints of data, for ranks to compare."""
+"""Checksums of data, and the checks that all ranks read the same."""
 
 import math
 from typing import Any
@@ -9,29 +9,59 @@ import xxhash
 
 from onemesh._util import pytree
 from onemesh._util.seeds import key
+from onemesh.errors import InvalidArgumentError
+from onemesh.job.comm.agreement import require_same
+from onemesh.job.comm.group import Group
 from onemesh.tensor.sharded import is_sharded
+
+BY_ITSELF = "a rank that reads a loader by itself does so under `run.alone()`"
+
+
+def as_bytes(x: torch.Tensor) -> bytes:
+    """The elements of a dense tensor of any dtype, on any device."""
+    flat = torch.empty(x.numel(), dtype=x.dtype, device="cpu")
+    return flat.copy_(x.detach().reshape(-1)).view(torch.uint8).numpy().tobytes()
 
 
 def digest(data: Any) -> str:
-    """A fingerprint of the tensors, arrays, numbers and strings in a nest."""
+    """A checksum of the tensors, arrays, numbers and strings in a pytree."""
     state = xxhash.xxh3_64()
     for _, leaf in pytree.leaves(data):
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not is_sharded(leaf):
-            flat = torch.empty(leaf.numel(), dtype=leaf.dtype, device="cpu")
-            leaf = flat.copy_(leaf.detach().reshape(-1)).view(torch.uint8).numpy()
-        if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+            state.update(as_bytes(leaf))
+        elif isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
             state.update(leaf.tobytes())
         elif isinstance(leaf, int | float | str | bytes | np.generic):
             state.update(repr(leaf).encode())
     return state.hexdigest()[:8]
 
 
-def digest_dataset(dataset: Any) -> str:
-    """A fingerprint of some of the samples that a data set holds in memory."""
-    return digest(_held(dataset, 64))
+def require_same_settings(group: Group, settings: dict[str, Any], dataset: Any) -> None:
+    """Raise unless the ranks' loaders agree, also in some samples of a map-style `dataset` that is given."""
+    if group.size == 1:
+        return
+    checksum = digest(_held(dataset, 64)) if dataset is not None and settings["samples"] else None
+    found = group.exchange(settings | {"checksum": checksum}, "loader")
+    for name in ("samples", "batch_size", "shuffle", "name", "lanes", "checksum"):
+        what = {"samples": "the data set's length", "checksum": "the data set's checksum"}.get(name, name)
+        require_same(
+            [one.get(name) for one in found],
+            f"pass run.loader the same data set, but {what} is",
+            "pass the whole data set on every rank; build random data after `om.Run`, "
+            "from the generators that it seeds, or from one with a fixed seed",
+            InvalidArgumentError,
+        )
 
 
-def outline(dataset: Any) -> int:
+def require_same_batch(group: Group, place: str, batch: str) -> None:
+    """Raise unless all ranks are at this `place` in a loader, and have read a `batch` so described."""
+    places, batches = zip(*group.exchange((place, batch), "a loader's next batch"), strict=True)
+    require_same(places, "be at the same place in a loader, but they are at", BY_ITSELF)
+    hint = "a stream or sampler must not divide itself by rank, nor use an unseeded generator"
+    require_same(batches, f"read the same data, but {place} is", hint)
+
+
+def summarize(dataset: Any) -> int:
     """A number that tells data sets apart: by length, and by the shapes and rough values of a few samples.
 
     It depends on no name or path. Nor does rounding change it, since the data may come from a model.
@@ -63,9 +93,8 @@ def _held(dataset: Any, count: int, depth: int = 0) -> list[Any]:
     for name, value in getattr(dataset, "__dict__", {}).items():
         if "cache" in name:
             continue
-        for member in (
-            value if isinstance(value, tuple | list) and name in ("tensors", "datasets") else [value]
-        ):
+        several = isinstance(value, tuple | list) and name in ("tensors", "datasets")
+        for member in value if several else [value]:
             if isinstance(member, torch.utils.data.Dataset) and depth < 4:
                 found += _held(member, count, depth + 1)
             elif _is_numeric(member) and hasattr(dataset, "__len__") and len(member) >= len(dataset):

@@ -1,4 +1,7 @@
-"""Look into a user's data set, sampler or function: seed its generators, and see whether it has changed."""
+"""Walk the objects that a script's data set, sampler or collate function holds.
+
+That finds its sharded tensors and its generators, which must be seeded, and shows whether it has changed.
+"""
 
 import collections
 import contextlib
@@ -30,8 +33,8 @@ _CLOSED = (*_PLAIN, torch.Tensor, np.ndarray, range, type, ModuleType)
 def reach(root: Any, name: str, code: bool, without: Iterable[Any] = ()) -> Iterator[tuple[str, Any]]:
     """Some thousand of the things that `root` holds, nearest first, each with its path.
 
-    Of long containers it takes samples. With `code` it looks for generators: it also follows the names that
-    functions use, and passes over plain values.
+    A path reads as `dataset.transforms[0].rng`. Of a long container it visits only some members. With `code`
+    it looks for generators: it also follows the names that functions use, and passes over plain values.
     """
     # The objects are kept, or a temporary's id would stand for the next one too.
     seen, todo = {id(thing): thing for thing in (root, *without)}, collections.deque([(name, root)])
@@ -42,9 +45,8 @@ def reach(root: Any, name: str, code: bool, without: Iterable[Any] = ()) -> Iter
         most += _MOST_MEMBERS * isinstance(thing, Dataset)
         if isinstance(thing, _CLOSED) or generators.is_own(thing) or len(seen) > most:
             continue
-        for inner, member in itertools.chain(
-            _members(path, thing, code), _named(path, thing) if code else ()
-        ):
+        members = _members(path, thing, few=code)
+        for inner, member in itertools.chain(members, _used_by_code(path, thing)) if code else members:
             if isinstance(member, _PLAIN):
                 if not code:
                     yield inner, member
@@ -64,7 +66,8 @@ def _members(path: str, thing: Any, few: bool) -> Iterator[tuple[str, Any]]:
     yield from ((f"{path}.{name}", member) for name, member in list(getattr(thing, "__dict__", {}).items()))
 
 
-def _named(path: str, thing: Any) -> Iterator[tuple[str, Any]]:
+def _used_by_code(path: str, thing: Any) -> Iterator[tuple[str, Any]]:
+    """The methods and slots of an object, or the globals, defaults and closure of a function."""
     if isinstance(thing, functools.partial):
         yield from ((path, part) for part in (thing.func, thing.args, thing.keywords))
     elif isinstance(thing, MethodType | BuiltinMethodType):
@@ -83,9 +86,8 @@ def _named(path: str, thing: Any) -> Iterator[tuple[str, Any]]:
         for name, value in ((name, thing.__globals__[name]) for name in names if name in thing.__globals__):
             yield name, value
             if isinstance(value, ModuleType | type):
-                yield from (
-                    (f"{name}.{n}", one) for n in names if generators.is_own(one := vars(value).get(n))
-                )
+                held = vars(value)
+                yield from ((f"{name}.{n}", held[n]) for n in names if generators.is_own(held.get(n)))
         yield f"the defaults of {thing.__name__}", (thing.__defaults__, thing.__kwdefaults__)
         for name, cell in zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # it has no value yet
@@ -95,45 +97,30 @@ def _named(path: str, thing: Any) -> Iterator[tuple[str, Any]]:
 def gather_sharded(dataset: Any) -> None:
     """Make whole what a data set holds of earlier batches, such as features. A rank may need any row."""
     things = [thing for _, thing in reach(dataset, "", code=False)]
-    for x in (x for thing in things for x in pytree.tensors(thing)) if any(map(is_sharded, things)) else ():
-        if is_sharded(x):
+    if any(map(is_sharded, things)):
+        for x in filter(is_sharded, pytree.tensors(things)):
             become(x, whole(x))
 
 
-class OwnGenerators:
-    """The generators that `root` can reach, other than the default ones, as they are now."""
-
-    def __init__(self, root: Any, name: str) -> None:
-        things = list(reach(root, name, code=True))
-        self.found, self.searched = {path: one for path, one in things if generators.is_own(one)}, len(things)
-
-    def note(self) -> None:
-        self._states = [generators.own_state(one) for one in self.found.values()]
-
-    def fingerprints(self) -> dict[str, int]:
-        return {path: generators.own_fingerprint(one) for path, one in self.found.items()}
-
-    def put_back(self) -> None:
-        for one, state in zip(self.found.values(), self._states, strict=True):
-            generators.set_own_state(one, state)
-
-
-class OwnSeeder(generators.Seeder):
+class Seeder:
     """Seeds the default generators, and those that `root` holds and is seen to draw from.
 
     One that is only copied or asked for its seed must stay as it is, as that of a Hugging Face stream must.
-    Where none is such, an `eager` seeder saves the second reading.
+    Where none can be such, an `eager` seeder seeds all at once, which saves reading a batch twice.
+
+    Attributes:
+        seeded: The generators of `root` that it seeds, each with the name that keys its seeds.
     """
 
     def __init__(self, root: Any, name: str, eager: bool = False) -> None:
-        super().__init__()
         self._root, self._name, self._eager = root, name, eager
-        self._own: OwnGenerators | None = None
-        self._reads, self._drawing, self._remade = 0, set[str](), set[str]()
-        self.seeded: list[tuple[Any, str]] = []  # each with the name that keys its seeds
+        self._found: dict[str, Any] | None = None  # the generators by path, after the last `read`
+        self._reads = self._searched = 0
+        self._drawing, self._remade = set[str](), set[str]()
+        self.seeded: list[tuple[Any, str]] = []
 
     def __call__(self, seed: int) -> None:
-        super().__call__(seed)
+        generators.seed_host(seed)
         for generator, name in self.seeded:
             generators.seed_own(generator, key(seed, name))
 
@@ -143,35 +130,41 @@ class OwnSeeder(generators.Seeder):
         If it has drawn from a generator that was not seeded, such as one that it made, it is done `again`.
         A large root is searched only now and then, or when told to be `anew`.
         """
-        own, self._reads = self._own, self._reads + 1
-        searches = anew or own is None or own.searched <= _QUICK_TO_SEARCH or now_and_then(self._reads)
+        found, self._reads = self._found, self._reads + 1
+        searches = anew or found is None or self._searched <= _QUICK_TO_SEARCH or now_and_then(self._reads)
         for _ in range(_MOST_TRIES):
-            if not own or anew or (searches and own.found):  # if it holds none, the search below will do
-                own = OwnGenerators(self._root, self._name)
-            own.note()
-            before, twins = own.fingerprints(), dict[int, str]()
+            if found is None or anew or (searches and found):  # if it holds none, the search below will do
+                found = self._search()
+            states = [generators.own_state(one) for one in found.values()]
+            before = {path: generators.own_fingerprint(one) for path, one in found.items()}
             self._drawing.update(before if self._eager else ())
             # Those that are in one state stay so, as the generators of an image and of its mask must.
-            names = {path: twins.setdefault(state, path) for path, state in before.items()}
-            self.seeded = [(own.found[path], names[path]) for path in before if path in self._drawing]
+            names = {state: path for path, state in reversed(before.items())}
+            self.seeded = [(found[path], names[before[path]]) for path in before if path in self._drawing]
             try:
                 with generators.set_aside():
                     result = work()
-                after = self._own = OwnGenerators(self._root, self._name) if searches else own
-                moved = {path for path, state in after.fingerprints().items() if state != before.get(path)}
+                after = self._found = self._search() if searches else found
+                moved = {at for at, one in after.items() if generators.own_fingerprint(one) != before.get(at)}
             finally:
-                own.put_back()
+                for one, state in zip(found.values(), states, strict=True):
+                    generators.set_own_state(one, state)
             # One may be made anew in each process, as those of Hugging Face's collators are, or in each call.
-            remade = {path for path, one in after.found.items() if one is not own.found.get(path, one)}
+            remade = {path for path, one in after.items() if one is not found.get(path, one)}
             if moved <= self._drawing and remade <= self._remade:
                 break
             self._drawing, self._remade = self._drawing | moved, self._remade | remade
-            own, work = after, again or work
+            found, work = after, again or work
         return result
+
+    def _search(self) -> dict[str, Any]:
+        things = list(reach(self._root, self._name, code=True))
+        self._searched = len(things)
+        return {path: one for path, one in things if generators.is_own(one)}
 
 
 def fingerprint(things: Iterable[tuple[str, Any]]) -> int:
-    """A number for what `reach` has found, which is alike in all processes."""
+    """A hash of what `reach` has found, which is alike in all processes."""
     parts: list[object] = []
     for _, thing in things:
         if isinstance(thing, _PLAIN):

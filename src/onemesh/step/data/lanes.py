@@ -1,5 +1,10 @@
-"""A stream in lanes, of which each rank reads only those that hold its rows."""
+"""`om.Lanes`: a stream in sub-streams, of which each rank reads only those that hold its rows.
 
+A batch has one *slot* for each row: `batch_size / count` for each lane, lane by lane. Each rank has a fixed
+share of the slots. Those of a lane that has ended stay empty.
+"""
+
+import contextlib
 import functools
 import itertools
 import math
@@ -14,15 +19,15 @@ from onemesh._util import packing
 from onemesh._util.seeds import key, now_and_then
 from onemesh.errors import CheckpointError, InvalidArgumentError, RankError, require_integer
 from onemesh.job.comm.group import Group
-from onemesh.step.current.generators import Seeder
 from onemesh.step.data import shares
 from onemesh.step.data.assembly import CALL
-from onemesh.step.data.cut import Form, Share
+from onemesh.step.data.collating import Collator
+from onemesh.step.data.cut import Cut, Form, Share
 from onemesh.step.data.digest import digest
-from onemesh.step.data.holdings import OwnSeeder
-from onemesh.step.data.parcels import Parcel, opened
-from onemesh.step.data.sources import BEGIN_AGAIN, Pass, Source, in_workers, other_rows
-from onemesh.step.data.taps import Mark, Tap
+from onemesh.step.data.holdings import Seeder
+from onemesh.step.data.iterable import BatchIterator, IteratorState
+from onemesh.step.data.parcels import Parcel, unpickle
+from onemesh.step.data.sources import BEGIN_AGAIN, Pass, Source, other_rows
 
 _CALL = "a batch of lanes"
 
@@ -61,20 +66,20 @@ class Lanes:
 
 
 @dataclass
-class _Note:
-    """What all ranks learn of one lane's part of a batch."""
+class _Status:
+    """What all ranks learn of one lane after a batch."""
 
     checksums: dict[int, str] = field(default_factory=dict)  # by the number of the batch
-    state: Mark | None = None
+    state: IteratorState | None = None
 
 
 # By lane, its samples of one batch.
-_Pieces = dict[int, tuple[list[Any], _Note]]
+_Pieces = dict[int, tuple[list[Any], _Status]]
 
 
 @dataclass
 class _Reader(IterableDataset[Any]):
-    """Reads some lanes in step, and goes on after they have ended. Workers divide the lanes."""
+    """Reads `each` samples at a time from some lanes, also after their end. Workers divide the lanes."""
 
     lanes: Lanes
     mine: range
@@ -83,37 +88,48 @@ class _Reader(IterableDataset[Any]):
     epoch: int
     first: int
     by_state: bool
-    states: list[Mark | None] | None
+    states: list[IteratorState | None] | None
     checked: int | None  # the earlier batch whose checksum is wanted
-    seeds_own: bool
+    seeds_own: bool  # whether the generators that `make` holds are seeded too
 
     def __iter__(self) -> Iterator[Any]:
         info = get_worker_info()
         if info is None:
             return self._read(self.mine)
-        mine = self.mine[info.id :: info.num_workers]
         hide_worker()  # or a lane would divide itself once more
-        return map(packing.pack, self._read(mine))
+        return map(packing.pack, self._read(self.mine[info.id :: info.num_workers]))
 
     def _read(self, lanes: range) -> Iterator[_Pieces]:
-        taps: dict[int, Tap] = {}
-        seeder = OwnSeeder(self.lanes.make if self.seeds_own else None, "make")
+        iterators: dict[int, BatchIterator] = {}
+        seeder = Seeder(self.lanes.make if self.seeds_own else None, "make")
 
         def take(number: int, reopen: bool) -> _Pieces:
             pieces: _Pieces = {}
             for lane in lanes:
-                note, starts = _Note(), number == self.first
+                status, starts = _Status(), number == self.first
                 if starts or reopen:
-                    taps[lane] = self._tap(lane, number, seeder, note)
-                samples = taps[lane].take(seeder)
-                note.state = taps[lane].state
+                    iterators[lane] = self._open(lane, number, seeder, status)
+                samples = iterators[lane].take()
+                status.state = iterators[lane].state
                 if starts or now_and_then(number):
-                    note.checksums[number] = digest(samples)
-                pieces[lane] = samples, note
+                    status.checksums[number] = digest(samples)
+                pieces[lane] = samples, status
             return pieces
 
         for number in itertools.count(self.first):
             yield seeder.read(functools.partial(take, number, False), functools.partial(take, number, True))
+
+    def _open(self, lane: int, start: int, seeder: Seeder, status: _Status) -> BatchIterator:
+        """A lane at batch number `start`, from its saved state or by reading up to there."""
+        make = functools.partial(self._make, lane)
+        batches = BatchIterator(make, self.each, seeder, (self.seed, lane), self.epoch, self.by_state)
+        if self.states and (state := self.states[lane]):
+            batches.restore(state)
+        while (number := batches.number) < start:
+            samples = batches.take()
+            if number == self.checked and start == self.first:
+                status.checksums[number] = digest(samples)
+        return batches
 
     def _make(self, lane: int) -> Any:
         try:
@@ -124,17 +140,6 @@ class _Reader(IterableDataset[Any]):
                 "files or shards than lanes",
                 hint="use fewer lanes, which ranks can share, or divide the data into more files",
             ) from error
-
-    def _tap(self, lane: int, start: int, seeder: Seeder, note: _Note) -> Tap:
-        make = functools.partial(self._make, lane)
-        tap = Tap(make, self.each, (self.seed, lane), self.epoch, self.by_state)
-        if self.states and (state := self.states[lane]):
-            tap.restore(state, seeder)
-        while (number := tap.number) < start:
-            samples = tap.take(seeder)
-            if number == self.checked and start == self.first:
-                note.checksums[number] = digest(samples)
-        return tap
 
 
 class LaneSource(Source):
@@ -149,13 +154,14 @@ class LaneSource(Source):
                 f"of the {lanes.count} lanes",
                 hint="choose a count that divides batch_size, which is the rows over all ranks",
             )
-        self.dataset, self._size, self._drop_last, self._options = lanes, batch_size, drop_last, options
-        self._each, self._by_state = batch_size // lanes.count, by_state
+        super().__init__(lanes, batch_size, drop_last, options)
+        self._slots, self._each, self._by_state = batch_size, batch_size // lanes.count, by_state
+        self.reads_ahead = False  # the rank itself collates
 
     def __len__(self) -> int:
         raise TypeError("a loader over lanes has no len()")
 
-    def form(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         return {"lanes": self.dataset.count}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -165,127 +171,116 @@ class LaneSource(Source):
                 hint=f"keep the count, which suits any number of ranks, or {BEGIN_AGAIN}",
             )
 
-    def read(self, reading: Pass) -> Iterator[Share]:
-        cut, ranks, cursor = replace(reading.cut), reading.ranks, reading.cursor or {}
-        slots = shares.share(self._size, ranks.rank, ranks.size) if cut.reads_a_part else range(self._size)
+    def read(self, reading: Pass, ranks: Group) -> Iterator[Share]:
+        form, cursor, first, each = reading.partition.form, reading.cursor or {}, reading.first, self._each
+        slots = range(self._slots)
+        if reading.partition.reads_a_part:
+            slots = shares.share(self._slots, ranks.rank, ranks.size)
+        mine = range(slots.start // each, math.ceil(slots.stop / each)) if slots else range(0)
         states, recent = cursor.get("states") if self._by_state else None, cursor.get("checksum")
         checked = recent[0] if recent and reading.resumes and not (states and any(states)) else None
         seeds_own = cursor.get("seeds_own", not cursor)  # an epoch that 0.2 began goes on with its rows
-        all_pieces = self._pieces(reading, slots, states, checked, seeds_own)
-        for number, pieces in enumerate(all_pieces, reading.first):
-            due, notes = number == reading.first or now_and_then(number), {}
-            if due or self._by_state:
-                notes = _merge(ranks.exchange({lane: note for lane, (_, note) in pieces.items()}, _CALL))
-            if (
-                checked is not None
-                and number == reading.first
-                and [checked, _checksum(notes, checked)] != recent
-            ):
-                raise other_rows("a lane", reading)
-            samples = {
-                slot: sample
-                for lane in sorted(pieces)
-                for slot, sample in enumerate(pieces[lane][0], lane * self._each)
-                if slot in slots
-            }
-            cut.withholds = reading.cut.withholds
-            share = self._share(replace(reading, cut=cut), samples, key(reading.seed, "collate", number))
-            if share is None:
-                return
-            share.mark = _checksum(notes, number) if due else ""
-            recent = [number, share.mark] if due else recent
-            states = [notes[lane].state for lane in sorted(notes)] if self._by_state else None
-            share.cursor = {"checksum": recent, "states": states, "seeds_own": seeds_own}
-            if share.refused:  # no filler could be sent, so all read all for the rest of this epoch
-                reading = replace(reading, cut=replace(cut, form=Form.WHOLE))
-            else:
-                yield share
-            if share.refused:
-                all_pieces.close()
-                yield from self.read(replace(reading, first=number, cursor=cursor, resumes=False))
-                return
-            cursor = share.cursor
-
-    def _share(self, reading: Pass, samples: dict[int, Any], seed: int) -> Share | None:
-        """From this rank's samples by their slots; None at the end of the epoch."""
-        cut, ranks, least = reading.cut, reading.ranks, self._size if self._drop_last else 1
-
-        def collate(samples: dict[int, Any], total: int) -> Share:
-            return reading.collator.share(cut, list(samples.values()), list(samples), total, seed)
-
-        if not cut.reads_a_part:
-            return collate(samples, len(samples)) if len(samples) >= least else None
-        # So that the ranks meet once, the counts travel with what they must tell each other anyway.
-        ready = cut.form is Form.SAMPLES or len(samples) >= (max(1, least // ranks.size))
-        share = collate(samples, self._size) if ready else None
-        message = share.message(cut.withholds) if share and cut.exact else None
-        counts, messages = map(
-            list, zip(*ranks.exchange((len(samples), message), CALL, frozen=True), strict=True)
-        )
-        if sum(counts) < least:
-            return None
-        if cut.form is Form.OWN and not all(counts):
-            if not (filler := _first_row(ranks, counts, samples)):
-                return Share(None, cut.form, sum(counts), seed, refused=True)
-            share = share or collate(filler, self._size)
-        assert share is not None
-        share.global_rows, share.rows, share.messages = (
-            sum(counts),
-            counts,
-            messages if all(messages) else None,
-        )
-        return share
-
-    def _pieces(
-        self,
-        reading: Pass,
-        slots: range,
-        states: list[Mark | None] | None,
-        checked: int | None,
-        seeds_own: bool,
-    ) -> Generator[_Pieces, None, None]:
-        mine = range(slots.start // self._each, math.ceil(slots.stop / self._each)) if slots else range(0)
         reader = _Reader(
             self.dataset,
             mine,
-            self._each,
+            each,
             reading.seed,
             reading.epoch,
-            reading.first,
+            first,
             self._by_state,
             states,
             checked,
             seeds_own,
         )
-        workers = min(self._options.get("num_workers", 0), len(mine))
+        with contextlib.closing(self._pieces(reader)) as batches:
+            for number, pieces in enumerate(batches, first):
+                due = number == first or now_and_then(number)
+                statuses = _exchange_statuses(ranks, pieces) if due or self._by_state else []
+                if (
+                    number == first
+                    and checked is not None
+                    and [checked, _checksum(statuses, checked)] != recent
+                ):
+                    raise other_rows("a lane", reading)
+                filled = (pair for lane in mine for pair in enumerate(pieces[lane][0], lane * each))
+                samples = {slot: sample for slot, sample in filled if slot in slots}
+                partition = replace(reading.partition, form=form)  # the one that `slots` were chosen for
+                seed = key(reading.seed, "collate", number)
+                if (share := self._share(samples, partition, reading.collator, ranks, seed)) is None:
+                    return
+                if share.refused:  # no filler could be sent, so all read all for the rest of this epoch
+                    reading = replace(reading, partition=replace(partition, form=Form.WHOLE))
+                    break
+                if due:
+                    share.checksum = _checksum(statuses, number)
+                    recent = [number, share.checksum]
+                states = [status.state for status in statuses] if self._by_state else None
+                share.cursor = {"checksum": recent, "states": states, "seeds_own": seeds_own}
+                yield share
+                if share.refused:
+                    break
+                cursor = share.cursor
+        yield from self.read(replace(reading, first=number, cursor=cursor, resumes=False), ranks)
+
+    def _pieces(self, reader: _Reader) -> Generator[_Pieces, None, None]:
+        workers = min(self._workers, len(reader.mine))
         if not workers:
             yield from reader
             return
-        options = {**self._options, "num_workers": workers, "persistent_workers": False}
-        packed = iter(in_workers(reader, self.dataset, reading.seed, options))
+        packed = iter(self._in_workers(reader, reader.seed, num_workers=workers, persistent_workers=False))
         while True:
             turns = [packing.unpack(*next(packed)) for _ in range(workers)]
             yield {lane: piece for pieces in turns for lane, piece in pieces.items()}
 
+    def _share(
+        self, samples: dict[int, Any], partition: Cut, collator: Collator, ranks: Group, seed: int
+    ) -> Share | None:
+        """From this rank's samples by their slots; None at the end of the epoch."""
 
-def _merge(by_rank: list[dict[int, _Note]]) -> dict[int, _Note]:
-    notes: dict[int, _Note] = {}
-    for lane, note in itertools.chain.from_iterable(each.items() for each in by_rank):
-        if notes.setdefault(lane, note).checksums != note.checksums:
-            raise RankError(
-                f"two ranks read lane {lane}, and must get the same samples from it, but they do not",
-                hint="a lane must depend on `lane`, `count` and the seeded generators alone, not on the rank",
-            )
-    return notes
+        def collate(samples: dict[int, Any], total: int) -> Share:
+            return collator.share(partition, list(samples.values()), list(samples), total, seed)
+
+        if not partition.reads_a_part:
+            return collate(samples, len(samples)) if len(samples) >= self._fewest else None
+        # So that the ranks meet once, the counts travel with what they must tell each other anyway.
+        ready = partition.form is Form.SAMPLES or len(samples) >= max(1, self._fewest // ranks.size)
+        share = collate(samples, self._slots) if ready else None
+        message = share.message(partition.withholds) if share and partition.exact else None
+        found = ranks.exchange((len(samples), message), CALL, frozen=True)
+        counts, messages = [count for count, _ in found], [message for _, message in found]
+        if sum(counts) < self._fewest:
+            return None
+        if partition.form is Form.OWN and not all(counts):
+            if not (filler := _first_row(ranks, counts, samples)):
+                return Share(None, partition.form, sum(counts), seed, refused=True)
+            share = share or collate(filler, self._slots)
+        assert share is not None
+        share.global_rows, share.rows = sum(counts), counts
+        share.messages = messages if all(messages) else None
+        return share
 
 
-def _checksum(notes: dict[int, _Note], number: int) -> str:
-    return digest([notes[lane].checksums[number] for lane in sorted(notes)])
+def _exchange_statuses(ranks: Group, pieces: _Pieces) -> list[_Status]:
+    """Those of all lanes, in their order."""
+    statuses: dict[int, _Status] = {}
+    for theirs in ranks.exchange({lane: status for lane, (_, status) in pieces.items()}, _CALL):
+        for lane, status in theirs.items():
+            if statuses.setdefault(lane, status).checksums != status.checksums:
+                raise RankError(
+                    f"two ranks read lane {lane}, and must get the same samples from it, but they do not",
+                    hint="a lane must depend on `lane`, `count` and the seeded generators alone, "
+                    "not on the rank",
+                )
+    return [statuses[lane] for lane in sorted(statuses)]
+
+
+def _checksum(statuses: list[_Status], number: int) -> str:
+    return digest([status.checksums[number] for status in statuses])
 
 
 def _first_row(ranks: Group, counts: list[int], samples: dict[int, Any]) -> dict[int, Any]:
     """The first sample of the global batch, for ranks that have none. Nothing if it cannot be sent."""
     holder = next(rank for rank, count in enumerate(counts) if count)
-    parcel = Parcel(list(samples.items())[: ranks.rank == holder])
-    message = ranks.exchange(parcel.message(None), _CALL)[holder]
-    return {} if isinstance(message, str) else dict(opened(message))
+    pickled = Parcel(list(samples.items())[: ranks.rank == holder])
+    message = ranks.exchange(pickled.message(None), _CALL)[holder]
+    return {} if isinstance(message, str) else dict(unpickle(message))

@@ -1,47 +1,72 @@
-"""Send samples to the other ranks, without their large tensors. Those stay sharded, with one owner each."""
+"""Pickle samples for the other ranks, without their large tensors.
+
+A large tensor stays on its rank. The others get a sharded tensor of its shape, of which they hold nothing.
+"""
 
 import copyreg
+import functools
 import io
 import math
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
-from onemesh._torch import autograd
 from onemesh.errors import Error, UnimplementedError
 from onemesh.job.comm import wire
+from onemesh.step.data.digest import as_bytes
 from onemesh.tensor.axis import Axis
 from onemesh.tensor.owners import Owners, Placement
 from onemesh.tensor.sharded import Sharded, from_local
 
 Tensor = torch.Tensor
-Spec = tuple[str, str, tuple[int, ...]]  # a tensor's dtype, kind of device and shape
-# The samples without their tensors; the spec of each tensor, and its field; and the values that are sent.
-Message = tuple[bytes, list[Spec], list[int], dict[int, bytes]]
+Meta = tuple[torch.dtype, str, tuple[int, ...]]  # a tensor's dtype, type of device and shape
 
-MUCH = 1 << 18  # what no rank should hold whole, as `weight` counts
+TOO_MUCH = 1 << 18  # the `volume` that no rank should hold of the other ranks' rows
 _LARGE, _TINY = 1 << 10, 1 << 7
 
 
-def weight(dtype: Any, shape: Sequence[int]) -> int:
-    """Its elements. Tokens and masks count less: they are the least of a step's memory, and often read."""
-    return math.prod(shape) // (8 if str(dtype).endswith(("int32", "int64", "bool")) else 1)
+def volume(dtype: Any, shape: Sequence[int]) -> int:
+    """Its elements. Tokens and masks count an eighth: they take little memory, and are often read."""
+    return math.prod(shape) // _discount(dtype)
 
 
-def is_large(dtype: Any, shape: Sequence[int], rows: int) -> bool:
-    """Whether a tensor of one of so many rows is worth keeping on its rank."""
-    return weight(dtype, shape) >= min(_LARGE, max(_TINY, MUCH // 8 // rows))
+@functools.lru_cache(64)
+def _discount(dtype: Any) -> int:
+    return 8 if str(dtype).endswith(("int32", "int64", "bool")) else 1
 
 
-def of_a_batch() -> Error:
-    return UnimplementedError(
+def least_large(rows: int) -> int:
+    """The `volume` from which a tensor of one of so many rows is worth keeping on its rank."""
+    return min(_LARGE, max(_TINY, TOO_MUCH // 8 // rows))
+
+
+def refuse_sharded(*_: object) -> NoReturn:
+    """Raise where a rank that reads by itself meets a sharded tensor, which only all ranks can read."""
+    raise UnimplementedError(
         "each rank reads its own samples, so they cannot come from an earlier batch's sharded tensor",
         hint="take `x = run.gather(x)` before making a data set of it",
     )
+
+
+class Message(NamedTuple):
+    """One rank's samples, as the others get them."""
+
+    data: bytes  # a pickle, with a `_Slot` for each tensor
+    metas: list[Meta]
+    per_sample: int  # the tensors of each sample, or 1 if the samples differ in that
+    values: dict[int, bytes]  # of the tensors that are sent, by number
+
+    def field(self, number: int) -> tuple[object, ...]:
+        """Equal for tensors that a collate function is likely to put together."""
+        return number % self.per_sample, self.metas[number][0], len(self.metas[number][2])
+
+    def withheld(self) -> list[int]:
+        return [number for number in range(len(self.metas)) if number not in self.values]
 
 
 @dataclass
@@ -67,18 +92,21 @@ class _Unpickler(pickle.Unpickler):
 class Parcel:
     """Some samples, pickled but for their tensors.
 
+    Args:
+        arrays: Whether NumPy's become tensors, as `default_collate` would make them.
+
     Attributes:
         fault: Why they cannot be sent, if so.
     """
 
     def __init__(self, samples: Sequence[Any], arrays: bool = False) -> None:
-        """With `arrays`, those of NumPy become tensors, as `default_collate` would make them."""
         self._tensors: list[Tensor] = []
         self._count, self.fault = len(samples), ""
-        pickler = pickle.Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-        reducers: dict[type, Callable[[Any], Any]] = {Tensor: self._reduce, Sharded: self._refuse}
+        # `persistent_id` would cost a call for each object, such as each token of a list.
+        reducers: dict[type, Callable[[Any], Any]] = {Tensor: self._reduce, Sharded: refuse_sharded}
         if arrays:
             reducers[np.ndarray] = lambda x: self._reduce(torch.as_tensor(x, device="cpu"))
+        pickler = pickle.Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
         pickler.dispatch_table = copyreg.dispatch_table | reducers
         try:
             pickler.dump(samples)
@@ -87,7 +115,9 @@ class Parcel:
         except Exception as error:  # an object's own reduction may raise anything
             self.fault, self._tensors = f"{type(error).__name__}: {error}", []
         self._data = file.getvalue()
-        self._specs: list[Spec] = [(str(x.dtype), x.device.type, tuple(x.shape)) for x in self._tensors]
+        self._metas: list[Meta] = [
+            (x.dtype, "cpu" if x.is_cpu else x.device.type, tuple(x.shape)) for x in self._tensors
+        ]
 
     def _reduce(self, x: Tensor) -> Any:
         if x.requires_grad:
@@ -97,21 +127,19 @@ class Parcel:
         self._tensors.append(x)
         return _Slot, (len(self._tensors) - 1,)
 
-    def _refuse(self, x: Tensor) -> Any:
-        raise of_a_batch()
-
-    def joined(self) -> "Parcel":
-        """Ready to leave a worker, which would send each tensor through a file of its own."""
-        groups: dict[tuple[str, str], list[Tensor]] = {}
-        for spec, x in zip(self._specs, self._tensors, strict=True):
-            groups.setdefault(spec[:2], []).append(x.reshape(-1))
-        self._flats, self._tensors = {kind: torch.cat(group) for kind, group in groups.items()}, []
+    def flattened(self) -> "Parcel":
+        """In a worker, join the tensors of each dtype, or each would leave through a file of its own."""
+        if get_worker_info() is not None:
+            groups: dict[tuple[torch.dtype, str], list[Tensor]] = {}
+            for meta, x in zip(self._metas, self._tensors, strict=True):
+                groups.setdefault(meta[:2], []).append(x.reshape(-1))
+            self._flats, self._tensors = {kind: torch.cat(group) for kind, group in groups.items()}, []
         return self
 
     def tensors(self) -> list[Tensor]:
-        if len(self._tensors) < len(self._specs):
+        if len(self._tensors) < len(self._metas):
             starts = dict.fromkeys(self._flats, 0)
-            for dtype, device, shape in self._specs:
+            for dtype, device, shape in self._metas:
                 start = starts[dtype, device]
                 end = starts[dtype, device] = start + math.prod(shape)
                 # Through `data`, or autograd would take a write to one for a write to all.
@@ -126,32 +154,24 @@ class Parcel:
             data = wire.dumps(pickle.loads(self._data), lambda _: self._data)
         except Exception as error:
             return " ".join(f"{type(error).__name__}: {error}".split())
-        each, over = divmod(len(self._specs), self._count or 1)
-        fields = [0 if over else number % each for number in range(len(self._specs))]
+        each, over = divmod(len(self._metas), self._count or 1)
+        large, tensors = least_large(rows) if rows else math.inf, self.tensors()
         values = {
-            number: _bytes(x)
-            for number, (x, (dtype, _, shape)) in enumerate(zip(self.tensors(), self._specs, strict=True))
-            if not (rows and is_large(dtype, shape, rows))
+            number: _to_bytes(tensors[number])
+            for number, (dtype, _, shape) in enumerate(self._metas)
+            if volume(dtype, shape) < large
         }
-        return data, self._specs, fields, values
+        return Message(data, self._metas, 1 if over else each, values)
 
 
-def _bytes(x: Tensor) -> bytes:
+def _to_bytes(x: Tensor) -> bytes:
     try:
         return x.numpy(force=True).tobytes()
     except TypeError:  # NumPy lacks the dtype
-        return (
-            x.reshape(-1)
-            .clone(memory_format=torch.contiguous_format)
-            .cpu()
-            .view(torch.uint8)
-            .numpy()
-            .tobytes()
-        )
+        return as_bytes(x)
 
 
-def _tensor(data: bytes, name: str, device: str, shape: Sequence[int]) -> Tensor:
-    dtype = getattr(torch, name.removeprefix("torch."))
+def _from_bytes(data: bytes, dtype: torch.dtype, device: str, shape: Sequence[int]) -> Tensor:
     if not data:
         return torch.empty(shape, dtype=dtype, device=device)
     x = torch.frombuffer(bytearray(data), dtype=dtype)
@@ -159,60 +179,42 @@ def _tensor(data: bytes, name: str, device: str, shape: Sequence[int]) -> Tensor
     return x if device == "cpu" else x.to(device)
 
 
-class Delivery:
-    """The parcels of all ranks.
+def unpickle(message: Message, known: Mapping[int, Tensor] = {}) -> Any:
+    """The samples of a message. The tensors that it lacks must be `known`."""
+    tensors = [
+        known[number] if number in known else _from_bytes(message.values[number], *meta)
+        for number, meta in enumerate(message.metas)
+    ]
+    found = wire.loads(message.data, bytes)  # a pickle that is signed, or plain data
+    return _Unpickler(found if isinstance(found, bytes) else pickle.dumps(found), tensors).load()
+
+
+def unpickle_all(axis: Axis, mine: Parcel, messages: Sequence[Message]) -> list[Any]:
+    """The samples of each rank.
 
     A field that is large in some sample is sharded in all, so that the rows of a stack stay where they are.
     """
-
-    def __init__(self, axis: Axis, mine: Parcel, messages: Sequence[Message]) -> None:
-        self._axis, self._mine, self._messages = axis, mine, messages
-        self._counted = [x for x in mine.tensors() if not x.is_inference()]
-        self._writes = list(map(autograd.writes, self._counted))
-        self.sharded = {
-            (field, spec[0], len(spec[2]))
-            for _, specs, fields, values in messages
-            if len(values) < len(specs)
-            for number, (spec, field) in enumerate(zip(specs, fields, strict=True))
-            if number not in values
-        }
-
-    def is_written(self) -> bool:
-        """Whether one of this rank's own tensors has been changed since."""
-        return len(self._counted) < len(self._mine.tensors()) or self._writes != list(
-            map(autograd.writes, self._counted)
-        )
-
-    def weight(self, withheld: bool) -> int:
-        """That of the tensors that were `withheld`, or of all that has come. A pickle may hold pixels."""
-        return sum(
-            (0 if withheld else len(data) // 4)
-            + sum(
-                weight(dtype, shape)
-                for at, (dtype, _, shape) in enumerate(specs)
-                if (at in values) != withheld
-            )
-            for data, specs, _, values in self._messages
-        )
-
-    def samples(self) -> list[Any]:
-        """Those of each rank."""
-        return [opened(message, self._placed(rank, message)) for rank, message in enumerate(self._messages)]
-
-    def _placed(self, rank: int, message: Message) -> dict[int, Tensor]:
-        """By number, the tensors of a rank's message that are sharded, or that this rank has itself."""
-        axis, (_, specs, fields, _) = self._axis, message
-        found = dict(enumerate(self._mine.tensors())) if rank == axis.rank else {}
-        for number, ((dtype, device, shape), field) in enumerate(zip(specs, fields, strict=True)):
-            if (field, dtype, len(shape)) in self.sharded:
-                local = found[number] if rank == axis.rank else _tensor(b"", dtype, device, (0, *shape[1:]))
-                found[number] = from_local(local, axis, Placement(0, Owners.item(shape[0], rank)))
-        return found
+    sharded, samples = {one.field(number) for one in messages for number in one.withheld()}, []
+    for rank, message in enumerate(messages):
+        known = dict(enumerate(mine.tensors())) if rank == axis.rank else {}
+        for number, (dtype, device, shape) in enumerate(message.metas if sharded else ()):
+            if message.field(number) in sharded:
+                local = (
+                    known[number] if rank == axis.rank else _from_bytes(b"", dtype, device, (0, *shape[1:]))
+                )
+                known[number] = from_local(local, axis, Placement(0, Owners.item(shape[0], rank)))
+        samples.append(unpickle(message, known))
+    return samples
 
 
-def opened(message: Message, known: Mapping[int, Tensor] = {}) -> Any:
-    """The samples of a message. Tensors that it lacks must be `known`."""
-    data, specs, _, values = message
-    tensors = [known[at] if at in known else _tensor(values[at], *spec) for at, spec in enumerate(specs)]
-    found = wire.loads(data, bytes)  # a pickle that is signed, or plain data
-    return _Unpickler(found if isinstance(found, bytes) else pickle.dumps(found), tensors).load()
+def volume_sent(messages: Sequence[Message]) -> int:
+    """The pickles count too, since they may hold pixels."""
+    tensors = (one.metas[number] for one in messages for number in one.values)
+    return sum(len(one.data) // 4 for one in messages) + sum(
+        volume(dtype, shape) for dtype, _, shape in tensors
+    )
+
+
+def volume_withheld(messages: Sequence[Message]) -> int:
+    tensors = (one.metas[number] for one in messages for number in one.withheld())
+    return sum(volume(dtype, shape) for dtype, _, shape in tensors)

@@ -8,14 +8,13 @@ from onemesh._util.seeds import key
 from onemesh.step.current.batch import Batch, Draws, Part
 from onemesh.step.current.current_batch import Holder
 from onemesh.step.current.step import Step
-from onemesh.step.data.cutting import Cutting
-from onemesh.step.data.sequences import shard_sequences
+from onemesh.step.data.cutting import Cutting, shard_tokens
 from onemesh.step.data.shares import Division
 from onemesh.step.gradients.backward import Backward, skipped_part
 from onemesh.tensor import microbatch
 from onemesh.tensor.owners import Owners
 
-# Gives the collated rows of a span, and the samples of those rows if it has them.
+# Gives the collated rows of a span, and the `Lengths` of their samples if it has them.
 Make = Callable[[range], tuple[Any, Sequence[Any]]]
 
 
@@ -35,7 +34,7 @@ class PartLoop:
             for part, batch, data in parts(whole, rows, division, make):
                 with step.current.in_part(part):
                     step.current.give(holder, batch)
-                    given = shard_sequences(step, data, self.sequence_dim)
+                    given = shard_tokens(step, data, self.sequence_dim)
                     step.events.part_given(batch, given)
                     yield given
                 if part.number and part.backwards != backwards:
@@ -53,22 +52,24 @@ class PartLoop:
     def _of_batch(
         self, whole: Batch | None, rows: int, division: Division, make: Make
     ) -> Iterator[tuple[Part, Batch, Any]]:
+        """Parts of the whole batch, each sharded over all ranks.
+
+        Under `microbatch=` they are *strict*: together they give the uncut batch's numbers and gradient.
+        """
         step, base = self.step, self.step.rows_axis
         step.expect_shards()
         spans, drawn, first = division.spans(rows, base.size), dict[int, int](), step.keys.states()
         for number, span in enumerate(spans):
             axis = base.by_row(tuple(Owners.even(len(span), base.size).each().tolist()))
-            data, samples = make(span)
-            cutting = Cutting(axis, axis.even(len(span)), samples)
+            data, lengths = make(span)
+            sharder = Cutting(axis, axis.even(len(span)), lengths)
             tensors = microbatch.Part(axis, span, rows, division.parts is None, drawn)
             draws = Draws(0, first) if tensors.strict else Draws(key(step.keys.name_of(first), number))
+            total, start = (rows, span.start) if tensors.strict else (len(span), 0)
             name = key(whole.name if whole else 0, number)
-            total = rows if tensors.strict else len(span)
-            batch = Batch(
-                len(span), total, span.start * tensors.strict, draws, name, len(span), cutting.sizes
-            )
+            batch = Batch(len(span), total, start, draws, name, len(span), sharder.sizes)
             part = Part(number, len(spans), len(span), len(span) / rows, tensors)
-            data = cutting(data)
+            data = sharder(data)
             with step.current.in_part(part):
                 data = step.device.nest_to_device(data)
             yield part, batch, data
@@ -76,14 +77,12 @@ class PartLoop:
     def _of_rank(
         self, whole: Batch | None, rows: int, division: Division, make: Make
     ) -> Iterator[tuple[Part, Batch | None, Any]]:
-        """Under sharding, fillers give all ranks as many parts."""
+        """Under `exact=False`, parts of this rank's own rows."""
         step, spans = self.step, division.spans(rows, 1)
         first = step.keys.name_of(step.keys.states())
-        count = (
-            max(step.mesh.job.exchange(len(spans), "microbatches"))
-            if self.backward.parameters.shards
-            else len(spans)
-        )
+        count = len(spans)
+        if self.backward.parameters.shards:  # each forward gathers weights, so fillers give all ranks as many
+            count = max(step.mesh.job.exchange(count, "microbatches"))
         for number in range(count):
             span = spans[min(number, len(spans) - 1)]
             real = len(span) * (number < len(spans) and (whole is None or whole.rows > 0))

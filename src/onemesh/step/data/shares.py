@@ -1,6 +1,5 @@
-"""Which rows a rank holds, and how to cut them out of a collated batch."""
+"""Which rows a rank or a microbatch has, and how to slice them out of a collated batch."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,7 +55,7 @@ class Division:
         if self.parts is not None:
             return [share(rows, part, self.parts) for part in range(min(self.parts, rows))]
         most = (self.size or rows) * ranks
-        return [range(rows)[part * most : (part + 1) * most] for part in range(math.ceil(rows / most))]
+        return [range(rows)[start : start + most] for start in range(0, rows, most)]
 
 
 def _is_array(node: Any) -> bool:
@@ -67,9 +66,10 @@ def _arrays(node: Any) -> list[Any]:
     return [leaf for _, leaf in pytree.leaves(node) if _is_array(leaf)]
 
 
-def candidates(batch: Any) -> list[Any]:
-    """The arrays and sequences in a batch, one of which has its rows."""
-    return [node for _, node in pytree.nodes(batch) if _is_array(node) or isinstance(node, list | tuple)]
+def may_have_rows(batch: Any, total: int) -> bool:
+    """Whether some array or sequence in a batch has `total` entries."""
+    nodes = (node for _, node in pytree.nodes(batch) if _is_array(node) or isinstance(node, list | tuple))
+    return any(len(node) == total for node in nodes)
 
 
 def count(batch: Any) -> int:
@@ -86,14 +86,11 @@ def count(batch: Any) -> int:
             plain = isinstance(node, list) and not _arrays(node)
             if plain or (isinstance(node, tuple) and node and all(isinstance(e, str) for e in node)):
                 return len(node)
-        inner = [child for node in level for child in (pytree.children(node) or {}).values()]
         lists = [node for node in level if isinstance(node, list) and node is not batch]
-        for node in lists:
-            if len({array.shape for array in _arrays(node)}) > 1 and len(lists) > 1:
+        for node in lists:  # one of ragged tensors, such as images, has an entry for each row
+            if len({x.shape if len(lists) > 1 else len(x) for x in _arrays(node)}) > 1:
                 return len(node)
-            if len({len(array) for array in _arrays(node)}) > 1:
-                return len(node)
-        level = inner
+        level = [child for node in level for child in (pytree.children(node) or {}).values()]
     raise InvalidArgumentError(
         f"expected a batch with rows, but this {type(batch).__name__} holds no tensor, array or list",
         hint="pass tensors whose dim 0 holds the rows, alone or in a tuple, dict or dataclass; or "
@@ -105,25 +102,12 @@ def count(batch: Any) -> int:
 Memory = dict[object, int | None]
 
 
-class Cutter:
-    """Cuts rows out of a collated batch of `total` rows. Single values stay whole."""
+def slice_rows(batch: Any, total: int, rows: range, memory: Memory) -> Any:
+    """Some `rows` of a collated batch that has `total`. Single values and tensors of [1, ...] stay whole."""
+    some, divides, found_rows = slice(rows.start, rows.stop), len(rows) < total, False
 
-    def __init__(self, total: int, memory: Memory) -> None:
-        self._total, self._memory, self._found_rows = total, memory, False
-
-    def __call__(self, batch: Any, rows: range) -> Any:
-        divides = len(rows) < self._total
-        part = self._cut(batch, slice(rows.start, rows.stop), "", divides)
-        if divides and not self._found_rows:
-            raise ShapeMismatchError(
-                f"expected {self._total} rows on dim 0 to cut the batch, but nothing in this "
-                f"{type(batch).__name__} has as many",
-                hint=_COLLATE_APART,
-            )
-        return part
-
-    def _cut(self, node: Any, rows: slice, path: str, divides: bool) -> Any:
-        total = self._total
+    def sliced(node: Any, path: str) -> Any:
+        nonlocal found_rows
         if _is_array(node):
             if len(node) not in (1, total):
                 raise ShapeMismatchError(
@@ -131,11 +115,11 @@ class Cutter:
                     hint="put rows on dim 0 (transpose time-first data later), and keep shared tensors out "
                     f"of a batch; or {_COLLATE_APART}",
                 )
-            self._found_rows |= len(node) == total
-            return node[rows] if len(node) == total else node
+            found_rows |= len(node) == total
+            return node[some] if len(node) == total else node
         members = pytree.children(node)
         if members is None:
-            if total > 1 and not isinstance(node, torch.Tensor) and self._holds_rows(node, divides):
+            if total > 1 and not isinstance(node, torch.Tensor) and _holds_rows(node, total, divides):
                 raise InvalidArgumentError(
                     f"batch{path} is a {type(node).__name__} that holds rows, and onemesh cannot cut it",
                     hint=f"make it a dataclass, a dict or a tuple; or {_COLLATE_APART}",
@@ -146,15 +130,24 @@ class Cutter:
                 f"expected an item for each of the {total} rows, but the PerRow batch{path} has {len(node)}"
             )
         plain = type(node) in (list, tuple) and node
-        if isinstance(node, PerRow) or (plain and _lists_rows(node, total, self._memory, path)):
-            self._found_rows = True
-            return type(node)(node[rows])
-        parts = {name: self._cut(one, rows, f"{path}[{name!r}]", divides) for name, one in members.items()}
-        return pytree.rebuild(node, parts)
+        if isinstance(node, PerRow) or (plain and _lists_rows(node, total, memory, path)):
+            found_rows = True
+            return type(node)(node[some])
+        return pytree.rebuild(node, {name: sliced(one, f"{path}[{name!r}]") for name, one in members.items()})
 
-    def _holds_rows(self, node: Any, divides: bool) -> bool:
-        arrays = [*attributes(node).values(), *(fields(node).values() if divides else ())]
-        return any(_is_array(array) and len(array) == self._total for array in arrays)
+    part = sliced(batch, "")
+    if divides and not found_rows:
+        raise ShapeMismatchError(
+            f"expected {total} rows on dim 0 to cut the batch, but nothing in this "
+            f"{type(batch).__name__} has as many",
+            hint=_COLLATE_APART,
+        )
+    return part
+
+
+def _holds_rows(thing: Any, total: int, deep: bool) -> bool:
+    arrays = [*attributes(thing).values(), *(fields(thing).values() if deep else ())]
+    return any(_is_array(array) and len(array) == total for array in arrays)
 
 
 def _lists_rows(sequence: Any, total: int, memory: Memory, path: str) -> bool:
@@ -172,6 +165,7 @@ def _lists_rows(sequence: Any, total: int, memory: Memory, path: str) -> bool:
 
 
 def _looks_per_row(sequence: Any, total: int, path: str) -> bool:
+    """The same by its entries alone, where no earlier batch of another size has shown it."""
     if any(_is_array(entry) and len(entry) == total for entry in sequence):
         if not all(_is_array(entry) for entry in sequence):
             return False

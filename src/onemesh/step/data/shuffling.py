@@ -21,9 +21,8 @@ def shuffled(length: int, seed: int, start: int, held: bool) -> Iterator[int]:
     """A permutation of `range(length)`, from place `start` on. Unless it is `held`, it takes no memory."""
     if held:
         dtype = torch.int32 if length <= MOST_HELD else torch.int64
-        order = torch.randperm(
-            length, generator=torch.Generator().manual_seed(seed), dtype=dtype, device="cpu"
-        )
+        generator = torch.Generator().manual_seed(seed)
+        order = torch.randperm(length, generator=generator, dtype=dtype, device="cpu")
     for begin in range(start, length, _BLOCK):
         end = min(begin + _BLOCK, length)
         block = order[begin:end] if held else permute(np.arange(begin, end, dtype=np.uint64), length, seed)

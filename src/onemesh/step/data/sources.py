@@ -1,4 +1,4 @@
-"""What all sources have in common: each reads one rank's share of each global batch of an epoch."""
+"""`Source`: a map-style data set, a stream or lanes, as a loader reads it."""
 
 import abc
 import functools
@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from onemesh.errors import CheckpointError
+from onemesh.errors import CheckpointError, InvalidArgumentError
 from onemesh.job.comm.group import Group
 from onemesh.job.preemption import guard_worker
 from onemesh.step.data.collating import Collator
 from onemesh.step.data.cut import Cursor, Cut, Share
-from onemesh.step.data.parcels import of_a_batch
+from onemesh.step.data.parcels import refuse_sharded
 from onemesh.tensor.context import context
 
 BEGIN_AGAIN = 'begin that epoch again: pass run.loader `resume="epoch"`, for this one resume'
@@ -26,61 +26,100 @@ class Pass:
     """One reading of an epoch, from batch number `first` on.
 
     Attributes:
-        ranks: Those among which the rows are divided.
         order_seed: For the order of the samples.
         seed: For all other random numbers.
-        leads: Whether this pass moves the loader's position.
+        moves: Whether this pass moves the loader's position.
         cursor: That of the batch before `first`, if it is known.
         resumes: Whether the position was loaded, so that the data must be shown to be the same.
-        pins: Whether what comes from workers is bound for a GPU.
+        pins: Whether the batches are bound for a GPU.
     """
 
-    cut: Cut
+    partition: Cut
     collator: Collator
-    ranks: Group
     order_seed: int
     seed: int
     epoch: int
     first: int
-    leads: bool
+    moves: bool
     cursor: Cursor | None
     resumes: bool
     pins: bool
 
 
 class Source(abc.ABC):
-    """A data set or a stream, with all that says which samples form a global batch.
+    """Data, with all that says which of its samples form a global batch.
+
+    Args:
+        batch_size: None if each item is a whole batch.
+        options: The arguments of `DataLoader` that concern workers.
 
     Attributes:
         reorders: Whether the order may change with the epoch.
         reads_ahead: Whether workers make its shares before they are asked for.
-        at_hand: As in `Cut`.
+        at_hand: Whether every rank has all samples at no cost.
     """
 
-    dataset: Any
-    reorders = False
-    reads_ahead = False
-    at_hand = False
+    def __init__(
+        self, dataset: Any, batch_size: int | None, drop_last: bool, options: dict[str, Any]
+    ) -> None:
+        self.dataset, self.batch_size, self._drop_last, self._options = (
+            dataset,
+            batch_size,
+            drop_last,
+            options,
+        )
+        self._workers: int = options.get("num_workers", 0)
+        self._fewest = batch_size if batch_size and drop_last else 1  # the rows that make a batch
+        self.reorders, self.reads_ahead, self.at_hand = False, self._workers > 0, False
 
     @abc.abstractmethod
     def __len__(self) -> int:
         """The batches of an epoch."""
 
     @abc.abstractmethod
-    def read(self, reading: Pass) -> Iterator[Share]:
-        """This rank's shares. After one that is `refused` comes the same batch, in the form of the cut."""
+    def read(self, reading: Pass, ranks: Group) -> Iterator[Share]:
+        """This rank's shares. After one that is `refused` comes the same batch, in the partition's form."""
 
     @abc.abstractmethod
-    def form(self) -> dict[str, Any]:
-        """The settings that must stay as they are for an epoch to go on."""
+    def settings(self) -> dict[str, Any]:
+        """Those of its own that must stay as they are for an epoch to go on."""
 
     def state_dict(self) -> dict[str, Any]:
         """What later epochs depend on."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take note of a loader's whole state, which may be of an earlier release."""
+        """Take what it needs from a loader's state dict, which may be of an earlier release."""
         return None
+
+    def _count_batches(self, items: int) -> int:
+        size = self.batch_size or 1
+        return items // size if self._drop_last else math.ceil(items / size)
+
+    def _in_workers(self, reader: Any, seed: int, **more: Any) -> DataLoader[Any]:
+        """A DataLoader that passes on what `reader` gives in its workers, as it is."""
+        start = functools.partial(start_worker, self.dataset, self._options.get("worker_init_fn"))
+        options: dict[str, Any] = {**self._options, **more, "worker_init_fn": start}
+        generator = torch.Generator().manual_seed(seed)
+        return DataLoader(reader, batch_size=None, collate_fn=unchanged, generator=generator, **options)
+
+
+def start_worker(dataset: Any, start: Callable[[int], None] | None, worker: int) -> None:
+    """The `worker_init_fn` around the script's own, `start`."""
+    object.__setattr__(get_worker_info(), "dataset", dataset)  # scripts expect their own there
+    guard_worker()
+    context.require_all_ranks = refuse_sharded
+    if start is not None:
+        start(worker)
+
+
+def unchanged(item: Any) -> Any:
+    return item
+
+
+def set_epoch(holder: Any, epoch: int) -> None:
+    if hasattr(holder, "set_epoch"):
+        holder.set_epoch(epoch)
 
 
 def other_rows(what: str, reading: Pass) -> CheckpointError:
@@ -93,36 +132,10 @@ def other_rows(what: str, reading: Pass) -> CheckpointError:
     )
 
 
-def refuse_sharded() -> None:
-    """As `context.require_all_ranks`, where a rank or its worker reads by itself."""
-    raise of_a_batch()
-
-
-def start_worker(dataset: Any, start: Callable[[int], None] | None, worker: int) -> None:
-    object.__setattr__(get_worker_info(), "dataset", dataset)  # scripts expect their own there
-    guard_worker()
-    context.require_all_ranks = refuse_sharded
-    if start is not None:
-        start(worker)
-
-
-def unchanged(item: Any) -> Any:
-    return item
-
-
-def in_workers(inner: Any, dataset: Any, seed: int, options: dict[str, Any], **more: Any) -> DataLoader[Any]:
-    """A DataLoader that passes on what `inner` gives in its workers, where it stands in for `dataset`."""
-    start = functools.partial(start_worker, dataset, options.get("worker_init_fn"))
-    options = {**options, **more, "worker_init_fn": start, "generator": torch.Generator().manual_seed(seed)}
-    return DataLoader(inner, batch_size=None, collate_fn=unchanged, **options)
-
-
-def steps(items: int, batch_size: int | None, drop_last: bool) -> int:
-    if batch_size is None:
-        return items
-    return items // batch_size if drop_last else math.ceil(items / batch_size)
-
-
-def set_epoch(holder: Any, epoch: int) -> None:
-    if hasattr(holder, "set_epoch"):
-        holder.set_epoch(epoch)
+def empty_epoch(dataset: Any, epoch: int) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"the loader needs at least one batch, but epoch {epoch} of its data is empty",
+        hint="a generator can be read once: pass the function that makes it"
+        if isinstance(dataset, Iterator) and epoch
+        else "check the data's path and filters, and that drop_last leaves a batch",
+    )

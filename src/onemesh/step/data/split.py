@@ -1,6 +1,7 @@
-"""`run.split` and `run.microbatches`."""
+"""`run.split` and `run.microbatches`, which shard and divide batches that are collated already."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,10 +14,9 @@ from onemesh.step.current.batch import Batch, Draws
 from onemesh.step.current.current_batch import Holder
 from onemesh.step.current.step import Step
 from onemesh.step.data import shares
-from onemesh.step.data.cutting import Cutting
+from onemesh.step.data.cutting import Cutting, shard_tokens
 from onemesh.step.data.digest import digest
 from onemesh.step.data.parts import PartLoop, Parts
-from onemesh.step.data.sequences import shard_sequences
 from onemesh.step.data.shares import Division
 from onemesh.step.gradients.backward import Backward
 
@@ -35,7 +35,17 @@ def new_batch(step: Step, global_rows: int, name: int, rows: list[int] | None = 
     return Batch(len(mine), global_rows, shares.or_filler(mine).start, Draws(name), name, len(mine) or 1)
 
 
+def make_current(step: Step, holder: Holder, batch: Batch, data: Any) -> None:
+    """Make `batch` the current one, just before the script gets its `data`."""
+    if not step.exact:
+        step.current.note_origin(data, batch)
+    step.current.give(holder, batch)
+    step.events.batch_given(batch, data)
+
+
 class Splitter:
+    """Both calls, with what earlier batches have shown of their lists."""
+
     def __init__(self, step: Step, backward: Backward) -> None:
         self._step, self.parts = step, PartLoop(step, backward)
         self._last: Batch | None = None
@@ -52,7 +62,7 @@ class Splitter:
         total = shares.count(data)
         if not total:
             raise InvalidArgumentError("run.split needs at least one row, but the batch is empty")
-        number = step.seeding.count("splits")
+        number = step.seeding.splits = step.seeding.splits + 1
         if step.mesh.job.size > 1 and now_and_then(number):
             require_same(
                 step.mesh.job.exchange(f"{total} rows with checksum {digest(data)}", "split"),
@@ -63,16 +73,13 @@ class Splitter:
             )
         batch = new_batch(step, total, key(step.seeding.seed, "split", number))
         if not step.exact:
-            data = shares.Cutter(total, self._memory)(data, range(batch.start, batch.start + batch.held))
+            data = shares.slice_rows(data, total, range(batch.start, batch.start + batch.held), self._memory)
         elif axis.size > 1:
-            data = (cutting := Cutting(axis, axis.even(total)))(data)
-            batch.sizes = cutting.sizes
-        data = shard_sequences(step, step.device.nest_to_device(data))
+            sharder = Cutting(axis, axis.even(total))
+            data, batch.sizes = sharder(data), sharder.sizes
+        data = shard_tokens(step, step.device.nest_to_device(data))
         self._last = self._last if step.alone else batch
-        if not step.exact:
-            step.current.note_origin(data, batch)
-        step.current.give(Holder("split"), batch)
-        step.events.batch_given(batch, data)
+        make_current(step, Holder("split"), batch, data)
         return data
 
     def microbatches(self, data: Any, division: Division) -> Iterator[Any]:
@@ -87,26 +94,26 @@ class Splitter:
             each = rows / whole.held  # such as four rollouts for each prompt
             total, start = round(whole.global_rows * each), round(whole.start * each)
             whole = Batch(rows * bool(whole.rows), total, start, whole.draws, whole.name, rows)
-        cutter = shares.Cutter(rows, self._memory)
+        take = functools.partial(shares.slice_rows, data, rows, memory=self._memory)
         if rows > 1:
-            _refuse_packed(cutter(data, range(1)), cutter(data, range(1, 2)))
-        yield from self.parts(whole, rows, division, lambda span: (cutter(data, span), ()))
+            _refuse_packed(take(range(1)), take(range(1, 2)))
+        yield from self.parts(whole, rows, division, lambda span: (take(span), ()))
 
     def _rows_of(self, data: Any, whole: Batch | None) -> int:
-        """Those of the batch, if `data` has as many."""
-        if whole is not None and any(len(x) == whole.held for x in shares.candidates(data)):
+        """The rows of the current batch if `data` has as many, and else its own."""
+        if whole is not None and shares.may_have_rows(data, whole.held):
             with contextlib.suppress(Error):
-                shares.Cutter(whole.held, dict(self._memory))(data, range(1))
+                shares.slice_rows(data, whole.held, range(1), dict(self._memory))
                 return whole.held
         rows = shares.count(data)
         return rows if rows > 1 or whole is None else whole.held
 
 
 def _refuse_packed(first: Any, second: Any) -> None:
-    """What every part gets whole must be shared by the rows, as `[1, length]` positions are."""
-    given, cut = fields(first), fields(second)
-    shared = {path: x for path, x in cut.items() if x is given.get(path)}
-    sizes = {1, *(size for path, x in cut.items() if path not in shared for size in x.shape[1:])}
+    """From the first two rows. A tensor that is not sliced must be one for all rows, as [1, length] is."""
+    before, tensors = fields(first), fields(second)
+    shared = {path: x for path, x in tensors.items() if x is before.get(path)}
+    sizes = {1, *(size for path, x in tensors.items() if path not in shared for size in x.shape[1:])}
     for path in (path for path, x in shared.items() if not set(x.shape) <= sizes):
         raise ShapeMismatchError(
             f"expected rows on dim 0, but batch{path} has the shape {list(shared[path].shape)}, as if its "

@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,64 +18,59 @@ from onemesh.tensor.sharded import Sharded, dress, peel
 _streams: weakref.WeakKeyDictionary[Step, torch.cuda.Stream] = weakref.WeakKeyDictionary()
 
 
-def on_device(step: Step, share: Share) -> Any:
+def to_device(step: Step, data: Any) -> Any:
     """A share's data, ready for the current stream."""
-    if step.device.device.type != "cuda":
-        stays = type(step.device) is DeviceCPU and not torch.cuda.is_initialized()
-        return share.data if stays else step.device.nest_to_device(share.data)
-    arrive, share.sent = share.sent or _send(step, share.data), None
-    return arrive()
+    if step.device.device.type == "cuda":
+        return (data if isinstance(data, _Copy) else _Copy(step, data)).wait()
+    stays = type(step.device) is DeviceCPU and not torch.cuda.is_initialized()
+    return data if stays else step.device.nest_to_device(data)
 
 
-def one_ahead(step: Step, shares: Iterator[Share]) -> Iterator[Share]:
+def prefetch(step: Step, shares: Iterator[Share]) -> Iterator[Share]:
     """`shares`, each once the copy of the next has begun."""
-    waiting = None
+    waiting: list[Share] = []
     try:
         for share in shares:
-            share.sent = _send(step, share.data)
-            if waiting is not None:
-                yield waiting
-            waiting = share
-    except Exception:  # it belongs to the batch after this one
-        if waiting is not None:
-            yield waiting
+            share.data = _Copy(step, share.data)
+            yield from waiting
+            waiting = [share]
+    except Exception:  # it belongs to the batch after the one that waits
+        yield from waiting
         raise
-    if waiting is not None:
-        yield waiting
+    yield from waiting
 
 
-def _send(step: Step, data: Any) -> Callable[[], Any]:
-    """Begin to copy the host's tensors in `data`. The result makes the current stream wait for them."""
-    device, copies = step.device, []
-    if step not in _streams:
-        _streams[step] = torch.cuda.Stream(device.device)
+class _Copy:
+    """The copy of a batch's CPU tensors to the GPU, under way on the side stream."""
 
-    def begin(leaf: Any) -> Any:
+    def __init__(self, step: Step, data: Any) -> None:
+        self._device, self._tensors = step.device, list[torch.Tensor]()
+        if step not in _streams:
+            _streams[step] = torch.cuda.Stream(step.device.device)
+        with torch.cuda.stream(_streams[step]):
+            self._data = pytree.map_leaves(self._begin, data, _is_packed)
+        self._done = _streams[step].record_event()
+
+    def _begin(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
             # A graph's `to` works in place, and would keep each part of a batch on the GPU.
             return copy.copy(leaf) if hasattr(type(leaf), "to") else leaf
         if leaf.device.type != "cpu" or leaf.layout != torch.strided or leaf.requires_grad:
             return leaf
         plain, layouts = peel(leaf)
-        copies.append(device.tensor_to_device(plain))
-        return dress(copies[-1], layouts)
+        self._tensors.append(self._device.tensor_to_device(plain))
+        return dress(self._tensors[-1], layouts)
 
-    def rest(leaf: Any) -> Any:
-        """All else moves on the current stream."""
-        return leaf if type(leaf) is Sharded and leaf.is_cuda else device.nest_to_device(leaf)
-
-    with torch.cuda.stream(_streams[step]):
-        sent = pytree.map_leaves(begin, data, _is_packed)
-    done = _streams[step].record_event()
-
-    def arrive() -> Any:
-        current = torch.cuda.current_stream(device.device)
-        current.wait_event(done)
-        for tensor in copies:
-            tensor.record_stream(current)  # or a later copy could take its memory while kernels still read it
-        return pytree.map_leaves(rest, sent, _is_packed)
-
-    return arrive
+    def wait(self) -> Any:
+        """The batch. The current stream waits for the copy, and moves all else, such as objects."""
+        current, move = torch.cuda.current_stream(self._device.device), self._device.nest_to_device
+        current.wait_event(self._done)
+        while self._tensors:  # or a later copy could take their memory while kernels still read it
+            self._tensors.pop().record_stream(current)
+        data, self._data = self._data, None
+        return pytree.map_leaves(
+            lambda x: x if type(x) is Sharded and x.is_cuda else move(x), data, _is_packed
+        )
 
 
 def _is_packed(node: Any) -> bool:

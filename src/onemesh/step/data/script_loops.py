@@ -18,11 +18,11 @@ Stack = list[tuple[CodeType, int]]
 
 
 class Stage(NamedTuple):
-    """A loop that is open, or a call. Its name has no line number, so it outlasts most edits."""
+    """A loop that is open, such as `main: for epoch #1`, or a call. No line number, so it outlasts edits."""
 
     name: str
     head: range = range(0)  # the lines of a loop above its body
-    end: int = 0
+    end: int = 0  # the last line of its body
     line: int = 0  # where its frame stands
 
 
@@ -31,14 +31,14 @@ def stack() -> Stack:
     return [(code, line) for code, line in found[::-1] if not is_library(code.co_filename)]
 
 
-def shared(one: Sequence[Stage], other: Sequence[Stage]) -> int:
+def common_start(one: Sequence[Stage], other: Sequence[Stage]) -> int:
     """The length of the start that two paths have in common."""
-    return sum(
-        1 for _ in itertools.takewhile(lambda p: p[0].name == p[1].name, zip(one, other, strict=False))
-    )
+    differing = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a.name != b.name)
+    return next(differing, min(len(one), len(other)))
 
 
 def to_last_loop(path: list[Stage]) -> list[Stage]:
+    """`path` without the calls at its end."""
     return path[: max((at for at, stage in enumerate(path, 1) if stage.head), default=0)]
 
 
