@@ -13,9 +13,13 @@ from PIL import Image
 from tokenizers import Tokenizer, models
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import default_collate
-from torch_geometric.data import Batch, Data
 
 import onemesh as om
+
+try:
+    from torch_geometric.data import Batch, Data
+except Exception:  # it raises more than ImportError on a torch that is too new for it
+    Batch = Data = None
 
 COUNT = 11
 LENGTHS = [40, 90, 7, 64, 33, 120, 51, 3, 77, 64, 45]  # two are short enough to be sent
@@ -60,10 +64,13 @@ def scene(index):
     return values(index, 3, 20 + index, 30 - index), target
 
 
-def graph(index):
+def nodes_and_edges(index):
     nodes = LENGTHS[index]
-    edges = torch.stack([torch.arange(nodes - 1), torch.arange(1, nodes)])
-    return Data(x=values(index, nodes, WIDTH), edge_index=edges, y=torch.tensor([index]))
+    return values(index, nodes, WIDTH), torch.stack([torch.arange(nodes - 1), torch.arange(1, nodes)])
+
+
+def graph(index):
+    return Data(*nodes_and_edges(index), y=torch.tensor([index]))
 
 
 def array(index):
@@ -91,7 +98,8 @@ KEEPS["default"] = image, default_collate
 KEEPS["default_of_records"] = record, default_collate
 KEEPS["default_of_arrays"] = lambda index: Pair(image(index)[0].numpy(), np.float32(index)), default_collate
 KEEPS["as_they_are"] = scene, list
-KEEPS["geometric"] = graph, Batch.from_data_list
+if Batch is not None:
+    KEEPS["geometric"] = graph, Batch.from_data_list
 
 
 @collates(image)
@@ -204,7 +212,7 @@ def joins_two_views(samples):
     return torch.cat([torch.stack(view) for view in zip(*samples, strict=True)]), torch.arange(len(samples))
 
 
-@collates(lambda index: (graph(index).x, graph(index).edge_index))
+@collates(nodes_and_edges)
 def joins_graphs(samples):
     sizes = torch.tensor([len(x) for x, _ in samples])
     edges = [edges + start for (_, edges), start in zip(samples, sizes.cumsum(0) - sizes, strict=True)]

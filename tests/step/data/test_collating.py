@@ -29,7 +29,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "e
 everywhere, cases, on_a_mesh = Cases(), Cases(), Cases(mesh="shard=2,tensor=2")
 LINES = itertools.count(1)
 EXACT = KEEPS | MIXES
-SOME = ["default_of_records", "default_of_mixed_types", "sorts", "geometric", "local", "keeps_odd_tensors"]
+
+
+def available(*names):
+    """All, except `geometric` where torch_geometric cannot be imported."""
+    return [name for name in names if name != "geometric" or name in KEEPS]
+
+
+SOME = "default_of_records", "default_of_mixed_types", "sorts", "geometric", "local", "keeps_odd_tensors"
 
 
 class Samples(data.Dataset):
@@ -135,7 +142,7 @@ def a_rank_reads_and_holds_only_its_own_large_tensors(run):
 
 @cases
 def other_sources_and_workers_give_the_same(run):
-    for name in SOME if THOROUGH else SOME[::2]:
+    for name in available(*SOME) if THOROUGH else SOME[::2]:
         sample, collate = EXACT[name]
         sources = [
             (list(Samples(sample)), {}),
@@ -152,7 +159,7 @@ def other_sources_and_workers_give_the_same(run):
 
 @on_a_mesh
 def ranks_along_the_tensor_axis_hold_the_same_rows(run):
-    for name, source in itertools.product(SOME, (Samples, Streamed)):
+    for name, source in itertools.product(available(*SOME), (Samples, Streamed)):
         batches = list(run.loader(source(EXACT[name][0]), 5, collate_fn=EXACT[name][1]))
         assert spelled(batches) == expected(name, 5), name
     dataset = Samples(speech, 4)
@@ -371,7 +378,7 @@ def microbatches_hold_the_rows_of_the_uncut_batch(run):
     for source, workers in (Samples(speech), 0), (Samples(speech), 1), (Streamed(speech), 0):
         found = parts(source, pads, microbatch=2, num_workers=workers)
         assert spelled(tuple(map(torch.cat, zip(*found, strict=True)))) == spelled(whole)
-    for name in ("geometric", "local", "default_of_records", "with_flattening"):
+    for name in available("geometric", "local", "default_of_records", "with_flattening"):
         sample, collate = KEEPS[name]
         loader = run.loader(Samples(sample, 9), 9, collate_fn=collate, microbatch=2)
         assert [spelled(list(one)) for one in loader] == [

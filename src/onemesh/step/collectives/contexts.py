@@ -128,8 +128,4 @@ class _Bare:
         self._kind, self._text = type(error), str(error)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _bare, (self._kind, self._text)
-
-
-def _bare(kind: type[Exception], text: str) -> Exception:
-    return kind.__new__(kind, text)
+        return self._kind.__new__, (self._kind, self._text)

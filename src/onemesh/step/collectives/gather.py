@@ -110,14 +110,11 @@ def _join(step: Step, path: str, leaf: Any, parts: list[Any], real: list[bool], 
 
 def _join_arrays(arrays: list[Any], pad_value: float) -> Any:
     widest = np.max([x.shape for x in arrays], axis=0)
-
-    def padded(x: Any) -> Any:
-        gaps = [(0, gap) for gap in widest[1:] - x.shape[1:]]
-        return (
-            x if x.shape[1:] == tuple(widest[1:]) else np.pad(x, [(0, 0), *gaps], constant_values=pad_value)
-        )
-
-    return np.concatenate([padded(x) for x in arrays])
+    for at, x in enumerate(arrays):
+        if x.shape[1:] != tuple(widest[1:]):
+            gaps = [(0, gap) for gap in widest[1:] - x.shape[1:]]
+            arrays[at] = np.pad(x, [(0, 0), *gaps], constant_values=pad_value)
+    return np.concatenate(arrays)
 
 
 def _join_tensors(

@@ -19,7 +19,8 @@ from onemesh._util.packing import Flats
 from onemesh._util.seeds import key
 from onemesh.errors import InvalidArgumentError, UnimplementedError
 from onemesh.job.comm import wire
-from onemesh.step.collectives import own_values, replicated_values
+from onemesh.step.collectives import own_values
+from onemesh.step.collectives.replicated_values import require_replicated
 from onemesh.step.current import step as steps
 from onemesh.step.current.batch import Batch
 from onemesh.step.current.step import Step
@@ -47,11 +48,7 @@ def adopt(step: Step, metric: Any) -> None:
         if isinstance(one, library.MetricCollection):
             # It would group the metrics whose states are equal after one update: on a filler, all of them.
             vars(one).update(_enable_compute_groups=False, _groups_checked=False, _groups={})
-        elif (
-            isinstance(one, library.Metric)
-            and not isinstance(one, wrappers)
-            and "_sync_dist" not in vars(one)
-        ):
+        elif isinstance(one, library.Metric) and not (isinstance(one, wrappers) or "_sync_dist" in vars(one)):
             _Counter(one, isinstance(one, library.MeanMetric))
 
 
@@ -154,9 +151,7 @@ class _Counter:
         sharded = any(type(tensor) is Sharded for tensor in pytree.tensors(inputs))
         self._kinds.add(whole := sharded or step.sees_whole_batch)
         if whole and not sharded:
-            replicated_values.require_replicated(
-                step, "run.metric", inputs[0] if len(inputs) == 1 else inputs
-            )
+            require_replicated(step, "run.metric", inputs[0] if len(inputs) == 1 else inputs)
         if whole:
             return self._call(call, args, kwargs)
         _refuse_gathered(metric, batch, inputs)

@@ -63,11 +63,8 @@ def _sums(x: Tensor) -> Tensor:
 def _summary(x: Any, on_gpu: bool) -> _Summary:
     """Of a leaf or a list without tensors. Plain floats get a tolerance only if a GPU may have made them."""
     if isinstance(x, Tensor):
-        return (
-            _Summary("sharded")
-            if is_sharded(x := settle(x))
-            else _Summary(tuple(x.shape), *_sums(x).tolist())
-        )
+        x = settle(x)
+        return _Summary("sharded") if is_sharded(x) else _Summary(tuple(x.shape), *_sums(x).tolist())
     if isinstance(x, list) and not _is_column(x):
         return _joined([_summary(leaf, on_gpu) for _, leaf in pytree.leaves(list(x), _is_column)])
     entries = x if _is_column(x) else [x]
@@ -133,9 +130,8 @@ def require_replicated(step: Step, call: str, x: Any) -> None:
         paths, where = sorted(on_gpu), user_line()
 
         def verify(sums: list[list[list[float]]]) -> None:  # [ranks, paths, 4]
-            compare(
-                [{path: _Summary(None, *one[at]) for at, path in enumerate(paths)} for one in sums], where
-            )
+            ranks = [{path: _Summary(None, *one[at]) for at, path in enumerate(paths)} for one in sums]
+            compare(ranks, where)
 
         step.deferred.check(group.stack(torch.stack([on_gpu[path] for path in paths]), kind), verify)
 

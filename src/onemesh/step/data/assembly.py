@@ -125,12 +125,12 @@ class Assembly:
             owners = rows if each == counts else Owners.of(each, None, Kind.JOINED)
             if isinstance(mine, torch.Tensor):
                 joined[path] = self._as_shard(mine, owners)
-            elif isinstance(mine, np.ndarray):
-                joined[path] = np.array(_in_order(owners, next(lists)), mine.dtype).reshape(
-                    -1, *mine.shape[1:]
-                )
+                continue
+            entries = _in_order(owners, next(lists))
+            if isinstance(mine, np.ndarray):
+                joined[path] = np.array(entries, mine.dtype).reshape(-1, *mine.shape[1:])
             else:
-                joined[path] = type(mine)(_in_order(owners, next(lists)))
+                joined[path] = type(mine)(entries)
         return joined, any(one.dropped for one in headers)
 
     def _collate_all(self, share: Share, partition: Cut, rows: Owners, cause: Exception | None = None) -> int:

@@ -79,7 +79,7 @@ class Collator:
             data = self._collate(samples, rows, seed)
             total = _rows_kept(samples, data, len(rows))
         else:
-            data, total = self._microbatches(partition, samples, rows, seed)
+            data, total = self._parts(partition, samples, rows, seed)
         share = Share(data, Form.WHOLE, total, seed, pins=not several, seconds=time.thread_time() - start)
         may_join = (several or partition.division) and not self.is_default and isinstance(samples, list)
         if may_join and any(x.shape[:1] != (len(rows),) for x in fields(data).values()):
@@ -158,10 +158,8 @@ class Collator:
             return self.function(fresh([sample]))
 
         pieces = self._seeder.read(lambda: list(map(of_one, samples, rows)))
-        each = zip(pieces, samples, strict=True)
-        found, outlines = zip(
-            *(self._find_columns(piece, [one], 1, seed) for piece, one in each), strict=True
-        )
+        each = [self._find_columns(piece, [one], 1, seed) for piece, one in zip(pieces, samples, strict=True)]
+        found, outlines = zip(*each, strict=True)
         if error := columns.mismatch(outlines, "single samples, which it gets since it draws numbers,"):
             raise error
         joined = {path: columns.concatenated([one[path] for one in found]) for path in found[0]}
@@ -183,10 +181,8 @@ class Collator:
 
         return self._seeder.read(work)
 
-    def _microbatches(
-        self, partition: Cut, samples: Any, rows: Rows, seed: int
-    ) -> tuple[dict[int, Any], int]:
-        """The parts by their first rows, and the rows of all.
+    def _parts(self, partition: Cut, samples: Any, rows: Rows, seed: int) -> tuple[dict[int, Any], int]:
+        """The microbatches by their first rows, and the rows of all.
 
         Under `microbatch=` they are sliced from the whole batch, and so have its padding. Packed tokens and
         graphs cannot be sliced, so each part of those is collated by itself, as under `parts=`.
@@ -199,9 +195,8 @@ class Collator:
         if self.is_default or self.is_local:
             return {at.start: self._collate(samples[at], rows[at], seed) for at in slices}, len(rows)
         if partition.division.parts is not None:
-            return {at.start: self._call(samples[at], _seed_from(seed, at.start))[0] for at in slices}, len(
-                rows
-            )
+            parts = {at.start: self._call(samples[at], _seed_from(seed, at.start))[0] for at in slices}
+            return parts, len(rows)
         drawn = None
         if self._has_rows_first and len(spans) > 1:
             data, drawn = self._call(samples, seed, watch=True)

@@ -138,7 +138,5 @@ def concatenated(pieces: Sequence[Any]) -> Any:
 
 def sliced(batch: Any, columns: Columns, span: range) -> Any:
     """Some rows of a batch that has these columns."""
-    rows = slice(span.start, span.stop)
-    return replaced(
-        batch, {at: PerRow(x[rows]) if type(x) is PerRow else x[rows] for at, x in columns.items()}
-    )
+    rows = {path: column[span.start : span.stop] for path, column in columns.items()}
+    return replaced(batch, rows | {at: PerRow(rows[at]) for at in rows if type(columns[at]) is PerRow})

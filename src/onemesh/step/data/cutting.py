@@ -213,9 +213,7 @@ def arrays_of(node: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], An
         return {path: node}
     members = pytree.children(node)
     if members is None:
-        return (
-            {} if isinstance(node, int | float | str) else {(*path, at): x for at, x in fields(node).items()}
-        )
+        return {(*path, name): x for name, x in fields(node).items()}
     found: dict[tuple[Any, ...], Any] = {}
     for name, member in members.items():
         if type(member) not in _SCALARS:

@@ -109,7 +109,6 @@ def probes(length: int, count: int) -> list[int]:
 
 def _is_numeric(value: Any) -> bool:
     if isinstance(value, list) and value:
-        return all(
-            isinstance(leaf, torch.Tensor | np.ndarray | int | float) for _, leaf in pytree.leaves(value[0])
-        )
+        kinds = torch.Tensor, np.ndarray, int, float
+        return all(isinstance(leaf, kinds) for _, leaf in pytree.leaves(value[0]))
     return isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0

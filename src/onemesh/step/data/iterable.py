@@ -1,6 +1,7 @@
 """A stream: an iterable of samples, or of whole batches. Each rank reads all of it."""
 
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from onemesh._util.seeds import key, now_and_then
 from onemesh.errors import InvalidArgumentError
 from onemesh.job.comm.group import Group
 from onemesh.step.current import generators
-from onemesh.step.data.cut import Share
+from onemesh.step.data.cut import Form, Share
 from onemesh.step.data.digest import digest
 from onemesh.step.data.sources import Pass, Source, other_rows, set_epoch
 
@@ -110,69 +111,17 @@ def _has_state(thing: Any) -> bool:
 
 
 @dataclass
-class _Item:
-    """A batch that a worker has read. One that was given before the resume has no share."""
+class _InWorker(IterableDataset[Share]):
+    """Stands in for the stream in a DataLoader's workers."""
 
-    worker: int
-    checksum: str  # now and then
-    state: IteratorState | None
-    share: Share | None
+    read: Callable[[], Iterator[Share]]
 
-    def pin_memory(self) -> "_Item":
-        if self.share is not None:
-            self.share.pin_memory()
-        return self
-
-
-@dataclass
-class _Reader(IterableDataset[_Item | None]):
-    """Stands in for the stream in a DataLoader's workers, which take turns to give a batch."""
-
-    dataset: Any
-    size: int | None
-    fewest: int
-    by_state: bool
-    reading: Pass
-    states: list[IteratorState | None] | None  # of each worker, to go on from
-    batches: BatchIterator | None  # one that is open, where there are no workers
-
-    def __iter__(self) -> Iterator[_Item | None]:
-        info, seed = get_worker_info(), self.reading.seed
-        worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        if self.batches is None:
-            # The stream's own generators are not seeded: by them its workers may agree on an order to divide.
-            size, name = self.size or 1, (seed, worker)
-            self.batches = BatchIterator(self._make, size, generators.seed_host, name, None, self.by_state)
-            if self.states and (state := self.states[worker]):
-                with generators.set_aside():
-                    self.batches.restore(state)
-                if state["batches"] == max(one["batches"] for one in self.states if one):
-                    yield None  # it has had its turn in this round
-        while True:
-            number = self.batches.number
-            # Its place in the epoch is earlier than this if other workers have ended.
-            given = not self.states and number * workers + worker < self.reading.first
-            with generators.set_aside():
-                samples = self.batches.take()
-            if len(samples) < self.fewest:
-                return
-            checksum = digest(samples) if now_and_then(number) else ""
-            share = None if given else self._share(samples, key(key(seed, worker, number)))
-            yield _Item(worker, checksum, self.batches.state, share)
-
-    def _make(self) -> Any:
-        return self.dataset if hasattr(self.dataset, "__iter__") else self.dataset()
-
-    def _share(self, samples: list[Any], seed: int) -> Share:
-        partition, collator = self.reading.partition, self.reading.collator
-        if self.size is None:
-            return collator.of_batch(partition, samples[0], seed)
-        rows = partition.needed(len(samples))
-        return collator.share(partition, [samples[row] for row in rows], rows, len(samples), seed)
+    def __iter__(self) -> Iterator[Share]:
+        return self.read()
 
 
 class Stream(Source):
-    """It resumes by reading the epoch's earlier batches again, or `by_state`.
+    """It resumes by reading the epoch's earlier batches again, or `by_state`. Workers give batches in turns.
 
     Its cursor holds the number and the checksum of a recent batch, and the state of each worker.
     """
@@ -182,7 +131,7 @@ class Stream(Source):
     ) -> None:
         super().__init__(dataset, batch_size, drop_last, options)
         self.reorders, self.at_hand, self._by_state = hasattr(dataset, "set_epoch"), True, by_state
-        self._last: _Reader | None = None  # that of the latest pass, if that has moved the position
+        self._open: BatchIterator | None = None  # that of the latest pass, if it has moved the position
 
     def __len__(self) -> int:
         if not hasattr(self.dataset, "__len__"):
@@ -194,32 +143,65 @@ class Stream(Source):
 
     def read(self, reading: Pass, ranks: Group) -> Iterator[Share]:
         set_epoch(self.dataset, reading.epoch)
-        cursor, first, still_open = reading.cursor or {}, reading.first, self._still_open(reading)
-        states = cursor.get("states") if self._by_state and not still_open else None
-        reader = _Reader(
-            self.dataset, self.batch_size, self._fewest, self._by_state, reading, states, still_open
-        )
-        self._last = reader if reading.moves else None
-        items: Any = reader
+        cursor, first, last, self._open = reading.cursor or {}, reading.first, self._open, None
+        # A pass that was left just here goes on, since a generator cannot be opened again.
+        goes_on = last is not None and last.name[0] == reading.seed and last.number == first > 0
+        states = cursor.get("states") if self._by_state and not goes_on else None
+        read = functools.partial(self._read_one, reading, states, last if goes_on else None)
+        shares: Any = _InWorker(read)
         if self._workers:
-            items = self._in_workers(reader, reading.seed, persistent_workers=False, pin_memory=reading.pins)
-        number, recent = first if still_open or states else 0, cursor.get("checksum")
+            shares = self._in_workers(shares, reading.seed, persistent_workers=False, pin_memory=reading.pins)
+        number, recent = first if goes_on or states else 0, cursor.get("checksum")
         latest = dict(enumerate(cursor.get("states") or ())) if number else {}
         to_check = recent if reading.resumes and not number else None
-        for item in filter(None, items):
-            if to_check and number == to_check[0] and item.checksum != to_check[1]:
+        for share in filter(None, shares):
+            if to_check and number == to_check[0] and share.checksum != to_check[1]:
                 break
-            recent = [number, item.checksum] if item.checksum else recent
-            latest[item.worker], number = item.state, number + 1
+            recent = [number, share.checksum] if share.checksum else recent
+            latest[share.cursor["worker"]], number = share.cursor["state"], number + 1
             if number > first:
                 known = self._by_state and all(latest.values())
                 states = [latest.get(worker) for worker in range(max(1, self._workers))] if known else None
-                item.share.checksum, item.share.cursor = item.checksum, {"checksum": recent, "states": states}
-                yield item.share
+                share.cursor = {"checksum": recent, "states": states}
+                yield share
         if reading.resumes and number < first:
             raise other_rows("the stream", reading)
 
-    def _still_open(self, reading: Pass) -> BatchIterator | None:
-        """The iterator of a pass that was left just where this one begins. A generator gives no other."""
-        batches = self._last.batches if self._last and self._last.reading.seed == reading.seed else None
-        return batches if batches and batches.number == reading.first > 0 else None
+    def _read_one(self, reading: Pass, states: Any, batches: BatchIterator | None) -> Iterator[Any]:
+        """The batches of one worker, each with that worker's own cursor. `states` are those of all."""
+        info, size = get_worker_info(), self.batch_size or 1
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        if batches is None:
+            # The stream's own generators are not seeded: by them its workers may agree on an order to divide.
+            name = reading.seed, worker
+            batches = BatchIterator(self._make, size, generators.seed_host, name, None, self._by_state)
+            if states and (state := states[worker]):
+                with generators.set_aside():
+                    batches.restore(state)
+                if state["batches"] == max(one["batches"] for one in states if one):
+                    yield None  # it has had its turn in this round
+        self._open = batches if reading.moves else None
+        while True:
+            number = batches.number
+            with generators.set_aside():
+                samples = batches.take()
+            if len(samples) < self._fewest:
+                return
+            checksum = digest(samples) if now_and_then(number) else ""
+            # Its place in the epoch is earlier than this if other workers have ended.
+            if not states and number * workers + worker < reading.first:
+                share = Share(None, Form.WHOLE, len(samples), 0)  # it was given before, and is only counted
+            else:
+                share = self._share(reading, samples, key(key(reading.seed, worker, number)))
+            share.checksum, share.cursor = checksum, {"worker": worker, "state": batches.state}
+            yield share
+
+    def _make(self) -> Any:
+        return self.dataset if hasattr(self.dataset, "__iter__") else self.dataset()
+
+    def _share(self, reading: Pass, samples: list[Any], seed: int) -> Share:
+        partition, collator = reading.partition, reading.collator
+        if self.batch_size is None:
+            return collator.of_batch(partition, samples[0], seed)
+        rows = partition.needed(len(samples))
+        return collator.share(partition, [samples[row] for row in rows], rows, len(samples), seed)

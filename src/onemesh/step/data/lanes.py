@@ -177,7 +177,8 @@ class LaneSource(Source):
         if reading.partition.reads_a_part:
             slots = shares.share(self._slots, ranks.rank, ranks.size)
         mine = range(slots.start // each, math.ceil(slots.stop / each)) if slots else range(0)
-        states, recent = cursor.get("states") if self._by_state else None, cursor.get("checksum")
+        states = cursor.get("states") if self._by_state else None
+        recent: Any = cursor.get("checksum")
         checked = recent[0] if recent and reading.resumes and not (states and any(states)) else None
         seeds_own = cursor.get("seeds_own", not cursor)  # an epoch that 0.2 began goes on with its rows
         reader = _Reader(
@@ -196,11 +197,7 @@ class LaneSource(Source):
             for number, pieces in enumerate(batches, first):
                 due = number == first or now_and_then(number)
                 statuses = _exchange_statuses(ranks, pieces) if due or self._by_state else []
-                if (
-                    number == first
-                    and checked is not None
-                    and [checked, _checksum(statuses, checked)] != recent
-                ):
+                if number == first and checked is not None and _checksum(statuses, checked) != recent[1]:
                     raise other_rows("a lane", reading)
                 filled = (pair for lane in mine for pair in enumerate(pieces[lane][0], lane * each))
                 samples = {slot: sample for slot, sample in filled if slot in slots}

@@ -197,11 +197,8 @@ class Loader:
 
     def _end_if_skipped(self, position: Position, empty_passes: int) -> None:
         """End an epoch that `zip` has left unread, since an earlier loader was saved on its last batch."""
-        if (
-            position is self._state.position
-            and position.loaded
-            and empty_passes != self._registry.empty_passes
-        ):
+        unread = position is self._state.position and position.loaded
+        if unread and empty_passes != self._registry.empty_passes:
             self._state.end_epoch()
 
     @closed_at_exit

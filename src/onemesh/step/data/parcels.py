@@ -115,9 +115,7 @@ class Parcel:
         except Exception as error:  # an object's own reduction may raise anything
             self.fault, self._tensors = f"{type(error).__name__}: {error}", []
         self._data = file.getvalue()
-        self._metas: list[Meta] = [
-            (x.dtype, "cpu" if x.is_cpu else x.device.type, tuple(x.shape)) for x in self._tensors
-        ]
+        self._metas: list[Meta] = [(x.dtype, x.device.type, tuple(x.shape)) for x in self._tensors]
 
     def _reduce(self, x: Tensor) -> Any:
         if x.requires_grad:
@@ -210,9 +208,8 @@ def unpickle_all(axis: Axis, mine: Parcel, messages: Sequence[Message]) -> list[
 def volume_sent(messages: Sequence[Message]) -> int:
     """The pickles count too, since they may hold pixels."""
     tensors = (one.metas[number] for one in messages for number in one.values)
-    return sum(len(one.data) // 4 for one in messages) + sum(
-        volume(dtype, shape) for dtype, _, shape in tensors
-    )
+    pickles = sum(len(one.data) // 4 for one in messages)
+    return pickles + sum(volume(dtype, shape) for dtype, _, shape in tensors)
 
 
 def volume_withheld(messages: Sequence[Message]) -> int:

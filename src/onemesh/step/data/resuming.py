@@ -132,9 +132,8 @@ class Resuming:
         state = {"resume": {"goals": [], "trains_by": "", "left_out": {}}, **state, "loaders": loaders}
         for loader in alive:
             loader.restored = loader.restored if loader.position.loaded else None
-        self._generators = [
-            (one, generators.own_state(one)) for _, one in pytree.leaves(members) if generators.is_own(one)
-        ]
+        own = [one for _, one in pytree.leaves(members) if generators.is_own(one)]
+        self._generators = [(one, generators.own_state(one)) for one in own]
         self._put_back(state)
         if not resumes and not any(loader.restored for loader in alive):
             return

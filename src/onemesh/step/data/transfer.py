@@ -63,14 +63,15 @@ class _Copy:
 
     def wait(self) -> Any:
         """The batch. The current stream waits for the copy, and moves all else, such as objects."""
-        current, move = torch.cuda.current_stream(self._device.device), self._device.nest_to_device
+        current = torch.cuda.current_stream(self._device.device)
         current.wait_event(self._done)
         while self._tensors:  # or a later copy could take their memory while kernels still read it
             self._tensors.pop().record_stream(current)
         data, self._data = self._data, None
-        return pytree.map_leaves(
-            lambda x: x if type(x) is Sharded and x.is_cuda else move(x), data, _is_packed
-        )
+        return pytree.map_leaves(self._finish, data, _is_packed)
+
+    def _finish(self, leaf: Any) -> Any:
+        return leaf if type(leaf) is Sharded and leaf.is_cuda else self._device.nest_to_device(leaf)
 
 
 def _is_packed(node: Any) -> bool:
