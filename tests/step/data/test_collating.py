@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from collates import COUNT, DRAWS, KEEPS, MIXES, WIDTH, decode, image, pads, speech, tokens
-from ranks import THOROUGH, Cases, error_of, on_ranks
+from ranks import THOROUGH, Cases, error_of, float64, on_ranks
 from shards import calls
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data
@@ -29,6 +29,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "e
 everywhere, cases, on_a_mesh = Cases(), Cases(), Cases(mesh="shard=2,tensor=2")
 LINES = itertools.count(1)
 EXACT = KEEPS | MIXES
+SIZES = {1: 9, 2: 4, 3: 9, 4: 3}  # by ranks: as many rows on a rank as fields or channels, or none
 
 
 def available(*names):
@@ -106,7 +107,7 @@ def waits(run):
 
 @everywhere
 def batches_are_those_of_a_dataloader_also_after_their_loop(run):
-    size = {1: 9, 2: 4, 3: 9, 4: 3}[run.world_size]  # as many rows on a rank as fields or channels, or none
+    size = SIZES[run.world_size]
     for name, (sample, collate) in EXACT.items():
         batches = list(run.loader(Samples(sample), size, collate_fn=collate))
         assert spelled(batches) == expected(name, size), name
@@ -172,13 +173,20 @@ def ranks_along_the_tensor_axis_hold_the_same_rows(run):
 def draws_do_not_depend_on_ranks_or_workers(run):
     found = {}
     for name, (sample, collate) in DRAWS.items():
+        loader, stream = (run.loader(kind(sample), 5, collate_fn=collate) for kind in (Samples, Streamed))
+        found[name] = [spelled(list(one)) for one in (loader, loader, stream)]
+        assert found[name][0] != found[name][1], name
+
+    # Workers are costly to start, so one runs all the functions that see the whole batch.
+    samples, functions = zip(*(pair for name, pair in DRAWS.items() if name != "local_draws"), strict=True)
+
+    def all_of_them(rows):
+        return [collate(list(one)) for collate, one in zip(functions, zip(*rows, strict=True), strict=True)]
+
+    for sample, collate in (lambda index: [one(index) for one in samples], all_of_them), DRAWS["local_draws"]:
         loader, other = (run.loader(Samples(sample), 5, collate_fn=collate, num_workers=n) for n in (0, 1))
         other.load_state_dict(loader.state_dict())
-        found[name] = [
-            spelled(list(loader)),
-            spelled(list(run.loader(Streamed(sample), 5, collate_fn=collate))),
-        ]
-        assert spelled(list(other)) == found[name][0] != spelled(list(loader)), name
+        assert spelled(list(other)) == spelled(list(loader))
     _, numbers = next(iter(run.loader(Samples("n{}".format), 9, collate_fn=DRAWS["local_draws"][1])))
     assert len(set(numbers)) == 9
     return found
@@ -397,6 +405,9 @@ def microbatches_hold_the_rows_of_the_uncut_batch(run):
 @pytest.mark.parametrize("n", [1, 2, 3, 4] if THOROUGH else [1, 4])
 @everywhere.each()
 def test_on_any_ranks(case, n):
+    with float64():
+        for name in EXACT:
+            expected(name, SIZES[n])  # once, for the ranks to inherit
     assert everywhere.results(case, n) == [None] * n
 
 

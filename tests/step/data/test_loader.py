@@ -117,7 +117,8 @@ class Holds(data.Dataset):
 
 
 def seed_by_worker(worker):
-    data.get_worker_info().dataset.rng = np.random.default_rng(worker)
+    for dataset in data.get_worker_info().dataset.datasets:
+        dataset.rng = np.random.default_rng(worker)
 
 
 def made_late(self, index):
@@ -131,20 +132,19 @@ def seeds_itself(self, index):
 
 @compared
 def own_generators_are_seeded_per_sample_whatever_the_workers(run):
-    def both(make, **options):
-        plain = run.loader(make(), 4, **options)
-        workers = run.loader(make(), 4, num_workers=2, worker_init_fn=seed_by_worker, **options)
-        workers.load_state_dict(plain.state_dict())
-        found = epoch(run, plain)
-        assert epoch(run, workers) == found
-        return list(itertools.chain(*found, *epoch(run, plain)))
-
     def mixed(self, _):
         return self.old.rand() + SHARED.random() + torch.rand((), generator=self.generator)
 
     before = SHARED.bit_generator.state
     draws = [lambda self, _: self.rng.normal(), lambda self, _: self.transforms[0]["noise"].random()]
-    results = [both(lambda draw=draw: Holds(draw)) for draw in (*draws, made_late, mixed)]
+    plain, workers = (
+        run.loader(data.ConcatDataset(map(Holds, [*draws, made_late, mixed])), 4, **options)
+        for options in ({}, {"num_workers": 2, "worker_init_fn": seed_by_worker})
+    )
+    workers.load_state_dict(plain.state_dict())
+    first = epoch(run, plain)
+    assert epoch(run, workers) == first
+    results = [list(itertools.chain(*first, *epoch(run, plain)))]
     many = data.ConcatDataset([data.Subset(Holds(draws[0]), [0]) for _ in range(70)])
     results.append(epoch(run, run.loader(many, 70))[0])
     assert all(len(set(found)) == len(found) for found in results)

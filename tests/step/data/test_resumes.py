@@ -1,6 +1,5 @@
 """A resume gives the rows of an unbroken run, or is refused."""
 
-import functools
 import itertools
 import random
 
@@ -273,10 +272,17 @@ def trained(folder, stop, exact):
 
 @pytest.mark.parametrize(("exact", "ranks"), [(True, (1, 2, 3)), (False, (2, 2, 2))])
 def test_training_goes_on_exactly_on_several_ranks(tmp_path, exact, ranks):
-    jobs = zip(("whole", "stopped", "stopped"), (None, 4, None), ranks, strict=True)
-    whole, _, resumed = (
-        om.launch(functools.partial(trained, tmp_path / name, stop, exact), n)[0] for name, stop, n in jobs
-    )
+    def on(n, *runs):
+        def each():
+            return [trained(tmp_path / name, stop, exact) for name, stop in runs]
+
+        return each() if n == 1 else om.launch(each, n)[0]
+
+    if ranks[0] == ranks[1]:
+        whole, _ = on(ranks[0], ("whole", None), ("stopped", 4))
+    else:
+        (whole,), _ = on(ranks[0], ("whole", None)), on(ranks[1], ("stopped", 4))
+    (resumed,) = on(ranks[2], ("stopped", None))
     assert distance(resumed, whole) < 1e-12
 
 
