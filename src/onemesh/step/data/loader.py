@@ -4,8 +4,8 @@
 
 1. The `Source` picks the samples of the global batch, alike on all ranks, and reads this rank's.
    The `Collator` does what needs no other rank. Both may run in workers. The result is a `Share`.
-2. The `Assembly` sends the other ranks what they lack, and shards the batch: [rows, ...] on every rank, with
-   the memory of this rank's rows.
+2. The `Assembly` sends the other ranks what they lack, and shards the batch. Its tensors are
+   [rows, ...] on every rank, with the memory of this rank's rows.
 3. The shards go to the device, and the batch becomes the current one, which keys the step's random numbers.
 
 The rest of the class says which loop moves the loader's position, so that a resumed script goes on from it.
