@@ -131,12 +131,13 @@ def a_weight_that_drifts_is_named(run):
 
 @cases
 def a_dropped_model_is_freed(run):
-    model = run.model(nn.Linear(2, 1))
+    model, table = run.model(nn.Linear(2, 1)), run.model(nn.Embedding(3, 2, sparse=True))
     step(run, model)
-    weight = weakref.ref(model.weight)
-    del model
-    assert weight() is None
-    step(run, run.model(nn.Linear(2, 1)))
+    dropped, kept = [weakref.ref(model.weight), weakref.ref(table.weight)], None if run.is_main else table
+    del model, table
+    assert [weight() is None for weight in dropped] == [True, kept is None]
+    step(run, model := run.model(nn.Linear(2, 1)))
+    assert model.weight.grad is not None and (kept is None or kept.weight.grad is None)
 
 
 @pytest.mark.parametrize("n", [1, 3])
@@ -214,7 +215,13 @@ def test_the_same_seed_and_rank_count_repeat_bit_for_bit():
             opt.step()
         return [tensor.tolist() for tensor in weights(model)]
 
-    assert on_ranks(3, train) == on_ranks(3, train) != on_ranks(3, train, seed=1)
+    def with_two_seeds(run):
+        first = train(run)
+        with om.Run(device="cpu", seed=1) as other:
+            return first, train(other)
+
+    first, other = zip(*on_ranks(3, with_two_seeds), strict=True)
+    assert list(first) == on_ranks(3, train) != list(other)
 
 
 def test_importing_changes_nothing_in_torch():

@@ -7,7 +7,7 @@ import functools
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -37,7 +37,6 @@ from onemesh.step.data.register import Register
 from onemesh.step.data.resuming import Resuming
 from onemesh.step.data.shares import Division
 from onemesh.step.data.split import Splitter
-from onemesh.step.gradients import optimizers
 from onemesh.step.gradients.backward import Backward
 from onemesh.step.models.placing import Models
 from onemesh.tensor.context import context
@@ -110,18 +109,17 @@ class Run:
         torch.manual_seed(seed)
         generators.seed_host(seed)
 
-        self._undo = undo = Patches()
-        step.start(undo)
+        self._patches = patches = Patches()
+        step.start(patches)
         self._weights = Weights(step.deferred)
-        self._backward = Backward(step, self._weights, undo)
-        optimizers.attach(step, self._backward, undo)
+        self._backward = Backward(step, self._weights, patches)
         self._splitter, self._loaders = Splitter(step, self._backward), Register(step)
-        self._resuming = Resuming(step, self._loaders, undo)
-        foreign.watch(step, undo)
-        graphs.allow_autocast_switches(undo)
+        self._resuming = Resuming(step, self._loaders, patches)
+        foreign.watch(step, patches)
+        graphs.allow_autocast_switches(patches)
         self._loggers: list[Logger] = []
-        self._models = Models(step, self._backward.parameters, undo)
-        self._undo.callback(atexit.unregister, atexit.register(self.close))
+        self._models = Models(step, self._backward.parameters, patches)
+        patches.callback(atexit.unregister, atexit.register(self.close))
         _current, steps.active = self, step
 
     def close(self) -> None:
@@ -132,7 +130,7 @@ class Run:
                 self._state.deferred.settle()
             finally:
                 _current = steps.active = None
-                self._undo.close()
+                self._patches.close()
 
     def __enter__(self) -> "Run":
         return self
@@ -363,7 +361,7 @@ class Run:
         step = self._step
         logger = Logger(step.mesh.job, step.pace.start(), next(_loggers), claim_log, folder, to, config)
         self._loggers.append(logger)
-        self._undo.callback(logger.close)
+        self._patches.callback(logger.close)
         return logger
 
     def broadcast(self, obj: T) -> T:
@@ -428,14 +426,16 @@ class Run:
         """
         if dim is not None and not isinstance(dim, int):
             raise InvalidArgumentError(f"run.rows takes the number of a dim, or None, not {dim!r}")
-        with Patches() as hint, self._step.keys.shared() if dim is None else contextlib.nullcontext():
-            hint.callback(setattr, context, "rows_copies", context.rows_copies)
-            hint.callback(setattr, context, "rows_dim", context.rows_dim)
+        before = context.rows_dim, context.rows_copies
+        with self._step.keys.shared() if dim is None else contextlib.nullcontext():
             context.rows_dim, context.rows_copies = dim, require_integer("copies", copies, 1)
-            yield
+            try:
+                yield
+            finally:
+                context.rows_dim, context.rows_copies = before
 
     def to_device(self, nest: T) -> T:
-        """A nest with all its tensors on this rank's device."""
+        """Tensors, also in lists, dicts and dataclasses, on this rank's device."""
         result: T = self._state.device.nest_to_device(nest)
         return result
 
@@ -467,11 +467,10 @@ class Run:
         """
         from onemesh.state.logs.logger import marks
 
-        with self._storing("run.save", state) as job:
-            own = self.state_dict() | {"logs": marks(self._loggers)}
-            return self._checkpoints.save(
-                job, path, state, own, keep=keep, wait=wait, trainable_only=trainable_only
-            )
+        job, own = self._job_for("run.save", state), self.state_dict() | {"logs": marks(self._loggers)}
+        return self._checkpoints.save(
+            job, path, state, own, keep=keep, wait=wait, trainable_only=trainable_only
+        )
 
     def load(
         self, path: str | os.PathLike[str], state: MutableMapping[str, Any], *, run_state: bool | None = None
@@ -485,8 +484,7 @@ class Run:
             state: All or some of the members that were saved.
             run_state: True also restores the run's seed, random state and loss scale, as `resume` does.
         """
-        with self._storing("run.load", state) as job:
-            own = self._checkpoints.load(job, path, state)
+        own = self._checkpoints.load(self._job_for("run.load", state), path, state)
         if run_state:
             self._restore(own, resumes=False, members=state)
 
@@ -500,8 +498,7 @@ class Run:
         """
         from onemesh.state.logs.logger import note_resume
 
-        with self._storing("run.resume", state) as job:
-            own = self._checkpoints.resume(job, path, state)
+        own = self._checkpoints.resume(self._job_for("run.resume", state), path, state)
         held = {id(member) for _, member in pytree.leaves(dict(state))} if self._loggers else ()
         note_resume([each for each in self._loggers if id(each) in held], own and own.get("logs", {}))
         if own is not None:
@@ -524,17 +521,16 @@ class Run:
             trainable_only: Leave out frozen weights.
             max_file_size: The bytes of weights after which a folder gets another file.
         """
-        with self._storing("run.save_weights") as job:
-            self._checkpoints.save_weights(
-                job, model, path, trainable_only=trainable_only, max_file_size=max_file_size
-            )
+        job = self._job_for("run.save_weights")
+        self._checkpoints.save_weights(
+            job, model, path, trainable_only=trainable_only, max_file_size=max_file_size
+        )
 
     def save_adapter(self, model: nn.Module, folder: str | os.PathLike[str]) -> None:
         """Write a PEFT model's adapter, sharded or not, for `PeftModel.from_pretrained` or `load_weights`."""
         from onemesh.state.checkpoint.adapter_files import save_adapter
 
-        with self._storing("run.save_adapter") as job:
-            save_adapter(job, model, folder)
+        save_adapter(self._job_for("run.save_adapter"), model, folder)
 
     def load_weights(
         self, model: nn.Module, path: str | os.PathLike[str], *, strict: bool = True, cast: bool = False
@@ -550,8 +546,8 @@ class Run:
         Returns:
             The `missing_keys` and `unexpected_keys` that were passed over.
         """
-        with self._storing("run.load_weights", model) as job:
-            return self._checkpoints.load_weights(job, model, path, strict=strict, cast=cast)
+        job = self._job_for("run.load_weights", model)
+        return self._checkpoints.load_weights(job, model, path, strict=strict, cast=cast)
 
     @functools.cached_property
     def _checkpoints(self) -> "Checkpoints":
@@ -559,16 +555,16 @@ class Run:
         from onemesh.state.checkpoint import Checkpoints  # DTensor takes a second to import
 
         checkpoints = Checkpoints()
-        self._undo.callback(checkpoints.close)
+        self._patches.callback(checkpoints.close)
         return checkpoints
 
-    @contextmanager
-    def _storing(self, call: str, state: Any = None) -> Iterator[Job]:
+    def _job_for(self, call: str, state: Any = None) -> Job:
+        """The job, for a call that saves or loads `state`, if that is allowed here."""
         from onemesh.state.ema.average import refuse_averaged
 
         self._step.forbid_in_part(call)
         refuse_averaged(call, state)
-        yield self._step.mesh.job
+        return self._step.mesh.job
 
     def state_dict(self) -> dict[str, Any]:
         """The run's own state, which checkpoints include: generators, counters and the loss scale."""

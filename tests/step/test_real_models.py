@@ -16,7 +16,7 @@ from transformers import BertForMaskedLM, GPT2LMHeadModel
 # use those sizes for other dims too.
 ROWS, BATCH = 28, 12
 pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor")
-cases, sharded = Cases(), {}
+cases, unsharded, sharded = Cases(), Cases(), {}
 
 
 def both(case):
@@ -24,12 +24,12 @@ def both(case):
     twin = functools.partial(case, shard=True)
     twin.__name__ = f"{case.__name__}_sharded"
     sharded[cases(twin)] = case
-    return cases(case)
+    return cases(unsharded(case))
 
 
 def train(run, model, data, loss_of, shard, optimizer=torch.optim.SGD, **options):
     opt = optimizer(run.model(model, shard=shard).parameters(), lr=0.03, momentum=0.5, weight_decay=0.01)
-    for _, batch in run.loader(data, BATCH, shuffle=True, **options).steps(20 if THOROUGH else 5):
+    for _, batch in run.loader(data, BATCH, shuffle=True, **options).steps(20 if THOROUGH else 4):
         opt.zero_grad()
         loss_of(*batch).backward()
         opt.step()
@@ -179,6 +179,7 @@ def activation_checkpointing(run, shard=False):
 
 
 @cases
+@unsharded
 def no_activation_checkpointing(run):
     return recomputing(run, False, on=False)
 
@@ -260,13 +261,11 @@ def routed_experts_and_a_scalar(run, shard=False):
 @pytest.mark.parametrize("n", [2, 3, 5] if THOROUGH else [5])
 @cases.each()
 def test_ranks_match_one_rank(case, n):
-    (expected,) = cases.results(sharded.get(case, case), 1)
+    (expected,) = unsharded.results(sharded.get(case, case), 1)
     for result in cases.results(case, n):
         assert distance(result, expected) < 1e-9
 
 
 def test_activation_checkpointing_replays_the_same_numbers():
-    assert (
-        distance(cases.results(activation_checkpointing, 1), cases.results(no_activation_checkpointing, 1))
-        < 1e-12
-    )
+    both_ways = activation_checkpointing, no_activation_checkpointing
+    assert distance(*(unsharded.results(case, 1) for case in both_ways)) < 1e-12

@@ -1,4 +1,7 @@
-"""Parameters that can become DTensors, and whole again, while they stay the same Python object."""
+"""Parameters that become DTensors, and whole again, in place. `swap_tensors` refuses those with weak refs.
+
+Under `onemesh spread --shard` a script's optimizer may hold a parameter before that is sharded.
+"""
 
 import functools
 import sys
@@ -29,7 +32,10 @@ class Parameter(_Slots, nn.Parameter):
 
 
 def make_changeable(patches: Patches) -> None:
-    """Make each new `nn.Parameter` one of ours, except for those that FSDP2 and the compiler keep."""
+    """A plain parameter lacks DTensor's slots, so new ones get our class, which optimizers must accept too.
+
+    Those that FSDP2 and the compiler make for themselves stay plain.
+    """
     original: Any = nn.Parameter.__new__
 
     def new(kind: type, data: Any = None, requires_grad: bool = True) -> Any:
@@ -52,7 +58,7 @@ def can_change(tensor: torch.Tensor) -> bool:
 
 
 def become(parameter: Any, values: torch.Tensor, is_parameter: bool = True) -> None:
-    """Make `parameter` a leaf with the memory and the layout of `values`. It has no gradient then."""
+    """`parameter.data = values`, which torch refuses between DTensors and plain tensors. Drops `.grad`."""
     with wrappers.functions_off():
         new: Any = values.detach() if type(values) is DTensor else Parameter(values.detach(), False)
         new.requires_grad_(parameter.requires_grad)
@@ -64,7 +70,7 @@ def become(parameter: Any, values: torch.Tensor, is_parameter: bool = True) -> N
 
 
 def wrap_conversions(patches: Patches, takes: Callable[[nn.Parameter, Convert], bool]) -> None:
-    """Offer each parameter that `to`, `cuda` or `half` converts to `takes(parameter, convert)`."""
+    """`Module.to` has no hook, and would put whole parameters on the GPU. `takes` may convert each."""
 
     def apply(original: Original, module: nn.Module, convert: Convert, *args: Any, **kwargs: Any) -> Any:
         own = module._parameters
@@ -87,9 +93,10 @@ def wrap_conversions(patches: Patches, takes: Callable[[nn.Parameter, Convert], 
 
 
 def has_storage(tensor: torch.Tensor) -> bool:
+    """Whether `untyped_storage()` works. torch has no public way to ask."""
     return bool(torch._C._has_storage(tensor)) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def is_only_user(tensor: torch.Tensor) -> bool:
-    """Whether no other tensor or array has the same memory."""
+    """Whether no other tensor or array has the same memory, which only the storage's use count tells."""
     return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2)  # one is Python's storage

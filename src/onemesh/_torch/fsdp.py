@@ -1,4 +1,4 @@
-"""The insides of an FSDP2 unit: its parameters, their dtypes, and the moments at which it calls the ranks."""
+"""FSDP2 has no public way to reach its parameters, to set a dtype for each, or to put off a collective."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -12,18 +12,21 @@ from onemesh._torch.patches import Original, Patches
 
 
 class Member:
-    """One parameter of a unit.
+    """One `FSDPParam`, which alone knows a parameter's module, and its sharded and unsharded forms.
 
     Attributes:
         module: The module that has it, under `name`.
         half: The dtype in which to gather it, if it is float32.
     """
 
-    def __init__(self, inner: Any) -> None:
-        self._inner = inner
+    def __init__(self, inner: Any, path: str) -> None:
+        self._inner, self._path = inner, path
         self.module: nn.Module = inner._module_info.module
         self.name: str = inner._module_info.param_name
         self.half: torch.dtype | None = None
+
+    def __str__(self) -> str:
+        return f"the {self.name} of a {type(self.module).__name__}" + (self._path and f" in {self._path}")
 
     @property
     def shard(self) -> nn.Parameter:
@@ -36,7 +39,7 @@ class Member:
 
     @property
     def padded(self) -> torch.Tensor:
-        """The shard's memory, which is equally long on all ranks."""
+        """The shard's memory, equally long on all ranks. FSDP2 gathers it, so a write must go here."""
         return self._inner._sharded_param_data  # type: ignore[no-any-return]
 
     @property
@@ -50,24 +53,25 @@ class Member:
         present = self.module._parameters.get(self.name)
         return present is not self.shard and (present is None or present is not self.whole)
 
-    def describe_as(self, shard: torch.Tensor) -> None:
-        """Put another DTensor around the same memory in the shard's place. Gradients get its layout."""
-        self.hand_to(nn.Parameter(shard, self.shard.requires_grad))
-
-    def hand_to(self, parameter: nn.Parameter) -> None:
-        """Put a parameter that has become like the shard in the shard's place."""
+    def replace_shard(self, parameter: nn.Parameter) -> None:
+        """Put another DTensor around the shard's memory in its place. Gradients get that one's layout."""
         self._inner._setattr_on_modules(parameter)
         self._inner.reset_sharded_param()
 
+    def take_hooks(self, parameter: torch.Tensor) -> None:
+        """Give the shard what `register_hook` gave the parameter that it replaces. FSDP2 drops those."""
+        if parameter._backward_hooks:
+            self.shard._backward_hooks = parameter._backward_hooks
+
     def divert(self, receive: Callable[[nn.Parameter | None], None]) -> None:
-        """Leave the shard on its module for good. `receive` gets the whole, and None when that is gone."""
+        """Leave the shard on its module, since a split or half-precision copy must not show as it is.
+
+        `receive` gets the gathered parameter, and None when that is freed.
+        """
         self._inner._setattr_on_modules = lambda tensor: receive(None if tensor is self.shard else tensor)
 
-    def show(self, whole: bool) -> None:
-        self._inner._setattr_on_modules(self.whole if whole else self.shard)
-
     def disown(self) -> None:
-        """Stop touching the module, which has another parameter by now."""
+        """Leave the module, which has another parameter by now. FSDP2 would put its own back."""
         vars(self._inner).pop("_setattr_on_modules", None)
         self.module = nn.Module()
         self.module.register_parameter(self.name, self.shard)
@@ -76,10 +80,10 @@ class Member:
 
 
 class Unit:
-    """A module that `fully_shard` has taken.
+    """A module's `FSDPParamGroup`, which would hang where the ranks' forwards or graphs differ.
 
-    FSDP2 gathers and reduces when a rank's own forward and backward say so. A unit that is `held` stays
-    whole instead, and calls no other rank until `reduce`.
+    It gathers and reduces when a rank's own forward and backward say so. A unit that is `held` stays
+    gathered instead, and starts no collective until `reduce`.
 
     Args:
         busy: Whether the model is running. At other times a held unit may be freed.
@@ -91,18 +95,20 @@ class Unit:
     def __init__(
         self,
         module: Any,
+        path: str,
         busy: Callable[[], bool],
         gathered: Callable[["Unit"], None],
         freeing: Callable[["Unit"], None],
         before_backward: Callable[[], None],
     ) -> None:
-        self.module, self.held = module, False
+        """FSDP2 has no hooks on its gathers, frees and reductions, so one group's methods are wrapped."""
+        self.module, self.path, self.held = module, path, False
         self._state = state = module._get_fsdp_state()
         groups = (
             state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
         )
         self._group: Any = next(iter(groups), None)  # None if the module has no parameters of its own
-        self.members = [Member(inner) for inner in self._group.fsdp_params] if self._group else []
+        self.members = [Member(inner, path) for inner in self._group.fsdp_params] if self._group else []
         self._due = False  # whether the other ranks expect this one's gradients
 
         def to_unsharded(method: Original) -> None:
@@ -130,15 +136,16 @@ class Unit:
             "pre_backward": pre_backward,
             "post_backward": self._post_backward,
         }
-        for name, replacement in replacements.items() if self._group else ():
-            Patches().wrap(self._group, name, replacement)
+        group, patches = self._group, Patches()  # they go with the group
+        for name, replacement in replacements.items() if group else ():
+            patches.wrap(group, name, replacement)
 
     @property
     def is_whole(self) -> bool:
         return self._group is not None and bool(self._group.is_unsharded)
 
     def initialise(self) -> None:
-        """Make this FSDP2's root, unless a unit around it has become that."""
+        """Make this FSDP2's root, unless a unit around it is. Else the first block to be called would be."""
         self._state._lazy_init()
 
     def gather(self) -> None:
@@ -147,24 +154,25 @@ class Unit:
             self._group.wait_for_unshard()
 
     def show(self, whole: bool) -> None:
-        """Put the whole parameters of a gathered unit on their modules, or the shards. It frees nothing."""
+        """Put a gathered unit's parameters on their modules, whole or as shards. `reshard` would free."""
         for member in self.members if self.is_whole else ():
-            member.show(whole)
+            member._inner._setattr_on_modules(member.whole if whole else member.shard)
 
     def _choose_dtypes(self, _: Original) -> None:
+        """`MixedPrecisionPolicy` has one dtype for a whole unit, but autocast casts only some weights."""
         for member in self.members:
             inner, dtype = member._inner, member.shard.dtype
             inner.orig_dtype, inner.reduce_dtype = dtype, None
             inner.param_dtype = member.half if dtype == torch.float32 else None
 
     def _post_backward(self, method: Original, *args: Any) -> None:
+        """FSDP2 stays in its backward state, in which a reentrant checkpoint's forward would get no hooks."""
         if self.held:
             return
         if self._due:
             self._complete()
         self._due = False
         method(*args)
-        # Else a reentrant checkpoint that runs it once more gets no hooks, and loses its gradients.
         self._state._training_state = type(self._state._training_state).IDLE
 
     def _complete(self) -> None:
@@ -195,7 +203,7 @@ def _outside_inference_mode(method: Original) -> None:
 
 
 def reduce(units: Iterable[Unit]) -> None:
-    """Let go of held units, and reduce their gradients as FSDP2 does with its root's when backward ends."""
+    """Let go of held units, and reduce their gradients. Only FSDP2's callback at backward's end does that."""
     models = {}
     for unit in units:
         unit.held, unit._due = False, True
@@ -204,19 +212,14 @@ def reduce(units: Iterable[Unit]) -> None:
         state._root_post_backward_final_callback()
 
 
-def hooks_of(parameter: torch.Tensor) -> dict[int, Any]:
-    """What `register_hook` gave a parameter, which FSDP2 drops with it."""
-    return parameter._backward_hooks or {}
-
-
 def keep_identity(module: nn.Module, kind: type) -> None:
     """Give the class that FSDP2 has swapped in the name of `kind`, by which libraries look a model up."""
     sharded: Any = type(module)
-    module.__class__ = _namesake(sharded, kind)
+    module.__class__ = _renamed(sharded, kind)
 
 
 @functools.cache
-def _namesake(sharded: Any, kind: type) -> Any:
+def _renamed(sharded: Any, kind: type) -> Any:
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
     return type(kind.__name__, sharded.__bases__, {"__deepcopy__": sharded.__deepcopy__, **names})
 
@@ -227,5 +230,5 @@ def hide_from_transformers(module: nn.Module) -> None:
 
 
 def forget(module: nn.Module) -> None:
-    """Let `fully_shard` take a module again, once its attributes and hooks are gone."""
+    """Let `fully_shard` take a module again, once its attributes and hooks are gone. FSDP2 has no undo."""
     _composable_state._module_state_mapping.pop(module, None)

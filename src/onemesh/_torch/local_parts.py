@@ -1,4 +1,7 @@
-"""Where a rank's part of a tensor lies in the whole, for any DTensor layout. Calls no other rank."""
+"""Where a rank's part of a DTensor lies in the whole, which torch tells only for some layouts.
+
+Nothing here calls another rank.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -26,7 +29,7 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def point_at(tensor: Any, memory: torch.Tensor) -> None:
-    """Give a DTensor other memory of the same shape."""
+    """Give a DTensor other memory of the same shape. `set_` and `.data =` change only the wrapper."""
     tensor._local_tensor = memory
 
 
@@ -74,11 +77,10 @@ def around(mine: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 def laid_out(mine: torch.Tensor, mesh: Any, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
-    """A DTensor whose local memory is `mine`."""
+    """A DTensor whose local memory is `mine`. `from_local` would move offloaded memory to the GPU."""
     meta = TensorMeta(torch.Size(shape), torch.empty(shape, device="meta").stride(), mine.dtype)
     spec = DTensorSpec(mesh, tuple(placements), tensor_meta=meta)
-    # `from_local` would move offloaded memory to the mesh's device. And a DTensor takes on the storage offset
-    # of what it is made from, after which it cannot be deep-copied.
+    # A DTensor takes on the storage offset of what it is made from, after which it cannot be deep-copied.
     tensor = DTensor(mine.as_strided(mine.shape, mine.stride(), 0), spec, requires_grad=False)
     tensor._local_tensor = mine
     return tensor
@@ -120,7 +122,10 @@ def after_write(tensor: torch.Tensor) -> None:
 
 
 def _spans(shape: Sequence[int], mesh: Any, placements: Sequence[Placement]) -> list[list[range]] | None:
-    """For each dim, the runs of indices that this rank holds; None if it is outside the mesh."""
+    """For each dim, the runs of indices that this rank holds. Only a strided shard itself knows its own.
+
+    None if the rank is outside the mesh.
+    """
     coordinate = mesh.get_coordinate()
     if coordinate is None:
         return None

@@ -1,4 +1,4 @@
-"""Where torch drops values for the `meta` device before any operator runs, and how to hear of it."""
+"""For the `meta` device torch drops some values before any operator runs, where no public hook sees them."""
 
 import sys
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _SKIPPING = {
 
 
 def on_entering(patches: Patches, entered: Callable[[], None]) -> None:
-    """Call `entered` at each `with torch.device("meta")` and `torch.set_default_device("meta")`."""
+    """torch has no hook on `with torch.device("meta")` or `set_default_device`. This calls `entered`."""
 
     def made(original: Original, context: DeviceContext, device: Any) -> None:
         original(context, device)
@@ -30,7 +30,7 @@ def on_entering(patches: Patches, entered: Callable[[], None]) -> None:
 
 
 def show_data(patches: Patches) -> None:
-    """In a `meta` block, `torch.tensor([1, 2])` is made on the CPU and moved, so an operator sees it."""
+    """On `meta`, `torch.tensor([1, 2])` drops its data before any operator runs. This makes it on the CPU."""
 
     def call(
         original: Original, context: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -53,9 +53,10 @@ class _IsMeta(property):
 
 
 def on_skipped_init(patches: Patches, skipped: Callable[[Callable[..., Any], dict[str, Any]], None]) -> None:
-    """Call `skipped(function, arguments)` when a function of `nn.init` does nothing to a meta tensor.
+    """Some functions of `nn.init` return at once for a meta tensor, so no operator tells of them.
 
-    Wrapping them would miss a script that has imported them by name.
+    `skipped(function, arguments)` is called as they ask `is_meta`. Wrapping them would miss a script that has
+    imported them by name.
     """
     real: Any = torch._C.TensorBase.is_meta
 

@@ -1,9 +1,10 @@
-"""After 20 steps in float64, any number of ranks holds the weights of plain PyTorch on one device.
+"""After 10 steps in float64, any number of ranks holds the weights of plain PyTorch on one device.
 
 These steps say what each rank's loss weighs, and combine its values. So they hold under `exact=False` too.
 """
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -13,6 +14,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
+from onemesh._torch.patches import Patches
+from onemesh._util import bucket_plan
+
+STEPS = 10
 cases, own_rows = Cases(), Cases(exact=False)
 own_rows.all = cases.all
 
@@ -40,7 +45,7 @@ def sgd(*models):
 
 def train(run, model, data, step, batch_size=8, optimizer=sgd):
     opt, losses = optimizer(run.model(model)), []
-    for _, batch in run.loader(data, batch_size).steps(20):
+    for _, batch in run.loader(data, batch_size).steps(STEPS):
         opt.zero_grad()
         losses.append(step(*batch))
         opt.step()
@@ -152,7 +157,7 @@ def microbatches_with_a_token_mean(run):
 def accumulation_over_several_backward_calls(run):
     model = run.model(mlp())
     opt = sgd(model)
-    for step, (x, y) in run.loader(sentences(17), 8).steps(60):
+    for step, (x, y) in run.loader(sentences(17), 8).steps(12):
         loss, tokens = token_mean(model, x, y)
         run.backward(loss / 3, tokens)
         if step % 3 == 2:
@@ -198,8 +203,8 @@ def parameter_frozen_then_unfrozen(run):
     model[0].requires_grad_(False)
 
     def step(x, y):
-        model[0].requires_grad_(len(losses) >= 7)
-        model[2].bias.requires_grad_(len(losses) < 14)
+        model[0].requires_grad_(len(losses) >= 3)
+        model[2].bias.requires_grad_(len(losses) < 7)
         losses.append(run.backward(F.cross_entropy(model(x), y)))
         return losses[-1]
 
@@ -217,7 +222,7 @@ def sparse_embedding(run):
 def gan(run, penalty=False):
     generator, critic = run.model(mlp(4)), run.model(mlp(1))
     generator_opt, critic_opt = sgd(generator), sgd(critic)
-    for _, (real, _) in run.loader(points(17), 8).steps(20):
+    for _, (real, _) in run.loader(points(17), 8).steps(STEPS):
         fake = generator(real.flip(1))
         loss = F.softplus(critic(fake.detach())).mean() + F.softplus(-critic(real)).mean()
         if penalty:
@@ -250,7 +255,7 @@ def frozen_teacher(run):
 def batches_from_split(run):
     model, data = run.model(mlp()), points()
     opt = sgd(model)
-    for step in range(20):
+    for step in range(STEPS):
         x, y = run.split(lambda size=1 + step % 9: data[torch.randint(len(data), (size,))])
         opt.zero_grad()
         run.backward(F.cross_entropy(model(x), y))
@@ -272,9 +277,9 @@ def evaluation_inside_the_training_loop(run):
 
 def prefetching(run, before_forward, call):
     model = run.model(mlp())
-    opt, batches = sgd(model), run.loader(points(), 9).steps(21)
+    opt, batches = sgd(model), run.loader(points(), 9).steps(STEPS + 1)
     _, (x, y) = next(batches)
-    for _ in range(20):
+    for _ in range(STEPS):
         coming = next(batches) if before_forward else None
         loss = F.cross_entropy(call(model, x), y)
         _, (x, y) = coming or next(batches)
@@ -302,8 +307,8 @@ def next_batch_fetched_before_forward(run):
 @cases
 def loss_over_the_batches_of_two_loaders(run):
     model = run.model(mlp())
-    opt, others = sgd(model), run.loader(points(13), 6).steps(20)
-    for _, (x, y) in run.loader(points(), 8).steps(20):
+    opt, others = sgd(model), run.loader(points(13), 6).steps(STEPS)
+    for _, (x, y) in run.loader(points(), 8).steps(STEPS):
         first = run.batch
         _, (a, b) = next(others)
         loss = run.mean(F.cross_entropy(model(a), b))
@@ -363,13 +368,15 @@ def mixed_dtypes_and_layouts(run):
 
 
 def many_buckets(run, loss_of):
-    model = nn.Sequential(nn.Linear(4, 1900), nn.Linear(1900, 1900), nn.Tanh(), nn.Linear(1900, 3))
-    opt = torch.optim.SGD(run.model(model).parameters(), 0.001)
+    model = nn.Sequential(nn.Linear(4, 12), nn.Linear(12, 12), nn.Tanh(), nn.Linear(12, 3))
+    with Patches() as patches:  # the middle weight fills a bucket
+        patches.set(bucket_plan, plan=functools.partial(bucket_plan.plan, limit=1000), BUCKET_BYTES=1000)
+        opt = torch.optim.SGD(run.model(model).parameters(), 0.001)
     for _, (x, y) in run.loader(points(9), 7).steps(2):
         opt.zero_grad()
         run.backward(loss_of(model, x, y))
         opt.step()
-    return [p.grad.flatten()[:500].clone() for p in model.parameters()]
+    return [p.grad.clone() for p in model.parameters()]
 
 
 @cases

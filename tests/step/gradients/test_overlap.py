@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import onemesh as om
 from onemesh._torch.patches import Patches
 from onemesh._util import bucket_plan, pytree
-from onemesh.step.gradients import accumulation, buckets
+from onemesh.step.gradients import buckets, summing
 from onemesh.tools.virtual_gpu import arrivals
 
 
@@ -139,5 +139,5 @@ def test_a_factor_on_the_device_is_not_rounded_to_the_gradients_dtype():
     expected = [(gradient.double() * factor).bfloat16() for gradient in gradients]
     assert not torch.equal(gradients[0], expected[0])
     with AsOnAGpu():
-        accumulation._multiply(gradients, factor)
+        summing._multiply(gradients, factor)
     torch.testing.assert_close(gradients, expected, rtol=0, atol=0)

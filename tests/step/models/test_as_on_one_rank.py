@@ -112,7 +112,9 @@ def inference_mode_before_training_and_a_pickled_state(run):
 def gradient_hooks_and_pruning(run):
     model, mask = Handwritten().eval(), torch.rand(48, 16) > 0.5
     model.layers[0].qkv.weight.register_hook(lambda gradient: gradient * mask)
+    early = model.layers[0].out.weight.register_hook(torch.zeros_like)
     run.model(model, shard=True)
+    early.remove()
     model.head.weight.register_hook(lambda gradient: gradient.clamp(-1e-3, 1e-3))
     model.head.bias.register_hook(torch.zeros_like).remove()
     prune.l1_unstructured(model.layers[1].out, "weight", 0.5)

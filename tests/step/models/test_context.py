@@ -8,7 +8,7 @@ import shards
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from ranks import THOROUGH, Cases, distance, error_of, on_ranks, plain, weights
+from ranks import THOROUGH, Cases, distance, error_of, on_ranks, plain, weights, whole
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -118,6 +118,14 @@ def in_microbatches(run):
     return model.weight.grad
 
 
+@cases
+def a_penalty_on_sharded_weights(run):
+    model = run.model(nn.Embedding(9, 9), shard=True)
+    loss = model(run.split(torch.randint(9, (2, 7)))).square().mean()
+    (loss + model.weight.norm() + model.weight.max()).backward()
+    return whole(model.weight.grad)
+
+
 @cases.each()
 def test_three_stretches_match_plain_pytorch(case):
     for found in cases.results(case, 3):
@@ -164,9 +172,10 @@ def work_and_activations(run, padded=False, **options):
     return torch.tensor([flops.get_total_flops(), sum(saved.values())])
 
 
-@pytest.mark.parametrize("padded", [False, True])
-def test_the_busiest_of_four_ranks_does_and_holds_its_share(padded):
-    case = functools.partial(work_and_activations, padded=padded)
+def test_the_busiest_of_four_ranks_does_and_holds_its_share():
+    def case(run):
+        return torch.stack([work_and_activations(run, padded) for padded in (False, True)])
+
     shares = torch.stack(on_ranks(4, case, mesh="context=4")).amax(0) / on_ranks(1, case)[0]
     assert shares.max() <= 0.35
 

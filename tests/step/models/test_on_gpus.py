@@ -30,6 +30,7 @@ found = []
 for dtype, offload in (torch.float64, False), (torch.float64, True), (torch.float32, True):
     run = om.Run(device="cuda", precision="bf16" if dtype == torch.float32 else "fp32")
     model = nn.Sequential(Block(), Block()).to(dtype)
+    model[1].unused = nn.Parameter(torch.ones(4, dtype=dtype))
     run.model(model, shard=True, offload=offload, recompute=offload)
     opt, figures = torch.optim.SGD(model.parameters(), 0.5, momentum=0.5), []
     for x in run.loader(torch.randn(8, 3, 8, dtype=dtype), 3):
@@ -39,6 +40,7 @@ for dtype, offload in (torch.float64, False), (torch.float64, True), (torch.floa
     weight = model[0].qkv.weight
     homes = {t.device.type for t in (weight, weight.grad, opt.state[weight]["momentum_buffer"])}
     assert homes == {"cpu" if offload else "cuda"}
+    assert model[1].unused.grad is None
     found.append([figure.item() for figure in figures])
 if run.is_main:
     torch.save(torch.tensor(found, dtype=torch.float64), f"{run.world_size}.pt")

@@ -15,7 +15,7 @@ import onemesh as om
 from onemesh.job.comm.group import Group
 from onemesh.step.models import shard_units
 
-cases = Cases()
+cases, checks = Cases(), Cases()
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 
 
@@ -186,20 +186,32 @@ def test_three_ranks_match_one(case):
     assert all(distance(found, cases.results(case, 1)) < 1e-9 for found in cases.results(case, 3))
 
 
-def test_each_rank_holds_its_share_and_mistakes_are_refused():
-    def case(run):
-        model = Stack()
-        early = torch.optim.SGD(model.parameters())
-        run.model(model, shard=True)
-        assert "make the optimizer after" in error_of(early.step)
-        with run.alone():
-            assert "cannot run under `run.alone()`" in error_of(lambda: model(torch.ones(3)))
-        held = [len(p.to_local()) for p in model.parameters()]
-        x = torch.ones(1, 3, requires_grad=True)
-        assert "needs shard=False" in error_of(lambda: torch.autograd.grad(model(x).sum(), x))
-        return held
+@checks
+def each_rank_holds_its_share_and_mistakes_are_refused(run):
+    model = Stack()
+    early = torch.optim.SGD(model.parameters())
+    run.model(model, shard=True)
+    assert "make the optimizer after" in error_of(early.step)
+    with run.alone():
+        assert "cannot run under `run.alone()`" in error_of(lambda: model(torch.ones(3)))
+    assert [len(p.to_local()) for p in model.parameters()] == [3 - run.rank] * 6
+    x = torch.ones(1, 3, requires_grad=True)
+    assert "needs shard=False" in error_of(lambda: torch.autograd.grad(model(x).sum(), x))
 
-    assert on_ranks(2, case) == [[3] * 6, [2] * 6]
+
+@checks
+def on_a_batch_the_hosts_meet_once_for_the_model(run):
+    model, counts = run.model(Stack(), shard=True), []
+    for x in run.split(torch.ones(2, 3)), torch.ones(1, 3):
+        with mock.patch.object(Group, "fold", autospec=True, side_effect=Group.fold) as fold:
+            model(x).sum().backward()
+        counts.append(sum("a sharded Stack" in call.args for call in fold.call_args_list))
+    assert counts == [1, 3]
+
+
+@checks.each()
+def test_on_two_ranks(case):
+    assert checks.results(case, 2) == [None] * 2
 
 
 @pytest.mark.parametrize(("skips", "blocks"), [((0, 1), True), ((None, 1), True), ((0, None), [nn.Linear])])
@@ -221,18 +233,6 @@ def test_a_rank_that_calls_the_model_alone_is_named(mesh):
         return error_of(step)
 
     assert all("must call a sharded GPT2LMHeadModel together" in x for x in on_ranks(2, case, mesh=mesh))
-
-
-def test_on_a_batch_the_hosts_meet_once_for_the_model():
-    def case(run):
-        model, counts = run.model(Stack(), shard=True), []
-        for x in run.split(torch.ones(2, 3)), torch.ones(1, 3):
-            with mock.patch.object(Group, "fold", autospec=True, side_effect=Group.fold) as fold:
-                model(x).sum().backward()
-            counts.append(sum("a sharded Stack" in call.args for call in fold.call_args_list))
-        return counts
-
-    assert on_ranks(2, case) == [[1, 3]] * 2
 
 
 @pytest.mark.parametrize(("n", "precision"), [(1, "fp32"), (2, "fp32"), (2, "bf16")])

@@ -16,9 +16,10 @@ from onemesh.step.current.step import Step
 from onemesh.step.gradients.parameters import Parameters
 from onemesh.step.gradients.weighing import WholeBatch, number, ratio
 from onemesh.tensor.aliases import shares_memory
+from onemesh.tensor.context import context
 from onemesh.tensor.microbatch import Part, changed
 from onemesh.tensor.random import stream
-from onemesh.tensor.sharded import is_sharded
+from onemesh.tensor.sharded import Sharded, Whole, is_sharded, wrap
 from onemesh.tensor.tallies import TINY, Constant, Divisor, Tally, hides_rows
 
 Tensor = torch.Tensor
@@ -27,23 +28,24 @@ _SAY = "if the loss is a mean, say over how many, as `run.backward(loss, weight=
 _SPELL = "write a count as `x.size(0)` or `mask.sum()`, and a constant as a literal or an attribute; " + _SAY
 
 
-class _Term(NamedTuple):
+class _PartLoss(NamedTuple):
     """One part's loss. It weighs what its `divisor` gives, and without one is added up."""
 
     value: Any
     rows: int
     divisor: Divisor | None
     tally: Tally
-    given: bool = False
+    given: bool
 
 
 class Microbatches(WholeBatch):
-    """Every rank has the same loss of each part."""
+    """The weighing for the microbatches of a batch. Every rank has the same loss of each part."""
 
     def __init__(self, step: Step, parameters: Parameters) -> None:
         super().__init__(step)
         self._parameters = parameters
-        self._terms: list[_Term] = []
+        self._buffers: list[dict[str, Any]] | None = None
+        self._losses: list[_PartLoss] = []
         self._draws = stream.position()
         self._numbers: dict[tuple[str, int], set[float]] = {}
         self._by_rows: Any = 0.0
@@ -59,18 +61,19 @@ class Microbatches(WholeBatch):
             tally = self._checked(part, tally.of_all_rows(), given is not None)
         if given is not None:
             divisor: Divisor | None = Divisor(given)
+        elif part.strict:
+            divisor = tally.divisors[0] if tally.kind == "mean" else None
         else:
-            divisor = self._of_own_batch(part, tally) if not part.strict else _first_divisor(tally)
-        term = _Term(value, current.rows, divisor, tally, given is not None)
-        weight = _weight(term)
-        if divisor is not None and not self._terms:  # it keeps the gradients near their final size
+            divisor = self._of_own_batch(part, tally)
+        weight = given if given is not None else 1.0 if divisor is None else _used(divisor)
+        if divisor is not None and not self._losses:  # it keeps the gradients near their final size
             size: Any = abs(weight)
             self.nominal = ratio(size, (size > TINY) * 1.0, 1.0) * current.count
-        self._terms.append(term)
+        self._losses.append(_PartLoss(value, current.rows, divisor, tally, given is not None))
         self._by_rows = self._by_rows + value * current.share
         self._add(loss, weight)
         if current.is_last:
-            self._total = _total(self._terms, part.strict, min(torch.finfo(loss.dtype).eps * 8, 1e-6))
+            self._total = _total(self._losses, part.strict, min(torch.finfo(loss.dtype).eps * 8, 1e-6))
         return weight
 
     def conclude(self, summed: Sequence[Any]) -> tuple[Weight, Any]:
@@ -103,48 +106,58 @@ class Microbatches(WholeBatch):
             raise changed("this loss is no sum or mean over the rows")
         if stream.position() != self._draws:
             raise changed("its parts have made different numbers of random draws")
-        suspects = doubt.constants if doubt and tally.kind != "mean" else ()
+        doubtful = doubt.constants if doubt and tally.kind != "mean" else ()
         for line, numbers in part.numbers.items():
             first = self._numbers.setdefault(line, numbers)
-            weighed = numbers <= {one.value for one in suspects}  # it may be what the loss divides by
+            weighed = numbers <= {one.value for one in doubtful}  # it may be what the loss divides by
             if not (first <= numbers or numbers <= first or (weighed and given)):
                 what = "a number that differs among the parts is used on their rows"
                 raise changed(what, place(*line), _SPELL * weighed)
         self._refuse_statistics(part)
-        return dataclasses.replace(tally, constants=(*tally.constants, *suspects)) if suspects else tally
+        return dataclasses.replace(tally, constants=(*tally.constants, *doubtful)) if doubtful else tally
 
     def _refuse_statistics(self, part: Part) -> None:
-        for name, buffer in (pair for model in self._parameters.live() for pair in model.named_buffers()):
-            dense = type(buffer) is Tensor and buffer.layout == torch.strided
-            written = dense and any(buffer.untyped_storage() is one for one in part.written)
-            if buffer.is_floating_point() and (
-                written or part.tally_of(buffer) or is_sharded(buffer, part.axis)
-            ):
-                raise changed(f"the buffer {name} is updated from the rows of each one")
+        """Raise if the part has written its rows into a buffer, or put a function of them in its place."""
+        if self._buffers is None:
+            self._buffers = [table for _, table in self._parameters.buffer_tables()]
+        for buffer in (buffer for table in self._buffers if table for buffer in table.values()):
+            if type(buffer) is Sharded:
+                updated = bool(part.tally_of(buffer)) or is_sharded(buffer, part.axis)
+            else:
+                dense = bool(part.written) and type(buffer) is Tensor and buffer.layout == torch.strided
+                updated = dense and any(buffer.untyped_storage() is one for one in part.written)
+            if updated and buffer.is_floating_point():
+                named = (pair for model in self._parameters.live() for pair in model.named_buffers())
+                for name in (name for name, one in named if one is buffer):
+                    raise changed(f"the buffer {name} is updated from the rows of each one")
+
+
+def of_grad(roots: Sequence[Any], gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+    """What `autograd.grad` gives. In a microbatch, only the rows' gradients of a sum are the batch's."""
+    part = context.part
+    if part is None or not part.checks:
+        return gradients
+    tallies = [tally for root in roots if (tally := part.tally_of(root))]
+    if any(map(is_sharded, gradients)) and any(one.kind not in ("sum", "row") for one in tallies):
+        more = "take the gradient of a sum over the rows; or "
+        raise changed("`autograd.grad` is taken of a value that depends on their size", more=more)
+    if not (tallies or any(map(is_sharded, roots))):
+        return gradients
+    tally = part.mixed("a gradient over all the rows is used")
+    return tuple(wrap(x, Whole(x.shape, tally=tally)) if type(x) is Tensor else x for x in gradients)
 
 
 def _untallied(part: Part, loss: Tensor, needed: bool) -> Tally:
-    """That of a loss which no followed sum is in. A part with nothing to learn from often gives a plain 0."""
+    """For a loss in which no sum over the rows was seen. A part with no targets often gives a plain 0."""
     if needed and not hides_rows(loss) and not loss:
         return Tally(part, "zero")
     return Tally(part, "unknown", what="it is no sum or mean over the rows that onemesh could follow")
-
-
-def _first_divisor(tally: Tally) -> Divisor | None:
-    return tally.divisors[0] if tally.kind == "mean" else None
 
 
 def _used(divisor: Divisor) -> Weight:
     """What a part has divided by."""
     value = number(divisor.of(divisor.count))
     return value.where(value != 0, TINY) if isinstance(value, Tensor) else value or TINY
-
-
-def _weight(term: _Term) -> Weight:
-    if term.divisor is None:
-        return 1.0
-    weight: Weight = term.divisor.count if term.given else _used(term.divisor)
-    return weight
 
 
 def _uncut(divisors: Sequence[Divisor]) -> Weight:
@@ -156,7 +169,7 @@ def _uncut(divisors: Sequence[Divisor]) -> Weight:
     return ratio(total, (total != 0) * 1.0, TINY * len(divisors))  # type: ignore[no-any-return]
 
 
-def _total(terms: list[_Term], strict: bool, rounding: float) -> Weight:
+def _total(terms: list[_PartLoss], strict: bool, rounding: float) -> Weight:
     """What the sum of the weighted losses must be divided by."""
     if len({term.divisor is None for term in terms}) > 1:  # as in `if count: ... else: loss = 0 * x.sum()`
         means = [term for term in terms if term.divisor is not None]
@@ -175,8 +188,8 @@ def _total(terms: list[_Term], strict: bool, rounding: float) -> Weight:
     return _uncut(divisors) if divisors else 1.0
 
 
-def _require_in_step(terms: list[_Term], tolerance: float) -> None:
-    """One factor must turn each part's divisors into the uncut batch's."""
+def _require_in_step(terms: list[_PartLoss], tolerance: float) -> None:
+    """Raise unless one factor for each part turns all of its divisors into the uncut batch's."""
     found = [(term, term.tally.divisors[0]) for term in terms if not term.given]
     if len({round(one.count / term.rows, 9) for term, one in found if one.by_row}) > 1:
         more = "leave the padding out, by a mask; or "
@@ -208,7 +221,7 @@ def _require_in_step(terms: list[_Term], tolerance: float) -> None:
         raise changed("this loss adds a term without rows to a mean whose count was clamped or raised")
 
 
-def _look_alike(term: _Term) -> bool:
+def _look_alike(term: _PartLoss) -> bool:
     """Where a batch is one part: whether its counts would grow in step, if fewer ranks had to cut it."""
     counts = [count for one in term.tally.divisors if (count := float(one.count))]
     if all(count.is_integer() for count in counts):
@@ -216,8 +229,8 @@ def _look_alike(term: _Term) -> bool:
     return all(math.isclose(share := max(counts) / count, round(share), rel_tol=1e-6) for count in counts)
 
 
-def _require_constant(terms: list[_Term]) -> None:
-    """What scaled the parts' losses and was not seen to be a count must be none."""
+def _require_constant(terms: list[_PartLoss]) -> None:
+    """Raise unless each number that scales the losses, and is no known count, is the same in all parts."""
     lines: dict[str | None, list[list[Constant]]] = {}
     for number_of_part, term in enumerate(terms if terms[1:] else ()):
         for one in term.tally.constants:
@@ -239,7 +252,7 @@ def _require_constant(terms: list[_Term]) -> None:
 
 
 def _is(a: Constant, b: Constant) -> bool:
-    """Whether two values are one that no part has made for itself."""
+    """Whether two parts have used the very same object or memory, which then cannot be a count of each."""
     x, y = a.value, b.value
     if isinstance(x, Tensor) and isinstance(y, Tensor) and shares_memory(x, y):
         return x.storage_offset() == y.storage_offset()

@@ -1,116 +1,128 @@
-"""The parameters whose gradients a Run reduces, by model."""
+"""The placed models, and the parameters whose gradients a Run sums for them."""
 
-import contextlib
+import operator
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
 
+from onemesh._torch import wrappers
+from onemesh._torch.patches import Patches
 from onemesh._util import bucket_plan
 from onemesh._util.shards import is_shard
 from onemesh.errors import InvalidArgumentError
 from onemesh.job.comm.agreement import require_same_lists
 from onemesh.job.comm.group import Group
 from onemesh.tensor import leaves
-from onemesh.tensor.leaves import Survey
+
+Tensor = torch.Tensor
+Bucket = list[Tensor]
+
+# What a plan of buckets depends on. It is read of each parameter in each step, so it has no Python frame.
+_metadata = operator.attrgetter("requires_grad", "dtype", "shape")
 
 
-def _form(parameter: torch.Tensor) -> tuple[Any, ...]:
-    return parameter.requires_grad, parameter.dtype, parameter.shape, parameter.is_contiguous()
+class ShardedModel(Protocol):
+    """What backward and optimizers need of `models.gathering.Shards`."""
 
-
-class Shards(Protocol):
-    """What backward and optimizers need of a sharded model."""
-
-    def stand_ins(self) -> dict[int, torch.Tensor]: ...
-    def begin_backward(self, found: Survey) -> None: ...
+    def unsharded(self) -> dict[int, Tensor]: ...
+    def begin_backward(self, graph: leaves.Survey) -> None: ...
     def end_backward(self) -> None: ...
-    def put_away(self) -> None: ...
+    def reshard(self) -> None: ...
 
 
-def gradient_hooks(shard: torch.Tensor) -> OrderedDict[int, Callable[[torch.Tensor], Any]]:
-    """What `register_hook` gave a shard. Autograd never meets it, so `run.backward` calls them."""
-    hooks: OrderedDict[int, Any] = vars(shard).setdefault("_gradient_hooks", OrderedDict())
-    return hooks
+class Trained(NamedTuple):
+    """The parameters that require grad, in an order that all ranks share.
 
+    Attributes:
+        buckets: For each model, its `dense` ones, in the order in which backward tends to reach them.
+        all: The `dense` ones, then the `sparse` embeddings, then the `shards`.
+    """
 
-def is_ours(hook: Any) -> bool:
-    """Whether a leaf's hook may be called with the partial gradient that autograd has."""
-    return hasattr(hook, "sees_true") or type(getattr(hook, "__self__", None)).__module__.startswith(
-        "onemesh."
-    )
+    buckets: list[list[Bucket]]
+    dense: list[Tensor]
+    sparse: list[Tensor]
+    shards: list[Tensor]
+    all: list[Tensor]
+    dtypes: set[torch.dtype]
 
 
 class Placed:
     """One placed model. It holds its parameters weakly, so a model that the script drops is freed."""
 
-    def __init__(self, module: nn.Module, named: dict[str, nn.Parameter], shards: Shards | None) -> None:
-        self.module, self.shards = weakref.ref(module), shards
-        self.names = list(named)
-        self.references = [weakref.ref(parameter) for parameter in named.values()]
-        sparse = {
-            id(m.weight)
-            for m in module.modules()
-            if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse
-        }
+    def __init__(
+        self, module: nn.Module, named: dict[str, nn.Parameter], shards: ShardedModel | None
+    ) -> None:
+        self.module, self.shards, self._names = weakref.ref(module), shards, list(named)
+        self.references: list[Callable[[], Tensor | None]] = [weakref.ref(p) for p in named.values()]
+        tables = [m for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+        sparse = {id(table.weight) for table in tables if table.sparse}
         self._kinds = [
             "shard" if is_shard(p) else "sparse" if id(p) in sparse else "dense" for p in named.values()
         ]
-        self._form: list[Any] = [_form(parameter) for parameter in named.values()]
-        self.verified = self._form
-        self._plan()
+        self._verified = list(map(_metadata, named.values()))
+        self._plan(self._verified)
 
-    def parameters(self) -> list[Any]:
-        """The parameters by place; None for one that is gone."""
-        return [reference() for reference in self.references]
+    def add_to(self, trained: Trained, group: Group) -> None:
+        """Enter its parameters, after following any freezing, unfreezing or change of dtype."""
+        parameters = [
+            self._placeholder(index, group.device) if (p := reference()) is None else p
+            for index, reference in enumerate(self.references)
+        ]
+        with wrappers.functions_off():
+            metadata = list(map(_metadata, parameters))
+        if metadata != self._metadata:
+            self._plan(metadata)
+        if group.size > 1 and self._metadata != self._verified:
+            self._verify(group)
+        at = parameters.__getitem__
+        trained.buckets.append([list(map(at, bucket.members)) for bucket in self._buckets])
+        trained.sparse.extend(map(at, self._indices["sparse"]))
+        trained.shards.extend(map(at, self._indices["shard"]))
+        trained.dtypes.update(self._dtypes)
 
-    def refresh(self) -> list[Any]:
-        """`parameters()`, after following any freezing, unfreezing or change of dtype."""
-        parameters = self.parameters()
-        form = [old if p is None else _form(p) for p, old in zip(parameters, self._form, strict=True)]
-        if form != self._form:
-            self._form = form
-            self._plan()
-        return parameters
-
-    def verify(self, group: Group) -> None:
-        """After a change of plan, check that all ranks made the same one."""
-        if self.verified is not self._form:
-            entries = [
-                f"{'a trained' if trained else 'a frozen'} {name} in {dtype}"
-                for name, (trained, dtype, *_) in zip(self.names, self._form, strict=True)
-            ]
-            hint = "freeze, unfreeze and convert parameters on all ranks alike"
-            rule = "train the same parameters, but there is"
-            require_same_lists(group.exchange, "model", entries, rule, hint, InvalidArgumentError)
-            self.verified = self._form
-
-    def _plan(self) -> None:
-        self.trained = [place for place, (trained, *_) in enumerate(self._form) if trained]
-        self.apart = [place for place in self.trained if self._kinds[place] != "dense"]
-        self.sparse = [place for place in self.trained if self._kinds[place] == "sparse"]
-        self.dtypes = {self._form[place][1] for place in self.trained}
-        dense = [place for place in self.trained if self._kinds[place] == "dense"]
-        self.strided = [place for place in dense if not self._form[place][3]]
-        self.buckets = bucket_plan.plan(
-            [(place, self._form[place][2].numel(), self._form[place][1]) for place in dense]
+    def _plan(self, metadata: list[Any]) -> None:
+        self._metadata = metadata
+        self._dtypes = {dtype for trained, dtype, _ in metadata if trained}
+        self._indices = {
+            kind: [index for index, own in enumerate(self._kinds) if own == kind and metadata[index][0]]
+            for kind in ("dense", "sparse", "shard")
+        }
+        self._buckets = bucket_plan.plan(
+            [(index, metadata[index][2].numel(), metadata[index][1]) for index in self._indices["dense"]]
         )
+
+    def _verify(self, group: Group) -> None:
+        entries = [
+            f"{'a trained' if trained else 'a frozen'} {name} in {dtype}"
+            for name, (trained, dtype, _) in zip(self._names, self._metadata, strict=True)
+        ]
+        hint = "freeze, unfreeze and convert parameters on all ranks alike"
+        rule = "train the same parameters, but there is"
+        require_same_lists(group.exchange, "model", entries, rule, hint, InvalidArgumentError)
+        self._verified = self._metadata
+
+    def _placeholder(self, index: int, device: torch.device) -> Tensor:
+        """A freed parameter keeps its place in the buckets, since each rank frees it at another time."""
+        trained, dtype, shape = self._metadata[index]
+        placeholder = torch.empty((), dtype=dtype, device=device).expand(shape).requires_grad_(trained)
+        self.references[index] = lambda: placeholder
+        return placeholder
 
 
 class Parameters:
-    """The placed models. `arrived` is called with each parameter that gets a gradient."""
+    """The placed models of a Run. `arrived` is called with each parameter that gets a gradient."""
 
-    def __init__(self, arrived: Callable[[torch.Tensor], None], undo: contextlib.ExitStack) -> None:
-        self._arrived, self._undo = arrived, undo
+    def __init__(self, arrived: Callable[[Tensor], None], patches: Patches) -> None:
+        self._arrived, self._patches = arrived, patches
         self.placed: list[Placed] = []
-        self._owners: dict[int, int] = {}
-        self._watched: dict[int, weakref.ref[torch.Tensor]] = {}
+        self._owners: dict[int, int] = {}  # by the id of a parameter, the number of its model
+        self._watched: dict[int, weakref.ref[Tensor]] = {}
 
     @property
-    def shards(self) -> list[Shards]:
+    def shards(self) -> list[ShardedModel]:
         return [placed.shards for placed in self.placed if placed.shards]
 
     def number(self, module: nn.Module | None) -> int:
@@ -120,16 +132,30 @@ class Parameters:
         )
 
     def live(self) -> list[nn.Module]:
+        """The models that have not been freed."""
         return [module for placed in self.placed if (module := placed.module()) is not None]
 
-    def owner(self, tensor: torch.Tensor) -> int | None:
+    def owner(self, tensor: Tensor) -> int | None:
         """The number of the placed model that a parameter belongs to."""
         return self._owners.get(id(tensor))
 
-    def owns(self, tensor: torch.Tensor) -> bool:
+    def owns(self, tensor: Tensor) -> bool:
         return id(tensor) in self._owners
 
-    def refuse_unplaced(self, tensors: Iterable[torch.Tensor]) -> None:
+    def trained(self, group: Group) -> Trained:
+        """Those that require grad now. The ranks of `group` check that they agree on any change."""
+        trained = Trained([], [], [], [], [], set())
+        for placed in self.placed:
+            placed.add_to(trained, group)
+        trained.dense.extend([p for buckets in trained.buckets for bucket in buckets for p in bucket])
+        trained.all.extend([*trained.dense, *trained.sparse, *trained.shards])
+        return trained
+
+    def buffer_tables(self) -> list[tuple[nn.Module, dict[str, Any]]]:
+        """Each module of the models, with its own dict of buffers: `buffers()` is too slow for every step."""
+        return [(module, module._buffers) for model in self.live() for module in model.modules()]
+
+    def refuse_unplaced(self, tensors: Iterable[Tensor]) -> None:
         """Raise if one of some leaves is a parameter of no placed model, and so may differ by rank."""
         for leaf in (leaf for leaf in tensors if isinstance(leaf, nn.Parameter) and not self.owns(leaf)):
             for model in self.live():
@@ -143,12 +169,17 @@ class Parameters:
                 hint="pass its module to `run.model`, or freeze it with `requires_grad_(False)`",
             )
 
-    def stand_ins(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        """`tensors`, and for each shard the whole parameter that autograd meets in a forward."""
-        wholes = {name: whole for shards in self.shards for name, whole in shards.stand_ins().items()}
-        return [*tensors, *(wholes[id(tensor)] for tensor in tensors if id(tensor) in wholes)]
+    def with_unsharded(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """`tensors`, and for each shard the unsharded parameter that autograd meets in its place."""
+        unsharded = {key: whole for model in self.shards for key, whole in model.unsharded().items()}
+        return [*tensors, *(unsharded[id(tensor)] for tensor in tensors if id(tensor) in unsharded)]
 
-    def register(self, module: nn.Module, shards: Shards | None) -> None:
+    def reshard(self) -> None:
+        """Free the gathered weights of all sharded models, before their shards change."""
+        for model in self.shards:
+            model.reshard()
+
+    def register(self, module: nn.Module, shards: ShardedModel | None) -> None:
         """Take on a model's parameters, except those that another model has already."""
         number = self.number(module)
         named = {name: p for name, p in module.named_parameters() if self.owner(p) in (None, number)}
@@ -161,21 +192,20 @@ class Parameters:
     def release(self, number: int) -> None:
         """Give up a model's parameters, so that another may take them on."""
         placed = self.placed[number]
-        for parameter in placed.parameters():
-            if self._owners.pop(id(parameter), None) is not None:
+        for parameter in (reference() for reference in placed.references):
+            if parameter is not None and self._owners.pop(id(parameter), None) is not None:
                 leaves.drop(parameter)
         self.placed[number] = Placed(nn.Module() if (module := placed.module()) is None else module, {}, None)
 
-    def watch(self, parameter: torch.Tensor, number: int, hooked: bool = True) -> None:
+    def watch(self, parameter: Tensor, number: int, hooked: bool = True) -> None:
         """Take on a parameter. One that is `hooked` tells of its gradients, also if it is frozen now."""
-        if self.owner(parameter) is not None:
+        if self.owns(parameter):
             return
-        name, owners = id(parameter), self._owners
-        owners[name], self._watched[name] = number, weakref.ref(parameter, lambda _: owners.pop(name, None))
+        key, owners = id(parameter), self._owners
+        owners[key], self._watched[key] = number, weakref.ref(parameter, lambda _: owners.pop(key, None))
         leaves.vouch(parameter)
         if hooked and (parameter.is_floating_point() or parameter.is_complex()) and not is_shard(parameter):
             trained = parameter.requires_grad
-            self._undo.callback(
-                parameter.requires_grad_().register_post_accumulate_grad_hook(self._arrived).remove
-            )
+            hook = parameter.requires_grad_().register_post_accumulate_grad_hook(self._arrived)
+            self._patches.enter_context(hook)
             parameter.requires_grad_(trained)

@@ -1,6 +1,5 @@
 """The loss scale of fp16, and the steps that an overflow cancels."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ class Scaler:
         self.scale, self._clean, self._notices = _FIRST_SCALE, 0, notices
         self._spoiled = WeakTensorKeyDictionary()  # parameter -> backward passes since its overflow
 
-    def judge(self, parameters: list[torch.Tensor], overflow: bool) -> None:
+    def update(self, parameters: list[torch.Tensor], overflow: bool) -> None:
         """Take a backward pass's outcome, and clear the gradients that must not reach an optimizer."""
         if overflow:
             self.scale, self._clean = max(self.scale / 2, _LEAST_SCALE), 0
@@ -42,10 +41,10 @@ class Scaler:
                         "overflow it gets none until a torch.optim.Optimizer that holds it steps.",
                     )
 
-    def before_step(self, parameters: Iterable[torch.Tensor]) -> None:
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Make an optimizer's step do nothing if any of its parameters met an overflow."""
         if self._spoiled:
-            parameters = list(parameters)
+            parameters = [p for group in optimizer.param_groups for p in group["params"]]
             if [self._spoiled.pop(parameter) for parameter in parameters if parameter in self._spoiled]:
                 for parameter in parameters:
                     parameter.grad = None

@@ -1,6 +1,11 @@
-"""What each backward pass weighs in the loss of its batch."""
+"""What each backward pass weighs in the loss of its batch.
 
-import abc
+A batch's total weight is known only after its last pass. So `weigh` gives each pass a weight, the pass adds
+`weight / nominal` times its gradient, and `conclude` gives the factor that corrects the sum, and the batch's
+loss. `conclude` gets the ranks' sums of `terms`. There are always three of those, so that ranks which take
+different kinds of pass by mistake still send buckets of one size.
+"""
+
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +24,7 @@ Tensor = torch.Tensor
 
 
 def value_of(loss: Tensor | None) -> Tensor | None:
+    """The loss as a plain, detached 0-dim tensor."""
     return None if loss is None else settle(loss).detach().reshape(())
 
 
@@ -31,55 +37,34 @@ def number(x: Any) -> Any:
 
 
 def is_zero(weight: Weight | None) -> bool:
-    """As far as the host knows."""
+    """Whether the host knows the weight to be 0, without waiting for a GPU."""
     return isinstance(weight, float) and not weight
 
 
-def times(value: Any, weight: Weight) -> Any:
-    """A value whose weight is 0 may be NaN."""
+def _times(value: Any, weight: Weight) -> Any:
+    """`value * weight`, which is 0 for a weight of 0 even if the value is NaN."""
     if isinstance(weight, Tensor):
         return torch.where(weight != 0, value * weight, 0)
     return value * weight if weight else 0.0
 
 
 def ratio(a: Any, b: Any, otherwise: Any) -> Any:
+    """`a / b`, or `otherwise` where `b` is 0."""
     if isinstance(b, Tensor):
         return torch.where(b != 0, a / b, otherwise)
     return a / b if b else otherwise
 
 
-class Weighing(abc.ABC):
-    """The passes of one batch. Each adds `weight / nominal` times its gradient, and `conclude` corrects all.
-
-    Attributes:
-        figures: Numbers that ride with the last bucket, and so are summed over the ranks for free. Ranks
-            that take another kind of pass by mistake must send as many.
-    """
-
-    nominal: Weight = 1.0
-
-    def __init__(self, step: Step) -> None:
-        self._step = step
-        self.figures: list[Any] = [0.0, 0.0, 0.0]
-
-    @abc.abstractmethod
-    def weigh(self, loss: Tensor | None, given: Weight | None) -> Weight:
-        """Count one more pass, and return its weight."""
-
-    @abc.abstractmethod
-    def conclude(self, summed: Sequence[Any]) -> tuple[Weight, Any]:
-        """The factor that the summed gradients need, and the batch's loss."""
-
-
-class OwnRows(Weighing):
+class OwnRows:
     """Each rank's loss is a mean over its own items: under `exact=False`, or where no batch is in it."""
 
     def __init__(self, step: Step, batch: Batch | None, given: Weight | None, narrow: bool) -> None:
         """In float16, which is `narrow`, the nominal weight must be near the total."""
-        super().__init__(step)
-        self._batch = None if step.exact else batch
+        self._step, self._batch = step, None if step.exact else batch
+        self.terms: list[Any] = [0.0, 0.0, 0.0]
+        self.has_rows = False  # false on a rank that has had only fillers
         self._whole = self._batch.global_rows if self._batch else step.mesh.rows.size
-        self.nominal = 1.0 if step.exact else float(self._whole)
+        self.nominal: Weight = 1.0 if step.exact else float(self._whole)
         if given is not None and narrow:
             estimate = torch.zeros((), dtype=torch.float64, device=step.device.device)
             estimate += given * (step.part.count if step.part else 1) * (self.rows > 0)
@@ -95,8 +80,9 @@ class OwnRows(Weighing):
     def weigh(self, loss: Tensor | None, given: Weight | None) -> Weight:
         rows, copies, value = self.rows, self._step.mesh.job.size // self._step.mesh.rows.size, number(loss)
         weight = given if given is not None and rows else rows
-        mine = weight, times(value, weight / self.nominal), times(value, rows / self._whole)
-        self.figures = [old + new / copies for old, new in zip(self.figures, mine, strict=True)]
+        mine = weight, _times(value, weight / self.nominal), _times(value, rows / self._whole)
+        self.terms = [old + new / copies for old, new in zip(self.terms, mine, strict=True)]
+        self.has_rows |= rows > 0
         return weight
 
     def conclude(self, summed: Sequence[Any]) -> tuple[Weight, Any]:
@@ -105,11 +91,15 @@ class OwnRows(Weighing):
         return factor, ratio(weighted * self.nominal, total, by_rows)
 
 
-class WholeBatch(Weighing):
+class WholeBatch:
     """Every rank has the same loss, that of the batch. The ranks check that they do."""
 
+    nominal: Weight = 1.0
+    has_rows = True
+
     def __init__(self, step: Step) -> None:
-        super().__init__(step)
+        self._step = step
+        self.terms: list[Any] = [0.0, 0.0, 0.0]
         self._sum: Any = 0.0
         self._tolerance = 1e-4
 
@@ -121,8 +111,8 @@ class WholeBatch(Weighing):
     def _add(self, loss: Tensor | None, weight: Weight) -> None:
         if self._step.precision is not Precision.FP32 or (loss is not None and loss.element_size() < 4):
             self._tolerance = 2e-2
-        self._sum = self._sum + times(number(loss), weight)
-        self.figures[0] = self._sum / self.nominal / self._step.mesh.gradients.size
+        self._sum = self._sum + _times(number(loss), weight)
+        self.terms[0] = self._sum / self.nominal / self._step.mesh.gradients.size
 
     def conclude(self, summed: Sequence[Any]) -> tuple[Weight, Any]:
         if self._step.mesh.gradients.size > 1:

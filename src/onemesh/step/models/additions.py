@@ -1,4 +1,8 @@
-"""Know what sharding and recomputing add to a module, so that its copies and pickles are one device's."""
+"""Let a sharded model be deep-copied and pickled, both of which FSDP2 refuses.
+
+What sharding and recomputing add to each module is noted, and left out of a copy. A deep copy is then placed
+like its original, and a pickle is that of the model on one device.
+"""
 
 import contextlib
 import copy
@@ -14,7 +18,7 @@ _ABSENT, _NAME = object(), "_onemesh_additions"
 
 
 class _Additions:
-    """Those of one module: a class, attributes and hooks. `redo` gives them to a deep copy."""
+    """The class, attributes and hooks that one module has gained. `redo` places a deep copy."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module, self._kind = module, type(module)
@@ -23,6 +27,7 @@ class _Additions:
         self.redo: Callable[[nn.Module], None] | None = None
 
     def note(self, before: dict[str, Any], hooks: dict[str, set[int]]) -> None:
+        """Add what the module has gained since it had the attributes `before` and those `hooks`."""
         module = self._module
         # Python asks the instance for these, so the classes of other modules stay as they are.
         ours = {"__reduce_ex__": self._reduce, _NAME: self}
@@ -49,19 +54,20 @@ class _Additions:
 
     def _copy(self, memo: dict[int, Any]) -> Any:
         make, args, state, *_ = self._reduce(4)
-        twin = memo[id(self._module)] = make(*args)
-        twin.__setstate__(copy.deepcopy(state, memo))
+        clone = memo[id(self._module)] = make(*args)
+        clone.__setstate__(copy.deepcopy(state, memo))
         if self.redo:
-            self.redo(twin)
-        return twin
+            self.redo(clone)
+        return clone
 
     def _reduce(self, protocol: int) -> Any:
-        twin = object.__new__(self._kind)
-        vars(twin).update(vars(self._module))
-        vars(twin).update({name: OrderedDict(vars(twin)[name]) for name in self._hooks})
-        self.remove(twin)
-        make, args, *rest = cast(Any, twin.__reduce_ex__(protocol))
-        if make is copyreg.__newobj__:  # type: ignore[attr-defined]  # pickle would compare the classes
+        """The bare module's. pickle's default way to rebuild it insists on the class that it has now."""
+        clone = object.__new__(self._kind)
+        vars(clone).update(vars(self._module))
+        vars(clone).update({name: OrderedDict(vars(clone)[name]) for name in self._hooks})
+        self.remove(clone)
+        make, args, *rest = cast(Any, clone.__reduce_ex__(protocol))
+        if make is copyreg.__newobj__:  # type: ignore[attr-defined]
             make, args = copyreg._reconstructor, (self._kind, object, None)  # type: ignore[attr-defined]
         return make, args, *rest
 

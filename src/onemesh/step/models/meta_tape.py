@@ -1,4 +1,4 @@
-"""Record the operators that run on `meta` tensors, and run them again on a device for their values.
+"""Record the operators that run on `meta` tensors, so that `materialize.py` can run them again on a device.
 
 The record is kept by storage, so a write through `.data`, a view or a tied name counts like any other.
 """
@@ -8,28 +8,34 @@ import contextlib
 import dataclasses
 import enum
 import itertools
-import math
+import sys
+import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import nn
+from torch.nn.modules import module as every_module
 
-from onemesh._torch import dispatch, wrappers
+from onemesh._torch import compiler, dispatch, meta_device, wrappers
+from onemesh._torch.patches import Original, Patches
+from onemesh._util import callsite
 from onemesh._util.strides import is_expanded
 from onemesh.job.devices import Device
-from onemesh.step.models import operators
+from onemesh.step.models.operators import names
 from onemesh.tensor.sharded import tensors_in
 
-_ALLOCATE = operators.names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
-_READ_NO_SELF = operators.names("""
-    empty_like zeros_like ones_like full_like rand_like randn_like randint_like new_empty new_empty_strided
-    new_zeros new_ones new_full
+Tensor = torch.Tensor
+
+_ALLOCATE = names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+_READ_NO_SELF = _ALLOCATE | names("""
+    zeros_like ones_like full_like rand_like randn_like randint_like new_zeros new_ones new_full
 """)
-_OVERWRITE_SELF = operators.names("copy fill zero normal uniform random bernoulli exponential log_normal")
-_COPY = operators.names("clone _to_copy")
+_OVERWRITE_SELF = names("copy fill zero normal uniform random bernoulli exponential log_normal")
+_COPY = names("clone _to_copy")
 _LARGEST_SNAPSHOT = 1 << 24  # bytes; accelerate moves every new weight of a model from the CPU to `meta`
-_UNSET_BYTE = 0xA5
+_INITIALISED = "_is_hf_initialized"
 
 
 class Status(enum.Enum):
@@ -42,67 +48,68 @@ class Status(enum.Enum):
 
 
 @dataclasses.dataclass(eq=False)
-class _Memory:
-    """A storage, with the last call that wrote to it, and the number of the first that it goes back to."""
+class Storage:
+    """A meta storage, with the last call that wrote to it, and the number of the first that it depends on."""
 
-    born: int
+    first: int
     nbytes: int = 0
-    last: "_Call | None" = None
+    last: "Call | None" = None
 
 
 @dataclasses.dataclass(frozen=True)
-class _View:
-    memory: _Memory
+class View:
+    """A meta tensor, as the tape refers to it."""
+
+    storage: Storage
     dtype: torch.dtype
     layout: tuple[tuple[int, ...], tuple[int, ...], int]  # for `as_strided`
 
 
 @dataclasses.dataclass(eq=False)
-class _Call:
+class Call:
+    """One recorded call, with a `View` for each meta tensor. It `needs` the last writers of its inputs."""
+
     number: int
     function: Callable[..., Any]
     arguments: tuple[Any, dict[str, Any]]
-    needs: "list[_Call]"
+    needs: "list[Call]"
     status: Status
     default_dtype: torch.dtype
-    results: list[_View | None] = dataclasses.field(default_factory=list)
-    stream: "_Stream | None" = None
-    state: torch.Tensor | None = None  # of the generator, when the draw was first made
+    results: list[View | None] = dataclasses.field(default_factory=list)
+    draws: "Draws | None" = None
+    rng_state: Tensor | None = None  # from when the call was first replayed
 
 
-class _Stream:
-    """The draws from one generator under one seed. Nothing is drawn on `meta`, so they wait here."""
+class Draws:
+    """The random calls on one generator under one seed. Nothing is drawn on `meta`, so they are `pending`."""
 
     def __init__(self, generator: torch.Generator | None, device: Device) -> None:
         self.generator, self._device = generator, device
-        self.pending: collections.deque[_Call] = collections.deque()
-        self._state = self._get()
+        self.pending: collections.deque[Call] = collections.deque()
+        self._state = self._get_state()
 
-    def _get(self) -> torch.Tensor:
-        state: torch.Tensor = (
-            self._device.state_dict()["rng"] if self.generator is None else self.generator.get_state()
-        )
-        return state
+    @contextlib.contextmanager
+    def replaying(self, call: Call, is_current: bool) -> Iterator[None]:
+        """A draw moves the script's generator on once, and only if that was not seeded again meanwhile."""
+        present, first = self._get_state(), call.rng_state is None
+        if call.rng_state is None:
+            self.pending.remove(call)
+            call.rng_state = present if is_current else self._state
+        self._set_state(call.rng_state)
+        yield
+        if first:
+            self._state = self._get_state()
+        if not (first and is_current):
+            self._set_state(present)
 
-    def _set(self, state: torch.Tensor) -> None:
+    def _get_state(self) -> Any:
+        return self._device.state_dict()["rng"] if self.generator is None else self.generator.get_state()
+
+    def _set_state(self, state: Tensor) -> None:
         if self.generator is None:
             self._device.load_state_dict({"rng": state})
         else:
             self.generator.set_state(state)
-
-    @contextlib.contextmanager
-    def drawing(self, call: _Call, is_current: bool) -> Iterator[None]:
-        """A draw moves the script's generator on once, and only if that was not seeded again meanwhile."""
-        present, first = self._get(), call.state is None
-        if call.state is None:
-            self.pending.remove(call)
-            call.state = present if is_current else self._state
-        self._set(call.state)
-        yield
-        if first:
-            self._state = self._get()
-        if not (first and is_current):
-            self._set(present)
 
 
 class Tape:
@@ -110,210 +117,227 @@ class Tape:
 
     def __init__(self, device: Device) -> None:
         self._device, self._numbers = device, itertools.count()
-        self._memories: weakref.WeakKeyDictionary[Any, _Memory] = weakref.WeakKeyDictionary()
-        self._streams: dict[tuple[torch.Generator | None, int], _Stream] = {}
-        self._since = 0
+        self._storages: weakref.WeakKeyDictionary[Any, Storage] = weakref.WeakKeyDictionary()
+        self._draws: dict[tuple[torch.Generator | None, int], Draws] = {}
 
     def clear(self) -> None:
-        self._memories.clear()
-        self._streams.clear()
-
-    def seeded(self, seed: int) -> None:
-        """The default generator starts again."""
-        self._streams.pop((None, seed), None)
+        self._storages.clear()
+        self._draws.clear()
 
     def record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an operator, and note it if it gives values to a meta tensor."""
         result, about = op(*args, **kwargs), dispatch.describe(op)
         if about.view:
             return result
-        named = dict(zip(about.arguments, args, strict=False)) | kwargs
+        named = dispatch.arguments(op, args, kwargs)
         written = list(tensors_in([named.get(name) for name in about.written]))
         results = list(tensors_in(result))
-        if not any(map(_is_meta, [*written, *results])):
+        if not any(map(is_recordable, [*written, *results])):
             return result
-        if about.name in _COPY and _is_meta(args[0]) and self.status(args[0]) is Status.UNSEEN:
+        if about.name in _COPY and is_recordable(args[0]) and self.status(args[0]) is Status.UNSEEN:
             return result
         blind = about.name in _READ_NO_SELF or (about.name in _OVERWRITE_SELF and about.written == ("self",))
         unread = "out" if about.written == ("out",) else "self" if blind else None
-        if written and not all(map(_fills_storage, written)):
+        if not all(map(fills_storage, written)):
             unread = None
         read = list(tensors_in([value for name, value in named.items() if name != unread]))
         call = self._add(op, args, kwargs, read, [*written, *results], moves=about.name == "_to_copy")
         if about.name in _ALLOCATE or (about.name in _COPY and self.status(args[0]) is Status.EMPTY):
             call.status = Status.EMPTY
-        fresh = [_is_meta(x) and not any(x is each for each in written) for x in results]
-        call.results = [self._view(x) if new else None for x, new in zip(results, fresh, strict=True)]
+        fresh = [is_recordable(x) and not any(x is each for each in written) for x in results]
+        call.results = [self.view(x) if new else None for x, new in zip(results, fresh, strict=True)]
         if about.draws:
             self._queue(call, named.get("generator"))
         return result
 
     def record_init(self, function: Callable[..., Any], arguments: dict[str, Any]) -> None:
-        """Note a function that would have filled `arguments["tensor"]`."""
+        """Note a function of `nn.init` that would have filled `arguments["tensor"]`."""
         tensor = arguments["tensor"]
-        call = self._add(function, (), arguments, [] if _fills_storage(tensor) else [tensor], [tensor])
+        call = self._add(function, (), arguments, [] if fills_storage(tensor) else [tensor], [tensor])
         self._queue(call, arguments.get("generator"))
 
-    def forget(self, tensor: torch.Tensor) -> None:
+    def record_seed(self, original: Original, seed: int) -> Any:
+        """Seeding is no operator, but the draws after it start again, also where the seed is the same."""
+        generator = original(seed)
+        self._draws.pop((None, torch.initial_seed()), None)
+        return generator
+
+    def forget(self, tensor: Tensor) -> None:
         """Take a tensor to be empty."""
         self._add(lambda: None, (), {}, [], [tensor]).status = Status.EMPTY
 
-    def status(self, tensor: torch.Tensor) -> Status:
-        memory = self._memories.get(tensor.untyped_storage()) if _is_meta(tensor) else None
-        return memory.last.status if memory and memory.last else Status.UNSEEN
+    def status(self, tensor: Tensor) -> Status:
+        storage = self._storages.get(tensor.untyped_storage()) if is_recordable(tensor) else None
+        return storage.last.status if storage and storage.last else Status.UNSEEN
 
-    def begin(self, tensors: Iterable[torch.Tensor]) -> None:
-        """These are about to be replayed. Draws from before the first of them are another model's."""
-        self._since = min((self._view(x).memory.born for x in tensors if _is_meta(x)), default=0)
+    def view(self, tensor: Tensor) -> View:
+        real = tensor.untyped_storage()
+        if (storage := self._storages.get(real)) is None:
+            storage = self._storages[real] = Storage(next(self._numbers) - 1)
+        storage.nbytes = max(storage.nbytes, real.nbytes())
+        return View(
+            storage, tensor.dtype, (tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+        )
 
-    @torch.no_grad()
-    def replay(self, tensor: torch.Tensor) -> tuple[torch.Tensor, bool]:
-        """A known tensor's values, and whether some of them may come from `torch.empty`."""
-        view = self._view(tensor)
-        assert view.memory.last is not None
-        calls = _history(view.memory.last)
-        buffers: dict[_Memory, torch.Tensor] = {}
-        for call in calls:
-            self._run(call, buffers)
-        values = self._tensor(view, buffers)
-        doubtful = any(call.status is Status.EMPTY for call in calls)
-        return values if _fills_storage(tensor) else values.clone(), doubtful
+    def is_current(self, draws: Draws) -> bool:
+        """Whether their generator has not been seeded since."""
+        return self._draws.get(_with_seed(draws.generator)) is draws
 
     def _add(
         self,
-        function: Callable[..., Any],
+        function: Any,
         args: Any,
         kwargs: Any,
-        read: list[torch.Tensor],
-        written: list[torch.Tensor],
+        read: list[Tensor],
+        written: list[Tensor],
         moves: bool = False,
-    ) -> _Call:
-        def kept(x: torch.Tensor) -> Any:
+    ) -> Call:
+        def kept(x: Tensor) -> Any:
             if x.is_meta:
-                return self._view(x) if _is_meta(x) else None
+                return self.view(x) if is_recordable(x) else None
             return x.detach() if moves and x.nbytes > _LARGEST_SNAPSHOT else x.detach().clone()
 
-        sources = [self._view(x).memory for x in read if _is_meta(x)]
-        needs = [memory.last for memory in sources if memory.last]
+        sources = [self.view(x).storage for x in read if is_recordable(x)]
+        needs = [storage.last for storage in sources if storage.last]
         lost = len(needs) < sum(x.is_meta for x in read) or any(call.status is Status.LOST for call in needs)
-        arguments = wrappers.map_only(torch.Tensor, kept, (args, kwargs))
+        arguments = wrappers.map_only(Tensor, kept, (args, kwargs))
         status = Status.LOST if lost else Status.KNOWN
-        call = _Call(next(self._numbers), function, arguments, needs, status, torch.get_default_dtype())
-        for memory in (self._view(x).memory for x in written if _is_meta(x)):
-            memory.last, memory.born = call, min(each.born for each in (memory, *sources))
+        call = Call(next(self._numbers), function, arguments, needs, status, torch.get_default_dtype())
+        for storage in (self.view(x).storage for x in written if is_recordable(x)):
+            storage.last, storage.first = call, min(each.first for each in (storage, *sources))
         return call
 
-    def _view(self, tensor: torch.Tensor) -> _View:
-        storage = tensor.untyped_storage()
-        if (memory := self._memories.get(storage)) is None:
-            memory = self._memories[storage] = _Memory(next(self._numbers) - 1)
-        memory.nbytes = max(memory.nbytes, storage.nbytes())
-        return _View(
-            memory, tensor.dtype, (tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
-        )
-
-    def _queue(self, call: _Call, generator: torch.Generator | None) -> None:
-        name = _name(generator)
+    def _queue(self, call: Call, generator: torch.Generator | None) -> None:
         if call.status is not Status.LOST:
-            call.stream = self._streams[name] = self._streams.get(name) or _Stream(generator, self._device)
-            call.stream.pending.append(call)
+            key = _with_seed(generator)
+            call.draws = self._draws[key] = self._draws.get(key) or Draws(generator, self._device)
+            call.draws.pending.append(call)
 
-    def _run(self, call: _Call, buffers: dict[_Memory, torch.Tensor]) -> None:
-        with contextlib.ExitStack() as stack:
-            if stream := call.stream:
-                self._catch_up(stream, call)
-                stack.enter_context(
-                    stream.drawing(call, self._streams.get(_name(stream.generator)) is stream)
-                )
-            if call.status is Status.EMPTY:  # `_tensor` makes such memory where it is first used
-                return
-            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-            torch.set_default_dtype(call.default_dtype)
-            results = self._call(call, buffers)
-        for view, result in zip(call.results, results, strict=False):
-            if view is not None:
-                self._tensor(view, buffers).copy_(result)
 
-    def _catch_up(self, stream: _Stream, call: _Call) -> None:
-        """Make the draws that came first, overwritten ones too, since each moves the generator on."""
-        if call.state is not None:
+class Recording:
+    """Runs the tape from the first sign of the `meta` device until the models are placed, or one runs.
+
+    Meanwhile every operator of the script passes through Python, so it stops as early as it can.
+    """
+
+    def __init__(self, device: Device, patches: Patches) -> None:
+        self._tape, self._thread = Tape(device), threading.get_ident()
+        self._observer = dispatch.Observer(self._tape.record)
+        self._patches: Patches | None = None  # while it runs
+        self._placing = self._wraps_transformers = False
+        self._unplaced: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._initialised: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        start = compiler.uncompiled(self._start)
+
+        def registered(module: nn.Module, name: str, tensor: Tensor | None) -> None:
+            if not torch.compiler.is_dynamo_compiling() and tensor is not None and tensor.is_meta:
+                start(module)
+
+        meta_device.on_entering(patches, start)
+        patches.enter_context(every_module.register_module_parameter_registration_hook(registered))
+        patches.enter_context(every_module.register_module_buffer_registration_hook(registered))
+        patches.callback(self._stop)
+
+    @contextlib.contextmanager
+    def placing(self) -> Iterator[Tape]:
+        """The block in which a model gets its values."""
+        self._observer.stop()
+        self._placing = True
+        try:
+            yield self._tape
+        finally:
+            self._placing = False
+            if self._patches is not None:
+                self._observer.start()
+        if not any(x.is_meta for module in self._unplaced for x in tensors_of(module, recurse=False)):
+            self._stop()
+
+    def _start(self, module: nn.Module | None = None) -> None:
+        if self._placing or threading.get_ident() != self._thread or compiler.is_tracing():
             return
-        for earlier in list(itertools.takewhile(lambda each: each is not call, stream.pending)):
-            if earlier.state is None and earlier.number >= self._since:
-                scratch: dict[_Memory, torch.Tensor] = {}
-                for each in _history(earlier):
-                    self._run(each, scratch)
+        if self._patches is None:
+            if _is_loading():
+                return
+            self._patches = patches = Patches()
+            meta_device.show_data(patches)
+            meta_device.on_skipped_init(patches, self._tape.record_init)
+            patches.wrap(torch, "manual_seed", self._tape.record_seed)
+            patches.wrap(torch.random, "manual_seed", self._tape.record_seed)
+            patches.enter_context(
+                every_module.register_module_forward_pre_hook(compiler.uncompiled(self._called))
+            )
+            self._observer.start()
+        if module is not None:
+            self._unplaced.add(module)
+        pretrained = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+        if pretrained is not None and not self._wraps_transformers:
+            self._wraps_transformers = True
+            self._patches.wrap(pretrained, "init_weights", self._init_weights)
 
-    def _call(self, call: _Call, buffers: dict[_Memory, torch.Tensor]) -> list[torch.Tensor]:
-        own = call.stream.generator if call.stream else None
-        device, used = self._device.device if own is None else own.device, []
+    def _stop(self) -> None:
+        """Writes go unseen from now on, so the tape no longer holds."""
+        if self._patches is not None:
+            self._observer.stop()
+            self._patches.close()
+            self._patches, self._wraps_transformers = None, False
+            self._tape.clear()
+            self._unplaced.clear()
 
-        def real(value: Any) -> Any:
-            if isinstance(value, torch.device):
-                return device
-            if isinstance(value, torch.Tensor):
-                return value.to(device)
-            used.append((home := self._tensor(value, buffers), home.to(device)))
-            return used[-1][1]
+    def _called(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        """Stop when a model runs, unless that is to find a shape for one that is being built."""
+        real = any(isinstance(x, Tensor) and not x.is_meta for x in args)
+        if real and threading.get_ident() == self._thread and not (self._placing or _defaults_to_meta()):
+            self._stop()
 
-        args, kwargs = wrappers.map_only((_View, torch.Tensor, torch.device), real, call.arguments)
-        with torch.autocast(device.type, enabled=False):
-            result = call.function(*args, **kwargs)
-        for home, moved in used:  # a generator on the CPU draws there
-            if moved is not home and not is_expanded(home):
-                home.copy_(moved)
-        return list(tensors_in(result))
+    def _init_weights(self, original: Original, model: Any) -> None:
+        """transformers initialises nothing on `meta`, but `__init__` may go on from the initial values."""
+        if _defaults_to_meta() and (_is_loading() or not self._initialise(model)):
+            for tensor in tensors_of(model):
+                self._tape.forget(tensor)
+        original(model)
 
-    def _tensor(self, view: _View, buffers: dict[_Memory, torch.Tensor]) -> torch.Tensor:
-        if view.memory not in buffers:
-            length = view.memory.nbytes // view.dtype.itemsize
-            buffers[view.memory] = unset(torch.empty(length, dtype=view.dtype, device=self._device.device))
-        flat = buffers[view.memory]
-        return (flat if flat.dtype == view.dtype else flat.view(view.dtype)).as_strided(*view.layout)
-
-
-def unset(tensor: torch.Tensor) -> torch.Tensor:
-    """Fill a tensor with a value that no initialisation gives."""
-    if tensor.is_floating_point() or tensor.is_complex():
-        return tensor.fill_(math.nan)
-    if tensor.element_size() > 1:
-        return tensor.fill_(torch.iinfo(tensor.dtype).min)
-    tensor.view(torch.uint8).fill_(_UNSET_BYTE)
-    return tensor
-
-
-def is_unset(tensor: torch.Tensor) -> bool:
-    """Whether some of that value is left."""
-    if tensor.is_meta or not tensor.numel():
-        return tensor.is_meta
-    if tensor.is_floating_point() or tensor.is_complex():
-        return bool(tensor.isnan().any())
-    if tensor.element_size() > 1:
-        return bool((tensor == torch.iinfo(tensor.dtype).min).any())
-    marked = tensor.view(torch.uint8) == _UNSET_BYTE
-    return bool(marked.any() if tensor.dtype == torch.bool else marked.all())
-
-
-def _history(last: _Call) -> list[_Call]:
-    """The calls that `last` depends on, and itself, in their order."""
-    found, todo = {last}, [last]
-    while todo:
-        new = set(todo.pop().needs) - found
-        found |= new
-        todo += new
-    return sorted(found, key=lambda call: call.number)
+    def _initialise(self, model: Any) -> bool:
+        # If its marks stayed, a script's own `to_empty` and `init_weights` would give no values.
+        unmarked = [module for module in model.modules() if _INITIALISED not in vars(module)]
+        for module in unmarked:
+            vars(module)[_INITIALISED] = module in self._initialised
+        try:
+            model.initialize_weights()
+        except Exception:  # it reads a value; `_init_weights` is then called on the device
+            return False
+        finally:
+            self._initialised.update(unmarked)
+            for module in unmarked:
+                del vars(module)[_INITIALISED]
+        return True
 
 
-def _name(generator: torch.Generator | None) -> tuple[torch.Generator | None, int]:
-    return generator, (generator or torch.default_generator).initial_seed()
+def tensors_of(module: nn.Module, recurse: bool = True) -> list[Tensor]:
+    return [*module.parameters(recurse), *module.buffers(recurse)]
 
 
-def _is_meta(x: torch.Tensor) -> bool:
+def is_recordable(x: Tensor) -> bool:
     """Whether it is a meta tensor that its storage and strides describe."""
     return (
         x.is_meta and x.layout == torch.strided and dispatch.is_plain(x) and not (x.is_conj() or x.is_neg())
     )
 
 
-def _fills_storage(x: torch.Tensor) -> bool:
-    return _is_meta(x) and x.nbytes == x.untyped_storage().nbytes() and not is_expanded(x)
+def fills_storage(x: Tensor) -> bool:
+    return is_recordable(x) and x.nbytes == x.untyped_storage().nbytes() and not is_expanded(x)
+
+
+def _with_seed(generator: torch.Generator | None) -> tuple[torch.Generator | None, int]:
+    return generator, (generator or torch.default_generator).initial_seed()
+
+
+def _defaults_to_meta() -> bool:
+    return torch.empty(0).is_meta
+
+
+def _is_loading() -> bool:
+    """`from_pretrained` builds on `meta` too, and fills the model itself."""
+    return any(
+        frame.f_code.co_name == "from_pretrained" and frame.f_globals["__name__"].startswith("transformers.")
+        for frame in callsite.frames()
+    )

@@ -1,11 +1,15 @@
-"""Tell kinds of torch's functions by name, be they `torch.add`, `Tensor.add_` or `+`."""
+"""What sharded and half-precision weights both need to take over torch's functions."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from onemesh.tensor import rules
+from onemesh._torch import wrappers
 from onemesh.tensor.rules.table import plain_name
+
+Tensor = torch.Tensor
 
 
 def names(text: str) -> frozenset[str]:
@@ -21,16 +25,25 @@ CONVERSIONS = names("""
 
 @functools.cache
 def writes(name: str) -> bool:
-    """Whether the function changes its first argument."""
+    """Whether the function changes its first argument, as `add_` and `__iadd__` do."""
     return name == "__setitem__" or (plain_name(name).endswith("_") and not plain_name(name).endswith("__"))
 
 
-def is_pointwise(name: str) -> bool:
-    """Whether each element of the result comes from the operands' elements at its place, with no draw."""
-    return name in ("where", "logsigmoid") or (rules.is_pointwise(name) and name not in ("max", "min"))
+class _LinearMap(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, function: Callable[[Any], Tensor], adjoint: Callable[[Any], Tensor]
+    ) -> Any:
+        ctx.adjoint = adjoint
+        with wrappers.functions_off():
+            return function(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        with wrappers.functions_off():
+            return ctx.adjoint(gradient), None, None
 
 
-@functools.cache
-def is_view(name: str) -> bool:
-    packet = getattr(torch.ops.aten, name, None)
-    return any(getattr(packet, overload).is_view for overload in getattr(packet, "overloads", list)())
+def linear_map(x: Tensor, function: Callable[[Any], Tensor], adjoint: Callable[[Any], Tensor]) -> Tensor:
+    """`function(x)`, whose backward is `adjoint`: a move such as that from a DTensor to its local tensor."""
+    return _LinearMap.apply(x, function, adjoint)  # type: ignore[no-any-return]

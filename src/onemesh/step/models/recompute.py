@@ -114,9 +114,9 @@ def _snapshot(value: Any) -> Any:
         return {name: _snapshot(member) for name, member in value.items()}
     if not _is_cache(value):
         return value
-    twin = copy.copy(value)
-    vars(twin).update(_snapshot(vars(value)))
-    return twin
+    clone = copy.copy(value)
+    vars(clone).update(_snapshot(vars(value)))
+    return clone
 
 
 def _changing_buffers(block: nn.Module) -> Buffers:

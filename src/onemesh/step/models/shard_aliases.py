@@ -1,4 +1,8 @@
-"""`x.data = y` for shards, whose memory FSDP2 and optimizers must keep: the aliases move instead."""
+"""`x.data = y` for a shard.
+
+In torch, `x` then has the memory of `y`, and an earlier `x.data` keeps the old values. FSDP2 needs a shard's
+memory to stay, so the values are copied into it, and the aliases are pointed elsewhere instead.
+"""
 
 from typing import Any
 
@@ -12,7 +16,7 @@ Tensor = torch.Tensor
 
 
 def note(x: Tensor, alias: Tensor) -> None:
-    """`alias` is `x.data` or `x.detach()`."""
+    """Remember that `alias` is `x.data` or `x.detach()`."""
     _group(x).update({x: None, alias: None})
 
 
@@ -21,7 +25,7 @@ def others(x: Tensor) -> list[Tensor]:
     return [one for one in _group(x) if one is not x]
 
 
-def part(x: Tensor) -> None:
+def separate(x: Tensor) -> None:
     """Before `x` gets other values: its aliases keep these."""
     if aliases := others(x):
         move(aliases, local(x).detach().clone())
@@ -35,6 +39,7 @@ def join(x: Tensor, value: Tensor) -> None:
 
 
 def move(aliases: list[Tensor], memory: Tensor) -> None:
+    """Give some DTensors other local memory."""
     for alias in aliases:
         _group(alias).pop(alias, None)
         local_parts.point_at(alias, memory.detach())

@@ -24,6 +24,7 @@ def find(root: nn.Module, which: Any, *, tied: bool = False) -> dict[str, nn.Mod
 
 
 def has_forward(module: nn.Module) -> bool:
+    """False for a container such as `ModuleList`, which is never called, and so cannot be a block."""
     return type(module).forward is not nn.Module.forward and not isinstance(
         module, nn.ParameterList | nn.ParameterDict
     )

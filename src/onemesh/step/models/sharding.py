@@ -1,4 +1,8 @@
-"""Lay a model out on the mesh: cut its layers along `tensor`, then shard each block with FSDP2."""
+"""Lay a model out on the mesh: split its layers along `tensor`, then shard each block with FSDP2.
+
+Every shard is described as a DTensor on one mesh, so that all fit one optimizer. In a forward, a split weight
+is a sharded tensor of `tensor/`, under the same rules as a batch.
+"""
 
 import functools
 import sys
@@ -18,13 +22,13 @@ from onemesh._util.shards import is_shard
 from onemesh.job.devices import HALF_DTYPES
 from onemesh.step.current import step as steps
 from onemesh.step.current.step import Step
-from onemesh.step.gradients.parameters import Parameters, gradient_hooks
+from onemesh.step.gradients.parameters import Parameters
 from onemesh.step.models import half_weights, materialize, shard_units, tensor_plan
 from onemesh.step.models.gathering import ROOT, Shards, stage_of, without_views
 from onemesh.step.models.meta_tape import Tape
 from onemesh.step.models.shard_ops import ShardOps
 from onemesh.step.models.shard_values import ShardValues
-from onemesh.step.models.shard_writes import in_float32, watch_data
+from onemesh.step.models.shard_writes import watch_data
 from onemesh.step.models.tensor_plan import Cut
 from onemesh.tensor.collectives import take
 from onemesh.tensor.sharded import from_local
@@ -41,14 +45,14 @@ class Sharder:
         splits: Whether some model uses the `tensor` axis.
     """
 
-    def __init__(self, step: Step, parameters: Parameters, undo: Patches) -> None:
+    def __init__(self, step: Step, parameters: Parameters, patches: Patches) -> None:
         self._step, self._mesh, self._parameters, self.splits = step, step.mesh, parameters, False
         if not dist.is_initialized():  # one rank that offloads. FSDP2 wants a group, but will not use it
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-            undo.callback(dist.destroy_process_group)
-        self.values = ShardValues(step)
-        watch_data(undo)
-        ShardOps(self.values, self._put_away).install(undo)
+            patches.callback(dist.destroy_process_group)
+        self.values = ShardValues(step, patches)
+        watch_data(patches)
+        ShardOps(step, self.values, parameters.reshard).install(patches)
 
     def shard(
         self, tape: Tape, root: nn.Module, blocks: dict[str, nn.Module], given_plan: Any, offload: bool
@@ -63,26 +67,23 @@ class Sharder:
         for head in plan.heads:
             head.forward = functools.partial(_by_vocabulary, head)
         paths = {block: path for path, block in blocks.items()} | {root: ROOT}
-
         # Backward begins with these, so it would gather them again at once.
         kept = {ROOT, *(list(blocks)[-1:] if len(set(map(stage_of, blocks))) == 1 else ())}
-
-        cut = {id(p) for p in root.parameters() if self.values.owns(p)}  # as a copy's are
+        copied = {id(p) for p in root.parameters() if self.values.owns(p)}  # a deep copy has shards already
 
         def done(module: nn.Module) -> None:
             if shard_units.has_forward(module):
-                for parameter in [p for p in module.parameters() if id(p) in cut]:  # whole for a moment
-                    cut.remove(id(parameter))
+                for parameter in [p for p in module.parameters() if id(p) in copied]:  # whole for a moment
+                    copied.remove(id(parameter))
                     changeable.become(parameter, self.values.whole(parameter).to(step.device.device))
                 self._add(shards, module, paths[module], plan, offload, paths[module] in kept)
 
         materialize.to_device(step, tape, root, done, tuple(blocks.values()))
         for module in _outside(root, set(blocks.values())):
-            shards.open_door(module, module is root)
+            shards.add_entry(module, module is root)
         for module in root.modules():
-            if type(module).forward.__module__.startswith("transformers.") and not hasattr(
-                module, "generate"
-            ):
+            of_transformers = type(module).forward.__module__.startswith("transformers.")
+            if of_transformers and not hasattr(module, "generate"):
                 fsdp.hide_from_transformers(module)
         return shards
 
@@ -95,13 +96,13 @@ class Sharder:
 
     def extend(self, tape: Tape, root: nn.Module) -> None:
         """Place what is new in a model that holds sharded ones. It stays whole on every rank."""
-        self._put_away()
+        self._parameters.reshard()
         present = {id(parameter) for parameter in root.parameters()}
         members: list[fsdp.Member] = []
         for shards in (each for each in self._parameters.shards if isinstance(each, Shards)):
             members += (own := shards.members())
             if any(id(member.shard) in present for member in own) and shard_units.has_forward(root):
-                shards.open_door(root, True)
+                shards.add_entry(root, True)
         replaced = [member for member in members if member.is_replaced]
         managed = {id(member.shard) for member in members if not member.is_replaced}
         for module in root.modules():
@@ -118,24 +119,21 @@ class Sharder:
         return HALF_DTYPES.get(self._step.precision)
 
     def _put_away(self) -> None:
-        for shards in self._parameters.shards:
-            shards.put_away()
+        self._parameters.reshard()
 
     def _add(
         self, shards: Shards, module: Any, path: str, plan: tensor_plan.Plan, offload: bool, kept: bool
     ) -> None:
+        """Make `module` a unit of FSDP2. One that is `kept` stays gathered from forward to backward."""
         mesh, on_gpu = self._mesh, self._step.device.device.type != "cpu"
         given = {
             (m, n): p
             for m in module.modules()
             for n, p in m.named_parameters(recurse=False, remove_duplicate=False)
         }
-        shapes = self._cut(module, plan)
-        scalars = {p for p in module.parameters() if not p.dim()}  # FSDP2 refuses them, so they stay whole
         uses = Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
-        tied = {
-            (m, n) for m in module.modules() for n, p in m.named_parameters(recurse=False) if uses[id(p)] > 1
-        }
+        self._split(module, plan)
+        scalars = {p for p in module.parameters() if not p.dim()}  # FSDP2 refuses them, so they stay whole
         axes, kind = mesh.weights.mesh_dim_names or (), type(module)
         module.register_forward_hook(without_views)
         fully_shard(
@@ -148,28 +146,30 @@ class Sharder:
         fsdp.keep_identity(module, kind)
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
-        for member in shards.add(module, path).members:
+        members = shards.add(module, path).members
+        for member in members:
             place = member.module, member.name
-            cut = plan.cuts.get(place)
+            parameter, cut = given[place], plan.cuts.get(place)
             if "tensor" in axes:
                 along = {"shards": Shard(0), "tensor": local_parts.dealt(*cut) if cut else Replicate()}
                 placements = [along.get(axis, Replicate()) for axis in axes]
-                mine, shape = local_parts.local(member.shard).detach(), shapes.get(place, member.shard.shape)
-                member.describe_as(local_parts.laid_out(mine, mesh.weights, placements, shape))
-            if changeable.can_change(parameter := given[place]):  # an optimizer may hold it already
-                changeable.become(parameter, member.shard)
-                member.hand_to(parameter)
-            gradient_hooks(member.shard).update(fsdp.hooks_of(given[place]))
-            if place not in tied and member.module not in plan.heads and half_weights.is_cast(*place):
+                mine = local_parts.local(member.shard).detach()
+                shard = local_parts.laid_out(mine, mesh.weights, placements, parameter.shape)
+                member.replace_shard(nn.Parameter(shard, member.shard.requires_grad))
+            if uses[id(parameter)] == 1 and member.module not in plan.heads and half_weights.is_cast(*place):
                 member.half = self._half()
+            if changeable.can_change(parameter):  # an optimizer may hold it already
+                changeable.become(parameter, member.shard)
+                member.replace_shard(parameter)
+            member.take_hooks(parameter)
             if cut or member.half:
-                _Handout(member, functools.partial(self._as_whole, member, cut), cut is not None)
-        if shapes:
+                _Accessor(member, functools.partial(self._as_whole, member, cut), cut is not None)
+        if any((member.module, member.name) in plan.cuts for member in members):
             module.forward = functools.wraps(module.forward)(torch.compiler.disable(module.forward))
 
-    def _cut(self, unit: nn.Module, plan: tensor_plan.Plan) -> dict[tuple[nn.Module, str], torch.Size]:
-        """Replace the planned parameters by this rank's pieces. Returns their whole shapes."""
-        shapes, axis = {}, self._step.tensor_axis
+    def _split(self, unit: nn.Module, plan: tensor_plan.Plan) -> None:
+        """Replace the planned parameters by this rank's pieces."""
+        axis = self._step.tensor_axis
         for module in unit.modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
                 if parameter.dim() and not self.values.owns(parameter):
@@ -179,12 +179,10 @@ class Sharder:
                         owners = cut.placement(parameter.shape[cut.dim], axis.size).owners
                         piece = take(parameter.detach(), cut.dim, axis.held(owners)).contiguous()
                         setattr(module, name, nn.Parameter(piece, parameter.requires_grad))
-                        shapes[module, name] = parameter.shape
-        return shapes
 
     def _as_whole(self, member: fsdp.Member, cut: Cut | None, gathered: Tensor) -> Tensor:
         """What FSDP2 has gathered, in the shape and dtype that the weight has on one device."""
-        weight = half_weights.widened(gathered, in_float32(gathered)) if member.is_cast else gathered
+        weight = half_weights.widened(gathered) if member.is_cast else gathered
         if cut is None:
             return weight
         axis = self._step.tensor_axis
@@ -202,42 +200,39 @@ def _by_vocabulary(head: nn.Linear, x: Tensor) -> Tensor:
     return nn.functional.linear(x, weight, head.bias)
 
 
-class _Handout:
-    """Makes a module's attribute give `dress(gathered)` while its block is gathered, and else the shard."""
+class _Accessor:
+    """Makes `module.weight` give `as_whole(gathered)` while its block is gathered, and else the shard."""
 
-    def __init__(self, member: fsdp.Member, dress: Callable[[Tensor], Tensor], is_cut: bool) -> None:
-        self._dress: Callable[[Tensor], Tensor] = torch.compiler.disable(dress)
-        self._is_cut = is_cut
+    def __init__(self, member: fsdp.Member, as_whole: Callable[[Tensor], Tensor], is_split: bool) -> None:
+        self._as_whole: Callable[[Tensor], Tensor] = torch.compiler.disable(as_whole)
+        self._is_split = is_split
         self.gathered: Tensor | None = None
         member.divert(functools.partial(setattr, self, "gathered"))
-        vars(member.module)[f"_handout_{member.name}"] = self
+        vars(member.module)[f"_accessor_{member.name}"] = self
         kind: Any = type(member.module)
-        member.module.__class__ = _with_handout(kind, member.name)
+        member.module.__class__ = _with_property(kind, member.name)
 
     def __deepcopy__(self, memo: object) -> None:
         return None
 
     def weight(self, gathered: Tensor) -> Tensor:
-        if (
-            torch.compiler.is_compiling()
-            and not self._is_cut
-            and torch.is_autocast_enabled(gathered.device.type)
-        ):
-            return gathered
-        return self._dress(gathered)
+        """A compiled graph under autocast takes the half-precision weight as it is."""
+        casts = torch.compiler.is_compiling() and torch.is_autocast_enabled(gathered.device.type)
+        return gathered if casts and not self._is_split else self._as_whole(gathered)
 
 
 @functools.cache
-def _with_handout(kind: type[nn.Module], name: str) -> type[nn.Module]:
-    attribute = f"_handout_{name}"
+def _with_property(kind: type[nn.Module], name: str) -> type[nn.Module]:
+    """A subclass whose attribute `name` asks the module's `_Accessor`, as `parametrize` does it."""
+    attribute = f"_accessor_{name}"
 
     def get(module: nn.Module) -> Any:
-        handout = getattr(module, attribute)
-        if handout is None and name in vars(module):
+        accessor = getattr(module, attribute)
+        if accessor is None and name in vars(module):
             return vars(module)[name]
-        if handout is None or handout.gathered is None:
+        if accessor is None or accessor.gathered is None:
             return nn.Module.__getattr__(module, name)
-        return handout.weight(handout.gathered)
+        return accessor.weight(accessor.gathered)
 
     def put(module: nn.Module, value: Any) -> None:
         """A plain tensor takes the parameter's place, as in pruning."""

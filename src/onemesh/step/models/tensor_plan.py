@@ -11,8 +11,6 @@ from torch import nn
 
 from onemesh._util.wording import some
 from onemesh.errors import InvalidArgumentError
-from onemesh.step.models import linear_layers
-from onemesh.step.models.linear_layers import Linear
 from onemesh.tensor.owners import Owners, Placement
 
 COLUMNS, ROWS = "columns", "rows"
@@ -31,6 +29,28 @@ class Cut(NamedTuple):
     def placement(self, size: int, ranks: int) -> Placement:
         """For a dim of that `size`."""
         return Placement(self.dim, Owners.even(size // self.runs, ranks).merged(self.runs, 1))
+
+
+class _Linear(NamedTuple):
+    """A linear layer. `outer` stands at `path`, and is `module` or the adapter around it."""
+
+    path: str
+    module: nn.Module
+    outer: nn.Module
+    inputs: int
+    outputs: int
+
+    @property
+    def parent(self) -> str:
+        return self.path.rpartition(".")[0]
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition(".")[2]
+
+    def is_beside(self, other: "_Linear", inputs: int, outputs: int) -> bool:
+        """Whether it is in the same module as `other`, and has these sizes."""
+        return (self.parent, self.inputs, self.outputs) == (other.parent, inputs, outputs)
 
 
 @dataclass
@@ -57,21 +77,21 @@ class Plan:
 
 def make(root: nn.Module, blocks: Mapping[str, nn.Module], given: Any, ranks: int) -> Plan:
     """The plan for `ranks` along `tensor`: that `given`, else the model's own, else one from its blocks."""
-    layers = list(linear_layers.find(root))
-    styles = _own(root, layers) if given is None else read(given, root)
+    layers = list(_linear_layers(root))
+    styles = _from_transformers(root, layers) if given is None else read(given, root)
     if given is None:
         for path, block in {**blocks, "": root}.items():
-            inside = list(linear_layers.find(block, path)) if path or not styles else []
+            inside = list(_linear_layers(block, path)) if path or not styles else []
             if not any(layer.path in styles for layer in inside):
-                styles |= _found(inside)
-    plan, heads = Plan(), _heads(root, layers, blocks) if given is None else []
+                styles |= _from_structure(inside)
+    plan, heads = Plan(), _logit_layers(root, layers, blocks) if given is None else []
     styles |= {layer.path: COLUMNS for layer in heads}
     uses = Counter(id(p) for _, p in root.named_parameters(remove_duplicate=False))
     others = [layer for layer in layers if layer.path in styles and layer not in heads]
-    for team in [*_teams(others, styles), *([head] for head in heads)]:
-        runs = {layer.path: _runs(layer, team, styles) for layer in team}
-        why = _obstacle(root, team, styles, runs, ranks, uses)
-        for layer in team:
+    for group in [*_groups(others, styles), *([head] for head in heads)]:
+        runs = {layer.path: _runs(layer, group, styles) for layer in group}
+        why = _obstacle(root, group, styles, runs, ranks, uses)
+        for layer in group:
             if why and layer in heads and type(layer.module) is nn.Linear:
                 plan.split.setdefault(COLUMNS, []).append(layer.path)
                 plan.heads.append(layer.module)
@@ -82,11 +102,9 @@ def make(root: nn.Module, blocks: Mapping[str, nn.Module], given: Any, ranks: in
                 plan.cuts.update(_cuts(layer, styles[layer.path], runs[layer.path]))
     known = {id(module) for layer in layers if layer.path in styles for module in layer.outer.modules()}
     for path, module in root.named_modules():
-        for name, parameter in () if id(module) in known else module.named_parameters(recurse=False):
-            if parameter.dim() > 1:
-                plan.whole.setdefault("", []).append(
-                    path if path and name == "weight" else f"{path}.{name}".lstrip(".")
-                )
+        for name, parameter in module.named_parameters(prefix=path, recurse=False):
+            if parameter.dim() > 1 and id(module) not in known:
+                plan.whole.setdefault("", []).append(name.removesuffix(".weight"))
     return plan
 
 
@@ -94,7 +112,7 @@ def read(given: Any, root: nn.Module) -> dict[str, str]:
     """The style of each layer that `tensor_plan=` names."""
     if not isinstance(given, Mapping):
         raise InvalidArgumentError(f"tensor_plan must be a dict, not a {type(given).__name__}", hint=_EXAMPLE)
-    paths, styles = [layer.path for layer in linear_layers.find(root)], dict[str, str]()
+    paths, styles = [layer.path for layer in _linear_layers(root)], dict[str, str]()
     for pattern, style in given.items():
         if style not in (COLUMNS, ROWS):
             raise InvalidArgumentError(
@@ -111,12 +129,31 @@ def read(given: Any, root: nn.Module) -> dict[str, str]:
     return styles
 
 
+def is_transposed(module: nn.Module) -> bool:
+    """Whether it is transformers' `Conv1D`: a linear layer whose weight is `[inputs, outputs]`."""
+    return type(module).forward.__qualname__ == "Conv1D.forward" and hasattr(module, "nf")
+
+
+def _linear_layers(module: nn.Module, path: str = "") -> Iterator[_Linear]:
+    """torch's, GPT-2's transposed ones and those in PEFT's wrappers, in the order in which they were made."""
+    inner = module
+    while isinstance(base := dict(inner.named_children()).get("base_layer"), nn.Module):
+        inner = base
+    weight = dict(inner.named_parameters(recurse=False)).get("weight")
+    if weight is not None and weight.dim() == 2 and (isinstance(inner, nn.Linear) or is_transposed(inner)):
+        inputs, outputs = weight.shape if is_transposed(inner) else weight.shape[::-1]
+        yield _Linear(path, inner, module, inputs, outputs)
+    elif not isinstance(module, nn.MultiheadAttention):  # it reads its layers' weights as wholes
+        for name, child in module.named_children():
+            yield from _linear_layers(child, f"{path}.{name}" if path else name)
+
+
 def _matches(path: str, pattern: str) -> bool:
     """A pattern may leave out the front of the path, which a wrapper lengthens."""
     return fnmatch.fnmatchcase(f".{path}", f"*.{pattern.removeprefix('*.')}")
 
 
-def _own(root: nn.Module, layers: list[Linear]) -> dict[str, str]:
+def _from_transformers(root: nn.Module, layers: list[_Linear]) -> dict[str, str]:
     """What the Hugging Face models in `root` say of themselves."""
     styles: dict[str, str] = {}
     for prefix, module in root.named_modules():
@@ -128,7 +165,7 @@ def _own(root: nn.Module, layers: list[Linear]) -> dict[str, str]:
     return styles
 
 
-def _heads(root: nn.Module, layers: list[Linear], blocks: Mapping[str, nn.Module]) -> list[Linear]:
+def _logit_layers(root: nn.Module, layers: list[_Linear], blocks: Mapping[str, nn.Module]) -> list[_Linear]:
     """The layers that give logits for a vocabulary, which are a language model's largest tensors."""
     tables = {(x.embedding_dim, x.num_embeddings) for x in root.modules() if isinstance(x, nn.Embedding)}
     outside = [layer for layer in layers if not layer.path.startswith(tuple(f"{path}." for path in blocks))]
@@ -139,24 +176,23 @@ def _heads(root: nn.Module, layers: list[Linear], blocks: Mapping[str, nn.Module
     ]
 
 
-def _found(layers: list[Linear]) -> dict[str, str]:
+def _from_structure(layers: list[_Linear]) -> dict[str, str]:
     """Layers that read a block's width are split by columns, and the one that leads back to it by rows."""
     styles: dict[str, str] = {}
-    opened: list[Linear] = []
+    opened: list[_Linear] = []
     for layer, following in zip(layers, [*layers[1:], None], strict=False):
-        twin = following and (following.parent, *following[3:]) == (
-            layer.parent,
-            layer.outputs,
-            layer.outputs,
-        )
-        ambiguous = _OPENS.search(layer.name) or (twin and layer.inputs == layer.outputs)
+        repeats = following and following.is_beside(layer, layer.outputs, layer.outputs)
+        ambiguous = _OPENS.search(layer.name) or (repeats and layer.inputs == layer.outputs)
         if opened and layer.outputs == opened[0].inputs and not ambiguous:
             wide = [each for each in opened if 2 * each.outputs > layer.inputs or _OPENS.search(each.name)]
             wide = [each for each in wide if each.outputs % layer.inputs == 0 or _OPENS.search(each.name)]
             styles |= {each.path: COLUMNS for each in wide} | ({layer.path: ROWS} if wide else {})
             # As in `w2(silu(w1(x)) * w3(x))`, where the last to be made is not the last to run.
-            late = following and wide and (following.parent, *following[3:]) == (wide[0].parent, *wide[0][3:])
-            if following and late and following is layers[-1]:
+            if (
+                following is layers[-1]
+                and wide
+                and following.is_beside(wide[0], wide[0].inputs, wide[0].outputs)
+            ):
                 styles[following.path] = COLUMNS
             opened = []
         else:
@@ -164,28 +200,28 @@ def _found(layers: list[Linear]) -> dict[str, str]:
     return styles
 
 
-def _teams(layers: list[Linear], styles: dict[str, str]) -> Iterable[list[Linear]]:
+def _groups(layers: list[_Linear], styles: dict[str, str]) -> Iterable[list[_Linear]]:
     """Each layer that is split by rows, after those split by columns that feed it."""
-    teams = {layer.path: [layer] for layer in layers if styles[layer.path] == ROWS}
-    closers = [(at, layer) for at, layer in enumerate(layers) if layer.path in teams]
+    groups = {layer.path: [layer] for layer in layers if styles[layer.path] == ROWS}
+    closers = [(at, layer) for at, layer in enumerate(layers) if layer.path in groups]
     for at, layer in enumerate(layers):
         if styles[layer.path] == COLUMNS:
             before = [closer for place, closer in closers if place < at][-1:]
             after = [closer for place, closer in closers if place > at][:1]
-            kin = {closer.path: _kinship(closer, layer) for closer in after + before}
-            nearest = max(kin, key=kin.__getitem__) if after or any(kin.values()) else layer.path
-            teams.setdefault(nearest, []).insert(-1, layer)
-    return teams.values()
+            shared = {closer.path: _common_parents(closer, layer) for closer in after + before}
+            nearest = max(shared, key=shared.__getitem__) if after or any(shared.values()) else layer.path
+            groups.setdefault(nearest, []).insert(-1, layer)
+    return groups.values()
 
 
-def _kinship(one: Linear, other: Linear) -> int:
+def _common_parents(one: _Linear, other: _Linear) -> int:
     """How many modules hold both."""
     return sum(one.path.startswith(other.path[: dot.end()]) for dot in re.finditer(r"\.", other.path))
 
 
-def _runs(layer: Linear, team: list[Linear], styles: dict[str, str]) -> int:
+def _runs(layer: _Linear, group: list[_Linear], styles: dict[str, str]) -> int:
     """How many projections lie side by side in a layer's output: q, k and v, or a gate and its input."""
-    last = team[-1]
+    last = group[-1]
     if styles[layer.path] == ROWS or styles[last.path] != ROWS or layer.name == "query_key_value":
         return 1  # under that name they lie head by head already
     runs, rest = divmod(layer.outputs, last.inputs)
@@ -194,15 +230,16 @@ def _runs(layer: Linear, team: list[Linear], styles: dict[str, str]) -> int:
 
 def _obstacle(
     root: nn.Module,
-    team: list[Linear],
+    group: list[_Linear],
     styles: dict[str, str],
     runs: dict[str, int],
     ranks: int,
     uses: Counter[int],
 ) -> str | None:
-    widths = [each.inputs if styles[each.path] == ROWS else each.outputs // runs[each.path] for each in team]
+    """Why a group of layers must stay whole, if it must."""
+    widths = [each.inputs if styles[each.path] == ROWS else each.outputs // runs[each.path] for each in group]
     if sum(runs.values()) > 3:  # attention
-        owners = {layer.parent: root.get_submodule(layer.parent) for layer in team}.values()
+        owners = {layer.parent: root.get_submodule(layer.parent) for layer in group}.values()
         for name, value in (item for owner in owners for item in vars(owner).items()):
             if type(value) is int and value > 0:
                 sized = [width // value for width in widths if width % value == 0]
@@ -211,19 +248,19 @@ def _obstacle(
                     return f"{ranks} does not divide its {heads} head{'s' * (heads > 1)}"
     for width in (width for width in widths if width % ranks):
         return f"{ranks} does not divide its width of {width}"
-    weights = [p for layer in team for p in layer.module.parameters()]
+    weights = [p for layer in group for p in layer.module.parameters()]
     if any(hasattr(p, "fsdp_pre_all_gather") for p in weights):  # it would scale each piece by itself
         return "quantized as it is gathered"
     return "tied" if any(uses[id(p)] > 1 for p in weights) else None
 
 
-def _cuts(layer: Linear, style: str, runs: int) -> Iterator[tuple[tuple[nn.Module, str], Cut]]:
+def _cuts(layer: _Linear, style: str, runs: int) -> Iterator[tuple[tuple[nn.Module, str], Cut]]:
     """Of LoRA's two layers, the one that touches the split features is split too."""
     adapters = dict(layer.outer.named_children()).get(
         "lora_B" if style == COLUMNS else "lora_A", nn.ModuleDict()
     )
     for module in (layer.module, *(each for each in adapters.children() if isinstance(each, nn.Linear))):
-        yield (module, "weight"), Cut(int((style == ROWS) != linear_layers.is_transposed(module)), runs)
+        yield (module, "weight"), Cut(int((style == ROWS) != is_transposed(module)), runs)
         if style == COLUMNS and module.bias is not None:
             yield (module, "bias"), Cut(0, runs)
 

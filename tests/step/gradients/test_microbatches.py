@@ -371,12 +371,19 @@ def gradients(model):
     return [torch.zeros_like(p) if p.grad is None else p.grad.clone() for p in model.parameters()]
 
 
-def outcome(run, model, data, loss_of, size, weight=None):
-    """How far the parts are from the uncut batch, or the error."""
+def cut_in(run, model, data, loss_of, sizes, weight=None):
+    """For each size: how far the parts are from the uncut batch, or the error."""
     model.zero_grad()
     data = run.split(data)
     torch.manual_seed(1)
     (loss := loss_of(model, *data)).backward()
+    uncut = [p.grad for p in model.parameters()]
+    return [outcome(run, model, data, loss_of, size, weight, loss, uncut) for size in sizes]
+
+
+def outcome(run, model, data, loss_of, size, weight, loss, uncut):
+    for parameter, gradient in zip(model.parameters(), uncut, strict=True):
+        parameter.grad = None if gradient is None else gradient.clone()
     expected = gradients(model)
     torch.manual_seed(1)
     try:
@@ -400,12 +407,12 @@ def all_losses(run):
     sizes = SIZES[run.world_size]
     found = {}
     for name, loss in LOSSES.items():
-        found[name] = [outcome(run, model, batch(), loss, size) for size in sizes]
+        found[name] = cut_in(run, model, batch(), loss, sizes)
         model.center = torch.zeros(WIDTH)
     for name, loss in UNCLEAR.items():
-        found[name, "weight"] = [
-            outcome(run, model, batch(), loss, 5 // run.world_size + 1, lambda x, y: len(x))
-        ]
+        found[name, "weight"] = cut_in(
+            run, model, batch(), loss, [5 // run.world_size + 1], lambda x, y: len(x)
+        )
     return found
 
 
@@ -457,7 +464,7 @@ def language_models(run):
         "balanced": mixtral(),
     }
     return {
-        name: [outcome(run, run.model(model).train(), texts(), of_texts, 1 + run.world_size % 2)]
+        name: cut_in(run, run.model(model).train(), texts(), of_texts, [1 + run.world_size % 2])
         for name, model in models.items()
     }
 

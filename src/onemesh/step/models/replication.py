@@ -1,52 +1,40 @@
-"""Make the ranks' copies of a model equal, and check that they stay so."""
-
-from collections.abc import Callable
+"""Make the ranks' replicas of a model equal, and check that they stay so."""
 
 import torch
 from torch import nn
 
-from onemesh._util import bucket_plan
 from onemesh._util.seeds import key, now_and_then
 from onemesh._util.shards import is_shard
-from onemesh._util.strides import is_expanded
 from onemesh._util.wording import by_rank, name_models
 from onemesh.errors import RankError
 from onemesh.job.comm.group import Job
 from onemesh.step.current.step import Step
+from onemesh.step.gradients import buckets
+from onemesh.step.gradients.parameters import Parameters
 from onemesh.tensor.sharded import Sharded
 
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_WORDS = {1: torch.uint8, 2: torch.int16}
 
 
-def keep_equal(step: Step, models: Callable[[], list[nn.Module]]) -> None:
-    """After a backward: share the running statistics that each rank made alone, and now and then compare."""
-    if step.mesh.job.size == 1:
-        return
+def keep_equal(step: Step, parameters: Parameters) -> None:
+    """After a backward: under `exact=False`, broadcast running statistics as DDP does; at times, compare."""
     if not step.exact:
-        norms = [m for model in models() for m in model.modules() if hasattr(m, "running_var")]
-        buffers = [buffer for norm in norms if norm.training for buffer in norm.buffers(recurse=False)]
-        copy_from_main(step.mesh.job, buffers, "backward")
+        norms = [
+            own for module, own in parameters.buffer_tables() if "running_var" in own and module.training
+        ]
+        broadcast(step.mesh.job, [x for own in norms for x in own.values() if x is not None], "backward")
     if now_and_then(step.passes.done):
-        _compare(step, models())
+        _compare(step, parameters.live())
 
 
-@torch.no_grad()
-def copy_from_main(job: Job, tensors: list[torch.Tensor], kind: str) -> None:
+def broadcast(job: Job, tensors: list[torch.Tensor], kind: str) -> None:
     """Give every rank the values of rank 0."""
-    if job.size == 1:
-        return
-    tensors = list(filter(_is_copy, tensors))
-    for bucket in bucket_plan.plan([(place, t.numel(), t.dtype) for place, t in enumerate(tensors)]):
-        members = [tensors[place].data for place in bucket.members]
-        flat = torch.cat([member.reshape(-1) for member in members])
-        job.broadcast(flat.view(torch.uint8), kind)
-        if job.rank:
-            for member, values in zip(members, flat.split(bucket.sizes), strict=True):
-                if not is_expanded(member):
-                    member.copy_(values.view(member.shape))
+    if job.size > 1:
+        replicas = [x.data for x in tensors if _is_replica(x)]
+        buckets.in_buckets(replicas, lambda flat: job.broadcast(flat.view(torch.uint8), kind), job.rank > 0)
 
 
-def _is_copy(tensor: torch.Tensor) -> bool:
+def _is_replica(tensor: torch.Tensor) -> bool:
     """Whether each rank has memory of its own for all of it."""
     whole = not is_shard(tensor) and type(tensor) is not Sharded
     return whole and tensor.layout == torch.strided and tensor.numel() > 0
@@ -66,13 +54,12 @@ def _compare(step: Step, models: list[nn.Module]) -> None:
             ("weight", f"{name} of {owner}"): p for name, p in model.named_parameters() if p.requires_grad
         }
         named |= {("buffer", f"{name} of {owner}"): b for name, b in model.named_buffers() if id(b) in stored}
-    named = {name: tensor for name, tensor in named.items() if _is_copy(tensor)}
+    named = {name: tensor for name, tensor in named.items() if _is_replica(tensor)}
     sums = (
         torch.stack([_checksum(t).to(step.device.device) for t in named.values()]).tolist() if named else []
     )
-    mine = dict(zip(named, sums, strict=True))
     if len(set(step.mesh.job.exchange(key(*sums), "backward"))) > 1:
-        _name_difference(step, step.mesh.job.exchange(mine, "backward"))
+        _name_difference(step, step.mesh.job.exchange(dict(zip(named, sums, strict=True)), "backward"))
 
 
 def _name_difference(step: Step, everyone: list[dict[tuple[str, str], int]]) -> None:
