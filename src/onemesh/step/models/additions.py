@@ -61,7 +61,7 @@ class _Additions:
         return clone
 
     def _reduce(self, protocol: int) -> Any:
-        """The bare module's. pickle's default way to rebuild it insists on the class that it has now."""
+        """Pickle the bare module. The default way to rebuild it insists on the class that FSDP2 gave it."""
         clone = object.__new__(self._kind)
         vars(clone).update(vars(self._module))
         vars(clone).update({name: OrderedDict(vars(clone)[name]) for name in self._hooks})

@@ -74,11 +74,9 @@ class _Widened(Tensor):
 
     def untyped_storage(self) -> Any:
         """It must not gather: the shard of a split weight is asked for it at moments that differ by rank."""
-        return (
-            super().untyped_storage()
-            if self._float32.values is None
-            else self._float32.writable().untyped_storage()
-        )
+        if self._float32.values is None:
+            return super().untyped_storage()
+        return self._float32.writable().untyped_storage()
 
     def before_shards(self, name: str, args: Any, kwargs: Any, is_kernel: bool) -> Any:
         """All ranks gather now what only those that hold rows would ask for. C++ gets real memory."""
@@ -98,11 +96,8 @@ class _Widened(Tensor):
         if isinstance(first, cls):
             rounded, float32, view_of = first.rounded, first._float32, first._view
             if op in wrappers.CASTS:
-                target = kwargs.get("dtype", args[1] if args[1:] else None), kwargs.get("device")
-                if float32.digest is None and target in (
-                    (rounded.dtype, None),
-                    (rounded.dtype, rounded.device),
-                ):
+                dtype, device = kwargs.get("dtype", args[1] if args[1:] else None), kwargs.get("device")
+                if float32.digest is None and dtype == rounded.dtype and device in (None, rounded.device):
                     float32.was_cast = True
                     return rounded.detach()
             elif op.is_view and name != "to" and op is not torch.ops.aten.view.dtype:

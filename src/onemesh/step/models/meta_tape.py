@@ -269,10 +269,10 @@ class Recording:
             self._observer.start()
         if module is not None:
             self._unplaced.add(module)
-        pretrained = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-        if pretrained is not None and not self._wraps_transformers:
+        model_class = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+        if model_class is not None and not self._wraps_transformers:
             self._wraps_transformers = True
-            self._patches.wrap(pretrained, "init_weights", self._init_weights)
+            self._patches.wrap(model_class, "init_weights", self._init_weights)
 
     def _stop(self) -> None:
         """Writes go unseen from now on, so the tape no longer holds."""

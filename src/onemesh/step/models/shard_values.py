@@ -33,8 +33,8 @@ class ShardValues:
     def __init__(self, step: Step, patches: Patches) -> None:
         self._step, self._mesh, self._device_mesh = step, step.mesh, step.mesh.weights
         self._axes = self._device_mesh.mesh_dim_names or ()
-        clipping, name = wrappers.total_norm_owner()
-        patches.wrap(clipping, name, self._total_norm)
+        clip_grad, name = wrappers.total_norm_owner()
+        patches.wrap(clip_grad, name, self._total_norm)
         patches.wrap(torch.nn.utils, "get_total_norm", self._total_norm)
 
     def owns(self, x: Any) -> bool:
