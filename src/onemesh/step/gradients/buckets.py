@@ -8,12 +8,10 @@ import numpy as np
 import torch
 
 from onemesh._torch import foreach
-from onemesh._util import bucket_plan
 from onemesh._util.shards import local
-from onemesh._util.strides import is_expanded
 from onemesh.job.comm.group import Group
 from onemesh.step.current.step import Step
-from onemesh.step.gradients.parameters import Bucket, Trained
+from onemesh.step.gradients.parameters import Bucket, Trained, in_buckets
 from onemesh.tensor.axis import Axis
 
 Tensor = torch.Tensor
@@ -156,17 +154,6 @@ def _any_by_column(lists: list[list[bool]]) -> list[bool]:
 def is_split(shard: Any) -> bool:
     """Whether the `tensor` axis splits a sharded parameter."""
     return not shard.placements[shard.device_mesh.mesh_dim_names.index("tensor")].is_replicate()
-
-
-def in_buckets(tensors: list[Tensor], collective: Callable[[Tensor], Any], changes: bool = True) -> None:
-    """Run an in-place collective on many tensors, a flat bucket at a time. It `changes` them on this rank."""
-    entries = [(index, x.numel(), x.dtype) for index, x in enumerate(tensors) if x.numel()]
-    for bucket in bucket_plan.plan(entries):
-        members = [tensors[index] for index in bucket.members]
-        collective(flat := torch.cat([x.reshape(-1) for x in members]))
-        for member, values in zip(members, flat.split(bucket.sizes), strict=True):
-            if changes and not is_expanded(member):
-                member.copy_(values.view(member.shape))
 
 
 def sum_inputs(leaves: list[tuple[Tensor, list[Axis]]], axes: Sequence[Axis], alike: bool) -> None:

@@ -12,6 +12,7 @@ from onemesh._torch import wrappers
 from onemesh._torch.patches import Patches
 from onemesh._util import bucket_plan
 from onemesh._util.shards import is_shard
+from onemesh._util.strides import is_expanded
 from onemesh.errors import InvalidArgumentError
 from onemesh.job.comm.agreement import require_same_lists
 from onemesh.job.comm.group import Group
@@ -209,3 +210,14 @@ class Parameters:
             hook = parameter.requires_grad_().register_post_accumulate_grad_hook(self._arrived)
             self._patches.enter_context(hook)
             parameter.requires_grad_(trained)
+
+
+def in_buckets(tensors: list[Tensor], collective: Callable[[Tensor], Any], changes: bool = True) -> None:
+    """Run an in-place collective on many tensors, a flat bucket at a time. It `changes` them on this rank."""
+    entries = [(index, x.numel(), x.dtype) for index, x in enumerate(tensors) if x.numel()]
+    for bucket in bucket_plan.plan(entries):
+        members = [tensors[index] for index in bucket.members]
+        collective(flat := torch.cat([x.reshape(-1) for x in members]))
+        for member, values in zip(members, flat.split(bucket.sizes), strict=True):
+            if changes and not is_expanded(member):
+                member.copy_(values.view(member.shape))

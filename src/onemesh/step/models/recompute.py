@@ -33,7 +33,7 @@ def attach(root: nn.Module, blocks: Mapping[str, nn.Module]) -> None:
 
 
 class _Recomputed:
-    """A `forward` that follows its block into a copy."""
+    """A block's `forward` under `checkpoint`. Unlike a closure, it follows its block into a copy."""
 
     _replays = 0
 
@@ -44,11 +44,34 @@ class _Recomputed:
     def __wrapped__(self) -> Callable[..., Any]:  # libraries read a forward's signature
         return self._forward or functools.partial(type(self._block).forward, self._block)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return _forward(self, *args, **kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        block, forward = self._block, self.__wrapped__
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        # The second run must find what the first found, and leave no trace in a cache or a buffer.
+        caches = {id(value): _snapshot(value) for value in (*args, *kwargs.values()) if _is_cache(value)}
+        buffers = [(owner, name, buffer.clone()) for owner, name, buffer in _changing_buffers(block)]
+        replaying = False
+
+        def run(*inputs: Any) -> Any:
+            def earlier(value: Any) -> Any:
+                return _snapshot(caches[id(value)]) if id(value) in caches else value
+
+            if not replaying:
+                return forward(*inputs, **kwargs)
+            with _copies_of(buffers), self._keeping_weights():
+                return forward(
+                    *map(earlier, inputs), **{name: earlier(value) for name, value in kwargs.items()}
+                )
+
+        if torch.compiler.is_compiling() and not (caches or buffers):  # so that it can follow
+            return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+        output = checkpoint(run, *args, use_reentrant=False)
+        replaying = True
+        return output
 
     @contextlib.contextmanager
-    def keeping_weights(self) -> Iterator[None]:
+    def _keeping_weights(self) -> Iterator[None]:
         """Now and then, raise if the second run changes a weight once more. A clamp, for one, does not."""
         self._replays += 1
         before = _digests(self._block) if now_and_then(self._replays) else {}
@@ -74,31 +97,6 @@ def _digests(block: nn.Module) -> dict[str, torch.Tensor]:
             if plain and dispatch.has_values(values):
                 found[f"{path}.{name}".lstrip(".")] = digest_of(torch.atleast_1d(values.detach()))
     return found
-
-
-def _forward(recomputed: _Recomputed, /, *args: Any, **kwargs: Any) -> Any:
-    block, forward = recomputed._block, recomputed.__wrapped__
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    # The second run must find what the first found, and leave no trace: in a cache, or in running statistics.
-    caches = {id(value): _snapshot(value) for value in (*args, *kwargs.values()) if _is_cache(value)}
-    buffers = [(owner, name, buffer.clone()) for owner, name, buffer in _changing_buffers(block)]
-    replaying = False
-
-    def run(*inputs: Any) -> Any:
-        def earlier(value: Any) -> Any:
-            return _snapshot(caches[id(value)]) if id(value) in caches else value
-
-        if not replaying:
-            return forward(*inputs, **kwargs)
-        with _copies_of(buffers), recomputed.keeping_weights():
-            return forward(*map(earlier, inputs), **{name: earlier(value) for name, value in kwargs.items()})
-
-    if torch.compiler.is_compiling() and not (caches or buffers):  # so that it can follow
-        return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
-    output = checkpoint(run, *args, use_reentrant=False)
-    replaying = True
-    return output
 
 
 def _is_cache(value: Any) -> bool:

@@ -9,8 +9,7 @@ from onemesh._util.wording import by_rank, name_models
 from onemesh.errors import RankError
 from onemesh.job.comm.group import Job
 from onemesh.step.current.step import Step
-from onemesh.step.gradients import buckets
-from onemesh.step.gradients.parameters import Parameters
+from onemesh.step.gradients.parameters import Parameters, in_buckets
 from onemesh.tensor.sharded import Sharded
 
 _WORDS = {1: torch.uint8, 2: torch.int16}
@@ -31,7 +30,7 @@ def broadcast(job: Job, tensors: list[torch.Tensor], kind: str) -> None:
     """Give every rank the values of rank 0."""
     if job.size > 1:
         replicas = [x.data for x in tensors if _is_replica(x)]
-        buckets.in_buckets(replicas, lambda flat: job.broadcast(flat.view(torch.uint8), kind), job.rank > 0)
+        in_buckets(replicas, lambda flat: job.broadcast(flat.view(torch.uint8), kind), job.rank > 0)
 
 
 def _is_replica(tensor: torch.Tensor) -> bool:
