@@ -14,13 +14,11 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 import check_plants as plants
 
-import onemesh.tools.check.plain.job
-import onemesh.tools.virtual_gpu.switch  # noqa: F401  (for the forks)
 from onemesh.tools.check import imports
 
 
 def tell(name, good, result):
-    findings, notes = ([remark["kind"] for remark in result[part]] for part in ("findings", "notes"))
+    findings, notes = ([one["kind"] for one in result[part]] for part in ("findings", "notes"))
     print(f"{name}: {'ok' if good else 'WRONG'}; {result['steps']} steps; findings {findings}; notes {notes}")
     if not good:
         print(result["report"], *result["findings"], *result["notes"], sep="\n")
@@ -56,7 +54,7 @@ def reports(only):
             with tempfile.TemporaryDirectory() as top:
                 _, result = plants.check(Path(top), script=script)
             expected = re.search(r"Expected: ([\w-]+)", source)[1]
-            named = [remark["kind"] for remark in result["findings"] or result["notes"]]
+            named = [one["kind"] for one in result["findings"] or result["notes"]]
             good = result["verdict"] == "same" if expected == "nothing" else expected in named
             yield tell(f"{script.stem}, expecting {expected}", good, result)
 

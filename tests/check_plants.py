@@ -2,16 +2,32 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from jobs import Job
 
+from onemesh.job.launcher import forking
+from onemesh.tools.check.findings import diagnosis
+from onemesh.tools.check.trace import Kind
+
 SCRIPTS = Path(__file__).parent / "tools" / "check" / "scripts"
+
+# Each check is forked from this process, and so imports none of these itself.
+forking.load(
+    f"onemesh.tools.check.{name}" for name in ("pipeline", "adapters.om_run", "adapters.distributed")
+)
+forking.load(["onemesh.tools.virtual_gpu.switch", "onemesh.tools.rehearsal.lockstep"])
+CURES = {
+    cause: {"": str(cure), **getattr(cure, "variants", {})}
+    for diagnose in diagnosis.of(Kind.DISTRIBUTED)
+    for cause, cure in getattr(sys.modules[diagnose.__module__], "CURES", {}).items()
+}
 
 
 class Plant(NamedTuple):
-    """`changes` earn a remark of this kind, at a line with this text, with the cure for this cause.
+    """`changes` earn a finding or a note of this kind, at a line with this text, with the cure for this cause.
 
     `mend` then applies the cure. Without it, the correct script does.
     """
@@ -413,9 +429,9 @@ def prepare(folder, framework, *changes):
     (folder / "train.py").write_text(text)
 
 
-def check(folder, *arguments, script="train.py", options=("--devices", "cpu")):
+def check(folder, *arguments, script="train.py", options=("--devices", "cpu"), before=None):
     """The exit status and the JSON of a check."""
-    with Job(folder, "check", "--json", *options, script, *arguments) as job:
+    with Job(folder, "check", "--json", *options, script, *arguments, before=before) as job:
         job.wait()
     assert job.out, job.err
     return job.code, json.loads(job.out)
@@ -428,16 +444,13 @@ def source_at(folder, where):
 
 def cure_of(framework, plant):
     """The keys under which the plant's cure is listed."""
-    from onemesh.tools.check.plain import job  # noqa: F401  (its judges fill the list)
-    from onemesh.tools.check.plain.cures import CURES
-
     variant = framework if framework in CURES[plant.cause] else ""
     return plant.cause, variant, CURES[plant.cause][variant]
 
 
 def names(folder, result, framework, plant):
-    """Whether a result has the plant's remark, at its line and with its cure."""
-    found = [remark for remark in result["findings"] + result["notes"] if remark["kind"] == plant.kind]
+    """Whether a result has the plant's finding, at its line and with its cure."""
+    found = [one for one in result["findings"] + result["notes"] if one["kind"] == plant.kind]
     cure = cure_of(framework, plant)[2]
     return any(
         plant.line in source_at(folder, one["where"]) and one["hint"].startswith(cure) for one in found

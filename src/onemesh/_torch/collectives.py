@@ -1,12 +1,13 @@
 """The one watcher of torch.distributed's collectives.
 
 `intercept` stands in c10d's operators, through which every collective passes, those that DDP and DTensor make
-in C++ too. `listen` hears only the calls made in Python, and so costs FSDP2's and DDP's nothing.
+in C++ too. `wrap_direct_calls` and `listen` see only the calls that a script, or a package other than torch,
+makes itself, and so cost FSDP2's and DDP's nothing.
 """
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -32,7 +33,6 @@ _KINDS = {
 _KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names.split()}
 _REDUCTIONS = {value.value: name for name, value in dist.ReduceOp.RedOpType.__members__.items()}
 # The methods of a process group that combine all ranks' tensors, each with the place of this rank's.
-# Functions such as `dist.all_reduce` end in these, also where they were imported by name.
 _METHODS = {
     "all_reduce": (0, ["allreduce", "allreduce_coalesced"]),
     "reduce": (0, ["reduce"]),
@@ -44,6 +44,18 @@ _FOLDER = os.path.dirname(dist.__file__) + os.sep
 _FRONTS = tuple(
     _FOLDER + name for name in ("distributed_c10d.py", "c10d_logger.py", f"nn{os.sep}functional.py")
 )
+_DEPRECATED = ("warnings", "_py_warnings", "typing_extensions")  # the modules that `@deprecated` comes from
+# The functions in which torch makes collectives for its own ends: by name, each with its file and purpose.
+_PURPOSES = {
+    "_sync_module_buffers": ("parallel/distributed.py", "DDP shares the buffers"),
+    "__init__": ("parallel/distributed.py", "DDP starts"),
+    "_pre_forward": ("parallel/distributed.py", "DDP's forward"),
+    "__exit__": ("algorithms/join.py", "`join`, after this rank's last batch"),
+    "forward": ("modules/_functions.py", "SyncBatchNorm"),
+    "unshard": ("_fsdp_param_group.py", "FSDP gathers"),
+    "post_backward": ("_fsdp_param_group.py", "FSDP reduces"),
+    "_engine_run_backward": ("autograd/graph.py", "in backward"),
+}
 
 
 class Call(NamedTuple):
@@ -68,7 +80,7 @@ class Call(NamedTuple):
 
 
 def describe(operator: Any, args: Any) -> Call:
-    """What a call of one of c10d's operators asks for."""
+    """What a call of one of c10d's operators asks for. Only the operator's schema names its arguments."""
     given = dict(zip((arg.name for arg in operator._schema.arguments), args, strict=False))
     kind = _KIND_OF.get(operator.overloadpacket.__name__, "barrier")
     both = [] if kind == "barrier" else pytree.tensors(given.get("tensors"))
@@ -90,7 +102,9 @@ def describe(operator: Any, args: Any) -> Call:
 
 
 def intercept(patches: Patches, replacement: Callable[[Callable[..., Any], Call, Any], Any]) -> None:
-    """Make each of c10d's operators call `replacement(original, call, args)` before its back end."""
+    """Make each of c10d's operators call `replacement(original, call, args)` before its back end. DDP and
+    DTensor make collectives in C++, so only a kernel sees them all.
+    """
 
     def kernel(operator: Any, keys: Any, *args: Any) -> Any:
         # `redispatch` lets go of the GIL. gloo's threads take it while they hold the lock of their queue.
@@ -104,39 +118,75 @@ def intercept(patches: Patches, replacement: Callable[[Callable[..., Any], Call,
     patches.library_kernels("c10d", key.name, kernels, with_keyset=True)
 
 
+def wrap_direct_calls(
+    patches: Patches,
+    wanted: Callable[[], bool],
+    replacement: Callable[[Callable[[], Any], Call, FrameType], Any],
+) -> None:
+    """While it is `wanted`, make each reduction or gather that a script calls itself go through
+    `replacement(run, call, caller)`. `run()` starts it and returns its `Work`.
+    """
+
+    def method(kind: str, place: int, original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+        """torch has no hook that shows a collective's tensors. A group's methods get every call from Python,
+        also where a function such as `dist.all_reduce` was imported by name.
+        """
+        if not (wanted() and len(args) > place and (caller := _direct_caller())):
+            return original(group, *args, **kwargs)
+        inputs = args[place] if isinstance(args[place], list) else [args[place]]
+        op, asynchronous = getattr(args[-1], "reduceOp", None), getattr(args[-1], "asyncOp", True)
+        reduction = None if op is None else _REDUCTIONS[op.op.value]
+        call = Call(kind, group, inputs, pytree.tensors(args[0]), reduction, None, 0, False, asynchronous)
+        return replacement(functools.partial(original, group, *args, **kwargs), call, caller)
+
+    for kind, (place, names) in _METHODS.items():
+        for name in names:
+            if hasattr(dist.ProcessGroup, name):  # the names differ between versions of torch
+                patches.wrap(dist.ProcessGroup, name, functools.partial(method, kind, place))
+
+
 def listen(
     patches: Patches,
     wanted: Callable[[], bool],
     listener: Callable[[str, int, list[torch.Tensor], FrameType], None],
 ) -> None:
-    """While it is `wanted`, tell of each call that adds or collects: its name, ranks, tensors and caller."""
+    """While it is `wanted`, tell of each direct sum or gather: its kind, ranks, tensors and caller."""
 
-    def call(name: str, place: int, original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
-        if wanted() and len(args) > place and (caller := _foreign_caller()):
-            op = getattr(args[-1], "reduceOp", None)
-            if op is None or op.op == dist.ReduceOp.SUM:
-                listener(
-                    name,
-                    group.size(),
-                    args[place] if isinstance(args[place], list) else [args[place]],
-                    caller,
-                )
-        return original(group, *args, **kwargs)
+    def tell(run: Callable[[], Any], call: Call, caller: FrameType) -> Any:
+        if call.reduction in (None, "SUM"):
+            listener(call.kind, call.group.size(), call.inputs, caller)
+        return run()
 
-    for name, (place, methods) in _METHODS.items():
-        for method in methods:
-            if hasattr(dist.ProcessGroup, method):  # the names differ between versions of torch
-                patches.wrap(dist.ProcessGroup, method, functools.partial(call, name, place))
+    wrap_direct_calls(patches, wanted, tell)
 
 
-def _foreign_caller() -> FrameType | None:
-    """The frame outside torch and onemesh that has called a collective directly, if one has."""
+def _direct_caller() -> FrameType | None:
+    """The frame outside torch and onemesh that has called a collective itself, if one has."""
     called = ""
     for frame in callsite.frames():
+        if frame.f_globals.get("__name__") in _DEPRECATED:
+            continue
         if not callsite.is_library(frame.f_code.co_filename):
             return frame if called in _FRONTS else None
         called = frame.f_code.co_filename
     return None
+
+
+def gathered_objects() -> list[Any]:
+    """`[obj]` inside `all_gather_object` or `gather_object`, and else `[]`. Their collectives carry the size
+    of a pickle and then its bytes, and neither shows the value.
+    """
+    names = ("all_gather_object", "gather_object")
+    return [frame.f_locals["obj"] for frame in callsite.library_frames() if frame.f_code.co_name in names]
+
+
+def purpose_of(frames: Iterable[FrameType]) -> str:
+    """Why torch makes a collective, if its frames tell. FSDP2 keeps a module's name only in private."""
+    for frame in frames:
+        file, words = _PURPOSES.get(frame.f_code.co_name, ("", ""))
+        if words and frame.f_code.co_filename.endswith(file):
+            return f"{words} {frame.f_locals['self']._module_fqn or 'the root'}" if "FSDP" in words else words
+    return ""
 
 
 def is_registered(group: Any) -> bool:

@@ -1,6 +1,5 @@
-"""Change an argument of an operator that is made of other operators, also where C++ calls it."""
+"""Change an argument of a composite operator, also where C++ calls it."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,10 @@ from onemesh._torch.patches import Patches, operator
 
 
 def change_argument(patches: Patches, name: str, argument: str, change: Callable[[Any, Any], Any]) -> None:
-    """Make the aten operator take `change(value, first argument)` in place of the value of `argument`."""
+    """Make an aten operator take `change(value, first argument)` in place of the value of `argument`.
+    The check turns dropout off in this way, since RNNs and attention call it from C++. Only `_op_dk` calls a
+    composite kernel from Python, and only the schema has the arguments' order.
+    """
     op = operator(name)
     place = [one.name for one in op._schema.arguments].index(argument)
 
@@ -19,9 +21,5 @@ def change_argument(patches: Patches, name: str, argument: str, change: Callable
             args = (*args[:place], change(args[place], args[0]), *args[place + 1 :])
         return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
-    library = torch.library.Library("aten", "IMPL")
-    patches.callback(library._destroy)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that a kernel is being overridden
-        for key in ("AutogradCPU", "AutogradCUDA"):
-            library.impl(name, kernel, key, allow_override=True)
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        patches.library_kernels("aten", key, {name: kernel})

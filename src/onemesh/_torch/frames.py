@@ -3,7 +3,7 @@
 import enum
 import functools
 import os
-from types import CodeType, FrameType
+from types import CodeType
 
 import torch
 
@@ -33,23 +33,3 @@ def role(code: CodeType) -> Role | None:
     if name == "_engine_run_backward":
         return Role.BACKWARD
     return Role.INDUCTOR if path.startswith("_inductor/") else None
-
-
-_PURPOSES = {
-    "_sync_module_buffers": ("parallel/distributed.py", "DDP shares the buffers"),
-    "__init__": ("parallel/distributed.py", "DDP starts"),
-    "_pre_forward": ("parallel/distributed.py", "DDP's forward"),
-    "__exit__": ("algorithms/join.py", "`join`, after this rank's last batch"),
-    "forward": ("modules/_functions.py", "SyncBatchNorm"),
-    "unshard": ("_fsdp_param_group.py", "FSDP gathers"),
-    "post_backward": ("_fsdp_param_group.py", "FSDP reduces"),
-    "_engine_run_backward": ("autograd/graph.py", "in backward"),
-}
-
-
-def purpose(frame: FrameType) -> str | None:
-    """Why torch calls other ranks, if a frame of its own tells."""
-    file, words = _PURPOSES.get(frame.f_code.co_name, ("", None))
-    if words is None or not frame.f_code.co_filename.endswith(file):
-        return None
-    return f"{words} {frame.f_locals['self']._module_fqn or 'the root'}" if "FSDP" in words else words

@@ -6,10 +6,20 @@ import sys
 
 import click
 
+from onemesh.cli._report import mark_bare_json
 from onemesh.errors import Error
+from onemesh.tools.report import Report
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+class _Commands(click.Group):
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, args = super().resolve_command(ctx, args)
+        return name, command, mark_bare_json(command, args) if command else args
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="onemesh")
 def onemesh() -> None:
     """Write for one device, run on many, get the same answer."""
@@ -24,6 +34,5 @@ def main() -> None:
     try:
         onemesh(arguments, prog_name="onemesh")
     except Error as error:
-        error.where = None  # the mistake is on the command line
-        click.echo(f"onemesh: {type(error).__name__}: {error}", err=True)
+        click.echo(Report.of_error(error).text, err=True)
         sys.exit(2)

@@ -1,14 +1,14 @@
 """`onemesh check`."""
 
-import dataclasses
-import json
-import sys
+from pathlib import Path
 
 import click
 
 from onemesh.cli._mesh import mesh_option, mesh_variables
+from onemesh.cli._report import finish, json_option
 from onemesh.cli._spread import may_spread
 from onemesh.cli._target import MOST_STEPS, SETTINGS, in_sandbox, takes_script
+from onemesh.errors import Error
 from onemesh.job.launcher import Script
 from onemesh.tools.limits import MAX_GPUS
 from onemesh.tools.spread import Spread
@@ -29,9 +29,9 @@ from onemesh.tools.spread import Spread
     help="Optimizer steps.  [default: 5]",
 )
 @click.option("--devices", metavar="0,1|cpu", help="The GPUs to use.  [default: all]")
-@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-@click.option("--strict", is_flag=True, hidden=True, expose_value=False)  # every check is
+@click.option("--strict", is_flag=True, hidden=True, expose_value=False)  # the default, documented in 0.2
 @mesh_option
+@json_option
 @may_spread
 @in_sandbox
 @takes_script
@@ -40,7 +40,7 @@ def command(
     n: int | None,
     steps: int,
     devices: str | None,
-    as_json: bool,
+    json_path: Path | None,
     mesh: str | None,
     spread: Spread | None,
     write: tuple[str, ...],
@@ -51,24 +51,15 @@ def command(
     --spread, those for one device. Exits with 0 if the ranks give one rank's gradients, 1 with a finding, and
     2 if they could not be compared.
     """
-    from onemesh.errors import Error
-    from onemesh.tools.check import job
-    from onemesh.tools.check.result import Interrupted, Request, Result
+    from onemesh.tools.check import pipeline, reporting
+    from onemesh.tools.check.runner import Request
 
     try:
-        request = Request(script, n, steps, devices, mesh_variables(mesh, n), spread, _say)
-        result = job.check(request, write)
-    except Interrupted as interruption:
-        sys.exit(interruption.args[0] or 130)  # a script may end well when it is asked to
+        request = Request(script, n, steps, devices, mesh_variables(mesh, n), spread, write, _say)
+        report = pipeline.check(request)
     except Error as error:
-        if not as_json:
-            raise
-        result = Result("error", n or 0, report=str(error))
-    if as_json:
-        click.echo(json.dumps(dataclasses.asdict(result), indent=2))
-    else:
-        click.echo(str(result), err=result.verdict == "error")
-    sys.exit(result.code)
+        report = reporting.refusal(error, n or 0)
+    finish(report, json_path, err=report.details["verdict"] == "error")
 
 
 def _say(text: str) -> None:

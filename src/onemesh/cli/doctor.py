@@ -1,29 +1,26 @@
 """`onemesh doctor`."""
 
-import dataclasses
-import json
-import sys
+from pathlib import Path
 
 import click
+
+from onemesh.cli._report import finish, json_option
+from onemesh.tools.report import Report
 
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
 
 
 @click.command("doctor")
-@click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
-def command(as_json: bool) -> None:
+@json_option
+def command(json_path: Path | None) -> None:
     """Examine the installation and this machine. Exits with 1 if there is a problem."""
     from onemesh.tools.doctor import examine
 
-    findings = examine()
-    problems = sum(finding.level == "problem" for finding in findings)
-    if as_json:
-        rows = [dataclasses.asdict(finding) for finding in findings]
-        click.echo(json.dumps({"ok": not problems, "findings": rows}, indent=2))
-    else:
-        for finding in findings:
-            text = finding.text + (f"\ncure: {finding.cure}" if finding.cure else "")
-            level = click.style(f"{finding.level:8}", fg=_COLOURS[finding.level])
-            click.echo(f"{level} {finding.name:14} " + text.replace("\n", "\n" + " " * 24))
-        click.echo(f"{problems or 'No'} problem{'' if problems == 1 else 's'}.")
-    sys.exit(1 if problems else 0)
+    results, lines = examine(), []
+    for result in results:
+        text = result.message + (f"\ncure: {result.hint}" if result.hint else "")
+        level = click.style(f"{result.level:8}", fg=_COLOURS[result.level])
+        lines.append(f"{level} {result.kind:14} " + text.replace("\n", "\n" + " " * 24))
+    problems = sum(result.level == "problem" for result in results)
+    lines.append(f"{problems or 'No'} problem{'' if problems == 1 else 's'}.")
+    finish(Report(1 if problems else 0, "\n".join(lines), results), json_path)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import click
 
-from onemesh.cli import _json
 from onemesh.cli._mesh import mesh_option, mesh_variables
+from onemesh.cli._report import finish, json_option
 from onemesh.cli._spread import may_spread
 from onemesh.cli._target import SECONDS, SETTINGS, in_sandbox, takes_script
 from onemesh.job.comm import mesh_shape
@@ -31,7 +31,7 @@ from onemesh.tools.spread import Spread
 )
 @click.option("--timeout", metavar="S", type=SECONDS, help="End a job in which no rank works for so long.")
 @mesh_option
-@_json.option("the findings")
+@json_option
 @may_spread
 @in_sandbox
 @takes_script
@@ -62,10 +62,8 @@ def command(
     )
     if outcome.interrupted:
         sys.exit(outcome.code or 130)  # a script may end well when it is asked to
-    # The report speaks of a failed script, which a limit of ours is not. Of ranks that are out of step it
-    # knows only a broken connection.
+    # The launcher's traceback would mislead after a limit of ours, which is no fault of the script, and for
+    # ranks that are out of step, of which it sees only a broken connection.
     if outcome.report and verdict.code == 1 and verdict.findings[0].kind != "out-of-step":
         click.echo(f"{outcome.report.rstrip()}\n", err=True)
-    click.echo(str(verdict), err=True)
-    _json.write(json_path, verdict.as_json())
-    sys.exit(verdict.code)
+    finish(verdict.report(), json_path, err=True)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from onemesh.errors import Error
+
 
 @dataclass
 class Finding:
@@ -41,7 +43,15 @@ class Report:
     notes: Sequence[Finding] = ()
     details: dict[str, Any] = field(default_factory=dict)
 
+    @classmethod
+    def of_error(cls, error: Error) -> "Report":
+        """The report of a command that could not do what it was asked to."""
+        error.where = None  # the mistake is on the command line
+        text = f"onemesh: {type(error).__name__}: {error}"
+        return cls(2, text, [Finding("error", error.message, hint=error.hint)])
+
     def as_json(self, command: str) -> dict[str, Any]:
+        """The form that docs/reports.md describes."""
         return {
             "command": command,
             "ok": not self.exit_code,

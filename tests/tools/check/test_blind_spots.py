@@ -5,7 +5,6 @@ from check_plants import check, source_at
 from jobs import write
 from ranks import some, thorough
 
-import onemesh.tools.check.probe  # noqa: F401  (each check is forked from this process)
 from onemesh.tools.check import imports
 
 SCRIPT = """

@@ -8,10 +8,8 @@ from jobs import Job, write
 from ranks import thorough
 from spreading import SCRIPTS
 
-import onemesh.tools.check.probe
 import onemesh.tools.spread.session
-import onemesh.tools.spread.sharding
-import onemesh.tools.virtual_gpu.switch  # noqa: F401  (each check is forked from this process)
+import onemesh.tools.spread.sharding  # noqa: F401  (each check is forked from this process)
 from onemesh.tools.check import imports
 
 ONE_DEVICE = """

@@ -6,7 +6,7 @@ import sys
 import pytest
 from jobs import Job
 
-from onemesh.tools.doctor import install, machine
+from onemesh.tools.doctor import host, install
 
 
 def test_a_sound_install_passes_with_a_real_all_reduce(tmp_path):
@@ -102,7 +102,7 @@ TASK = {"SLURM_STEP_ID": "0", "SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2"}
     ],
 )
 def test_variables_that_contradict_each_other(env, said):
-    found = faults(machine.variables(env))
+    found = faults(host.variables(env))
     assert said in found if said else not found
 
 
@@ -110,5 +110,5 @@ def test_small_limits_are_warned_of(monkeypatch):
     usage = shutil.disk_usage("/")._replace(total=64 << 20, free=64 << 20)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     monkeypatch.setattr(resource, "getrlimit", lambda _: (1024, 8192))
-    assert "--shm-size" in machine.shared_memory().cure
-    assert "ulimit -n 8192" in machine.open_files().cure
+    assert "--shm-size" in host.shared_memory().cure
+    assert "ulimit -n 8192" in host.open_files().cure

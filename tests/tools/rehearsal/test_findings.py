@@ -90,7 +90,8 @@ def test_finding_has_its_line_and_cure(rehearsed, name):
 
 def test_another_error_in_a_thread_is_a_note(rehearsed):
     verdict = rehearsed(THREAD.format("{}[0]"))
-    assert (verdict.code, verdict.notes) == (0, ["a thread died of KeyError: 0 (train.py:2)"])
+    assert (verdict.code, [note.kind for note in verdict.notes]) == (0, ["thread"])
+    assert "note: a thread died of KeyError: 0 (train.py:2)" in str(verdict)
 
 
 def test_nccl_takes_uneven_lists(rehearsed):
@@ -103,4 +104,6 @@ def test_a_script_that_never_reaches_a_step_gets_a_note(rehearsed, trains):
     source = "import torch; w = torch.ones(1, device='cuda', requires_grad=True); torch.optim.SGD([w])\n"
     verdict = rehearsed(source + "w.sum().backward()" * trains)
     assert verdict.code == 0
-    assert ["no training step was rehearsed" in note for note in verdict.notes] == [True] * (not trains)
+    assert ["no training step was rehearsed" in note.message for note in verdict.notes] == [True] * (
+        not trains
+    )

@@ -128,7 +128,6 @@ def test_framework_gives_the_cpus_loss(name, package, shapes, tmp_path, monkeypa
 
 
 @thorough
-@thorough
 def test_libraries_can_be_imported_during_a_rehearsal():
     source = "import lightning, torch; from transformers import Trainer; torch.ones(1).cuda()"
     Path("train.py").write_text(source)
@@ -177,9 +176,9 @@ assert torch.compile(torch.nn.Linear(2, 2).cuda(), fullgraph=True)(torch.ones(2,
 """
     verdict, outcome = rehearsed(source)
     assert_clean(verdict, outcome)
-    assert verdict.notes == [
-        "torch.compile was not rehearsed: the code ran uncompiled (train.py:4)",
-        "the script caught this at train.py:3: CUDA error: invalid device ordinal",
+    assert [(note.kind, note.message, note.where) for note in verdict.notes] == [
+        ("not-rehearsed", "torch.compile was not rehearsed: the code ran uncompiled", "train.py:4"),
+        ("caught", "the script caught this: CUDA error: invalid device ordinal", "train.py:3"),
     ]
 
 
@@ -216,7 +215,7 @@ def test_command_prints_the_finding_and_writes_json():
 
 
 @pytest.mark.parametrize(
-    "options", [("--gpus", "0"), ("-n", "65"), ("--json", "absent/findings.json"), ("--json", "train.py")]
+    "options", [("--gpus", "0"), ("-n", "65"), ("--json", "absent/findings.json"), ("--json=train.py",)]
 )
 def test_command_refuses_bad_options_before_it_runs(options):
     Path("train.py").write_text("open('ran', 'w')")
@@ -230,8 +229,8 @@ def test_a_script_with_virtual_gpus_of_its_own_gets_a_note_and_no_finding():
     lines = ["import torch, onemesh as om", "with om.testing.virtual_gpus(2):", "    torch.ones(2).cuda()"]
     verdict, _ = rehearsed("\n".join(lines), gpus=2)
     assert verdict.findings == []
-    assert verdict.notes == [
-        "a virtual_gpus block has GPUs of its own, whose use is not shown here (train.py:2)"
+    assert [(note.message, note.where) for note in verdict.notes] == [
+        ("a virtual_gpus block has GPUs of its own, whose use is not shown here", "train.py:2")
     ]
 
 

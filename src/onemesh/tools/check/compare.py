@@ -1,12 +1,27 @@
-"""How far a rank's tensor is from the matching part of one rank's."""
+"""How far a tensor is from the reference's, and how much of that is rounding."""
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
 from onemesh.tensor.sharded import peel
-from onemesh.tools.check.reference import Piece
+
+_MARGIN = 8
+
+
+class Piece(NamedTuple):
+    """A tensor, and the rows of the global batch that it was computed from: 0 if those are all."""
+
+    values: torch.Tensor
+    start: int = 0
+    rows: int = 0
+
+
+def is_beyond_rounding(error: float, limit: float, noise: float) -> bool:
+    """`limit` is rounding in any model, and `noise` is what nudged weights do to this value in this one."""
+    return error > max(limit, _MARGIN * noise)
 
 
 def distance(mine: torch.Tensor, theirs: torch.Tensor, scale: float | None = None) -> float:
@@ -27,6 +42,14 @@ def norm(tensor: torch.Tensor) -> float:
     return float(torch.where(values.abs() < 1e30, values, 0).norm())
 
 
+def gradient_scale(gradient: torch.Tensor, total: float) -> float:
+    """The scale for a gradient's distance, from the norm of all of them.
+
+    One that is zero in theory, as that of a bias before a norm, is all rounding.
+    """
+    return max(norm(gradient), total / 100)
+
+
 def dot(one: torch.Tensor, other: torch.Tensor) -> float:
     """The sum of the products of two tensors' values."""
     return float((_real(one) * _real(other)).nan_to_num(0, 0, 0).sum())
@@ -37,15 +60,14 @@ def factor(mine: torch.Tensor, theirs: torch.Tensor) -> float | None:
     if mine.shape != theirs.shape or not (square := norm(theirs) ** 2):
         return None
     found = dot(mine, theirs) / square
-    return (
-        found
-        if abs(found - 1) > 1e-3 and found and distance(_real(mine), _real(theirs) * found) < 1e-3
-        else None
-    )
+    is_plain = found and abs(found - 1) > 1e-3 and distance(_real(mine), _real(theirs) * found) < 1e-3
+    return found if is_plain else None
 
 
 def nudged(values: torch.Tensor, eps: float, direction: int) -> torch.Tensor:
     """`values` with their last bits changed, for arithmetic whose precision is `eps`, or float32's."""
+    if not direction:
+        return values
     eps = max(eps, torch.finfo(torch.float32).eps)
     signs = torch.randint(2, values.shape, generator=torch.Generator().manual_seed(0), device="cpu") * 2 - 1
     return values + values * signs * (direction * min(16 * eps, max(eps, 2e-6)))
@@ -59,7 +81,7 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
 def match(mine: Piece, theirs: list[Piece], columns: int | None) -> float | None:
     """The distance from one rank's values, of which only so many `columns` may have been kept.
 
-    Of a sharded tensor this rank compares its shard, so a check adds no call between the ranks. The result is
+    Of a sharded tensor this rank compares its shard, so a check adds no collective. The result is
     None if `mine` comes of some rows, and no dim can be read as those.
     """
     values, layouts = peel(mine.values)

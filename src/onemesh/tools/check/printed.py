@@ -26,10 +26,14 @@ def numbers(text: str) -> list[Number]:
     """Those that may be results."""
     found = []
     for match in _NUMBER.finditer(text):
-        if not _BEFORE.search(text, match.start() - _NEAR, match.start()) and not _AFTER.match(
-            text, match.end()
-        ):
+        start, end = match.span()
+        if not (_BEFORE.search(text, start - _NEAR, start) or _AFTER.match(text, end)):
             mantissa, _, exponent = match[0].lower().partition("e")
             unit = 10.0 ** (min(int(exponent or 0), 300) - len(mantissa.partition(".")[2]))
             found.append(Number(float(match[0]), len(mantissa.replace(".", "").lstrip("-0")), unit))
     return found
+
+
+def tolerance(unit: float) -> float:
+    """By how much a printed number may be off: its last decimal may have been rounded the other way."""
+    return 1.5 * unit if unit < 1 else 0.0

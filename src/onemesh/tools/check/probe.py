@@ -1,267 +1,220 @@
-"""Attach an observer to the script that runs in this rank."""
+"""The check's side of each process that runs the script: what its hooks share, and how a run ends."""
 
-import builtins
 import contextlib
 import functools
-import numbers
 import os
-import random
-import warnings
-from collections.abc import Iterator
+import shutil
+import sys
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-import numpy as np
 import torch
-from torch import nn
-from torch.overrides import TorchFunctionMode
+from safetensors import safe_open
+from safetensors.torch import save_file
 
-from onemesh._torch import autograd, compiler
-from onemesh._torch.patches import Original, Patches
-from onemesh._util import callsite, pytree
-from onemesh._util.callsite import here, place, user_line
-from onemesh.errors import ExactnessWarning
-from onemesh.step.current import step as steps
-from onemesh.step.current.batch import Batch
-from onemesh.step.current.events import Loss
-from onemesh.tensor.local_map import LocalMap
-from onemesh.tensor.random import stream
-from onemesh.tools.check import own_checkpoints, printed
-from onemesh.tools.check.course import Course
-from onemesh.tools.check.findings import RESUMED, Log, log_path
-from onemesh.tools.check.observer import Observer
-from onemesh.tools.spread import Spread
+from onemesh._torch.patches import Patches
+from onemesh._util import callsite
+from onemesh._util.callsite import Owner
+from onemesh.tools import sandbox
+from onemesh.tools.check.trace import CallSite, Pass, Plan, Seen, Step, Trace
+from onemesh.tools.rehearsal.events import EventLog
+from onemesh.tools.rehearsal.job import forget_launcher
+from onemesh.tools.rehearsal.session import session
+from onemesh.tools.sandbox.interception import lifted
 
-_PATIENCE = 256  # backward calls without a step
+FURTHER_STEPS = 10  # after `--steps`, each on the last batch of an epoch
+RESUMED = "resumed"  # the name of the run that goes on from a checkpoint
 
 
 @contextlib.contextmanager
-def attached(
-    spread: Spread | None, folder: Path, label: str, nudge: int | None, limit: int, start: int
-) -> Iterator[None]:
-    """Observe the script for `limit` steps and an epoch's end, then end it. It may resume at step `start`."""
-    path = log_path(folder, label, int(os.environ.get("RANK", 0)))
-    probe = _Probe(Observer(folder, Log(steps=start, spread=bool(spread)), nudge), limit, path)
-    # TF32 rounds a thousand times coarser than float32, and would hide small faults.
-    torch.backends.cudnn.allow_tf32 = False
+def attached(plan: Plan, install: Callable[["Probe"], None]) -> Iterator[None]:
+    """The block in which a process that the launcher has started runs the script."""
+    rank = int(os.environ.get("RANK", 0))
+    if plan.starts_ranks:
+        forget_launcher()
     with Patches() as patches:
-        patches.enter_context(own_checkpoints.only())
-        probe.install(patches)
-        probe.course.install(patches, folder / RESUMED if nudge is None else None)
+        if plan.virtual:
+            patches.enter_context(session(plan.ranks, EventLog(str(plan.folder))))
+        install(probe := Probe(plan, rank, patches, launched=True))
         try:
-            with spread.stage() if spread else contextlib.nullcontext():
+            with plan.spread.stage() if plan.spread else contextlib.nullcontext():
                 yield
         finally:
             probe.finish()
 
 
-class _Probe:
-    def __init__(self, observer: Observer, limit: int, path: Path) -> None:
-        self._observer, self._log, self._path = observer, observer.log, path
-        self.course = Course(observer.log, limit)
-        self._resumed = observer.log.steps > 0
-        self._last: Batch | None = None  # the last batch, until it is trained on
-        self._inside = contextlib.ExitStack()  # an optimizer's step
-        self._depth = 0  # of optimizer steps: a subclass's calls that of its base
-        self._done = self._mapping = False
-        self._hooked: set[int] = set()
-        self._idle = 0
+class _Paused(threading.local):
+    """True in a block whose calls the hooks let pass: the check's own, a loader's or an optimizer's."""
 
-    def install(self, patches: Patches) -> None:
-        self._patches = patches
-        patches.callback(steps.started.listen(self._start))
-        for holder, name in ((torch, "manual_seed"), (np.random, "seed"), (random, "seed")):
-            patches.wrap(holder, name, compiler.uncompiled(self._seed))
-        patches.wrap(warnings, "showwarning", self._warning)
-        patches.wrap(builtins, "print", compiler.uncompiled(self._print))
-        patches.wrap(LocalMap, "__call__", compiler.uncompiled(self._local_map))
+    depth = 0
+
+    def __bool__(self) -> bool:
+        return self.depth > 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.depth -= 1
+
+
+class Probe:
+    """What the hooks of one process share.
+
+    Attributes:
+        launched: Whether the launcher has started this process, and not the script.
+        pid: The process that is the rank. A loader's workers inherit the probe, but write no trace.
+        recorded: The reference's traces; empty in the run that records.
+        current: The pass that gave the last batch.
+        batches: How many the script has got.
+        evaluating: Whether the last forward pass since that batch was not one of training.
+        on_behalf_of: The user's line for what a framework is doing, if that is known.
+        leave: Ends the script.
+    """
+
+    def __init__(self, plan: Plan, rank: int, patches: Patches, launched: bool) -> None:
+        self.plan, self.rank, self.patches, self.launched = plan, rank, patches, launched
+        self.pid = os.getpid() if launched and not plan.starts_ranks else None
+        self.trace, self.paused, self.done = Trace(), _Paused(), False
+        self.recorded = Trace.read(plan.reference) if plan.reference else []
+        self.current: Pass | None = None
+        self.batches, self.evaluating = 0, False
+        self.on_behalf_of: CallSite = None
+        self.on_first_batch: list[Callable[[], None]] = []  # of each pass before the first backward
+        self.on_step_end: list[Callable[[], None]] = []
+        self.on_finish: list[Callable[[], None]] = []
+        self.leave: Callable[[], NoReturn] = functools.partial(sys.exit, 0)
+        self._untrained: list[Pass] = []  # gave a batch since the last backward
+        self._trained: list[Pass] = []  # were used by the last backward
+        # TF32 rounds a thousand times coarser than float32, and would hide small faults.
+        torch.backends.cudnn.allow_tf32 = False
+
+    @property
+    def step(self) -> Step:
+        """The step that is under way."""
+        return self.trace.step
+
+    @property
+    def number(self) -> int:
+        """That step's, from 0."""
+        return self.plan.first_step + len(self.trace.steps)
+
+    @property
+    def recorded_step(self) -> Step | None:
+        """The same step on the reference's rank 0, if that has completed it."""
+        steps = self.recorded[0].steps if self.recorded else []
+        return steps[self.number] if self.number < len(steps) else None
+
+    @property
+    def is_rank(self) -> bool:
+        return self.pid == os.getpid()
+
+    def see(self, what: str, value: Any = None, where: CallSite = None) -> None:
+        """Enter in `trace.seen` that something happens, unless it has happened before."""
+        if what not in self.trace.seen:
+            self.trace.seen[what] = Seen(where or call_site(), self.number, value)
+
+    def see_dtype(self, dtype: torch.dtype) -> None:
+        """Enter that the script computes in 16 bits, if it does."""
+        if dtype in (torch.float16, torch.bfloat16) and "half" not in self.trace.seen:
+            self.see("half", (str(dtype).removeprefix("torch."), torch.finfo(dtype).eps))
+
+    def begin_batch(self, one: Pass) -> None:
+        """A pass gives the script a batch."""
+        self.end_batch()
+        if not self.trace.backwards and not self.number and self.current is not one:
+            for callback in self.on_first_batch:
+                callback()
+        self.current, self.batches = one, self.batches + 1
+        self._untrained.append(one)
+
+    def end_batch(self) -> None:
+        """The script is done with the last batch."""
+        if self.evaluating and self.current is not None and not self.current.trains:
+            self.current.evaluates = True
+        self.evaluating = False
+
+    def backward(self) -> None:
+        """A backward call uses the last batch, and that of each pass that keeps step with it, as in `zip`."""
+        used = [one for one in self._untrained if not one.evaluates]
+        for one in used:
+            one.trains |= one is used[-1] or one in self._trained
+        self.current = used[-1] if used else self.current
+        self._trained, self._untrained, self.evaluating = used, [], False
+        self.step.backwards.append(call_site())
+        self.trace.backwards += 1
+
+    def end_step(self) -> None:
+        """An optimizer has stepped."""
+        for callback in self.on_step_end:
+            callback()
+        self.trace.steps.append(self.step)
+        self.trace.step = Step()
+        self.save()
+
+    def save(self) -> None:
+        """Write the trace as it is so far, since the rank may be killed."""
+        if self.is_rank:
+            self.trace.write(self.plan, self.rank)
+
+    def keep_files(self, step: int, where: CallSite) -> None:
+        """Copy the script's changes to files, which hold a checkpoint, for the run `RESUMED`."""
+
+        def copy(source: str, target: str) -> None:
+            with contextlib.suppress(FileNotFoundError):  # workers have sockets, and temporary files
+                if os.path.isfile(source):
+                    shutil.copy2(source, target)
+
+        self.trace.seen["saved"] = Seen(where, step, None)
+        with lifted():
+            target = self.plan.derive(RESUMED).path("files")
+            shutil.copytree(sandbox.current().upper.folder, target, symlinks=True, copy_function=copy)
+
+    def stop(self) -> NoReturn:
+        """End the script, since there is no more to see."""
+        self.see("stopped")
+        self.finish()
+        self.leave()
 
     def finish(self) -> None:
-        if not self._done:
-            self._observer.end()
-        self._done = True
-        self._log.write(self._path)
-
-    def _step(self) -> steps.Step | None:
-        """The state of the Run, if what runs now is to be observed."""
-        step = steps.active
-        hidden = step is None or step.alone or step.current.reading or self._done or self._mapping
-        return None if hidden or autograd.in_backward() else step
-
-    def _start(self, step: steps.Step) -> None:
-        global _active
-        _active = self
-        self._log.runs += 1
-        self._log.spread &= self._log.runs == 1
-        self._log.shares = step.mesh.rows.size
-        self._log.exact &= step.exact
-        self._log.seeds.append([repr(step.seeding.seed), user_line()])
-        self._log.write(self._path)
-        events = step.events
-        events.model_placed.listen(self._model)
-        events.batch_given.listen(self._batch)
-        events.values_reduced.listen(self._reduction)
-        events.loss_reduced.listen(self._loss)
-        events.optimizer_steps.listen(self._before_step)
-        events.optimizer_stepped.listen(self._after_step)
-
-    def _draw(self, original: Original) -> int:
-        """A draw's numbers follow from its key, whichever rank makes them."""
-        name, step = int(original()), self._step()
-        if step and step.exact and step.part is None and stream.running.key is None:
-            self._observer.figure("draw", "a random draw", name % 2**20)
-        return name
-
-    def _seed(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        step = steps.active
-        if not (step and (step.alone or step.current.reading)):
-            self._log.seeds.append([", ".join(map(repr, (*args, *kwargs.values()))), user_line()])
-            if step is None or step.batch is None:
-                self._log.write(self._path)
-        return original(*args, **kwargs)
-
-    def _warning(
-        self, original: Original, message: Any, category: Any, file: str, line: int, *args: Any
-    ) -> None:
-        if issubclass(category, ExactnessWarning):
-            self._log.notes.append(("warning", place(file, line), str(message), ""))
-        original(message, category, file, line, *args)
-
-    def _print(self, original: Original, *args: Any, **kwargs: Any) -> None:
-        """What a script prints after an evaluation is its result."""
-        step, line = self._step(), here()
-        evaluated = step and not self._log.spread and self._last not in (None, step.batch)
-        if evaluated and line and callsite.owner(line[0]) is callsite.Owner.USER:
-            text = " ".join(map(str, args))  # that of a sharded tensor shows no values
-            for at, number in enumerate([] if "<sharded along" in text else printed.numbers(text)):
-                what = f"figure {at + 1} that line {line[1]} prints"
-                self._observer.figure("printed", what, number.value, unit=number.unit * (number.unit < 1))
-        original(*args, **kwargs)
-
-    def _model(self, model: nn.Module) -> None:
-        step = self._step()
-        if step is None:
-            return
-        if not self._observer.models:  # `spread` has put keys of its own there by now, or has stood back
-            self._patches.wrap(stream, "next_key", compiler.uncompiled(self._draw))
-        with torch.no_grad():
-            self._observer.placed(step, model, takes_weights=not self._resumed)
-        for name, member in model.named_modules():
-            if id(member) not in self._hooked:
-                self._hooked.add(id(member))
-                number = len(self._observer.models)
-                kind = type(member).__name__.removeprefix("FSDP")
-                what = f"{name} ({kind})" if name else kind
-                what += f" of model {number}" if number > 1 else ""
-                member.register_forward_pre_hook(functools.partial(_input, what), with_kwargs=True)
-                member.register_forward_hook(functools.partial(_output, what))
-
-    def see(self, kind: str, what: str, data: Any) -> None:
-        if step := self._step():
-            self._observer.rows(step, kind, what, data)
-
-    def _local_map(self, original: Original, mapped: Any, *args: Any, **kwargs: Any) -> Any:
-        """Inside it a rank sees only its own rows, which must not show in the result."""
-        what = f"om.local_map({getattr(mapped.function, '__name__', type(mapped.function).__name__)})"
-        self.see("input", f"the input of {what}", _arguments(args, kwargs))
-        before, self._mapping = self._mapping, True
-        try:
-            result = original(mapped, *args, **kwargs)
-        finally:
-            self._mapping = before
-        self.see("mapped", f"the output of {what}", result)
-        return result
-
-    def _batch(self, batch: Batch, data: Any) -> None:
-        if (step := self._step()) and step.part is None:
-            self.course.batch_given()
-            self._last = batch
-            self._observer.figure("batch", "the number of rows in the global batch", batch.global_rows)
-            self._observer.rows(step, "batch", "the batch", data)
-
-    def _reduction(self, kind: str, result: Any) -> None:
-        """Without a batch, the values are the ranks' own: a count of them, a time, a flag."""
-        step = self._step()
-        for path, leaf in pytree.leaves(result) if step and step.batch and step.part is None else ():
-            if type(leaf) is torch.Tensor and leaf.numel() <= 1024 and leaf.is_floating_point():
-                self._observer.figure("reduction", f"the result of run.{kind}{path}", leaf.tolist())
-
-    def _loss(self, loss: Loss) -> None:
-        step = self._step()
-        if step is None:
-            return
-        self._last = None
-        if step.batch is not None and step.batch.global_rows not in self._log.rows:
-            self._log.rows.append(step.batch.global_rows)
-        if loss.mean is not None:
-            self._observer.figure("loss", "the loss", loss.mean.item())
-        with torch.no_grad():
-            self._observer.gradients()
-        self._log.backwards += 1
-        self._idle += 1
-        if self._idle > _PATIENCE:
-            self._stop()
-
-    def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self._depth += 1
-        if self._depth == 1 and self._step():
-            for number, group in enumerate(optimizer.param_groups):
-                for name, value in group.items():
-                    if isinstance(value, numbers.Real) or (name == "lr" and isinstance(value, torch.Tensor)):
-                        what = "the learning rate" if name == "lr" else f"the optimizer's {name}"
-                        self._observer.figure(
-                            "setting", what + (f" of group {number}" if number else ""), float(value)
-                        )
-            with torch.no_grad():
-                self._observer.gradients()
-                self._observer.unnudge()
-            self._inside.enter_context(_Halves(self._observer))
-
-    def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self._depth -= 1
-        if self._depth == 0 and self._step():
-            self._inside.close()
-            with torch.no_grad():
-                self._observer.weights("the update of")
-            self._idle = 0
-            more = self._observer.next_step()
-            self._log.write(self._path)
-            if not more or (self._observer.recording and self.course.is_over()):
-                self._done = True
-                self._stop()
-
-    def _stop(self) -> None:
-        self.finish()
-        raise SystemExit(0)
+        """Complete the trace."""
+        if self.is_rank and not self.done:
+            self.done = True
+            self.end_batch()
+            with self.paused:
+                for callback in self.on_finish:
+                    callback()
+            self.save()
+            self.plan.path(self.rank, "done").touch()
 
 
-class _Halves(TorchFunctionMode):
-    """Sees an optimizer, such as Muon, compute in 16 bits."""
-
-    def __init__(self, observer: Observer) -> None:
-        super().__init__()
-        self._observer = observer
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        if isinstance(result, torch.Tensor) and result.dtype in (torch.float16, torch.bfloat16):
-            self._observer.inner_eps = torch.finfo(result.dtype).eps
-        return result
+def call_site(least: Owner = Owner.USER) -> CallSite:
+    """The innermost line of the user's own files, or with `Owner.PACKAGE`, of anyone's but torch's."""
+    in_main = None
+    for frame in callsite.frames():
+        owner = callsite.owner(frame.f_code.co_filename)
+        if owner >= least:
+            return callsite.place(frame.f_code.co_filename, frame.f_lineno)
+        if owner and frame.f_globals.get("__name__") == "__main__":  # the script is an installed program
+            in_main = in_main or callsite.place(frame.f_code.co_filename, frame.f_lineno)
+    return in_main
 
 
-# Module hooks find the probe here, so that a script can still copy and pickle its model.
-_active: _Probe | None = None
+def called_by_user() -> bool:
+    """Whether the script makes this call itself, and no framework does for it."""
+    return call_site(Owner.PACKAGE) == call_site()
 
 
-def _arguments(args: Any, kwargs: Any) -> Any:
-    return args[0] if len(args) == 1 and not kwargs else {**dict(enumerate(args)), **kwargs}
+def store(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    """Write tensors for the runs that follow."""
+    save_file({name: t.detach().to("cpu", copy=True).contiguous() for name, t in tensors.items()}, path)
 
 
-def _input(what: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-    if _active is not None and not torch.compiler.is_compiling():
-        _active.see("input", f"the input of {what}", _arguments(args, kwargs))
-
-
-def _output(what: str, module: nn.Module, args: Any, output: Any) -> None:
-    if _active is not None and not torch.compiler.is_compiling():
-        _active.see("output", f"the output of {what}", output)
+def fetch(path: Path) -> dict[str, torch.Tensor]:
+    """What `store` has written, mapped into memory; nothing if there is no such file."""
+    if not path.exists():
+        return {}
+    with safe_open(path, "pt") as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118

@@ -2,20 +2,18 @@
 
 import os
 
-from onemesh.tools.doctor import install, machine
-from onemesh.tools.doctor.finding import Finding
-
-__all__ = ["Finding", "examine"]
+from onemesh.tools.doctor import host, install
+from onemesh.tools.doctor.results import Result
 
 
-def examine() -> list[Finding]:
-    """All findings, good and bad, in the order in which they are shown."""
+def examine() -> list[Result]:
+    """All results, good and bad, in the order in which they are shown."""
     facts = install.gather()
     return [
         *install.packages(),
         *install.assess(facts, os.environ),
-        *machine.variables(os.environ),
-        machine.shared_memory(),
-        machine.open_files(),
+        *host.variables(os.environ),
+        host.shared_memory(),
+        host.open_files(),
         *install.all_reduce(facts),
     ]

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from onemesh.tools.doctor.finding import Finding, problem, warning
+from onemesh.tools.doctor.results import Result, problem, warning
 
 Facts = dict[str, Any]
 
@@ -36,7 +36,7 @@ _IMPORT_CURES = (
 def gather() -> Facts:
     """What the probe finds out. If it dies, the step that it was in gets the error."""
     with tempfile.NamedTemporaryFile("r") as file:
-        command = [sys.executable, "-m", "onemesh.tools.doctor.probe", file.name]
+        command = [sys.executable, "-m", "onemesh.tools.doctor.torch_probe", file.name]
         try:
             done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_SECONDS)
             code, last = done.returncode, done.stderr.strip().rpartition("\n")[2]
@@ -52,9 +52,9 @@ def gather() -> Facts:
     return facts
 
 
-def packages() -> Iterator[Finding]:
+def packages() -> Iterator[Result]:
     """Python, and onemesh with the packages that it needs."""
-    yield Finding("Python", f"{platform.python_version()} ({sys.executable})")
+    yield Result("Python", f"{platform.python_version()} ({sys.executable})")
     try:
         version, needs = importlib.metadata.version("onemesh"), importlib.metadata.requires("onemesh")
     except importlib.metadata.PackageNotFoundError:
@@ -75,10 +75,10 @@ def packages() -> Iterator[Finding]:
         cure = "pip install " + " ".join(f"'{need}'" for need in unmet)
         yield problem("onemesh", f"{version} lacks {', '.join(unmet)}", f"`{cure}`")
     else:
-        yield Finding("onemesh", version)
+        yield Result("onemesh", version)
 
 
-def assess(facts: Facts, env: Mapping[str, str]) -> Iterator[Finding]:
+def assess(facts: Facts, env: Mapping[str, str]) -> Iterator[Result]:
     """torch, the driver, the GPUs and the back ends."""
     if "torch" not in facts:
         error = facts.get("build_error") or facts["driver_error"]
@@ -92,7 +92,7 @@ def assess(facts: Facts, env: Mapping[str, str]) -> Iterator[Finding]:
         least = "{}.{}".format(*_LEAST_TORCH)
         yield problem("torch", f"{facts['torch']} is older than {least}", f"`pip install 'torch>={least}'`")
     else:
-        yield Finding("torch", f"{facts['torch']}, built for {built}")
+        yield Result("torch", f"{facts['torch']}, built for {built}")
     yield _driver(facts)
     yield _gpus(facts, env)
     names = [f"nccl {facts['nccl']}" if name == "nccl" else name for name in facts["backends"]]
@@ -100,10 +100,10 @@ def assess(facts: Facts, env: Mapping[str, str]) -> Iterator[Finding]:
     if missing := [name for name in needed if name not in facts["backends"]]:
         yield problem("back ends", f"torch was built without {' and '.join(missing)}", _REINSTALL)
     else:
-        yield Finding("back ends", ", ".join(names))
+        yield Result("back ends", ", ".join(names))
 
 
-def all_reduce(facts: Facts) -> Iterator[Finding]:
+def all_reduce(facts: Facts) -> Iterator[Result]:
     """The outcome of the probe's job on 2 ranks."""
     cure = (
         "the ranks must reach each other on loopback: check GLOO_SOCKET_IFNAME and a firewall. "
@@ -114,26 +114,23 @@ def all_reduce(facts: Facts) -> Iterator[Finding]:
     elif (result := facts.get("all_reduce")) and result["sums"] != [3, 3]:
         yield problem("all-reduce", f"1 + 2 gave {result['sums']} over {result['backend']}", cure)
     elif result:
-        yield Finding(
-            "all-reduce", f"right on 2 ranks over {result['backend']}, in {result['seconds']:.1f} s"
-        )
+        yield Result("all-reduce", f"right on 2 ranks over {result['backend']}, in {result['seconds']:.1f} s")
 
 
-def _driver(facts: Facts) -> Finding:
+def _driver(facts: Facts) -> Result:
     driver, built = facts.get("driver_cuda"), facts["cuda"]
     if not driver:
-        return Finding("driver", "no NVIDIA driver")
+        return Result("driver", "no NVIDIA driver")
     if not built:
         return problem("driver", f"it runs CUDA {driver}, but this torch has no CUDA", _REINSTALL)
-    if (
-        _numbers(driver)[0] < _numbers(built)[0]
-    ):  # within a major version, a newer build runs on an older driver
+    # Within a major version, a newer build runs on an older driver.
+    if _numbers(driver)[0] < _numbers(built)[0]:
         cure = f"update the driver, or install a torch built for CUDA {_numbers(driver)[0]}"
         return problem("driver", f"it runs CUDA up to {driver}, but torch needs {built}", cure)
-    return Finding("driver", f"runs CUDA up to {driver}")
+    return Result("driver", f"runs CUDA up to {driver}")
 
 
-def _gpus(facts: Facts, env: Mapping[str, str]) -> Finding:
+def _gpus(facts: Facts, env: Mapping[str, str]) -> Result:
     if "gpus_error" in facts:
         return problem("GPUs", f"torch cannot open them: {facts['gpus_error']}", "see what `nvidia-smi` says")
     if not facts["gpus"] and facts.get("driver_cuda") and facts["cuda"]:
@@ -142,7 +139,7 @@ def _gpus(facts: Facts, env: Mapping[str, str]) -> Finding:
             return warning("GPUs", text, "unset it, or name GPUs that exist")
         return warning("GPUs", "none, though there is a driver", "a container needs `docker run --gpus all`")
     if not facts["gpus"]:
-        return Finding("GPUs", "none; jobs run on the CPU, and `onemesh rehearse` has virtual ones")
+        return Result("GPUs", "none; jobs run on the CPU, and `onemesh rehearse` has virtual ones")
     codes = re.findall(r"(sm|compute)_(\d+)", " ".join(facts["architectures"]))
     for name, _, level in facts["gpus"]:
         # A binary serves its own generation; PTX (`compute`) is compiled for any later one.
@@ -150,7 +147,7 @@ def _gpus(facts: Facts, env: Mapping[str, str]) -> Finding:
         if codes and not any(fits):
             return problem("GPUs", f"this torch has no kernels for the {name} (sm_{level})", _REINSTALL)
     kinds = [f"{name} ({size / 2**30:.0f} GiB)" for name, size, _ in facts["gpus"]]
-    return Finding("GPUs", ", ".join(f"{kinds.count(kind)} x {kind}" for kind in dict.fromkeys(kinds)))
+    return Result("GPUs", ", ".join(f"{kinds.count(kind)} x {kind}" for kind in dict.fromkeys(kinds)))
 
 
 def _numbers(version: str) -> tuple[int, ...]:

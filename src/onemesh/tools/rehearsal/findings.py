@@ -1,15 +1,16 @@
-"""Findings, and those among them that raise nothing on real GPUs: who uses which."""
+"""A rehearsal's kind of finding, and the findings that raise nothing on real GPUs: which rank uses which."""
 
 from dataclasses import dataclass, field
 
 from onemesh._util.wording import name_ranks
+from onemesh.tools import report
 from onemesh.tools.rehearsal.events import Process
 
 _SELECT = "call torch.cuda.set_device(local_rank) first, and name no fixed GPU"
 
 
 @dataclass
-class Finding:
+class Finding(report.Finding):
     """Something that would go wrong on real GPUs, or a limit of the rehearsal.
 
     Attributes:
@@ -23,10 +24,6 @@ class Finding:
         attribute: For a mismatch, the attribute that holds the stray tensor, or None.
     """
 
-    kind: str
-    message: str
-    where: str | None = None
-    hint: str | None = None
     ranks: list[int] = field(default_factory=list)
     made_at: str | None = None
     attribute: str | None = None
@@ -38,18 +35,18 @@ def collisions(processes: list[Process]) -> list[Finding]:
     findings = []
     for gpu in sorted({gpu for gpus in used.values() for gpu in gpus}):
         users = [rank for rank, gpus in used.items() if gpu in gpus]
-        tenants = [rank for rank in users if len(used[rank]) == 1] or [gpu if gpu in users else users[0]]
-        if len(tenants) > 1:
-            message = f"{name_ranks(tenants)} share GPU {gpu}"
-            findings.append(Finding("shared-gpu", message, used[tenants[-1]][gpu], _SELECT, tenants))
-        visitors: dict[str | None, list[int]] = {}
+        owners = [rank for rank in users if len(used[rank]) == 1] or [gpu if gpu in users else users[0]]
+        if len(owners) > 1:
+            message = f"{name_ranks(owners)} share GPU {gpu}"
+            findings.append(Finding("shared-gpu", message, used[owners[-1]][gpu], _SELECT, owners))
+        others: dict[str | None, list[int]] = {}
         for rank in users:
-            if rank not in tenants:
-                visitors.setdefault(used[rank][gpu], []).append(rank)
-        for where, ranks in visitors.items():
+            if rank not in owners:
+                others.setdefault(used[rank][gpu], []).append(rank)
+        for where, ranks in others.items():
             verb = "puts" if len(ranks) == 1 else "put"
             message = (
-                f"{name_ranks(ranks)} {verb} tensors on GPU {gpu}, which belongs to {name_ranks(tenants)}"
+                f"{name_ranks(ranks)} {verb} tensors on GPU {gpu}, which belongs to {name_ranks(owners)}"
             )
             hint = f"pass map_location to torch.load; {_SELECT}"
             if any(process.rank in ranks and gpu in process.received for process in processes):

@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 from onemesh.job.launcher import Outcome, Script
 from onemesh.tools.rehearsal.events import EventLog
 from onemesh.tools.rehearsal.session import check_count, recording_crashes, session
 from onemesh.tools.rehearsal.verdict import Verdict, assess
+from onemesh.tools.report import Finding
 from onemesh.tools.sandbox.job import sandbox
 from onemesh.tools.sandbox.stops import Stop
 from onemesh.tools.spread import ONE_PATH, Spread
@@ -36,9 +37,7 @@ def rehearse(
         @contextlib.contextmanager
         def prepare() -> Iterator[None]:
             if ranks is None:  # Trainer and Lightning start their own ranks only if no launcher did
-                for name in set(os.environ) - mine:
-                    if name.startswith(LAUNCHER_VARIABLES):
-                        del os.environ[name]
+                forget_launcher(keep=mine)
             events.write({"event": "start"})
             stage = spread.stage if spread else contextlib.nullcontext
             with session(gpus, events), recording_crashes(events), stage():
@@ -59,6 +58,12 @@ def rehearse(
         return verdict, outcome
 
 
+def forget_launcher(keep: Container[str] = ()) -> None:
+    """Remove the launcher's variables, so that this process looks as if `python` had started it."""
+    for name in [name for name in os.environ if name.startswith(LAUNCHER_VARIABLES) and name not in keep]:
+        del os.environ[name]
+
+
 def _add_stops(verdict: Verdict, stops: list[Stop]) -> None:
     """An error that the sandbox has caused is no fault of the script."""
     told = []
@@ -67,4 +72,4 @@ def _add_stops(verdict: Verdict, stops: list[Stop]) -> None:
         if own or "CalledProcessError" in finding.message:
             told.append(stop := (own or stops)[-1])
             finding.kind, finding.message, finding.hint = "limit", stop.message, stop.hint
-    verdict.notes += [f"{stop.message}\n  hint: {stop.hint}" for stop in stops if stop not in told]
+    verdict.notes += [Finding("files", stop.message, hint=stop.hint) for stop in stops if stop not in told]

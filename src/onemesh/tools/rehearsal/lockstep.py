@@ -1,4 +1,4 @@
-"""Keep watch, inside a rank, that all ranks make the same collectives. They share one file for it.
+"""Check, inside a rank, that all ranks make the same collectives. Each appends its calls to one shared file.
 
 A call that cannot pair is refused before gloo gets it. Ranks that wait in different groups are found by a
 thread.
@@ -18,14 +18,13 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 
-from onemesh._torch import frames
-from onemesh._torch.collectives import Call, is_registered
+from onemesh._torch.collectives import Call, is_registered, purpose_of
 from onemesh._util import callsite
 from onemesh.errors import RankError
 from onemesh.job.monitor import stacks
-from onemesh.tools.rehearsal.calls import Calls, Entry
 from onemesh.tools.rehearsal.events import EventLog
 from onemesh.tools.rehearsal.findings import Finding
+from onemesh.tools.rehearsal.pairing import Calls, Entry
 from onemesh.tools.virtual_gpu.blame import show
 
 _TICK, _PATIENCE = 0.5, 4.0  # seconds; onemesh's own monitor is quicker, and so speaks first
@@ -33,7 +32,7 @@ _WAITS_IN = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/grap
 
 
 class Lockstep:
-    """Hears of a process's groups and collectives."""
+    """Is told of this process's groups and collectives, and compares them with the other ranks'."""
 
     def __init__(self, events: EventLog) -> None:
         self._events, self._pid, self._worlds = events, 0, 0
@@ -47,7 +46,7 @@ class Lockstep:
                 self._file.close()
 
     def group_made(self, group: Any, store: Any, default: bool) -> None:
-        """A new default group is a new world."""
+        """Note a new process group. A default group begins a new world, whose calls are counted from 1."""
         if default:
             if self._pid != os.getpid():
                 self._start()
@@ -73,7 +72,7 @@ class Lockstep:
             members = [self._rank, members[call.peer]][:: 1 if call.kind == "send" else -1]
             channel = f"{channel} {members} {call.tag}"
         self._counts[channel] += 1
-        purpose, ours = _purpose(), call.group.group_name in self._ours
+        purpose, ours = purpose_of(callsite.library_frames()), call.group.group_name in self._ours
         shared += purpose if purpose.startswith("FSDP") else ""  # blocks of one size would mix unnoticed
         number, where = self._counts[channel], show(callsite.own_line())
         entry = Entry(self._world, self._rank, channel, number, members, text, shared, purpose, where, ours)
@@ -145,10 +144,6 @@ def _describe(call: Call, members: list[int]) -> tuple[str, str]:
         return text, ""
     nbytes = None if call.uneven else sum(tensor.numel() * tensor.itemsize for tensor in tensors)
     return text, text if call.reduction else f"{head}{peer} {nbytes}"
-
-
-def _purpose() -> str:
-    return next(filter(None, map(frames.purpose, callsite.library_frames())), "")
 
 
 def _is_ours() -> bool:

@@ -33,14 +33,17 @@ def check_count(gpus: int) -> None:
 
 @contextlib.contextmanager
 def session(gpus: int, events: EventLog, *, inherited: bool = False) -> Iterator[None]:
-    """Switch on `gpus` virtual GPUs, whose events go to `events`."""
+    """Switch on `gpus` virtual GPUs, whose events go to `events`. Child processes find them by the variables.
+
+    With `inherited`, this is such a child, and the variables are set already.
+    """
     from onemesh._torch.patches import Patches
     from onemesh.tools.rehearsal.lockstep import Lockstep
     from onemesh.tools.virtual_gpu.switch import switched_on
 
     lockstep = Lockstep(events)
 
-    def witness(event: dict[str, Any]) -> None:
+    def on_event(event: dict[str, Any]) -> None:
         if event["event"] == "collective":
             lockstep.admit(event["call"])
         elif event["event"] == "group":
@@ -49,10 +52,12 @@ def session(gpus: int, events: EventLog, *, inherited: bool = False) -> Iterator
             events.write(event)
 
     def run_process(original: Any, process: Any) -> None:
+        """`multiprocessing` prints a child's exception itself, so `sys.excepthook` never sees it."""
         with recording_crashes(events):
             original(process)
 
     def thread_died(original: Any, death: Any) -> None:
+        """An exception that ends a thread changes no exit status, so it is recorded here."""
         _record_thread(events, death.exc_value)
         original(death)
 
@@ -68,7 +73,7 @@ def session(gpus: int, events: EventLog, *, inherited: bool = False) -> Iterator
         patches.wrap(threading, "excepthook", thread_died)
         forget_cached_answers()
         patches.callback(forget_cached_answers)
-        with switched_on(gpus, witness):
+        with switched_on(gpus, on_event):
             yield
 
 
@@ -102,7 +107,8 @@ def _record_thread(events: EventLog, error: BaseException | None) -> None:
         _record(events, error)
     else:
         found = from_traceback("".join(traceback.format_exception(error)))
-        events.write({"event": "note", "message": f"a thread died of {found.message}", "where": found.where})
+        message = f"a thread died of {found.message}"
+        events.write({"event": "note", "kind": "thread", "message": message, "where": found.where})
 
 
 def join() -> None:

@@ -1,16 +1,16 @@
 """The result of a rehearsal, as text and as JSON."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from onemesh._util.wording import name_ranks
 from onemesh.job.monitor.failure import LOST_PEER
 from onemesh.tools.rehearsal import crashes
-from onemesh.tools.rehearsal.calls import Calls
 from onemesh.tools.rehearsal.events import Event, Process
 from onemesh.tools.rehearsal.findings import Finding, collisions, idle
+from onemesh.tools.rehearsal.pairing import Calls
+from onemesh.tools.report import Finding as Note
+from onemesh.tools.report import Report
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Verdict:
     gpus: int
     processes: list[Process]
     findings: list[Finding]
-    notes: list[str]
+    notes: list[Note]
 
     @property
     def code(self) -> int:
@@ -36,22 +36,15 @@ class Verdict:
             return 0
         return 2 if all(finding.kind == "limit" for finding in self.findings) else 1
 
-    def as_json(self) -> dict[str, Any]:
-        """All of it, in plain values."""
-        return {
-            "ok": not self.findings,
-            "exit_code": self.code,
-            "gpus": self.gpus,
-            "findings": [dataclasses.asdict(finding) for finding in self.findings],
-            "notes": self.notes,
-            "usage": [
-                {
-                    "rank": process.rank,
-                    "gpus": [{"gpu": gpu, "where": at} for gpu, at in sorted(process.gpus.items())],
-                }
-                for process in self._listed()
-            ],
-        }
+    def report(self) -> Report:
+        """What `onemesh rehearse` ends with."""
+        usage = [
+            {"rank": one.rank, "gpus": [{"gpu": gpu, "where": at} for gpu, at in sorted(one.gpus.items())]}
+            for one in self.processes
+            if one.gpus or one.rank is not None
+        ]
+        details = {"gpus": self.gpus, "usage": usage}
+        return Report(self.code, str(self), self.findings, self.notes, details)
 
     def __str__(self) -> str:
         faults = sum(finding.kind != "limit" for finding in self.findings)
@@ -60,11 +53,8 @@ class Verdict:
             summary += " so far; it could not go on"
         parts = [f"onemesh: rehearsal on {self.gpus} virtual GPU{'s' * (self.gpus > 1)}: {summary}"]
         parts += [_describe(finding) for finding in self.findings]
-        parts += [f"note: {note}" for note in self.notes]
+        parts += [_describe_note(note) for note in self.notes]
         return "\n\n".join([*parts, self._table()]).rstrip()
-
-    def _listed(self) -> list[Process]:
-        return [process for process in self.processes if process.gpus or process.rank is not None]
 
     def _table(self) -> str:
         rows = [("GPU", "used by", "first at")]
@@ -90,8 +80,13 @@ def _describe(finding: Finding) -> str:
     return "\n".join(lines + [f"  hint: {finding.hint}"] * bool(finding.hint))
 
 
+def _describe_note(note: Note) -> str:
+    line = f"note: {note.message}" + (f" ({note.where})" if note.where else "")
+    return line + (f"\n  hint: {note.hint}" if note.hint else "")
+
+
 def _out_of_step(processes: list[Process], failure: str | None, lines: Sequence[Event]) -> Finding | None:
-    """The ranks' own word, or else the call in which some were left when their connection broke."""
+    """What a rank has reported itself, or else the call in which some waited when their connection broke."""
     events = sorted((event for process in processes for event in process.events), key=lambda e: e["time"])
     for event in events:
         if event["event"] == "stuck":
@@ -119,8 +114,8 @@ def assess(
     caught = crashes.merged(
         [(by, crashes.from_fault(event)) for by, event in events if event["event"] == "fault"]
     )
-    notes = [
-        f"{event['message']} ({event['where']})"
+    notes: list[tuple[str, str, str | None, str | None]] = [
+        (event.get("kind", "not-rehearsed"), event["message"], event["where"], None)
         for _, event in events
         if event["event"] in ("note", "nested")
     ]
@@ -129,17 +124,16 @@ def assess(
         findings = caught[-1:] if caught and "exited" in headline else [Finding("error", headline)]
     seen = {event["event"] for _, event in events}
     if "optimizer" in seen and "backward" not in seen and not findings:
-        notes.append(
-            "the script made an optimizer but ran no backward, so no training step was rehearsed; "
-            "if it resumed a finished run, give it another checkpoint folder"
-        )
+        message = "the script made an optimizer but ran no backward, so no training step was rehearsed"
+        hint = "if it resumed a finished run, give it another checkpoint folder"
+        notes.append(("not-rehearsed", message, None, hint))
     raised = {(finding.kind, finding.where) for finding in findings}
     notes += [
-        f"the script caught this at {fault.where}: {fault.message}"
+        ("caught", f"the script caught this: {fault.message}", fault.where, None)
         for fault in caught
         if (fault.kind, fault.where) not in raised
     ]
     # A job that stopped early may not have reached its GPUs yet, and one with its own needs none of these.
     findings += collisions(processes) + ([] if findings or "nested" in seen else idle(processes, gpus))
     findings += crashes.merged([(by, crashes.from_fault(e)) for by, e in events if e["event"] == "finding"])
-    return Verdict(gpus, processes, findings, list(dict.fromkeys(notes)))
+    return Verdict(gpus, processes, findings, [Note(*note) for note in dict.fromkeys(notes)])
