@@ -15,10 +15,8 @@ from onemesh.tools.check.trace import Kind
 SCRIPTS = Path(__file__).parent / "tools" / "check" / "scripts"
 
 # Each check is forked from this process, and so imports none of these itself.
-forking.load(
-    f"onemesh.tools.check.{name}" for name in ("pipeline", "adapters.om_run", "adapters.distributed")
-)
-forking.load(["onemesh.tools.virtual_gpu.switch", "onemesh.tools.rehearsal.lockstep"])
+forking.load(["onemesh.tools.check.pipeline", "onemesh.tools.virtual_gpu.switch"])
+forking.load(f"onemesh.tools.check.adapters.{kind.value}" for kind in Kind)
 CURES = {
     cause: {"": str(cure), **getattr(cure, "variants", {})}
     for diagnose in diagnosis.of(Kind.DISTRIBUTED)
@@ -27,7 +25,7 @@ CURES = {
 
 
 class Plant(NamedTuple):
-    """`changes` earn a finding or a note of this kind, at a line with this text, with the cure for this cause.
+    """`changes` earn a finding of this kind, at a line with this text, with the cure for this cause.
 
     `mend` then applies the cure. Without it, the correct script does.
     """

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 from click.testing import CliRunner
@@ -43,6 +45,15 @@ def test_verify_names_a_flipped_byte_and_a_missing_file_shows_without_it(tmp_pat
     (newer / "manifest.json").unlink()
     code, lines = _inspect(newer)
     assert (code, lines[-1]) == (1, f"{newer}/manifest.json is missing")
+    file = tmp_path / "report.json"
+    assert _inspect(newer, "--json", file) == (code, lines)
+    report = json.loads(file.read_text())
+    assert (report["command"], report["exit_code"], report["findings"][0]["kind"]) == (
+        "inspect",
+        1,
+        "damaged",
+    )
+    assert report["report"].endswith("manifest.json is missing")
 
 
 def test_weights_are_listed_and_a_missing_path_is_an_error(tmp_path):

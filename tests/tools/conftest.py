@@ -5,9 +5,15 @@ import traceback
 
 import pytest
 
+from onemesh.job.launcher import forking
 from onemesh.pytest_plugin import virtual_gpus  # noqa: F401  (for a checkout that is not installed)
 from onemesh.tools.sandbox import process
 from onemesh.tools.sandbox.job import sandbox
+
+# Commands and ranks are forked from this process. Each would import these again.
+forking.load(f"onemesh.cli.{name}" for name in ("check", "doctor", "fit", "inspect", "rehearse", "spread"))
+forking.load(["onemesh.job.launcher.agent", "onemesh._torch.elastic", "onemesh.tools.rehearsal.lockstep"])
+forking.load(["onemesh.tools.virtual_gpu.switch", "numpy.ctypeslib"])
 
 
 @pytest.fixture(autouse=True)

@@ -2,9 +2,11 @@
 
 import re
 import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
+import torch
 from check_plants import (
     CURES,
     FRAMEWORKS,
@@ -20,8 +22,9 @@ from check_plants import (
 from jobs import Job
 from ranks import some, thorough
 
-from onemesh.tools.check import imports
+from onemesh.tools.check import findings, imports
 from onemesh.tools.check.hooks import conditions
+from onemesh.tools.check.trace import Note
 
 HEAD = """\
 import os, random, numpy as np, torch, torch.distributed as dist, torch.nn.functional as F
@@ -37,9 +40,9 @@ data = TensorDataset(torch.randn(41, 4), torch.randn(41, 1))
 """
 
 
-def own(folder, body, *options, start=START):
+def own(folder, body, *options, start=START, before=None):
     (folder / "train.py").write_text(HEAD + start + textwrap.dedent(body))
-    return check(folder, options=("--devices", "cpu", "--steps", 2, *options))
+    return check(folder, options=("--devices", "cpu", "--steps", 2, *options), before=before)
 
 
 def kinds(result, part="findings"):
@@ -161,20 +164,25 @@ def test_code_that_goes_to_another_program_is_left_as_it_is(tmp_path):
     assert (code, kinds(result, "notes")) == (0, ["not-checked"]), result
 
 
-def test_a_guard_that_was_never_reached_gets_a_note(tmp_path):
-    code, result = own(
-        tmp_path,
-        """
-        net = DDP(nn.Linear(4, 1))
-        opt = torch.optim.SGD(net.parameters(), 0.1)
-        for step in range(2):
-            (loss := net(data[rank::world][0][:8 // world]).mean()).backward()
-            if step > 100 and loss > 3:
-                continue
-            opt.step()
-        """,
-    )
-    assert (code, kinds(result, "notes")) == (0, ["not-checked"]), result
+def test_a_new_finding_needs_only_a_hook_and_a_diagnosis(tmp_path):
+    def add_the_example():
+        names = vars(findings) | {"torch": torch, "Note": Note, "Iterator": Iterator, "__name__": "example"}
+        exec(textwrap.dedent(findings.__doc__.partition("rank:\n")[2]), names)
+
+    body = """
+    net = DDP(nn.Linear(4, 1))
+    torch.set_anomaly_enabled(True)
+    for step in range(2):
+        (loss := net(data[rank::world][0][:8 // world]).mean()).backward()
+        if step > 100 and loss > 3:
+            continue
+        torch.optim.SGD(net.parameters(), 0.1).step()
+    """
+    code, result = own(tmp_path, body, before=add_the_example)
+    lines = {note["kind"]: source_at(tmp_path, note["where"]) for note in result["notes"]}
+    assert (code, sorted(lines)) == (0, ["anomaly-mode", "not-checked"]), result
+    assert ".step()" in lines["anomaly-mode"]
+    assert "loss > 3" in lines["not-checked"]  # a guard that was never reached
 
 
 def test_what_may_be_meant_is_a_note_at_its_line(tmp_path):

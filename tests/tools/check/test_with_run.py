@@ -96,8 +96,8 @@ SOUND = {
         "# in the loop": MIXING,
     },
     "sharded microbatches": PARTS | {"model(model)": "model(model, shard=True)"},
-    "own rows": INEXACT | WEIGHED | {"model = ": RAGGED},
     "amplified rounding": {"model = ": WAVES, "nn.ReLU()": "*[Wave(5) for _ in range(6)]"},
+    "own rows": INEXACT | WEIGHED | {"model = ": RAGGED},  # always run by the test of checkpoints
     "bf16": {"seed=0": "precision='bf16'"},
 }
 
@@ -115,7 +115,7 @@ def check(folder, changes, *options):
 @pytest.mark.parametrize("name", some(FAULTS, "scaled rate", "rank", "local_map", "unseeded", "hook"))
 def test_a_fault_is_named_with_its_place_and_cause(tmp_path, name):
     changes, cause, what, line = FAULTS[name]
-    job = check(tmp_path, changes, "--json")
+    job = check(tmp_path, changes, "--json", *([] if name in ("hook", "local_map") else ["-n", 2]))
     assert job.code == 1, job.out + job.err
     found = json.loads(job.out)["difference"]
     assert (found["cause"], found["step"], found["where"]) == (cause, 1, line_of(tmp_path, line))
@@ -125,16 +125,18 @@ def test_a_fault_is_named_with_its_place_and_cause(tmp_path, name):
 @pytest.mark.parametrize("seeding", ["# after the run", pytest.param("run = om.Run(seed=0)", marks=thorough)])
 @pytest.mark.quick
 def test_a_ranks_seed_is_named_when_it_makes_the_run_refuse(tmp_path, seeding):
-    job = check(
-        tmp_path, {seeding: "run = om.Run(seed=RANK)" if "=" in seeding else "torch.manual_seed(RANK)"}
-    )
+    seeded = "run = om.Run(seed=RANK)" if "=" in seeding else "torch.manual_seed(RANK)"
+    job = check(tmp_path, {seeding: seeded}, "-n", 2)
     assert job.code == 1, job.out + job.err
     assert f"a seed is taken from the rank ({line_of(tmp_path, 'RANK)')})" in job.out
 
 
-@pytest.mark.parametrize("name", some(SOUND, *list(SOUND)[:4]))
+@pytest.mark.parametrize("name", some(SOUND, *list(SOUND)[:3]))
 def test_a_sound_script_passes(tmp_path, name):
-    job = check(tmp_path, SOUND[name], "--json")
+    assert_sound(name, check(tmp_path, SOUND[name], "--json"))
+
+
+def assert_sound(name, job):
     assert job.code == 0, job.out + job.err
     uncompared = [kind for kind, count in json.loads(job.out)["compared"].items() if not count]
     # Own rows are padded to their own length. Ranks have different numbers of microbatches.
@@ -163,7 +165,7 @@ def test_checkpoints_are_neither_read_nor_written(tmp_path):
         path.write_text(text)
     saves = "run.resume('ckpt', {}); run.save('ckpt', {}, keep=1); "
     saves += "run.save_weights(model, 'w'); torch.save(1, 'model.pt')"
-    assert check(tmp_path, {"# in the loop": saves}).code == 0
+    assert_sound("own rows", check(tmp_path, SOUND["own rows"] | {"# in the loop": saves}, "--json"))
     assert {
         path: path.read_text() for path in [*(tmp_path / "ckpt").iterdir(), tmp_path / "model.pt"]
     } == files
@@ -180,7 +182,7 @@ def test_checkpoints_are_neither_read_nor_written(tmp_path):
     ],
 )
 def test_a_script_that_cannot_be_checked_exits_with_2(tmp_path, changes, words):
-    job = check(tmp_path, changes)
+    job = check(tmp_path, changes, "-n", 2)
     assert (job.code, job.out) == (2, "")
     assert words in job.err
 

@@ -14,7 +14,9 @@ def test_a_sound_install_passes_with_a_real_all_reduce(tmp_path):
         assert job.wait().code == 0, job.out
     answer = json.loads(job.out)
     found = {finding["name"]: finding["text"] for finding in answer["findings"]}
-    assert answer["ok"]
+    assert (answer["command"], answer["ok"], answer["exit_code"]) == ("doctor", True, 0)
+    assert found == {finding["kind"]: finding["message"] for finding in answer["findings"]}
+    assert answer["report"].endswith("No problems.") and "\x1b" not in answer["report"]
     assert found["all-reduce"].startswith("right on 2 ranks")
     assert {"Python", "onemesh", "torch", "driver", "GPUs", "back ends", "shared memory", "open files"} < set(
         found

@@ -58,6 +58,14 @@ def assert_clean(verdict, outcome):
     assert verdict.code == 0, f"{outcome.output}\n{outcome.report}\n{verdict}"
 
 
+def twins_by_process():
+    """Scripts share a process, unless they join a group or depend on whether CUDA has started."""
+    found = {}
+    for name, (ranks, gpus, kinds, *_) in FAULTY.items():
+        found.setdefault(name if ranks or kinds == ["forked"] else gpus, []).append(name)
+    return found
+
+
 def command(*args):
     with Job(Path.cwd(), "rehearse", *args) as job:
         return job.wait()
@@ -77,10 +85,13 @@ def test_faulty_script_is_caught_at_its_line(name):
     assert verdict.code == 1
 
 
-@pytest.mark.parametrize("name", FAULTY)
-def test_mended_twin_passes(name):
-    mended = re.sub(r"^( *)\S.*[#;] mended: ", r"\1", source_of("faulty", name), flags=re.MULTILINE)
-    assert_clean(*rehearsed(mended, *FAULTY[name][:2]))
+@pytest.mark.parametrize("names", list(twins_by_process().values()), ids=", ".join)
+def test_mended_twins_pass(names):
+    for name in names:
+        mended = re.sub(r"^( *)\S.*[#;] mended: ", r"\1", source_of("faulty", name), flags=re.MULTILINE)
+        Path(f"{name}.py").write_text(mended)
+    source = f"import runpy\nfor name in {names}: runpy.run_path(name + '.py', run_name='__main__')"
+    assert_clean(*rehearsed(source, *FAULTY[names[0]][:2]))
 
 
 @pytest.mark.parametrize(("name", "ranks"), [("ddp", 2), ("fsdp", 2), ("mesh", 4)])
@@ -157,6 +168,15 @@ def test_what_needs_a_real_gpu_is_our_limit(line, what):
     assert (kind, where, verdict.code) == ("limit", "train.py:2", 2)
     assert message.startswith(f"{what} cannot be rehearsed")
     assert "no findings" in str(verdict)
+
+
+def test_json_alone_is_all_that_standard_output_gets():
+    Path("train").write_text(source := "import sys, torch; print('got', sys.argv[1:], torch.ones(1).cuda())")
+    result = command("--json", "train", "train", "--json", "mine.json")
+    report = json.loads(result.out)
+    assert (result.code, report["command"], report["ok"], report["gpus"]) == (0, "rehearse", True, 1)
+    assert "got ['train', '--json', 'mine.json']" in result.err and report["report"] not in result.err
+    assert Path("train").read_text() == source and not Path("mine.json").exists()
 
 
 def test_other_errors_and_exits_are_findings():
