@@ -91,9 +91,7 @@ def replay(check: Check) -> Recording | None:
     plan = many.plan.follower("one", 1, steps=steps)
     run = check.run(plan, "running on 1 rank, with the same rows and weights")
     if (seen := run.trace.seen.get("accumulates")) and seen.step == 0:
-        run = check.run(
-            plan.derive("turns", in_turn=True), "running on 1 rank, with the ranks' batches in turn"
-        )
+        return check.run(plan.derive("turns", in_turn=True), "running on 1 rank, with the batches in turn")
     return run
 
 

@@ -13,9 +13,7 @@ from onemesh.tools.sandbox.stops import Stop
 _EXIT_CODES = {"same": 0, "different": 1, "incomplete": 2, "error": 2}
 _OR_SPREAD = "Or write the script for one device, and start it with `onemesh spread`"
 _ON_ONE_DEVICE_TOO = ("not-finite", "resume")
-_OF_THE_LOSS = re.compile(
-    "token|loss|gradient|accumulation|gather|compares|padding|finite|noise|dropout|norm"
-)
+_OF_THE_LOSS = "token|loss|gradient|accumulation|gather|compares|padding|finite|noise|dropout|norm"
 
 
 def report(check: Check, stops: list[Stop], failure: ScriptFailed | None = None) -> Report:
@@ -60,7 +58,7 @@ def _line_to_name(finding: Finding, trace: Trace) -> CallSite:
     if f"trainer starts at {finding.where}" not in trace.seen:
         return finding.where
     role = "optimizer" if finding.kind in ("learning-rate", "scheduler") else "settings"
-    if _OF_THE_LOSS.search(finding.kind) and "Arguments" not in (finding.hint or ""):
+    if re.search(_OF_THE_LOSS, finding.kind) and "Arguments" not in (finding.hint or ""):
         role = "loss"
     lines = (trace.seen.get(f"trainer's {name}") for name in (role, "settings"))
     return next((seen.value for seen in lines if seen and seen.value), finding.where)

@@ -155,9 +155,7 @@ class Check:
 
     def _start(self, plan: Plan) -> Outcome:
         script = self.request.script
-        devices = ",".join(
-            itertools.islice(itertools.cycle(self._devices), plan.ranks)
-        )  # ranks may share one
+        devices = ",".join(itertools.islice(itertools.cycle(self._devices), plan.ranks))  # may be shared
         preload = forking.guess_imports(script.source(), 2) + (plan.spread.imports() if plan.spread else [])
         if plan.virtual:
             preload += ["onemesh.tools.virtual_gpu.switch", "onemesh.tools.rehearsal.lockstep"]

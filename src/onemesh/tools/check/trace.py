@@ -219,9 +219,7 @@ class Step:
     buffers: dict[str, tuple[str, CallSite, int]] = field(default_factory=dict)  # name, origin and checksum
     scale: float | None = None  # the factor that best turns all gradients into the reference's
     residual: float | None = None  # the share of the reference's that it leaves unexplained
-    batch_sizes: set[int] = field(
-        default_factory=set
-    )  # with `om.Run`, of the global batches that it trains on
+    batch_sizes: set[int] = field(default_factory=set)  # with `om.Run`, of the global batches
     values: dict[str, Any] = field(default_factory=dict)  # with `om.Run`, what followers compare with
 
     @property
@@ -313,9 +311,8 @@ class Trace:
 
     def twin(self, one: Pass) -> Pass | None:
         """This trace's record of a pass that another rank, or another run, has made."""
-        return next(
-            (own for own in self.passes if (own.loader, own.number) == (one.loader, one.number)), None
-        )
+        name = one.loader, one.number
+        return next((own for own in self.passes if (own.loader, own.number) == name), None)
 
     def write(self, plan: Plan, rank: int) -> None:
         """Pickled, since it only passes between the check's own processes, through a private folder."""

@@ -1,7 +1,6 @@
 """Scripts that use torch.distributed, by themselves or through a framework: the several ranks record."""
 
 import copy
-import dataclasses
 import inspect
 import math
 import multiprocessing.process
@@ -13,6 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from typing import Any, NoReturn
 
 import numpy as np
@@ -68,11 +68,8 @@ def _run(check: Check, plan: Plan) -> Recording:
             )
         check.request.say(f"the script starts {count} ranks itself: running it as `python` would")
         return _run(check, plan.derive("again", ranks=count, starts_ranks=True))
-    if (
-        plan.records_conditions
-        and not run.outcome.ok
-        and conditions.NAME in run.outcome.report + run.outcome.output
-    ):
+    said = run.outcome.report + run.outcome.output
+    if plan.records_conditions and not run.outcome.ok and conditions.NAME in said:
         # The rewritten code went to a compiler, or to another program.
         return _run(check, plan.derive("again", records_conditions=False))
     return run
@@ -201,9 +198,7 @@ class _Processes:
         names = [*inspect.signature(function).parameters, *map(str, range(len(args)))]
         given = dict(zip(names, args, strict=False))
         for name, value in given.items():
-            if type(value).__name__ in ("Namespace", "SimpleNamespace") or dataclasses.is_dataclass(
-                type(value)
-            ):
+            if type(value).__name__ in ("Namespace", "SimpleNamespace") or is_dataclass(type(value)):
                 given[name] = copy.copy(value)
                 self._count_one(getattr(given[name], "__dict__", {}))
         self._count_one(given)

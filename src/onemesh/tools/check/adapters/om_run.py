@@ -129,11 +129,10 @@ class _Events:
 
     def _print(self, original: Original, *args: Any, **kwargs: Any) -> None:
         """What a script prints after an evaluation is its result, and is compared."""
-        step, line, probe = self._step(), callsite.here(), self._probe
-        evaluated = (
-            step and not probe.trace.is_spread(probe.plan) and self._untrained not in (None, step.batch)
-        )
-        if evaluated and line and callsite.owner(line[0]) is callsite.Owner.USER:
+        step, line = self._step(), callsite.here()
+        evaluated = step and self._untrained not in (None, step.batch)
+        is_own = line and callsite.owner(line[0]) is callsite.Owner.USER
+        if evaluated and line and is_own and not self._probe.trace.is_spread(self._probe.plan):
             text = " ".join(map(str, args))  # that of a sharded tensor shows no values
             for at, number in enumerate([] if "<sharded along" in text else printed.numbers(text), 1):
                 what = f"figure {at} that line {line[1]} prints"
@@ -199,9 +198,8 @@ class _Events:
             for name, value in group.items():
                 if isinstance(value, numbers.Real) or (name == "lr" and isinstance(value, torch.Tensor)):
                     what = "the learning rate" if name == "lr" else f"the optimizer's {name}"
-                    self._values.number(
-                        "setting", what + (f" of group {number}" if number else ""), float(value)
-                    )
+                    what += f" of group {number}" if number else ""
+                    self._values.number("setting", what, float(value))
         self._values.gradients()
         self._values.unnudge()
         self._stepping.enter_context(_HalfPrecision(self._values))

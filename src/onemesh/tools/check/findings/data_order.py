@@ -50,10 +50,8 @@ def same_rows(check: Check) -> Iterator[Finding]:
     if divides_batches(check.traces):
         return
     if not any(one.trains for one in check.trace.passes):
-        n, forwards = (
-            len(check.traces),
-            [[s.forwards[0] for s in t.steps if s.forwards] for t in check.traces],
-        )
+        n = len(check.traces)
+        forwards = [[step.forwards[0] for step in trace.steps if step.forwards] for trace in check.traces]
         rows = [[forward.rows for forward in own] for own in forwards]
         if any(rows[0]) and all(own == rows[0] for own in rows):
             message = f"all {n} ranks give the model the same rows, so they do one rank's work {n} times"
@@ -63,9 +61,7 @@ def same_rows(check: Check) -> Iterator[Finding]:
 
 def _overlap(epoch: Epoch) -> Finding | None:
     n, loader, (read, different) = len(epoch.passes), epoch.loader, epoch.counts
-    one_parent = loader.parent_content and all(
-        one.parent_content == loader.parent_content for one in epoch.loaders
-    )
+    one_parent = loader.parent_content and len({str(one.parent_content) for one in epoch.loaders}) == 1
     if loader.is_divided and one_parent and not epoch.shared:
         message = (
             "each rank has another Subset of one data set, which a sampler divides again: their shares do "
@@ -107,10 +103,8 @@ def same_order(check: Check) -> Iterator[Finding]:
         if sampler is None:
             cause = "reseeded"
         elif sampler.set_epoch_at:
-            cause, where = (
-                "one epoch",
-                sampler.set_epoch_at if framework(check.trace) in ("ddp", "fsdp") else where,
-            )
+            cause = "one epoch"
+            where = sampler.set_epoch_at if framework(check.trace) in ("ddp", "fsdp") else where
         else:
             cause = "no set_epoch" if epoch.first.loader == first.first.loader else "new sampler"
         if framework(check.trace) in ("lightning", "trainer"):  # the loop is theirs

@@ -103,12 +103,7 @@ def _why(steps: Sequence[Step], copies: Sequence[Parameter]) -> tuple[CallSite, 
         return through[-1].where, why, "never synced"
     if past:
         return past[0].where, "this forward pass goes past the wrapper", "past the wrapper"
-    if unused := [
-        p.name for one in steps for p in one.parameters if p.wrapper is not None and not p.gradient
-    ]:
-        return (
-            parameter.wrapper,
-            f"the wrapper waits for a gradient of {unused[0]}, which gets none",
-            "unused",
-        )
+    wrapped = (other for one in steps for other in one.parameters if other.wrapper is not None)
+    if unused := next((other.name for other in wrapped if not other.gradient), None):
+        return parameter.wrapper, f"the wrapper waits for a gradient of {unused}, which gets none", "unused"
     return step.where, "their gradients differ at the optimizer's step", "own gradient"

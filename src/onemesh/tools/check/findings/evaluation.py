@@ -83,9 +83,7 @@ def _partials(one: Pass) -> dict[object, Figure]:
     """The numbers that a rank gave to collectives, and that it printed, by names that all runs share."""
     by_line: dict[object, list[Figure]] = {}
     for call in one.collectives:
-        by_line.setdefault(call.where, []).extend(
-            Figure(value, call.where, call.kind) for value in call.values
-        )
+        by_line.setdefault(call.where, []).extend(Figure(x, call.where, call.kind) for x in call.values)
     for figure in (figure for figure in one.figures if figure.source == "printed"):
         by_line.setdefault((figure.where, "printed"), []).append(figure)
     return {(line, at, len(own)): figure for line, own in by_line.items() for at, figure in enumerate(own)}
@@ -122,18 +120,16 @@ def _of_padding(check: Check, epoch: Epoch) -> Iterator[Finding]:
                 return
         gathers = any(call.kind == "gathered" for call in one.collectives)
         for figure in one.figures if one.collectives else ():
-            shows = (
-                figure.value % 1 != 0 if gathers else figure.source == "reduced" and _is_rare(figure, rows)
-            )
+            is_total = figure.source == "reduced" and _is_rare(figure, rows)
+            shows = figure.value % 1 != 0 if gathers else is_total
             if shows and _find(figure, clean) is not None:
                 return
     if one.cut_at is not None:
         why = f"it has more than {LONG_EVALUATION} batches, so the check skipped most"
     else:
         why = "no figure showed it" if one.collectives else "the ranks do not combine their figures"
-    yield Note(
-        "padded-evaluation", f"{reads}. Whether that counts is not known: {why}", where, CURES["padded sum"]
-    )
+    message = f"{reads}. Whether that counts is not known: {why}"
+    yield Note("padded-evaluation", message, where, CURES["padded sum"])
 
 
 def _ended_twin(epoch: Epoch, replay: Trace) -> Pass | None:

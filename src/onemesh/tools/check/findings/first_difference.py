@@ -75,9 +75,8 @@ def several_ranks(check: Check) -> Iterator[Finding]:
     summary.compared = {
         words: sum(one.kind == kind for one in comparisons) for kind, words in _COUNTED.items()
     }
-    summary.largest = max(
-        (c.error for c in comparisons if c.kind == "gradient" and c.error < math.inf), default=0.0
-    )
+    errors = (one.error for one in comparisons if one.kind == "gradient")
+    summary.largest = max(filter(math.isfinite, errors), default=0.0)
     summary.amplifies = _may_differ(check, [run.trace])
     yield from _uneven_split(check, shares=run.trace.seen["run"].value if "run" in run.trace.seen else 1)
 
@@ -95,9 +94,8 @@ def _uneven_split(check: Check, shares: int) -> Iterator[Finding]:
     try:
         yield from _compare(check, run)
     except ScriptFailed:
-        yield Note(
-            "not-checked", f"not checked: an uneven split of a batch, as the script fails on {n} ranks"
-        )
+        message = f"not checked: an uneven split of a batch, as the script fails on {n} ranks"
+        yield Note("not-checked", message)
 
 
 def _compare(check: Check, run: Recording) -> Iterator[Finding]:
@@ -114,19 +112,19 @@ def _compare(check: Check, run: Recording) -> Iterator[Finding]:
     if found := _first_difference(check, run, seed):
         yield found
     elif refusal and (seed or "data set" in refusal or "same global batch" in refusal):
-        yield explain(check, n, "seed" if seed else "data", steps, refusal.partition("Error: ")[2], seed=seed)
+        what = refusal.partition("Error: ")[2]
+        yield explain(check, n, "seed" if seed else "data", steps, what, None, "", seed)
     elif failed:
         raise ScriptFailed(run, f"{n} ranks, though it runs on one")
     elif ended_early:
         values = f"{steps} on {n} ranks, at least {check.recording.steps} on one"
-        yield explain(check, n, "data", steps, "the number of steps", values=values)
+        yield explain(check, n, "data", steps, "the number of steps", None, values)
     elif any(one.kind == "gradient" and one.error > one.limit for one in run.trace.comparisons):
         # What differs in every run would pass for rounding. It shows in a forward pass from the same weights.
         again = check.run(check.recording.plan.follower("again", 1), "repeating the run on 1 rank").trace
-        apart = (
-            one for one in again.comparisons if one.kind in ("input", "output") and one.error > one.limit
-        )
-        yield from (_unseeded(check, n, one) for one in itertools.islice(apart, 1))
+        apart = [c for c in again.comparisons if c.kind in ("input", "output") and c.error > c.limit]
+        if apart:
+            yield _unseeded(check, n, apart[0])
 
 
 def _first_difference(check: Check, run: Recording, seed: CallSite) -> Finding | None:
@@ -147,9 +145,8 @@ def _first_difference(check: Check, run: Recording, seed: CallSite) -> Finding |
         return None
     # Ranks have different numbers of microbatches, so the place in one rank's run orders the values.
     order = {name: place for place, (at, name) in enumerate(noise) if at == step}
-    rank, first = min(
-        (pair for pair in real if pair[1].step == step), key=lambda p: order.get(p[1].name, math.inf)
-    )
+    in_step = [(rank, one) for rank, one in real if one.step == step]
+    rank, first = min(in_step, key=lambda pair: order.get(pair[1].name, math.inf))
     cause = "seed" if seed and first.kind != "setting" else _cause(first, n, "inexact" not in run.trace.seen)
     values = describe(first, n, f"rank {rank} and one rank", noise.get((step, first.name), 0))
     return explain(check, n, cause, step, first.what, first.where, values, seed)
@@ -171,10 +168,9 @@ def rounding(check: Check) -> dict[tuple[int, str], float]:
 
 
 def is_real(one: Comparison, noise: float) -> bool:
-    """Whether a difference is more than rounding. A printed figure that never repeats is a time, say."""
-    return is_beyond_rounding(one.error, one.limit, noise) and not (
-        one.kind == "printed" and noise > one.limit
-    )
+    """Whether a difference is more than rounding."""
+    is_a_time = one.kind == "printed" and noise > one.limit  # or another figure that never repeats
+    return not is_a_time and is_beyond_rounding(one.error, one.limit, noise)
 
 
 def _may_differ(check: Check, traces: list[Trace]) -> bool:
@@ -223,9 +219,8 @@ def _cause(first: Comparison, n: int, exact: bool) -> str:
 
 
 def _unseeded(check: Check, n: int, one: Comparison) -> Finding:
-    return explain(
-        check, n, "unseeded", one.step, one.what, one.where, describe(one, n, "two runs on one rank", 0)
-    )
+    values = describe(one, n, "two runs on one rank", 0)
+    return explain(check, n, "unseeded", one.step, one.what, one.where, values)
 
 
 def describe(one: Comparison, n: int, runs: str, noise: float) -> str:
@@ -245,8 +240,8 @@ def explain(
     cause: str,
     step: int,
     what: str,
-    where: CallSite = None,
-    values: str = "",
+    where: CallSite,
+    values: str,
     seed: CallSite = None,
 ) -> Finding:
     """The finding for a difference on `n` ranks, which is also entered in the summary."""

@@ -52,17 +52,11 @@ def same_noise(check: Check) -> Iterator[Finding]:
                 bits[draw.where, draw.is_mask, draw.own_generator] += draw.bits if alike else -math.inf
     for (where, is_mask, own_generator), sure in bits.items():
         if sure >= _SURE:
-            seed, what = (
-                "" if own_generator else _one_seed(check.traces),
-                "masks" if is_mask else "random numbers",
-            )
+            seed = "" if own_generator else _one_seed(check.traces)
+            level, kind = (Note, "same-dropout") if is_mask else (Finding, "same-noise")
+            what = "masks" if is_mask else "random numbers"
             message = f"all {len(check.traces)} ranks draw the same {what} here, for different rows{seed}"
-            hint = CURES["same noise" if seed else "same generator"]
-            yield (
-                Note("same-dropout", message, where, hint)
-                if is_mask
-                else Finding("same-noise", message, where, hint)
-            )
+            yield level(kind, message, where, CURES["same noise" if seed else "same generator"])
     masks = [trace.seen.get("dropout") for trace in check.traces]
     if masks[0] and all(mask and mask.value == masks[0].value for mask in masks):
         message = f"all ranks draw the same dropout masks{_one_seed(check.traces)}. That seldom matters"
@@ -124,13 +118,10 @@ def learning_rates(check: Check) -> Iterator[Finding]:
         message = f"the scheduler steps {n} times for each step, once per rank"
         message += f": the rate is {values}" if apart else ""
         # A length that was counted in undivided batches is N times too long on one rank, and right on N.
-        meant = not apart or any(
-            loader.length_asked and not loader.passes for loader in trace.loaders.values()
-        )
+        counted = any(loader.length_asked and not loader.passes for loader in trace.loaders.values())
+        level = Finding if apart and not counted else Note
         if apart or len({tuple(step.rates) for step in trace.steps}) == 1:
-            yield (Note if meant else Finding)(
-                "scheduler", message, trace.seen["scheduler"].where, CURES["schedule"]
-            )
+            yield level("scheduler", message, trace.seen["scheduler"].where, CURES["schedule"])
     elif apart:
         scaled = any(math.isclose(mine, theirs * power, rel_tol=1e-6) for power in (n, math.sqrt(n), 1 / n))
         where = trace.seen["optimizer"].where if scaled and "optimizer" in trace.seen else None

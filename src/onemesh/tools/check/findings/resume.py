@@ -39,10 +39,8 @@ def same_steps(check: Check) -> Iterator[Finding]:
     if not run.outcome.ok and (check.recording.outcome.ok or not run.trace.steps):
         raise ScriptFailed(run, f"{n} ranks, when it resumes")
     if not run.trace.steps:
-        values = "the resumed script takes no further step"
-        yield explain(
-            check, n, "resume", saved.step, "the number of steps, after a resume", saved.where, values
-        )
+        what, values = "the number of steps, after a resume", "the resumed script takes no further step"
+        yield explain(check, n, "resume", saved.step, what, saved.where, values)
         return
     kinds = ("loss", "gradient", "setting", "weight")
     apart = [
@@ -100,9 +98,8 @@ def next_rows(check: Check) -> Iterator[Finding]:
     if "saved" not in trace.seen:
         return
     done = trace.seen["saved"].step
-    again = check.run(
-        plan.derive(RESUMED, steps=1, brief=True), f"starting again with the files of step {done}"
-    ).trace
+    purpose = f"starting again with the files of step {done}"
+    again = check.run(plan.derive(RESUMED, steps=1, brief=True), purpose).trace
     if not again.steps or again.steps[0].start != trace.steps[done].start:  # it does not resume by itself
         return
     # After an epoch that was cut, a step's number no longer tells its batch.

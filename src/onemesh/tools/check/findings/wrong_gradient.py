@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from onemesh.tools.check import compare, replays
+from onemesh.tools.check import replays
+from onemesh.tools.check.compare import is_beyond_rounding
 from onemesh.tools.check.findings import Cure, diagnosis
 from onemesh.tools.check.runner import Check, Recording
 from onemesh.tools.check.trace import CallSite, Kind, Note, Step, Term, Trace, divides_batches
@@ -105,12 +106,9 @@ def gradients(check: Check) -> Iterator[Finding]:
     yield from _notes(pairs[0], replay.trace) if pairs else ()
     apart = [pair for pair in pairs if pair.error > pair.limit]
     if apart and apart[0].error < 0.2 and _first_wrong_term(apart[0]) is None:
-        noise, summary.amplifies = dict(enumerate(replays.nudged(check, replay).steps)), True
-        apart = [
-            p
-            for p in apart
-            if compare.is_beyond_rounding(p.error, p.limit, noise.get(p.number, Step()).error)
-        ]
+        noise = {number: step.error for number, step in enumerate(replays.nudged(check, replay).steps)}
+        summary.amplifies = True
+        apart = [p for p in apart if is_beyond_rounding(p.error, p.limit, noise.get(p.number, 0))]
     finding = _explain(apart[0], many.trace, replay.trace) if apart else None
     if finding:
         yield finding
@@ -128,9 +126,8 @@ def _not_compared(
 def _obstacle(many: Recording) -> Note | None:
     """Why no replay would help."""
     if not many.steps:
-        return _not_compared(
-            "no `torch.optim.Optimizer` steps" if many.trace.step.backwards else "the script does not train"
-        )
+        trains = bool(many.trace.step.backwards)
+        return _not_compared("no `torch.optim.Optimizer` steps" if trains else "the script does not train")
     if seen := next((trace.seen["unjoinable"] for trace in many.traces if "unjoinable" in trace.seen), None):
         return _not_compared(seen.value, seen.where)
     return _not_compared("the ranks have no common one") if replays.first_drift(many.traces) else None
@@ -174,9 +171,8 @@ def _mismatch(pair: _Pair, traces: list[Trace], in_turn: bool) -> tuple[str, Cal
     if len(one.backwards) != len(ranks[0].backwards) * (len(ranks) if in_turn else 1):
         return "one rank calls backward another number of times than each of the several", one.where
     if not any(batches.trains for batches in traces[0].passes):
-        theirs, mine = (
-            sorted(row for s in steps for f in s.forwards for row in f.rows) for steps in (ranks, [one])
-        )
+        theirs = sorted(row for step in ranks for forward in step.forwards for row in forward.rows)
+        mine = sorted(row for forward in one.forwards for row in forward.rows)
         if not theirs or not (theirs == mine or (divides_batches(traces) and set(theirs) == set(mine))):
             return "its rows come from no DataLoader, and one rank does not get those of the several", where
     elif not in_turn and "tensor parallel" not in traces[0].seen and all(s.forwards for s in (one, *ranks)):
@@ -196,9 +192,8 @@ def _first_wrong_term(pair: _Pair) -> tuple[Term, list[Term]] | None:
         return None
     for term, *several in zip(mine, *theirs, strict=True):
         shares = [one.value * one.factor for one in several]
-        if abs(fmean(shares) - term.value * term.factor) > max(pair.limit / 20, 1e-5) * fmean(
-            map(abs, shares)
-        ):
+        tolerance = max(pair.limit / 20, 1e-5) * fmean(map(abs, shares))
+        if abs(fmean(shares) - term.value * term.factor) > tolerance:
             return term, several
     return None
 
@@ -221,9 +216,8 @@ def _explain(pair: _Pair, many: Trace, one: Trace) -> Finding:
     kind, why = _CAUSES[cause]
     if cause == "token mean" and "trainer" in many.seen:
         counts_all_tokens, has_function = many.seen["trainer"].value
-        cause = (
-            "trainer's count" if not counts_all_tokens else "trainer's function" if has_function else cause
-        )
+        cause = "trainer's function" if has_function else cause
+        cause = cause if counts_all_tokens else "trainer's count"
     return Finding(kind, f"{why}: at step {pair.number + 1} {how}", where, CURES[cause])
 
 
@@ -283,9 +277,8 @@ def _notes(first: _Pair, one: Trace) -> Iterator[Note]:
         message = f"in {one.seen['half'].value[0]}, a difference below {first.limit:.0e} passes as rounding"
         yield Note("precision", message, None, "check in float32 to see smaller faults")
     terms, backwards = first.ranks[0].used_terms, first.ranks[0].backwards
-    accumulates = (
-        len(terms) == len(backwards) > 1 and len({t.where for t in terms}) == len(set(backwards)) == 1
-    )
+    is_one_line = len({term.where for term in terms}) == len(set(backwards)) == 1
+    accumulates = is_one_line and len(terms) == len(backwards) > 1
     undivided = all(term.name != "sum" and term.factor == 1 for term in terms) and "scaler" not in one.seen
     if accumulates and undivided and _first_wrong_term(first) is None:
         message = (

@@ -53,9 +53,8 @@ class _Rewriter(ast.NodeTransformer):
         def wrap_operands() -> None:
             node.left, *node.comparators = map(self._operand, (node.left, *node.comparators))
 
-        return self._result(
-            node, wrap_operands, bool(self._branches) and _keeps_best(self._branches[-1], node)
-        )
+        keeps_best = bool(self._branches) and _keeps_best(self._branches[-1], node)
+        return self._result(node, wrap_operands, keeps_best)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         if getattr(node.func, "attr", getattr(node.func, "id", None)) not in _TESTS:

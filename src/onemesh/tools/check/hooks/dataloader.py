@@ -140,15 +140,9 @@ class Recorder(Loaders):
         data_loaders.collate_with(iterator, iterator._onemesh_collate)
 
     def _begin(self, loader: Any) -> _Reading:
-        record, one, chain = (
-            self.record_of(loader),
-            self._new_pass(loader),
-            _samplers(loader),
-        )
+        record, one, chain = self.record_of(loader), self._new_pass(loader), _samplers(loader)
         record.batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 1
-        record.shuffles = any(
-            getattr(s, "shuffle", None) is True or "Random" in type(s).__name__ for s in chain
-        )
+        record.shuffles = any(map(_shuffles, chain))
         names = "_onemesh_made_at", "_onemesh_set_at", "rank", "num_replicas"
         dividers = (vars(s) for s in chain if isinstance(s, DistributedSampler))
         record.sampler = next((Sampler(*map(divider.get, names)) for divider in dividers), None)
@@ -189,9 +183,8 @@ class Recorder(Loaders):
                 raise
             if packed is None:
                 probe.see("unjoinable", "its samples cannot be pickled")
-            one.path(probe.plan, probe.rank, len(one.checksums)).write_bytes(
-                pickle.dumps((packed or [], drawn))
-            )
+            path = one.path(probe.plan, probe.rank, len(one.checksums))
+            path.write_bytes(pickle.dumps((packed or [], drawn)))
             made_up = drawn and len(set(packed)) == 1  # the samples only stand for what collate draws
             one.checksums.append([samples.checksum(drawn if made_up else sample) for sample in packed or ()])
             one.rng_states.append(rng_state)
@@ -337,6 +330,10 @@ def _samplers(loader: Any) -> list[Any]:
         inner = (getattr(sampler, name, None) for name in ("sampler", "batch_sampler"))
         left += [one for one in inner if one is not None]
     return found
+
+
+def _shuffles(sampler: Any) -> bool:
+    return getattr(sampler, "shuffle", None) is True or "Random" in type(sampler).__name__
 
 
 def _as_numbers(indices: Any) -> list[int] | None:

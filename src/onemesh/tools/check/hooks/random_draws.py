@@ -137,11 +137,10 @@ class Draws:
             if result.numel() == 1 and not permutes and self._probe.current is not None:
                 seeded = torch.Generator(result.device).manual_seed(key(self._probe.number, name))
                 if any(isinstance(arg, torch.Generator) for arg in args):
-                    result = original(
-                        *(seeded if isinstance(a, torch.Generator) else a for a in args), **kwargs
-                    )
+                    args = tuple(seeded if isinstance(arg, torch.Generator) else arg for arg in args)
                 else:
-                    result = original(*args, **kwargs | {"generator": seeded})
+                    kwargs["generator"] = seeded
+                result = original(*args, **kwargs)
             self._keep_or_replay(name, result, permutes)
             return result
 

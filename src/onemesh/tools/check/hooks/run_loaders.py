@@ -1,4 +1,4 @@
-"""With `om.Run`: lead the script to an epoch's end, its evaluation and a checkpoint, in few steps."""
+"""With `om.Run`: bring the script to an epoch's end, its evaluation and a checkpoint, in few steps."""
 
 import collections
 import itertools

@@ -79,9 +79,8 @@ class Values:
             if self._records:
                 self._add_within_budget(call + name, piece, always=kind == "batch")
                 continue
-            error = compare.match(
-                piece, self._recorded(call + name), self._values.get(f"{call}{name} columns")
-            )
+            columns = self._values.get(f"{call}{name} columns")
+            error = compare.match(piece, self._recorded(call + name), columns)
             if error is not None:
                 found[path] = min((error, name), found.get(path, (error, name)))
         for path, (error, name) in found.items():
@@ -103,9 +102,7 @@ class Values:
         if all(model is not known for known in self.models):
             self.models.append(model)
         used = {HALF_DTYPES.get(step.precision), *(p.dtype for p in model.parameters())}
-        self._eps = max(
-            [self._eps, *(torch.finfo(half).eps for half in HALF_DTYPES.values() if half in used)]
-        )
+        self._eps = max([self._eps, *(torch.finfo(d).eps for d in HALF_DTYPES.values() if d in used)])
         if not self._probe.plan.first_step:
             self.weights("the initial value of", model)
 
@@ -146,18 +143,14 @@ class Values:
                 continue
             for piece in self._recorded(call + name):
                 whole, mine = piece.values, local(tensor.data)
-                expected, before, scale = (
-                    _my_shard(whole, tensor),
-                    self._before.get(name),
-                    compare.norm(whole),
-                )
+                expected, scale = _my_shard(whole, tensor), compare.norm(whole)
+                before = self._before.get(name)
                 if before is not None and before.shape == whole.shape and tensor.requires_grad:
                     last_bits = scale * 8 * torch.finfo(whole.dtype).eps
                     scale = compare.norm(whole - before) + last_bits / self._limit
                 self._before[name] = whole
-                self._compared(
-                    "weight", call + name, f"{words} {name}", compare.distance(mine, expected, scale)
-                )
+                error = compare.distance(mine, expected, scale)
+                self._compared("weight", call + name, f"{words} {name}", error)
                 if mine.shape == expected.shape:
                     mine.copy_(self._nudged(expected) if tensor.requires_grad else expected)
 
@@ -166,10 +159,9 @@ class Values:
         """Before an optimizer's step: undo the nudge, which is meant for forward and backward alone."""
         for name, tensor in self._state(self.models) if self._probe.plan.nudge else ():
             if tensor.requires_grad and name in self._before:
-                exact, nudged = self._before[name], self._nudged(self._before[name])
-                tensor.data.copy_(
-                    torch.where(tensor == nudged.to(tensor.device), exact.to(tensor.device), tensor)
-                )
+                exact = self._before[name]
+                is_nudged = tensor == self._nudged(exact).to(tensor.device)
+                tensor.data.copy_(torch.where(is_nudged, exact.to(tensor.device), tensor))
 
     @property
     def _limit(self) -> float:
@@ -225,9 +217,8 @@ class Values:
             )
             trace.notes.append(Note("rounding", message, user_line()))
             error = 0.0
-        trace.comparisons.append(
-            Comparison(self._probe.number, kind, name, what, user_line(), error, limit, **more)
-        )
+        comparison = Comparison(self._probe.number, kind, name, what, user_line(), error, limit, **more)
+        trace.comparisons.append(comparison)
 
 
 def _my_shard(whole: torch.Tensor, like: Any) -> torch.Tensor:

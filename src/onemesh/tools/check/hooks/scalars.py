@@ -135,9 +135,8 @@ class Scalars(TorchFunctionMode):
         probe = self._probe
         if probe.current is not None and not probe.current.trains:
             with probe.paused:
-                probe.current.collectives.append(
-                    Collective(probe.on_behalf_of or call_site(), kind, _few(data))
-                )
+                where = probe.on_behalf_of or call_site()
+                probe.current.collectives.append(Collective(where, kind, _few(data)))
 
     def _note_gather(self, tensor: torch.Tensor) -> bool:
         """Whether it gathers features, as for a contrastive loss."""

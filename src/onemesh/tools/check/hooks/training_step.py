@@ -149,10 +149,8 @@ class TrainingStep:
         """Before a module's first pass, all that it holds is recorded or taken over."""
         stored = _stored(root)
         for module in root.modules():
-            name, own = (
-                origin(module).name,
-                dict(module.named_parameters(recurse=False)) | _buffers(module, stored),
-            )
+            name = origin(module).name
+            own = dict(module.named_parameters(recurse=False)) | _buffers(module, stored)
             if isinstance(module, FullyShardedDataParallel):
                 self._probe.see("unjoinable", "FSDP1 flattens the parameters; `fully_shard` does not")
             if any(is_shard(tensor) and _is_tensor_parallel(tensor, root) for tensor in own.values()):
@@ -208,10 +206,8 @@ class TrainingStep:
             return
         probe, plan, step, self._has_gradients = self._probe, self._probe.plan, self._probe.step, True
         parameters = _parameters(optimizer)
-        step.where, step.rates = (
-            call_site(),
-            [float(group.get("lr") or 0) for group in optimizer.param_groups],
-        )
+        step.where = call_site()
+        step.rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
         trained = [p for p in parameters.values() if p.requires_grad]
         step.start = key(*(checksum(local(p.data)) for p in trained[:2] + trained[-2:]))
         found = {name: _full(p.grad).to_dense() for name, p in parameters.items() if p.grad is not None}
@@ -232,9 +228,7 @@ class TrainingStep:
         """Note each gradient's error, and the factor from all of mine to theirs, with what it leaves."""
         step, total = self._probe.step, math.hypot(*map(compare.norm, mine.values()))
         across = their_square = 0.0
-        for name in (
-            name for name in map(str, range(len(step.parameters))) if name in mine or name in theirs
-        ):
+        for name in (name for name in mine | theirs if int(name) < len(step.parameters)):
             one = mine[name] if name in mine else torch.zeros_like(theirs[name])
             other = theirs[name] if name in theirs else torch.zeros_like(one)
             record = step.parameters[int(name)]
@@ -274,11 +268,8 @@ class TrainingStep:
             for own, buffer in _buffers(module, stored).items() if name else ():
                 buffers[f"{name} {own}"] = buffer
                 if probe.plan.reference is None and type(buffer) is torch.Tensor:
-                    probe.step.buffers[f"{name} {own}"] = (
-                        f"{type(module).__name__}.{own}",
-                        where,
-                        checksum(buffer),
-                    )
+                    shown = f"{type(module).__name__}.{own}"
+                    probe.step.buffers[f"{name} {own}"] = shown, where, checksum(buffer)
         for record, tensor in zip(probe.step.parameters, parameters.values(), strict=True):
             record.weight = None if is_shard(tensor) else checksum(tensor)
         self._sync(parameters | buffers, probe.number, "weights")
