@@ -29,7 +29,7 @@ from onemesh.tools.spread import Spread
     help="Optimizer steps.  [default: 5]",
 )
 @click.option("--devices", metavar="0,1|cpu", help="The GPUs to use.  [default: all]")
-@click.option("--strict", is_flag=True, hidden=True, expose_value=False)  # the default, documented in 0.2
+@click.option("--strict", is_flag=True, hidden=True, expose_value=False)  # every check is strict
 @mesh_option
 @json_option
 @may_spread
