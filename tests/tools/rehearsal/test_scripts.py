@@ -58,6 +58,14 @@ def assert_clean(verdict, outcome):
     assert verdict.code == 0, f"{outcome.output}\n{outcome.report}\n{verdict}"
 
 
+def twins_by_process():
+    """Scripts share a process, unless they join a group or depend on whether CUDA has started."""
+    found = {}
+    for name, (ranks, gpus, kinds, *_) in FAULTY.items():
+        found.setdefault(name if ranks or kinds == ["forked"] else gpus, []).append(name)
+    return found
+
+
 def command(*args):
     with Job(Path.cwd(), "rehearse", *args) as job:
         return job.wait()
@@ -77,10 +85,13 @@ def test_faulty_script_is_caught_at_its_line(name):
     assert verdict.code == 1
 
 
-@pytest.mark.parametrize("name", FAULTY)
-def test_mended_twin_passes(name):
-    mended = re.sub(r"^( *)\S.*[#;] mended: ", r"\1", source_of("faulty", name), flags=re.MULTILINE)
-    assert_clean(*rehearsed(mended, *FAULTY[name][:2]))
+@pytest.mark.parametrize("names", list(twins_by_process().values()), ids=", ".join)
+def test_mended_twins_pass(names):
+    for name in names:
+        mended = re.sub(r"^( *)\S.*[#;] mended: ", r"\1", source_of("faulty", name), flags=re.MULTILINE)
+        Path(f"{name}.py").write_text(mended)
+    source = f"import runpy\nfor name in {names}: runpy.run_path(name + '.py', run_name='__main__')"
+    assert_clean(*rehearsed(source, *FAULTY[names[0]][:2]))
 
 
 @pytest.mark.parametrize(("name", "ranks"), [("ddp", 2), ("fsdp", 2), ("mesh", 4)])
@@ -128,7 +139,6 @@ def test_framework_gives_the_cpus_loss(name, package, shapes, tmp_path, monkeypa
 
 
 @thorough
-@thorough
 def test_libraries_can_be_imported_during_a_rehearsal():
     source = "import lightning, torch; from transformers import Trainer; torch.ones(1).cuda()"
     Path("train.py").write_text(source)
@@ -160,6 +170,15 @@ def test_what_needs_a_real_gpu_is_our_limit(line, what):
     assert "no findings" in str(verdict)
 
 
+def test_json_alone_is_all_that_standard_output_gets():
+    Path("train").write_text(source := "import sys, torch; print('got', sys.argv[1:], torch.ones(1).cuda())")
+    result = command("--json", "train", "train", "--json", "mine.json")
+    report = json.loads(result.out)
+    assert (result.code, report["command"], report["ok"], report["gpus"]) == (0, "rehearse", True, 1)
+    assert "got ['train', '--json', 'mine.json']" in result.err and report["report"] not in result.err
+    assert Path("train").read_text() == source and not Path("mine.json").exists()
+
+
 def test_other_errors_and_exits_are_findings():
     verdict, _ = rehearsed("import torch\nassert torch.ones(1).is_cuda, 'must be on a GPU'\n")
     assert [(f.kind, f.where, f.message) for f in verdict.findings] == [
@@ -177,9 +196,9 @@ assert torch.compile(torch.nn.Linear(2, 2).cuda(), fullgraph=True)(torch.ones(2,
 """
     verdict, outcome = rehearsed(source)
     assert_clean(verdict, outcome)
-    assert verdict.notes == [
-        "torch.compile was not rehearsed: the code ran uncompiled (train.py:4)",
-        "the script caught this at train.py:3: CUDA error: invalid device ordinal",
+    assert [(note.kind, note.message, note.where) for note in verdict.notes] == [
+        ("not-rehearsed", "torch.compile was not rehearsed: the code ran uncompiled", "train.py:4"),
+        ("caught", "the script caught this: CUDA error: invalid device ordinal", "train.py:3"),
     ]
 
 
@@ -216,7 +235,7 @@ def test_command_prints_the_finding_and_writes_json():
 
 
 @pytest.mark.parametrize(
-    "options", [("--gpus", "0"), ("-n", "65"), ("--json", "absent/findings.json"), ("--json", "train.py")]
+    "options", [("--gpus", "0"), ("-n", "65"), ("--json", "absent/findings.json"), ("--json=train.py",)]
 )
 def test_command_refuses_bad_options_before_it_runs(options):
     Path("train.py").write_text("open('ran', 'w')")
@@ -230,8 +249,8 @@ def test_a_script_with_virtual_gpus_of_its_own_gets_a_note_and_no_finding():
     lines = ["import torch, onemesh as om", "with om.testing.virtual_gpus(2):", "    torch.ones(2).cuda()"]
     verdict, _ = rehearsed("\n".join(lines), gpus=2)
     assert verdict.findings == []
-    assert verdict.notes == [
-        "a virtual_gpus block has GPUs of its own, whose use is not shown here (train.py:2)"
+    assert [(note.message, note.where) for note in verdict.notes] == [
+        ("a virtual_gpus block has GPUs of its own, whose use is not shown here", "train.py:2")
     ]
 
 
