@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 import check_plants as plants
 
-from onemesh.tools.check import imports
+from onemesh.tools.check import preloading
 
 
 def tell(name, good, result):
@@ -26,7 +26,7 @@ def tell(name, good, result):
 
 
 def sweep(framework, seeds, faults):
-    imports.preload((plants.SCRIPTS / f"with_{framework}.py").read_text())
+    preloading.preload((plants.SCRIPTS / f"with_{framework}.py").read_text())
     planted = plants.PLANTS[framework]
     cases = [(f"seed {seed}", seed, [], None) for seed in range(seeds)]
     for name, plant in ((name, plant) for name, plant in planted.items() if name in (faults or [name])):
@@ -50,7 +50,7 @@ def sweep(framework, seeds, faults):
 def reports(only):
     for script in sorted(Path(__file__).parent.glob("check_reports/*.py")):
         if script.stem in (only or [script.stem]):
-            imports.preload(source := script.read_text())
+            preloading.preload(source := script.read_text())
             with tempfile.TemporaryDirectory() as top:
                 _, result = plants.check(Path(top), script=script)
             expected = re.search(r"Expected: ([\w-]+)", source)[1]

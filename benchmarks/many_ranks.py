@@ -23,7 +23,7 @@ from onemesh.job.comm import tree
 from onemesh.job.monitor.diagnosis import Diagnosis
 from onemesh.job.monitor.status import CALL, LoggedCall, Status, encode
 from onemesh.state.checkpoint import manifest, strict_json, tensor_io, version_2
-from onemesh.state.checkpoint.grids import Shares
+from onemesh.state.checkpoint.grids import RankBlocks
 from onemesh.state.storage import disk
 from onemesh.state.storage.disk import Disk
 
@@ -52,7 +52,7 @@ def in_miniature(folder: Path) -> dict[str, list[int]]:
         module.weight.grad = torch.ones(1)
     state = {"model": model, "opt": torch.optim.AdamW(model.parameters()), "ema": om.EMA(model)}
     state["opt"].step()
-    sent, real = {}, tree.Post.send
+    sent, real = {}, tree.Channel.send
     for name, call in {
         "save": lambda: run.save(folder, state, keep=1),
         "load": lambda: run.load(folder, state),
@@ -63,7 +63,7 @@ def in_miniature(folder: Path) -> dict[str, list[int]]:
             sizes += [max(len(data) + 8, tree._SLOT) for _, data in messages]
             real(post, messages)
 
-        with mock.patch.object(tree.Post, "send", send):
+        with mock.patch.object(tree.Channel, "send", send):
             call()
     return sent
 
@@ -123,7 +123,7 @@ def simulate(small: Path, sent: list[dict], size: int, folder: Path) -> dict[str
     everyone = []
     for writer in range(size):
         mine = {shape: block(shape, writer, size) for shape in set(shapes.values())}
-        shares = Shares.of([mine[shape] for shape in shapes.values()])
+        shares = RankBlocks.of([mine[shape] for shape in shapes.values()])
         everyone.append(receipts.get(writer) or receipts[rank]._replace(shares=shares))
     start = time.perf_counter()
     contents = manifest.dumps(found.entries, [], version_2.join(file.described, everyone))

@@ -7,11 +7,11 @@ from jobs import Job, line_of, write
 # Each fit is forked from this process, and so finds these imported.
 import onemesh.cli.fit
 import onemesh.job.launcher.agent
-import onemesh.tools.check.imports
+import onemesh.tools.check.preloading
+import onemesh.tools.fit.dry_run
 import onemesh.tools.fit.search
-import onemesh.tools.fit.session
-import onemesh.tools.spread.session
-import onemesh.tools.spread.sharding  # noqa: F401
+import onemesh.tools.spread.hidden_run
+import onemesh.tools.spread.in_place_sharding  # noqa: F401
 from onemesh.job.launcher import Script
 from onemesh.tools.fit import gpus
 from onemesh.tools.fit.answer import Answer, Question

@@ -5,6 +5,7 @@ A `diff` block that imports torch is two scripts, which must print the same.
 """
 
 import re
+import runpy
 import textwrap
 from pathlib import Path
 
@@ -89,3 +90,15 @@ def test_private_torch_functions_are_called_only_where_the_page_says():
         "global_tensor",
     }
     assert users
+
+
+def test_the_list_of_patches_and_private_names_is_current_and_gives_each_a_reason():
+    script = runpy.run_path(str(ROOT / "docs/torch_internals.py"))
+    page = script["page"]()
+    assert script["NO_REASON"] not in page and "`torch.autograd._engine_run_backward`" in page
+    assert script["PAGE"].read_text() == page, "run `python docs/torch_internals.py`"
+
+
+def test_the_architecture_page_traces_a_step_in_at_most_eight_files():
+    section = (ROOT / "docs/architecture.md").read_text().split("\n## ")[1]
+    assert section.startswith("A step") and 0 < len(set(re.findall(r"[\w/]+\.py", section))) <= 8

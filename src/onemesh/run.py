@@ -22,20 +22,20 @@ from onemesh.job import devices, preemption
 from onemesh.job.comm import mesh_shape
 from onemesh.job.comm.agreement import require_same
 from onemesh.job.comm.group import Job
-from onemesh.job.comm.mesh import lay_out
+from onemesh.job.comm.mesh import init_mesh
 from onemesh.job.devices import Device, Precision
 from onemesh.job.join import join
 from onemesh.step.collectives import combining, contexts, foreign, metrics
-from onemesh.step.collectives.weights import Weights
+from onemesh.step.collectives.mean_weights import Weights
 from onemesh.step.current import generators
 from onemesh.step.current import step as steps
 from onemesh.step.current.batch import Batch
 from onemesh.step.current.step import Step
 from onemesh.step.data import arguments
 from onemesh.step.data.loader import Loader
-from onemesh.step.data.register import Register
+from onemesh.step.data.loader_state import LoaderRegistry
 from onemesh.step.data.resuming import Resuming
-from onemesh.step.data.shares import Division
+from onemesh.step.data.row_slicing import Division
 from onemesh.step.data.split import Splitter
 from onemesh.step.gradients.backward import Backward
 from onemesh.step.models.placing import Models
@@ -99,7 +99,7 @@ class Run:
         if _current is not None:
             _current.close()
         job = join(chosen.device, chosen.dist_backend, timeout)
-        self._state = step = Step(lay_out(job, axes, job.backend), chosen, precision, seed, bool(exact))
+        self._state = step = Step(init_mesh(job, axes, job.backend), chosen, precision, seed, bool(exact))
         steps.started(step)
         everyone = job.exchange({"seed": seed, "precision": precision.value, "exact": step.exact}, "Run")
         for name in everyone[0]:
@@ -113,7 +113,7 @@ class Run:
         step.start(patches)
         self._weights = Weights(step.deferred)
         self._backward = Backward(step, self._weights, patches)
-        self._splitter, self._loaders = Splitter(step, self._backward), Register(step)
+        self._splitter, self._loaders = Splitter(step, self._backward), LoaderRegistry(step)
         self._resuming = Resuming(step, self._loaders, patches)
         foreign.watch(step, patches)
         graphs.allow_autocast_switches(patches)

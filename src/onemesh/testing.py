@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from onemesh.tools.rehearsal.events import EventLog, Process
 from onemesh.tools.rehearsal.findings import Finding
-from onemesh.tools.rehearsal.session import check_count, session
+from onemesh.tools.rehearsal.in_process import check_count, session
 from onemesh.tools.rehearsal.verdict import assess
 
 __all__ = ["Finding", "VirtualGpus", "virtual_gpus"]

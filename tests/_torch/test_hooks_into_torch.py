@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import onemesh as om
-from onemesh._torch import autograd, compiler, foreach, frames
+from onemesh._torch import autograd, compiler, foreach
 from onemesh._torch.patches import Patches
 from onemesh.tensor.random import samplers
 
@@ -32,19 +32,13 @@ def test_each_random_operator_has_a_kernel_to_replace(name):
 
 
 def test_a_replaced_kernel_is_reached_from_cpp_and_put_back():
-    roles = []
-
     def all_ones(original, x, *args):
-        frame = sys._getframe()
-        while frame := frame.f_back:
-            roles.append(frames.role(frame.f_code))
         return original(x, 1.0)
 
     with Patches() as patches:
         patches.kernels({"bernoulli_.float": all_ones}, ["CPU"])
         assert torch.nn.Dropout()(torch.ones(64)).min() == 2
     assert F.dropout(torch.ones(64)).min() == 0
-    assert [role for role in roles if role] == [frames.Role.MODULE]
 
 
 def test_a_patched_function_that_was_imported_meanwhile_goes_back_to_normal():

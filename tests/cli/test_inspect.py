@@ -8,7 +8,7 @@ from state.checkpoint.support import Net, flip, save, world
 import onemesh as om
 from onemesh.cli.inspect import command
 from onemesh.state.checkpoint import save_weights
-from onemesh.state.checkpoint.summary import show
+from onemesh.state.checkpoint.summary import describe
 
 
 def _inspect(*args):
@@ -68,4 +68,4 @@ def test_weights_are_listed_and_a_missing_path_is_an_error(tmp_path):
 
 def test_a_path_that_cannot_be_looked_at_gets_a_clear_error(tmp_path):
     with pytest.raises(om.CheckpointError, match="cannot read"):
-        show(tmp_path / ("x" * 300), check_bytes=False, list_tensors=False)
+        describe(tmp_path / ("x" * 300), check_bytes=False, list_tensors=False)

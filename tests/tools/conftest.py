@@ -8,7 +8,7 @@ import pytest
 from onemesh.job.launcher import forking
 from onemesh.pytest_plugin import virtual_gpus  # noqa: F401  (for a checkout that is not installed)
 from onemesh.tools.sandbox import process
-from onemesh.tools.sandbox.job import sandbox
+from onemesh.tools.sandbox.sandboxed_job import sandbox
 
 # Commands and ranks are forked from this process. Each would import these again.
 forking.load(f"onemesh.cli.{name}" for name in ("check", "doctor", "fit", "inspect", "rehearse", "spread"))

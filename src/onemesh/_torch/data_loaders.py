@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
+from torch.utils.data._utils import worker
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from onemesh._torch.patches import Original, Patches
@@ -50,3 +51,8 @@ def wrap_passes(patches: Patches, begin: Original, give: Original) -> None:
     """
     patches.wrap(DataLoader, "_get_iterator", begin)
     patches.wrap(Base, "__next__", give)
+
+
+def hide_worker() -> None:
+    """Make `get_worker_info()` return None in this worker, or a lane would divide itself again."""
+    worker._worker_info = None

@@ -21,6 +21,11 @@ def plain_names(names: Iterable[str]) -> list[str]:
     return plain
 
 
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """The dict in which a module keeps its buffers. `buffers()` is too slow to call in every step."""
+    return module._buffers
+
+
 def persistent_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     """The live parameters and persistent buffers, under all their names. `state_dict` would run its hooks."""
     found: dict[str, torch.Tensor] = {}

@@ -10,7 +10,7 @@ from onemesh.errors import InvalidArgumentError
 from onemesh.job.launcher import Script
 
 # All that follows the script is the script's, options included.
-SETTINGS = {"allow_interspersed_args": False}
+SETTINGS = {"allow_interspersed_args": False, "help_option_names": ["-h", "--help"]}
 MOST_STEPS, SECONDS = 10_000, click.FloatRange(0, 10**6, min_open=True)
 _LONGEST, _MOST_WRITES = 4096, 64
 
@@ -43,7 +43,7 @@ def in_sandbox(command: Callable[..., None]) -> Callable[..., None]:
     )
     @functools.wraps(command)
     def with_sandbox(**options: Any) -> None:
-        from onemesh.tools.sandbox.job import shortfall
+        from onemesh.tools.sandbox.sandboxed_job import shortfall
 
         for value in options.values():
             for given in value if isinstance(value, tuple) else [value]:

@@ -80,7 +80,7 @@ def command(
 
     Exits with 0 if it fits, or a search finds how, 1 if it does not, and 2 if there is no answer.
     """
-    from onemesh.tools.check.imports import preload
+    from onemesh.tools.check.preloading import preload
     from onemesh.tools.fit.attempts import fit
 
     Options(options["ranks"], timeout=options["timeout"])  # checks them before torch loads

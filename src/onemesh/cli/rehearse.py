@@ -49,7 +49,7 @@ def command(
 
     Exits with 0 if it ends well with no finding, 1 with a finding, and 2 if it cannot be rehearsed.
     """
-    from onemesh.tools.rehearsal.job import rehearse
+    from onemesh.tools.rehearsal.rehearsing import rehearse
 
     if spread and ranks is None:
         ranks = gpus or max(

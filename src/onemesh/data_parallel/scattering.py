@@ -9,7 +9,7 @@ import torch
 from onemesh._util import pytree
 from onemesh.data_parallel.rows import PerRow, Sequences, batch_dim
 from onemesh.errors import ShapeMismatchError
-from onemesh.step.data.shares import share
+from onemesh.step.data.row_slicing import share
 
 
 def count_rows(arguments: Any, dim: int) -> int | None:

@@ -55,7 +55,7 @@ def to_global(x: Any, placement: Placement | None = None, sbp: Any = None) -> An
     """
     if isinstance(x, nn.Module):
         return modules.replace_tensors(x, functools.partial(_all_to_global, where=placement, sbp=sbp))
-    if is_sharded(x := redistribute.settle(x)):
+    if is_sharded(x := redistribute.resolve(x)):
         x = _from_sharded(x, _target("", x, placement, sbp)[0])
     if not isinstance(x, GlobalTensor):
         return _all_to_global({"": x}, placement, sbp)[0]
@@ -111,7 +111,7 @@ def _from_sharded(x: Any, where: Placement) -> GlobalTensor:
     direct = layout.axis.group.members is None and layout.held.in_order and not is_sharded(mine)
     direct = direct and len(where.shape) == 1 and list(where.members) == ranks
     if x.requires_grad and torch.is_grad_enabled():
-        found = leaves.survey([mine], everything=True)
+        found = leaves.walk_graph([mine], everything=True)
         trains = found.axes or any(isinstance(leaf, nn.Parameter) for leaf in found.leaves)
         if trains or not direct:
             raise PlacementError(

@@ -8,7 +8,7 @@ import torch
 from onemesh._torch import autograd, compiler
 from onemesh.tensor import redistribute
 from onemesh.tensor.context import context
-from onemesh.tensor.sharded import Sharded, peel
+from onemesh.tensor.sharded import Sharded, unwrap
 
 Tensor = torch.Tensor
 
@@ -20,7 +20,7 @@ def shares_memory(a: Tensor, b: Tensor) -> bool:
 
 def strides_of(x: Tensor) -> tuple[int, ...]:
     """Those of a dense tensor with the shape of `x`, whose dims lie in the order of its shard's."""
-    own, strides, step = peel(x)[0].stride(), [0] * x.ndim, 1
+    own, strides, step = unwrap(x)[0].stride(), [0] * x.ndim, 1
     for dim in sorted(range(x.ndim), key=lambda dim: (own[dim] or 1 << 62, -dim)):
         strides[dim], step = step, step * max(int(x.shape[dim]), 1)
     return tuple(strides)
@@ -42,7 +42,7 @@ def _version(x: Tensor) -> object:
     return object() if x.is_inference() else autograd.writes(x)
 
 
-class Mirror:
+class GatheredCopy:
     """The all-gathered copy `whole` of the sharded tensor `source`. A write to either reaches the other."""
 
     def __init__(self, source: Tensor) -> None:
@@ -52,17 +52,17 @@ class Mirror:
         self._note()
 
     def _note(self) -> None:
-        self._seen = _version(peel(self.source)[0]), autograd.writes(self.whole)
+        self._seen = _version(unwrap(self.source)[0]), autograd.writes(self.whole)
 
     def refresh(self) -> None:
         """Before a use of the copy: gather again if the shards have changed."""
-        if _version(peel(self.source)[0]) != self._seen[0]:
+        if _version(unwrap(self.source)[0]) != self._seen[0]:
             self.whole.copy_(redistribute.whole(self.source))
             self._note()
 
     def flush(self, trusted: bool = True) -> None:
         """After a use: write the copy back if it has changed, or if a kernel is not `trusted` to say so."""
-        plain, layouts = peel(self.source)
+        plain, layouts = unwrap(self.source)
         if autograd.writes(self.whole) != self._seen[1]:
             plain.copy_(redistribute.conform(self.whole, layouts))
             self._note()
@@ -78,7 +78,7 @@ class Exposure:
     """
 
     def __init__(self, x: Tensor, whole: Tensor) -> None:
-        plain, self._layouts = peel(x)
+        plain, self._layouts = unwrap(x)
         self._view = plain.dtype, plain.storage_offset(), plain.shape, plain.stride()
         self.whole = whole
         self._before: Tensor | None = plain.detach().clone()
@@ -89,7 +89,7 @@ class Exposure:
         self._end = weakref.finalize(self, _one_less)
 
     def is_of(self, x: Tensor) -> bool:
-        plain = peel(x)[0]
+        plain = unwrap(x)[0]
         return self._before is not None and self._view[1:] == (
             plain.storage_offset(),
             plain.shape,
@@ -103,7 +103,7 @@ class Exposure:
         if before is None:
             return
         self._end()
-        plain, (dtype, offset, shape, strides) = peel(alias)[0], self._view
+        plain, (dtype, offset, shape, strides) = unwrap(alias)[0], self._view
         shard = plain.new_empty(0, dtype=dtype).set_(plain.untyped_storage(), offset, shape, strides)
         now = redistribute.conform(self.whole, self._layouts)
         if 0 not in strides:  # only what has changed, since another pointer may lead to the rest
@@ -119,7 +119,7 @@ _arrays: list[tuple[weakref.ref[Exposure], weakref.ref[Any]]] = []
 
 def lend_array(x: Tensor, whole: Tensor) -> None:
     """NumPy has got `whole`. What it writes before the next use of `x`, or the next batch, is taken over."""
-    _arrays.append((weakref.ref(Exposure(x, whole)), weakref.ref(peel(x)[0].untyped_storage())))
+    _arrays.append((weakref.ref(Exposure(x, whole)), weakref.ref(unwrap(x)[0].untyped_storage())))
 
 
 def collect_arrays() -> None:
@@ -136,14 +136,14 @@ def exposed(x: Tensor) -> Tensor:
     """A plain tensor with the values of `x`, whose memory a kernel may read and write."""
     layout = x._layout  # type: ignore[attr-defined]
     if layout.axis is None:
-        plain = redistribute.settle(x)
-        if layout.mirror is None:
+        plain = redistribute.resolve(x)
+        if layout.gathered_copy is None:
             return plain
-        Exposure(layout.mirror.source, layout.mirror.whole.detach())
+        Exposure(layout.gathered_copy.source, layout.gathered_copy.whole.detach())
         return plain
-    for exposure in getattr(peel(x)[0].untyped_storage(), "exposures", ()):
+    for exposure in getattr(unwrap(x)[0].untyped_storage(), "exposures", ()):
         if exposure.is_of(x):
             return exposure.whole  # type: ignore[no-any-return]
     with torch.no_grad():
-        whole = peel(x)[0].new_empty_strided(x.shape, strides_of(x)).copy_(redistribute.whole(x))
+        whole = unwrap(x)[0].new_empty_strided(x.shape, strides_of(x)).copy_(redistribute.whole(x))
     return Exposure(x, whole).whole

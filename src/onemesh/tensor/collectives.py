@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from onemesh._torch import autograd, compiler, dispatch, graphs
+from onemesh._torch import autograd, compiler, dispatch_modes, graphs
 from onemesh._util.callsite import here, place
 from onemesh._util.seeds import key
 from onemesh._util.wording import by_rank
@@ -33,7 +33,7 @@ _BACKWARD = "backward through all ranks' rows"
 _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
 
 
-def meet(axis: Axis, value: T, merge: Callable[[list[T]], T], about: object = None) -> T:
+def all_reduce_object(axis: Axis, value: T, merge: Callable[[list[T]], T], about: object = None) -> T:
     """All-reduce a Python object with `merge`, on the host.
 
     The call site and `about` travel with it. If they differ, as when one rank alone reads a tensor, all ranks
@@ -63,18 +63,20 @@ def meet(axis: Axis, value: T, merge: Callable[[list[T]], T], about: object = No
 
 
 def exchange(axis: Axis, value: T) -> list[T]:
-    """All ranks' values in rank order, with the check of `meet`."""
-    return pinned(meet(axis, [value], lambda lists: [one for each in lists for one in each]))
+    """All ranks' values in rank order, with the check of `all_reduce_object`."""
+    return recomputed_to_here(
+        all_reduce_object(axis, [value], lambda lists: [one for each in lists for one in each])
+    )
 
 
-def pinned(result: T) -> T:
+def recomputed_to_here(result: T) -> T:
     """Return `result`, and save a tensor, so that `checkpoint` recomputes up to here on every rank.
 
     It stops at the last saved tensor, and would else leave some ranks alone in the collective before this
     call.
     """
     if autograd.packs_saved_tensors() and torch.is_grad_enabled() and not compiler.is_tracing():
-        with dispatch.uncounted():
+        with dispatch_modes.uncounted():
             _ANCHOR.exp()
     return result
 
@@ -139,20 +141,20 @@ class Collective:
         self.axis.base.alike = False
         if self.axis.size == 1:
             return x.clone()
-        with dispatch.uncounted():
+        with dispatch_modes.uncounted():
             if autograd.in_backward():
                 return self._run(x, _BACKWARD)
             return self._run_checked(x, trains) if self.checked else self._run(x, READ)
 
     def _run_checked(self, x: Tensor, trains: bool) -> Tensor:
         """A rank that comes here alone must not pair with the next call of the others."""
-        meet(self.axis, None, lambda _: None, (type(self).__name__, str(x.dtype)))
+        all_reduce_object(self.axis, None, lambda _: None, (type(self).__name__, str(x.dtype)))
         return self._run(x, READ)
 
     def __call__(self, x: Tensor) -> Tensor:
         """Make the call, and record it for autograd."""
         if not (x.requires_grad and torch.is_grad_enabled()):
-            return pinned(_run(self, x.detach(), False))
+            return recomputed_to_here(_run(self, x.detach(), False))
         context.collectives += self.axis.depth == 0
         return _Node.apply(x, self)  # type: ignore[no-any-return]
 
@@ -187,7 +189,9 @@ class AllReduce(Collective):
         if x.device.type == "cpu":
             values = (x.float() if x.dtype in _HALF else x.clone()).numpy(force=True)
             about = values.shape, values.dtype.char
-            total = meet(self.axis, values.tobytes(), functools.partial(_add, values.dtype), about)
+            total = all_reduce_object(
+                self.axis, values.tobytes(), functools.partial(_add, values.dtype), about
+            )
             return torch.tensor(
                 np.frombuffer(total, values.dtype).reshape(values.shape), dtype=x.dtype, device="cpu"
             )
@@ -259,12 +263,12 @@ class AllGather(Collective):
 
             def stack(data: Tensor) -> Tensor:
                 return torch.frombuffer(
-                    bytearray(meet(self.axis, data.clone().numpy().tobytes(), b"".join, about)),
+                    bytearray(all_reduce_object(self.axis, data.clone().numpy().tobytes(), b"".join, about)),
                     dtype=torch.uint8,
                 )
 
             return self._joined(x, stack)
-        meet(self.axis, None, lambda _: None, about)
+        all_reduce_object(self.axis, None, lambda _: None, about)
         return self._run(x, READ)
 
 

@@ -16,12 +16,22 @@ from torch import fx
 
 from onemesh._torch import compiler, graphs
 from onemesh.errors import Error
-from onemesh.tensor import collectives, factories, leaves
+from onemesh.tensor import collectives, factory_patches, leaves
 from onemesh.tensor.axis import Axis
 from onemesh.tensor.context import context
 from onemesh.tensor.random import in_graphs
-from onemesh.tensor.redistribute import settle
-from onemesh.tensor.sharded import HOLE, Sharded, Whole, axes_of, dress, is_sharded, map_tensors, peel, wrap
+from onemesh.tensor.redistribute import resolve
+from onemesh.tensor.sharded import (
+    HOLE,
+    Replicated,
+    Sharded,
+    axes_of,
+    is_sharded,
+    map_tensors,
+    rewrap,
+    unwrap,
+    wrap,
+)
 
 Tensor = torch.Tensor
 
@@ -39,8 +49,8 @@ def edit(
     has_shards, draws = any(type(x) is Sharded for x in inputs), False
     for node, name in list(graphs.calls(graph)):
         keyed = in_graphs.draws(node, name)
-        if has_shards and name in factories.NAMES and node.op == "call_function":
-            graphs.redirect(node, factories.create)
+        if has_shards and name in factory_patches.NAMES and node.op == "call_function":
+            graphs.redirect(node, factory_patches.create)
         if keyed:
             graphs.redirect(node, in_graphs.keyed)
         draws |= keyed
@@ -73,7 +83,7 @@ class _Graph:
         )
         for x in args:
             if type(x) is Sharded:
-                x, layouts = peel(_ready(x, args))
+                x, layouts = unwrap(_ready(x, args))
                 key.append(layouts)
                 strides.append(x.stride())
             elif not isinstance(x, Tensor):
@@ -87,7 +97,7 @@ class _Graph:
         return self._forward(*args) if version is None else version(plain, tuple(strides))
 
     def _first(self, name: Any, args: list[Any], plain: list[Tensor]) -> "_Version | None":
-        layouts = [layout for x in args if type(x) is Sharded for layout in peel(x)[1]]
+        layouts = [layout for x in args if type(x) is Sharded for layout in unwrap(x)[1]]
         if not all(layout.axis is not None and layout.held.everyone for layout in layouts):
             return None
         if len(self._versions) >= _MOST_LAYOUTS:
@@ -97,9 +107,9 @@ class _Graph:
         version = _Version(
             self._forward, self._backend, args, self._results + _MOST_COUNTS * bool(context.part)
         )
-        fault = version.compile(plain, tuple(peel(x)[0].stride() for x in args if type(x) is Sharded))
+        fault = version.compile(plain, tuple(unwrap(x)[0].stride() for x in args if type(x) is Sharded))
         for axis in version.axes:
-            fault = collectives.meet(axis, fault, max)
+            fault = collectives.all_reduce_object(axis, fault, max)
         if fault and not version.refused:
             context.warn("compile", f"a compiled function runs uncompiled, since {fault}. {_CURE}")
         self._versions[name] = None if fault else version
@@ -108,12 +118,12 @@ class _Graph:
 
 def _ready(x: Any, others: Sequence[Any]) -> Tensor:
     """An argument with memory. In a microbatch its size is noted, since the graph has it as a literal."""
-    if x._layout.axis is None and x._layout.fill is not None:
-        x._layout.fill.decide(x, "", False, True, others)
-    y: Any = settle(x)
+    if x._layout.axis is None and x._layout.lazy is not None:
+        x._layout.lazy.decide(x, "", False, True, others)
+    y: Any = resolve(x)
     if context.part is not None and is_sharded(y, context.part.axis):
         context.part.note(y._layout.owners.size)
-    watched = x._layout.axis is None and (x._layout.mirror or x._layout.tally)
+    watched = x._layout.axis is None and (x._layout.gathered_copy or x._layout.reduction)
     return x if watched else y  # type: ignore[no-any-return]
 
 
@@ -125,7 +135,7 @@ class _Version:
     ) -> None:
         self._forward, self._backend, self._results = forward, backend, results
         self._inputs: list[Any] = [
-            peel(settle(x))[1] if isinstance(x, Tensor) else _Constant(x) for x in args
+            unwrap(resolve(x))[1] if isinstance(x, Tensor) else _Constant(x) for x in args
         ]
         found = {axis for one in self._inputs if type(one) is tuple for axis in axes_of(one)}
         self.axes: list[Axis] = sorted(found, key=lambda axis: axis.depth)
@@ -168,16 +178,16 @@ class _Version:
             context.irregular, context.collectives = before
 
     def _run(self, plain: Sequence[Tensor]) -> tuple[Any, ...]:
-        """The plain tensors of the results, and after them the counts that their tallies hold, or None."""
+        """The plain tensors of the results, and after them the counts that their reductions hold, or None."""
         tensors = iter(plain)
-        args = [dress(next(tensors), one) if type(one) is tuple else one.value for one in self._inputs]
+        args = [rewrap(next(tensors), one) if type(one) is tuple else one.value for one in self._inputs]
         results = [_ready(x, ()) if type(x) is Sharded else x for x in self._forward(*args)]
-        if any(type(one) is tuple and peel(x)[1] != one for x, one in zip(args, self._inputs, strict=True)):
+        if any(type(one) is tuple and unwrap(x)[1] != one for x, one in zip(args, self._inputs, strict=True)):
             raise NotImplementedError("it changes the shape of an argument")
         counts: list[Tensor] = []
         self._outputs = [_outline(x, counts) for x in results]
         self._doubt = context.part and context.part.doubt
-        found = *(peel(x)[0] for x in results if isinstance(x, Tensor)), *counts
+        found = *(unwrap(x)[0] for x in results if isinstance(x, Tensor)), *counts
         if len(found) > self._results:
             raise NotImplementedError("its results are means over many counts")
         return *found, *[None] * (self._results - len(found))
@@ -193,10 +203,11 @@ class _Version:
         results = [one.value if type(one) is _Constant else next(tensors) for one in self._outputs]
         for at, (x, one) in enumerate(zip(results, self._outputs, strict=True)):
             if type(one) is tuple:
-                results[at] = dress(x, one)
+                results[at] = rewrap(x, one)
             elif type(one) is not _Constant:
                 results[at] = wrap(
-                    x, Whole(x.shape, tally=_with_tensors(one, lambda _: next(tensors), context.part))
+                    x,
+                    Replicated(x.shape, reduction=_with_tensors(one, lambda _: next(tensors), context.part)),
                 )
             if type(one) is not _Constant and x.requires_grad and (node := graphs.node_of(x)) is not None:
                 own = axes_of(one) if type(one) is tuple else []
@@ -210,17 +221,17 @@ class _Constant:
 
 
 def _outline(x: Any, counts: list[Tensor]) -> Any:
-    """What is needed to wrap a result again after a run: its layouts, or its `Tally`."""
+    """What is needed to wrap a result again after a run: its layouts, or its `Reduction`."""
     if not isinstance(x, Tensor):
         return _Constant(x)
-    layouts = peel(x)[1]
+    layouts = unwrap(x)[1]
     if not layouts or layouts[0].axis is not None:
         return layouts
-    if layouts[0].mirror is not None:
+    if layouts[0].gathered_copy is not None:
         raise NotImplementedError("it returns a view of a gathered tensor")
-    return _with_tensors(layouts[0].tally, lambda count: counts.append(peel(count)[0]) or HOLE, None)  # type: ignore[func-returns-value]
+    return _with_tensors(layouts[0].reduction, lambda count: counts.append(unwrap(count)[0]) or HOLE, None)  # type: ignore[func-returns-value]
 
 
-def _with_tensors(tally: Any, replace: Callable[[Tensor], Tensor], part: Any) -> Any:
-    members = {field.name: getattr(tally, field.name) for field in dataclasses.fields(tally)}
-    return type(tally)(**map_tensors(replace, members) | {"part": part})
+def _with_tensors(reduction: Any, replace: Callable[[Tensor], Tensor], part: Any) -> Any:
+    members = {field.name: getattr(reduction, field.name) for field in dataclasses.fields(reduction)}
+    return type(reduction)(**map_tensors(replace, members) | {"part": part})

@@ -17,9 +17,18 @@ from onemesh._torch import autograd, functions
 from onemesh.errors import UnimplementedError
 from onemesh.tensor import dispatch, fallback, leaves, redistribute
 from onemesh.tensor.context import context
-from onemesh.tensor.gradients import Slot, is_torchs
+from onemesh.tensor.gradients import GradientLayout, is_torchs
 from onemesh.tensor.rules.table import RULES
-from onemesh.tensor.sharded import Sharded, Whole, axes_of, dress, is_sharded, map_tensors, peel, tensors_in
+from onemesh.tensor.sharded import (
+    Replicated,
+    Sharded,
+    axes_of,
+    is_sharded,
+    map_tensors,
+    rewrap,
+    tensors_in,
+    unwrap,
+)
 
 Tensor = torch.Tensor
 
@@ -71,10 +80,10 @@ def begin_checkpoint(original: Callable[..., Any], function: Any, /, *args: Any,
     """Have hooks on saved tensors take a checkpoint's shards: a wrapper would come back without its graph."""
     if not autograd.packs_saved_tensors():
         return original(function, *args, **kwargs)
-    plain, layouts = zip(*(peel(_ready(arg)) for arg in args), strict=True)
+    plain, layouts = zip(*(unwrap(_ready(arg)) for arg in args), strict=True)
 
     def again(*saved: Any, **named: Any) -> Any:
-        return function(*map(dress, saved, layouts[len(layouts) - len(saved) :]), **named)
+        return function(*map(rewrap, saved, layouts[len(layouts) - len(saved) :]), **named)
 
     return original(again, *plain, **kwargs)
 
@@ -135,7 +144,7 @@ def _calls_foreign_code(kind: Any) -> bool:
 
 
 def _on_wholes(kind: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    sharded = [x for x in tensors_in((args, kwargs)) if is_sharded(redistribute.settle(x))]
+    sharded = [x for x in tensors_in((args, kwargs)) if is_sharded(redistribute.resolve(x))]
 
     def call(*given: Any, **named: Any) -> Any:
         return _Call(kind, False, given, named).run()
@@ -147,7 +156,7 @@ def _on_wholes(kind: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     def divided(x: Tensor) -> Tensor:
         """What follows a kernel need not be done by all ranks too."""
         fits = lead is not None and type(x) is not Sharded and x.shape == lead.shape
-        return dress(redistribute.conform(x, layouts := peel(lead)[1]).clone(), layouts) if fits else x  # type: ignore[arg-type]
+        return rewrap(redistribute.conform(x, layouts := unwrap(lead)[1]).clone(), layouts) if fits else x  # type: ignore[arg-type]
 
     return map_tensors(divided, result)
 
@@ -165,21 +174,21 @@ class _Context:
         setattr(self._real, name, value)
 
     def save_for_backward(self, *tensors: Any) -> None:
-        peeled = [peel(redistribute.settle(x)) for x in tensors]
+        peeled = [unwrap(redistribute.resolve(x)) for x in tensors]
         self._real.save_for_backward(*(plain for plain, _ in peeled))
         self._real.onemesh_saved = [layouts for _, layouts in peeled]
 
     @property
     def saved_tensors(self) -> tuple[Any, ...]:
-        return tuple(map(dress, self._real.saved_tensors, getattr(self._real, "onemesh_saved", ())))
+        return tuple(map(rewrap, self._real.saved_tensors, getattr(self._real, "onemesh_saved", ())))
 
     saved_variables = saved_tensors
 
     def mark_dirty(self, *tensors: Tensor) -> None:
-        self._real.mark_dirty(*(peel(x)[0] for x in tensors))
+        self._real.mark_dirty(*(unwrap(x)[0] for x in tensors))
 
     def mark_non_differentiable(self, *tensors: Tensor) -> None:
-        self._real.mark_non_differentiable(*(peel(x)[0] for x in tensors))
+        self._real.mark_non_differentiable(*(unwrap(x)[0] for x in tensors))
 
 
 class _Call:
@@ -188,12 +197,12 @@ class _Call:
     def __init__(self, kind: Any, linear: bool, args: Any, kwargs: dict[str, Any]) -> None:
         self._kind, self._linear, self._kwargs, self._unmapped = kind, linear, kwargs, context.unmapped
         self._args: Any = [_ready(arg) for arg in args]
-        self._inputs = [Slot(arg) if isinstance(arg, Tensor) else None for arg in self._args]
-        self._outputs: list[Slot | None] = []
+        self._inputs = [GradientLayout(arg) if isinstance(arg, Tensor) else None for arg in self._args]
+        self._outputs: list[GradientLayout | None] = []
         self._layouts: list[Any] = []
 
     def run(self) -> Any:
-        plain = [peel(arg)[0] if isinstance(arg, Tensor) else arg for arg in self._args]
+        plain = [unwrap(arg)[0] if isinstance(arg, Tensor) else arg for arg in self._args]
         for arg in self._args:
             if (
                 isinstance(arg, Tensor)
@@ -201,7 +210,7 @@ class _Call:
                 and arg.requires_grad
                 and torch.is_grad_enabled()
             ):
-                leaves.note(peel(arg)[0])
+                leaves.note(unwrap(arg)[0])
         context.collectives += not self._linear and bool(context.axes)
         given = {
             id(inner): arg for inner, arg in zip(plain, self._args, strict=True) if isinstance(arg, Tensor)
@@ -209,7 +218,7 @@ class _Call:
         _calls.append(self)
         result = _twin(self._kind).apply(*plain)
         results = [
-            x if not isinstance(x, Tensor) else given[id(x)] if id(x) in given else dress(x, layouts)
+            x if not isinstance(x, Tensor) else given[id(x)] if id(x) in given else rewrap(x, layouts)
             for x, layouts in zip(
                 result if isinstance(result, tuple) else [result], self._layouts, strict=True
             )
@@ -235,14 +244,14 @@ class _Call:
         results = [_ready(x) for x in (result if isinstance(result, tuple) else [result])]
         if context.part is not None and kind.__name__ not in _RUNS_SCRIPTS_CODE:
             context.part.after_function(doubt, results)
-        self._outputs = [Slot(x) if isinstance(x, Tensor) else None for x in results]
-        self._layouts = [peel(x)[1] if isinstance(x, Tensor) else None for x in results]
-        # The axes along which it may make a whole of shards: `leaves.survey` stops there.
+        self._outputs = [GradientLayout(x) if isinstance(x, Tensor) else None for x in results]
+        self._layouts = [unwrap(x)[1] if isinstance(x, Tensor) else None for x in results]
+        # The axes along which it may make a whole of shards: `leaves.walk_graph` stops there.
         inner = {axis for slot in self._inputs if slot for axis in axes_of(slot.layouts)}
         real.axes = tuple(
             axis for axis in inner if any(s and axis not in axes_of(s.layouts) for s in self._outputs)
         )
-        plain = [peel(x)[0] if isinstance(x, Tensor) else x for x in results]
+        plain = [unwrap(x)[0] if isinstance(x, Tensor) else x for x in results]
         return tuple(plain) if isinstance(result, tuple) else plain[0]
 
     def backward(self, real: Any, gradients: Any) -> Any:
@@ -268,9 +277,9 @@ def _ready(arg: Any) -> Any:
     """An argument or result, made plain if it is replicated, unless a microbatch must still follow it."""
     if type(arg) is not Sharded:
         return arg
-    x = redistribute.settle(arg)
-    tally = getattr(arg._layout, "tally", None)
-    return x if tally is None else dress(x, [Whole(x.shape, tally=tally)])
+    x = redistribute.resolve(arg)
+    reduction = getattr(arg._layout, "reduction", None)
+    return x if reduction is None else rewrap(x, [Replicated(x.shape, reduction=reduction)])
 
 
 _calls: list[_Call] = []  # from `run` to `forward`, so that the twin's arguments are the Function's own

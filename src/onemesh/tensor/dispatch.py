@@ -12,19 +12,19 @@ import numpy as np
 import torch
 
 from onemesh._torch import compiler, functions, wrappers
-from onemesh.tensor import execution, fallback, items, leaves, rules
+from onemesh.tensor import execution, fallback, leaves, row_tensors, rules
 from onemesh.tensor.axis import Axis
 from onemesh.tensor.context import context
 from onemesh.tensor.owners import Kind
 from onemesh.tensor.plans import Operand, Plan
-from onemesh.tensor.redistribute import settle
+from onemesh.tensor.redistribute import resolve
 from onemesh.tensor.sharded import (
     Sharded,
-    become,
     is_sharded,
     map_tensors,
-    peel,
+    rebind,
     tensors_in,
+    unwrap,
 )
 
 Tensor = torch.Tensor
@@ -39,7 +39,7 @@ _UNEXPECTED = (TypeError, ValueError, IndexError, AttributeError, ArithmeticErro
 
 _plans: dict[tuple[Any, ...], Plan] = {}
 # For calls that are more than that, but always go the same way: a function of `args` and `kwargs`.
-_ways: dict[tuple[Any, ...], Callable[[Any, dict[str, Any]], Any]] = {}
+_runners: dict[tuple[Any, ...], Callable[[Any, dict[str, Any]], Any]] = {}
 _answers: dict[tuple[Any, ...], Any] = {}
 _new, _STRIDED, _known, _transforming = wrappers.make, torch.strided, leaves.known, functions.transforming
 
@@ -63,13 +63,13 @@ def call(func: Function, args: Any, kwargs: Any) -> Any:
             key.append(arg.shape)
             inner.append(arg)
         else:
-            inner.append(_open(arg, key))
+            inner.append(_unwrap_argument(arg, key))
     if kwargs:
         key += kwargs
-        named = {name: _open(arg, key) for name, arg in kwargs.items()}
+        named = {name: _unwrap_argument(arg, key) for name, arg in kwargs.items()}
     plan = _plans.get(signature := tuple(key))
     if plan is None or context.exposed or _transforming():
-        return _think(func, args, kwargs or {}, signature)
+        return _slow_path(func, args, kwargs or {}, signature)
     result = plan.func(*inner, **named) if kwargs else plan.func(*inner)  # type: ignore[misc]
     layout = plan.layout
     if inner and result is inner[0] and type(args[0]) is Sharded:
@@ -82,7 +82,7 @@ def call(func: Function, args: Any, kwargs: Any) -> Any:
     return x
 
 
-def _open(arg: Any, key: list[Any]) -> Any:
+def _unwrap_argument(arg: Any, key: list[Any]) -> Any:
     """An argument for the call on the shards. All that a rule can see of it is added to the cache `key`."""
     kind = type(arg)
     if kind is Sharded:
@@ -101,7 +101,7 @@ def _open(arg: Any, key: list[Any]) -> Any:
         if _SIMPLE.issuperset(map(type, arg)):
             key += arg
             return arg
-        members = [_open(member, key) for member in arg]
+        members = [_unwrap_argument(member, key) for member in arg]
         return members if isinstance(arg, list) else arg if kind is torch.Size else tuple(members)
     elif kind is slice:
         ends = arg.start, arg.stop, arg.step
@@ -116,9 +116,9 @@ def _open(arg: Any, key: list[Any]) -> Any:
     return arg
 
 
-def _think(func: Function, args: Any, kwargs: dict[str, Any], signature: tuple[Any, ...]) -> Any:
+def _slow_path(func: Function, args: Any, kwargs: dict[str, Any], signature: tuple[Any, ...]) -> Any:
     """A call whose plan is not cached yet, or needs collectives, or that has no rule."""
-    if (way := _ways.get(signature)) and not (context.exposed or _transforming()):
+    if (way := _runners.get(signature)) and not (context.exposed or _transforming()):
         result = way(args, kwargs)
         return _without_a_rule(func, args, kwargs) if result is NotImplemented else result
     handles = [x for x in tensors_in((args, kwargs)) if type(x) is Sharded]
@@ -134,30 +134,30 @@ def _think(func: Function, args: Any, kwargs: dict[str, Any], signature: tuple[A
     layouts = [x._layout for x in handles]
     for x in handles:
         if x._layout.axis is not None:
-            settle(x)
+            resolve(x)
     if any(x._layout.axis is None for x in handles):
-        return fallback.with_wholes(func, args, kwargs)
+        return fallback.with_replicated(func, args, kwargs)
     if any(x._layout is not layout for x, layout in zip(handles, layouts, strict=True)):
         return func(*args, **kwargs)
     axis: Axis = min((layout.axis for layout in layouts), key=lambda axis: (axis.depth, axis.base is axis))
-    if (answer := _answers.get(signature, _think)) is _think:
+    if (answer := _answers.get(signature, _slow_path)) is _slow_path:
         if len(_answers) > _MOST_PLANS:
             forget()
-        answer = _answers[signature] = _ask(func, args, kwargs, axis)
+        answer = _answers[signature] = _plan_for(func, args, kwargs, axis)
         if isinstance(answer, Plan) and answer.direct:
             _plans[signature] = answer
     owners = [layout.owners for layout in layouts if layout.axis is axis]
     result, are_items = NotImplemented, all(one.kind is Kind.ITEM for one in owners)
     if are_items and not (isinstance(answer, Plan) and answer.local):
-        result = items.on_owner(func, args, kwargs, axis, owners)
+        result = row_tensors.on_owner(func, args, kwargs, axis, owners)
     if result is NotImplemented and answer is not None:
         is_plan = isinstance(answer, Plan)
         way = (
             functools.partial(execution.run, answer) if is_plan else functools.partial(_compose, answer, func)
         )
-        ordinary = all(type(peel(x)[0]) in _PLAIN for x in tensors_in((args, kwargs)))
+        ordinary = all(type(unwrap(x)[0]) in _PLAIN for x in tensors_in((args, kwargs)))
         if ordinary and not are_items and all(layout.axis.base is layout.axis for layout in layouts):
-            _ways[signature] = way
+            _runners[signature] = way
         result = way(args, kwargs)
     return _without_a_rule(func, args, kwargs) if result is NotImplemented else result
 
@@ -183,7 +183,7 @@ def _compose(function: Function, func: Function, args: Any, kwargs: dict[str, An
         raise
 
 
-def _ask(func: Function, args: Any, kwargs: dict[str, Any], axis: Axis) -> Any:
+def _plan_for(func: Function, args: Any, kwargs: dict[str, Any], axis: Axis) -> Any:
     """Ask the rule for a plan, and note whether that needs any communication."""
     rule = rules.find(func)
     if rule is None or (any(isinstance(arg, np.ndarray) for arg in args) and "item__" not in func.__name__):
@@ -222,7 +222,7 @@ def _into(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         if target.shape == values.shape:
             target.copy_(values)
         elif type(target) is Sharded:
-            become(target, values.to(target.dtype, copy=True))
+            rebind(target, values.to(target.dtype, copy=True))
         else:
             target.resize_(values.shape).copy_(values)
     return type(result)(out) if isinstance(result, tuple) else out
@@ -240,13 +240,13 @@ def from_cpp(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = (
             call(op, args, kwargs) if rules.trusts_operator(name) else fallback.gathered(op, args, kwargs)
         )
-        return map_tensors(lambda x: fallback.watched(x) if x.requires_grad else x, result)
+        return map_tensors(lambda x: fallback.as_replicated(x) if x.requires_grad else x, result)
 
 
 def forget() -> None:
     """Empty the caches of plans, which refer to a Run's process groups."""
     _plans.clear()
-    _ways.clear()
+    _runners.clear()
     _answers.clear()
 
 

@@ -12,7 +12,7 @@ from onemesh.tensor.owners import Placement
 from onemesh.tensor.plans import Plan
 from onemesh.tensor.random import stream
 from onemesh.tensor.rules.table import writes
-from onemesh.tensor.sharded import Sharded, from_local, is_sharded, map_tensors, peel, replacing, tensors_in
+from onemesh.tensor.sharded import Sharded, from_local, is_sharded, map_tensors, replacing, tensors_in, unwrap
 
 Tensor = torch.Tensor
 
@@ -83,7 +83,7 @@ def _without_rows(plan: Plan, args: Any, kwargs: dict[str, Any]) -> Any:
     targets = iter(plan.targets)
     least = min(one.owners.size for one in plan.targets if one) or 1
     with autograd.unpacked():
-        given, named = map_tensors(lambda x: made_up(x, next(targets), least), (args, kwargs))
+        given, named = map_tensors(lambda x: dummy_row(x, next(targets), least), (args, kwargs))
         tried = func(*given, **named)
     inputs, results = list(tensors_in((args, kwargs))), list(tensors_in(tried))
     if writes(func):
@@ -95,19 +95,19 @@ def _without_rows(plan: Plan, args: Any, kwargs: dict[str, Any]) -> Any:
     return replacing(redistribute.zeros_after(inputs, results, shapes), tried)
 
 
-def made_up(x: Tensor, placement: Placement | None, least: int = 0) -> Tensor:
+def dummy_row(x: Tensor, placement: Placement | None, least: int = 0) -> Tensor:
     """One row in place of an empty shard: of ones, or for integers of zeros, which are valid indices."""
     if placement is None:
         return x
     shape = list(x.shape)
     shape[placement.dim] = max(placement.owners.size // least, 1) if least else 1
-    row = peel(x)[0].new_full(shape, x.is_floating_point() or x.is_complex())
+    row = unwrap(x)[0].new_full(shape, x.is_floating_point() or x.is_complex())
     return row.requires_grad_(x.requires_grad).clone()
 
 
 def touch(target: Tensor, sources: Sequence[Tensor]) -> Tensor:
     """Record an in-place write to an empty shard, so that this rank's graph matches the others'."""
-    plain = peel(target)[0]
+    plain = unwrap(target)[0]
     trains = plain.is_floating_point() and any(x.requires_grad for x in sources)
     like = plain.new_empty(0).requires_grad_(trains)
     plain.add_(*redistribute.zeros_after(sources, [like], [plain.shape]))

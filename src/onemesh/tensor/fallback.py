@@ -8,14 +8,23 @@ import torch
 
 from onemesh._torch import functions
 from onemesh.errors import InvalidArgumentError
-from onemesh.tensor import rules, tallies
-from onemesh.tensor.aliases import Mirror, shares_memory
+from onemesh.tensor import rules, sums_and_means
+from onemesh.tensor.aliases import GatheredCopy, shares_memory
 from onemesh.tensor.context import context
 from onemesh.tensor.microbatch import changed
 from onemesh.tensor.owners import Kind
-from onemesh.tensor.redistribute import settle, shard
+from onemesh.tensor.redistribute import resolve, shard
 from onemesh.tensor.rules.table import plain_name, writes
-from onemesh.tensor.sharded import Sharded, Whole, become, is_sharded, map_tensors, peel, tensors_in, wrap
+from onemesh.tensor.sharded import (
+    Replicated,
+    Sharded,
+    is_sharded,
+    map_tensors,
+    rebind,
+    tensors_in,
+    unwrap,
+    wrap,
+)
 
 Tensor = torch.Tensor
 Function = Callable[..., Any]
@@ -29,9 +38,9 @@ def _name(func: Function) -> str:
     return plain_name(getattr(func, "__name__", type(func).__name__).partition(".")[0])
 
 
-def watched(x: Tensor) -> Tensor:
+def as_replicated(x: Tensor) -> Tensor:
     """A plain tensor as a wrapped, replicated one, which can keep its `grad_fn` from C++."""
-    return x if type(x) is Sharded else wrap(x, Whole(x.shape))
+    return x if type(x) is Sharded else wrap(x, Replicated(x.shape))
 
 
 def warn_of_gather(func: Function | str, tensors: Sequence[Tensor]) -> None:
@@ -54,7 +63,7 @@ def with_weights(func: Any, args: Any, kwargs: dict[str, Any], is_kernel: bool =
     function.
     """
     for x in tensors_in((args, kwargs)):
-        prepare = getattr(peel(x)[0], "before_shards", None)
+        prepare = getattr(unwrap(x)[0], "before_shards", None)
         if prepare and (prepared := prepare(_name(func), args, kwargs, is_kernel)):
             return prepared
     return None
@@ -65,34 +74,39 @@ def gathered(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     if hasattr(func, "on_wholes"):  # a custom Function whose rule has declined
         return func.on_wholes(args, kwargs)
     handles = {id(x): x for x in tensors_in((args, kwargs)) if type(x) is Sharded}
-    if any(not is_sharded(settle(x)) for x in handles.values()):
-        return with_wholes(lambda *given, **named: gathered(func, given, named), args, kwargs, _name(func))
+    if any(not is_sharded(resolve(x)) for x in handles.values()):
+        return with_replicated(
+            lambda *given, **named: gathered(func, given, named), args, kwargs, _name(func)
+        )
     warn_of_gather(func, list(handles.values()))
     first = next(tensors_in((args, kwargs)), None)
     if handles and writes(func) and not is_sharded(first):
         layout = next(iter(handles.values()))._layout
         context.item_axis = layout.axis.base if layout.owners.kind is Kind.ITEM else context.item_axis
-    mirrors = {name: Mirror(x) for name, x in handles.items()}
-    given, named = map_tensors(lambda x: mirrors[id(x)].whole if id(x) in mirrors else x, (args, kwargs))
+    copies = {name: GatheredCopy(x) for name, x in handles.items()}
+    given, named = map_tensors(lambda x: copies[id(x)].whole if id(x) in copies else x, (args, kwargs))
     result = func(*given, **named)
-    part, tally = context.part, None
+    part, reduction = context.part, None
     if part is not None and any(
         x._layout.axis is part.axis and x._layout.owners.kind is not Kind.JOINED for x in handles.values()
     ):
-        tally = part.mixed(f"`{_name(func)}` has no rule that keeps the rows apart")
+        reduction = part.mixed(f"`{_name(func)}` has no rule that keeps the rows apart")
         if part.checks and writes(func) and id(first) in handles:
-            raise changed(tally.what)
+            raise changed(reduction.what)
     if part is not None and writes(func) and type(first) is Tensor and first.layout == torch.strided:
         part.written.append(first.untyped_storage())
-    for mirror in mirrors.values():
-        source: Any = mirror.source
-        if mirror.whole.shape == source.shape and not _reshapes(func):
-            mirror.flush(_tells_of_writes(func))
+    for gathered_copy in copies.values():
+        source: Any = gathered_copy.source
+        if gathered_copy.whole.shape == source.shape and not _reshapes(func):
+            gathered_copy.flush(_tells_of_writes(func))
         else:
             layout = source._layout
-            fits = mirror.whole.shape[layout.dim : layout.dim + 1] == (layout.owners.size,)
-            become(source, shard(mirror.whole, layout.axis, layout.placement) if fits else mirror.whole)
-    return _watch(result, list(mirrors.values()), {id(m.whole): m.source for m in mirrors.values()}, tally)
+            fits = gathered_copy.whole.shape[layout.dim : layout.dim + 1] == (layout.owners.size,)
+            rebind(
+                source,
+                shard(gathered_copy.whole, layout.axis, layout.placement) if fits else gathered_copy.whole,
+            )
+    return _watch(result, list(copies.values()), {id(m.whole): m.source for m in copies.values()}, reduction)
 
 
 def _tells_of_writes(func: Function) -> bool:
@@ -106,52 +120,65 @@ def _reshapes(func: Function) -> bool:
 
 
 def _watch(
-    result: Any, mirrors: Sequence[Mirror], given: dict[int, Tensor], tally: tallies.Tally | None
+    result: Any,
+    copies: Sequence[GatheredCopy],
+    given: dict[int, Tensor],
+    reduction: sums_and_means.Reduction | None,
 ) -> Any:
     """Wrap the results that are views of a gathered copy, or that come of a microbatch's sums."""
 
     def watch(x: Tensor) -> Tensor:
         if type(x) is Sharded:
             return x
-        if id(x) in given and (given[id(x)]._layout.axis is not None or tally is None):  # type: ignore[attr-defined]
+        if id(x) in given and (given[id(x)]._layout.axis is not None or reduction is None):  # type: ignore[attr-defined]
             return given[id(x)]
         if id(x) in given:
-            given[id(x)]._layout.tally = tally  # type: ignore[attr-defined]
+            given[id(x)]._layout.reduction = reduction  # type: ignore[attr-defined]
             return given[id(x)]
-        mirror = next((one for one in mirrors if shares_memory(x, one.whole)), None)
-        return x if mirror is None and tally is None else wrap(x, Whole(x.shape, mirror, tally))
+        gathered_copy = next((one for one in copies if shares_memory(x, one.whole)), None)
+        return (
+            x
+            if gathered_copy is None and reduction is None
+            else wrap(x, Replicated(x.shape, gathered_copy, reduction))
+        )
 
     return map_tensors(watch, result)
 
 
-def with_wholes(func: Function, args: Any, kwargs: dict[str, Any], name: str = "") -> Any:
-    """A call some of whose arguments are replicated tensors that are still wrapped. See `Whole`."""
+def with_replicated(func: Function, args: Any, kwargs: dict[str, Any], name: str = "") -> Any:
+    """A call some of whose arguments are replicated tensors that are still wrapped. See `Replicated`."""
     name, part = name or _name(func), context.part
     tensors = list(tensors_in((args, kwargs)))
-    fresh = [x for x in tensors if type(x) is Sharded and x._layout.axis is None and x._layout.fill]
+    fresh = [x for x in tensors if type(x) is Sharded and x._layout.axis is None and x._layout.lazy]
     if fresh:
         for x in fresh:
-            if x._layout.axis is None and x._layout.fill:
-                x._layout.fill.decide(
+            if x._layout.axis is None and x._layout.lazy:
+                x._layout.lazy.decide(
                     x, name, rules.is_pointwise(name), rules.find(func) is not None, tensors
                 )
         return func(*args, **kwargs)
     wholes: dict[int, Any] = {id(x): x for x in tensors if type(x) is Sharded and x._layout.axis is None}
-    mirrors = list({x._layout.mirror: None for x in wholes.values() if x._layout.mirror})
-    tally, call = part.follow(func, name, args, kwargs, rules.is_pointwise(name)) if part else (None, func)
-    given, named = map_tensors(lambda x: settle(x) if id(x) in wholes else x, (args, kwargs))
+    copies = list({x._layout.gathered_copy: None for x in wholes.values() if x._layout.gathered_copy})
+    reduction, call = (
+        part.follow(func, name, args, kwargs, rules.is_pointwise(name)) if part else (None, func)
+    )
+    given, named = map_tensors(lambda x: resolve(x) if id(x) in wholes else x, (args, kwargs))
     result = call(*given, **named)
-    for mirror in mirrors:
-        mirror.flush()
+    for gathered_copy in copies:
+        gathered_copy.flush()
     for x in wholes.values():
         if x._local.shape != x._layout.shape:
-            become(x, wrap(x._local, Whole(x._local.shape, x._layout.mirror, x._layout.tally)))
-    if tally is not None and writes(func) and type(args[0]) is not Sharded:
+            rebind(
+                x, wrap(x._local, Replicated(x._local.shape, x._layout.gathered_copy, x._layout.reduction))
+            )
+    if reduction is not None and writes(func) and type(args[0]) is not Sharded:
         part.written += [x.untyped_storage() for x in tensors_in(args[0]) if type(x) is not Sharded]
-    if tally is not None and name in _NUMBERS:
+    if reduction is not None and name in _NUMBERS:
         return part.read(result, args[0], name)
-    keeps = {id(x._local): x for x in wholes.values() if x._layout.mirror or tally or not writes(func)}
-    return _watch(result, mirrors, keeps, tally)
+    keeps = {
+        id(x._local): x for x in wholes.values() if x._layout.gathered_copy or reduction or not writes(func)
+    }
+    return _watch(result, copies, keeps, reduction)
 
 
 class _Inside(threading.local):

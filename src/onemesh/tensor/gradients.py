@@ -17,8 +17,8 @@ from onemesh.errors import UnimplementedError
 from onemesh.tensor import collectives, leaves
 from onemesh.tensor.axis import Axis
 from onemesh.tensor.context import context
-from onemesh.tensor.redistribute import conform, settle, zeros_after
-from onemesh.tensor.sharded import Sharded, axes_of, dress, peel
+from onemesh.tensor.redistribute import conform, resolve, zeros_after
+from onemesh.tensor.sharded import Sharded, axes_of, rewrap, unwrap
 
 Tensor = torch.Tensor
 Engine = Callable[..., Any]
@@ -33,11 +33,11 @@ def partial_along(layouts: Sequence[Any], unmapped: frozenset[Axis] = frozenset(
     return [axis for axis in axes if axis not in own and axis not in unmapped]
 
 
-class Slot:
+class GradientLayout:
     """Converts one tensor's gradient between what autograd carries and what the script must see."""
 
     def __init__(self, x: Tensor) -> None:
-        plain, layouts = peel(x)
+        plain, layouts = unwrap(x)
         self.layouts, self._unmapped = [one for one in layouts if one.axis is not None], context.unmapped
         self._kind = plain.shape, plain.dtype, plain.device
 
@@ -48,7 +48,7 @@ class Slot:
             return None
         if gradient is None:  # this rank held nothing there, but others did
             gradient = torch.zeros(self._kind[0], dtype=self._kind[1], device=self._kind[2])
-        return dress(collectives.true_gradient(gradient, axes), self.layouts)
+        return rewrap(collectives.true_gradient(gradient, axes), self.layouts)
 
     def reduced(self, gradient: Tensor) -> Tensor:
         """Summed over the dims along which the tensor was broadcast, as the engine would."""
@@ -71,26 +71,26 @@ def is_torchs(function: Any) -> bool:
 
 def register_hook(x: Tensor, hook: Callable[[Tensor], Any]) -> Any:
     """`x.register_hook(hook)`. A replicated leaf's hooks are called later, once its gradient is summed."""
-    plain = peel(x)[0]
+    plain = unwrap(x)[0]
     if is_torchs(hook) or (plain is x and x.is_leaf) or not (context.axes or plain is not x):
         return _register_hook(plain, hook)
     return _hook(x, hook)
 
 
 def _hook(x: Tensor, hook: Callable[[Tensor], Any]) -> Any:
-    slot = Slot(x)
+    slot = GradientLayout(x)
 
     def with_true_gradient(gradient: Tensor | None) -> Tensor | None:
         true = slot.true(gradient)
         return None if true is None else slot.partial(hook(true))
 
     with_true_gradient.sees_true = True  # type: ignore[attr-defined]
-    return _register_hook(peel(x)[0], with_true_gradient)
+    return _register_hook(unwrap(x)[0], with_true_gradient)
 
 
 def retain_grad(x: Tensor) -> None:
     """`x.retain_grad()`, which must keep the true gradient."""
-    plain, layouts = peel(x)
+    plain, layouts = unwrap(x)
     if plain.is_leaf or not (set(context.axes) - set(axes_of(layouts)) - context.unmapped):
         _retain_grad(plain)
         return
@@ -98,7 +98,7 @@ def retain_grad(x: Tensor) -> None:
 
     def keep(gradient: Tensor) -> None:
         if (tensor := alive()) is not None:
-            mine = peel(gradient)[0]
+            mine = unwrap(gradient)[0]
             kept[:] = [kept[0] + mine if kept else mine.clone()]
             tensor.grad = kept[0]
 
@@ -108,8 +108,8 @@ def retain_grad(x: Tensor) -> None:
 def hook_module(original: Callable[..., Any], hook: Any, register: Callable[[Any], None], args: Any) -> Any:
     """In place of `BackwardHook._apply_on_tensors`, which hooks a module's inputs or outputs."""
     places = [at for at, arg in enumerate(args) if isinstance(arg, Tensor)]
-    given = [settle(args[at]) for at in places]
-    slots = list(map(Slot, given))
+    given = [resolve(args[at]) for at in places]
+    slots = list(map(GradientLayout, given))
 
     class Node:
         def __init__(self, node: Any) -> None:
@@ -127,12 +127,12 @@ def hook_module(original: Callable[..., Any], hook: Any, register: Callable[[Any
             self._node.register_hook(with_true_gradients)
 
     trains = [x.requires_grad for x in given]
-    plain, found = original(hook, lambda node: register(Node(node)), tuple(peel(x)[0] for x in given))
+    plain, found = original(hook, lambda node: register(Node(node)), tuple(unwrap(x)[0] for x in given))
     if found is None:
         return args, None
     members = list(args)
     for at, slot, x in zip(places, slots, plain, strict=True):
-        members[at] = dress(x, slot.layouts)
+        members[at] = rewrap(x, slot.layouts)
     return (tuple(members) if type(args) is tuple else type(args)(*members)), places
 
 
@@ -140,7 +140,7 @@ def hook_module(original: Callable[..., Any], hook: Any, register: Callable[[Any
 def in_pass(axes: Sequence[Axis], roots: Sequence[Any]) -> Iterator[None]:
     """A block in which autograd runs from `roots`, with partial sums along `axes`."""
     before, nested = context.partial, autograd.in_backward()
-    sharded = {axis for root in roots if isinstance(root, Tensor) for axis in axes_of(peel(root)[1])}
+    sharded = {axis for root in roots if isinstance(root, Tensor) for axis in axes_of(unwrap(root)[1])}
     context.partial = tuple(axes)
     for axis in context.axes:
         axis.alike = axis in axes and axis not in sharded and not nested
@@ -154,20 +154,20 @@ def in_pass(axes: Sequence[Axis], roots: Sequence[Any]) -> Iterator[None]:
 
 def plain_of(tensors: Sequence[Any]) -> tuple[Any, ...]:
     """The local tensors, which are what autograd has recorded. A `GradientEdge` stays as it is."""
-    return tuple(peel(settle(x))[0] if type(x) is Sharded else x for x in tensors)
+    return tuple(unwrap(resolve(x))[0] if type(x) is Sharded else x for x in tensors)
 
 
 def seeds(roots: Sequence[Any], gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
     """Inside `in_pass`: this rank's shares of the roots' true gradients."""
     return tuple(
-        Slot(root if isinstance(root, Tensor) else gradient).partial(gradient)
+        GradientLayout(root if isinstance(root, Tensor) else gradient).partial(gradient)
         if gradient is not None
         else None
         for root, gradient in zip(roots, gradients, strict=True)
     )
 
 
-def axes_under(found: leaves.Survey) -> list[Axis]:
+def axes_under(found: leaves.Graph) -> list[Axis]:
     """The axes along which `autograd.grad` must carry partial sums through this graph."""
     if autograd.in_backward() and context.partial is not None and found.axes - context.unmapped:
         return [axis for axis in context.axes if axis not in context.unmapped]
@@ -179,8 +179,8 @@ def grad(
     engine: Engine, roots: Any, gradients: Any, retain: bool, create: bool, inputs: Any, unused: bool
 ) -> Any:
     """`torch.autograd.grad`, from the arguments that it gives the engine."""
-    inputs = [settle(x) for x in inputs]
-    found = leaves.survey(roots)
+    inputs = [resolve(x) for x in inputs]
+    found = leaves.walk_graph(roots)
     if any(axis.size > 1 and axis not in context.axes for axis in found.axes):
         raise UnimplementedError(
             "`torch.autograd.grad` cannot pass through a sum or a gather of the ranks' own values",
@@ -200,7 +200,9 @@ def grad(
         )
         reached = [one is not None for one in found]
         for axis in axes if differs else ():
-            reached = collectives.meet(axis, reached, lambda lists: list(map(any, zip(*lists, strict=True))))
+            reached = collectives.all_reduce_object(
+                axis, reached, lambda lists: list(map(any, zip(*lists, strict=True)))
+            )
         if not (unused or all(reached)):
             raise RuntimeError(
                 f"The differentiated Tensor at index {reached.index(False)} appears to not have been used "
@@ -218,10 +220,10 @@ def _result(x: Any, gradient: Tensor | None) -> Any:
     if not isinstance(x, Tensor):  # an edge
         return gradient if gradient is None else collectives.true_gradient(gradient, context.partial or ())
     if gradient is None or (context.irregular and torch.is_grad_enabled() and not gradient.requires_grad):
-        plain = peel(x)[0]
+        plain = unwrap(x)[0]
         (zeros,) = zeros_after([plain], [plain], [plain.shape])
         gradient = zeros if gradient is None else zeros + gradient
-    return Slot(x).true(gradient)
+    return GradientLayout(x).true(gradient)
 
 
 def nested(engine: Engine, roots: Any, gradients: Any, retain: bool, create: bool, inputs: Any) -> None:
@@ -230,7 +232,7 @@ def nested(engine: Engine, roots: Any, gradients: Any, retain: bool, create: boo
     The leaves that it brings along get their true gradients. Those known before are the outer pass's.
     """
     axes = [axis for axis in context.partial or () if axis not in context.unmapped]
-    found = leaves.survey(roots)
+    found = leaves.walk_graph(roots)
     with in_pass(axes, roots):
         engine(
             plain_of(roots),

@@ -13,7 +13,7 @@ import torch
 
 from onemesh._torch import autograd
 from onemesh.tensor.axis import Axis
-from onemesh.tensor.sharded import axes_of, peel
+from onemesh.tensor.sharded import axes_of, unwrap
 
 Tensor = torch.Tensor
 
@@ -23,33 +23,33 @@ known: set[int] = set()
 free: dict[int, tuple[weakref.ref[Tensor], list[Axis]]] = {}
 # For each custom Function whose backward is running: the ids that `free` had before.
 earlier: list[set[int]] = [set()]
-_vouched: dict[int, weakref.ref[Tensor]] = {}
+_excluded: dict[int, weakref.ref[Tensor]] = {}
 
 
 def _watch(leaf: Tensor) -> weakref.ref[Tensor]:
     def forget(_: object, name: int = id(leaf)) -> None:
         known.discard(name)
         free.pop(name, None)
-        _vouched.pop(name, None)
+        _excluded.pop(name, None)
 
     known.add(id(leaf))
     return weakref.ref(leaf, forget)
 
 
-def vouch(parameter: Tensor) -> None:
+def exclude(parameter: Tensor) -> None:
     """Leave out a placed model's parameter, whose gradient the buckets or FSDP2 sum."""
     free.pop(id(parameter), None)
-    _vouched[id(parameter)] = _watch(parameter)
+    _excluded[id(parameter)] = _watch(parameter)
 
 
 def forget_all() -> None:
-    for each in known, free, _vouched:
+    for each in known, free, _excluded:
         each.clear()
 
 
 def add(leaf: Tensor) -> None:
     """Enter a leaf, which may be sharded."""
-    plain, layouts = peel(leaf)
+    plain, layouts = unwrap(leaf)
     if id(plain) not in known:
         free[id(plain)] = _watch(plain), axes_of(layouts)
 
@@ -86,7 +86,7 @@ def joined_by(node: Any) -> tuple[Axis, ...]:
 
 
 @dataclass
-class Survey:
+class Graph:
     """What a backward pass will meet.
 
     Attributes:
@@ -100,12 +100,12 @@ class Survey:
     nodes: set[Any] = field(default_factory=set)
 
 
-def survey(roots: Iterable[Any], everything: bool = False) -> Survey:
+def walk_graph(roots: Iterable[Any], everything: bool = False) -> Graph:
     """Walk the graph under `roots`: `everything`, or only as far as the tensors are replicated."""
-    found, todo = Survey(), list[Any]()
+    found, todo = Graph(), list[Any]()
     node: Any
     for root in roots:
-        plain, layouts = peel(root) if isinstance(root, Tensor) else (root, ())
+        plain, layouts = unwrap(root) if isinstance(root, Tensor) else (root, ())
         found.axes.update(axes := axes_of(layouts))
         node = plain.grad_fn if isinstance(plain, Tensor) else plain.node
         if node is None and plain.requires_grad:

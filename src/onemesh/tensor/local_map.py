@@ -65,9 +65,9 @@ class LocalMap(Generic[P, T]):
 def _on_shards(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     tensors = pytree.tensors((args, kwargs))
     for x in tensors:
-        if type(x) is Sharded and x._layout.axis is None and x._layout.fill is not None:
-            x._layout.fill.decide(x, "", False, True, tensors)
-    settled: list[Any] = list(map(redistribute.settle, tensors))
+        if type(x) is Sharded and x._layout.axis is None and x._layout.lazy is not None:
+            x._layout.lazy.decide(x, "", False, True, tensors)
+    settled: list[Any] = list(map(redistribute.resolve, tensors))
     sharded = [x for x in settled if is_sharded(x) and not x._layout.axis.depth]
     if not sharded:  # the other axes divide what a row holds, which nobody has vouched for
         given, named = pytree.map_tensors(redistribute.whole, (args, kwargs))
@@ -105,7 +105,7 @@ def _without_rows(
         return function(*args, **kwargs)
     with autograd.unpacked():
         given, named = pytree.map_tensors(
-            lambda x: execution.made_up(x, placements.get(id(x))), (args, kwargs)
+            lambda x: execution.dummy_row(x, placements.get(id(x))), (args, kwargs)
         )
         tried = function(*given, **named)
     results = pytree.tensors(tried)

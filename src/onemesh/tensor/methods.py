@@ -12,9 +12,9 @@ from onemesh._torch import compiler, functions
 from onemesh.tensor import aliases, dispatch, gradients, leaves, rules
 from onemesh.tensor.context import context
 from onemesh.tensor.counts import Count
-from onemesh.tensor.redistribute import conform, settle, whole
+from onemesh.tensor.redistribute import conform, resolve, whole
 from onemesh.tensor.rules.table import composite, python_rule
-from onemesh.tensor.sharded import Sharded, become, dress, is_sharded, peel, wrap
+from onemesh.tensor.sharded import Sharded, is_sharded, rebind, rewrap, unwrap, wrap
 
 Tensor = torch.Tensor
 
@@ -28,8 +28,8 @@ _OF_THE_SHARD = """
 
 def _made(x: Any) -> Any:
     """`x`, with memory."""
-    if x._layout.axis is None and x._layout.fill is not None:
-        x._layout.fill.make(x, None)
+    if x._layout.axis is None and x._layout.lazy is not None:
+        x._layout.lazy.make(x, None)
     return x
 
 
@@ -94,7 +94,7 @@ class _Members:
         return iter(torch.unbind(self))
 
     def stride(self: Any, dim: int | None = None) -> Any:
-        if self._layout.axis is None and self._layout.fill is None:
+        if self._layout.axis is None and self._layout.lazy is None:
             strides = self._local.stride()
         else:
             strides = (
@@ -161,12 +161,12 @@ class _Members:
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        plain, layouts = peel(x := _made(self))
+        plain, layouts = unwrap(x := _made(self))
         if values.shape == x.shape and (layouts[0].axis is not None or plain.grad_fn is not None):
             plain.data = conform(values.detach(), layouts)
-            become(x, dress(plain, layouts))
+            rebind(x, rewrap(plain, layouts))
         else:
-            become(x, values.detach().requires_grad_(plain.requires_grad))
+            rebind(x, values.detach().requires_grad_(plain.requires_grad))
 
     @property
     def requires_grad(self) -> bool:
@@ -177,21 +177,21 @@ class _Members:
         self.requires_grad_(trains)
 
     def requires_grad_(self: Any, requires_grad: bool = True) -> Any:
-        if self._layout.axis is None and self._layout.fill is not None:
-            self._layout.fill.decide(self, "", False, True, [])
-        peel(self)[0].requires_grad_(requires_grad)
+        if self._layout.axis is None and self._layout.lazy is not None:
+            self._layout.lazy.decide(self, "", False, True, [])
+        unwrap(self)[0].requires_grad_(requires_grad)
         if requires_grad and self.is_leaf:
             leaves.add(self)
         return self
 
     @property
     def grad(self) -> Any:
-        plain, layouts = peel(self)  # type: ignore[arg-type]
-        return None if plain.grad is None else dress(plain.grad, [one for one in layouts if one.axis])
+        plain, layouts = unwrap(self)  # type: ignore[arg-type]
+        return None if plain.grad is None else rewrap(plain.grad, [one for one in layouts if one.axis])
 
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:
-        plain, layouts = peel(self)  # type: ignore[arg-type]
+        plain, layouts = unwrap(self)  # type: ignore[arg-type]
         plain.grad = None if gradient is None else conform(gradient, layouts)
 
     _grad = grad
@@ -208,8 +208,8 @@ class _Members:
         return gradients.register_hook(_made(self), hook)
 
     def register_post_accumulate_grad_hook(self: Any, hook: Callable[[Tensor], Any]) -> Any:
-        plain, layouts = peel(self)
-        return plain.register_post_accumulate_grad_hook(lambda leaf: hook(dress(leaf, layouts)))
+        plain, layouts = unwrap(self)
+        return plain.register_post_accumulate_grad_hook(lambda leaf: hook(rewrap(leaf, layouts)))
 
     def retain_grad(self: Any) -> None:
         gradients.retain_grad(self)
@@ -245,21 +245,21 @@ class _Members:
         return plain.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
-        if not is_sharded(x := settle(self)):
+        if not is_sharded(x := resolve(self)):
             return copy.deepcopy(x, memo)
-        plain, layouts = peel(x)
-        twin = dress(copy.deepcopy(plain, memo), layouts)
+        plain, layouts = unwrap(x)
+        twin = rewrap(copy.deepcopy(plain, memo), layouts)
         return twin.requires_grad_() if twin.requires_grad else twin
 
     def __repr__(self: Any, **options: Any) -> str:
         if self._layout.axis is None:
-            return repr(settle(self))
-        axes = " and ".join(one.axis.name for one in peel(self)[1] if one.axis)
+            return repr(resolve(self))
+        axes = " and ".join(one.axis.name for one in unwrap(self)[1] if one.axis)
         shape = list(map(int, self.shape))
         return f"tensor(<sharded along {axes}>, size={shape}, dtype={self.dtype}, device='{self.device}')"
 
     def __format__(self: Any, spec: str) -> str:
-        return format(settle(self), spec) if self._layout.axis is None else object.__format__(self, spec)
+        return format(resolve(self), spec) if self._layout.axis is None else object.__format__(self, spec)
 
 
 def _of_the_shard(name: str) -> Any:

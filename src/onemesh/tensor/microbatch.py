@@ -17,13 +17,13 @@ import torch
 from onemesh._torch import autograd, compiler
 from onemesh._util.callsite import user_frame, user_line
 from onemesh.errors import InvalidArgumentError
-from onemesh.tensor import origins, tallies
+from onemesh.tensor import origins, sums_and_means
 from onemesh.tensor.axis import Axis
 from onemesh.tensor.context import context
 from onemesh.tensor.counts import Count
 from onemesh.tensor.owners import Kind, Numbers, Owners
-from onemesh.tensor.sharded import Sharded, Whole, is_sharded, tensors_in, wrap
-from onemesh.tensor.tallies import Constant, Tally
+from onemesh.tensor.sharded import Replicated, Sharded, is_sharded, tensors_in, wrap
+from onemesh.tensor.sums_and_means import Constant, Reduction
 
 Tensor = torch.Tensor
 Function = Callable[..., Any]
@@ -46,14 +46,14 @@ def changed(what: str, where: str | None = None, more: str = "") -> InvalidArgum
     return InvalidArgumentError(message, hint=more + PARTS, where=where)
 
 
-def hearing(func: Function, name: str, own: bool) -> Function:
+def observing(func: Function, name: str, own: bool) -> Function:
     """`func` on a microbatch's shards, showing its `Part` the Python numbers among the arguments."""
 
     @functools.wraps(func)
     def call(*args: Any, **kwargs: Any) -> Any:
         result = func(*args, **kwargs)
         if context.part is not None and context.part.checks:
-            context.part.hear(name, (*args, *kwargs.values(), result), own)
+            context.part.observe(name, (*args, *kwargs.values(), result), own)
         return result
 
     return call
@@ -78,14 +78,14 @@ class Part:
         self.axis, self.rows, self.total, self.strict = axis, rows, total, strict
         self.origins, self.counts = origins.Origins(), {len(rows)}
         self.numbers: dict[tuple[str, int], set[float]] = {}
-        self.doubt: Tally | None = None
+        self.doubt: Reduction | None = None
         self.written: list[torch.UntypedStorage] = []
         self._lengths: set[int] = set()
-        self._divided: tuple[Any, Tally, Tally | None, Tally | None] | None = None
+        self._divided: tuple[Any, Reduction, Reduction | None, Reduction | None] | None = None
         self.taken: set[int] = set()
-        self._rewritten: dict[torch.UntypedStorage, Tally] = {}  # what the last write has made of a value
+        self._rewritten: dict[torch.UntypedStorage, Reduction] = {}  # what the last write has made of a value
         self._lenient = 0
-        self._sum = Tally(self, "sum")
+        self._sum = Reduction(self, "sum")
         self._drawn, self._starts = drawn, dict[int, int]()
 
     @property
@@ -101,35 +101,40 @@ class Part:
         finally:
             self._lenient -= 1
 
-    def after_function(self, doubt: Tally | None, results: Sequence[Any]) -> None:
+    def after_function(self, doubt: Reduction | None, results: Sequence[Any]) -> None:
         """A custom Function that gives a mean may scale rows for its gradient. `doubt` was before it."""
-        kinds = {tally.kind for x in results if (tally := self.tally_of(x))}
+        kinds = {reduction.kind for x in results if (reduction := self.reduction_of(x))}
         if kinds == {"mean"} and not any(map(is_sharded, results)) and self.doubt:
             self.doubt = self.doubt if self.doubt.kind == "mixed" else doubt
 
-    def tally_of(self, x: Any) -> Tally | None:
+    def reduction_of(self, x: Any) -> Reduction | None:
         """How `x` comes of this microbatch's rows, if it is a replicated value that does."""
-        tally: Tally | None = getattr(x._layout, "tally", None) if type(x) is Sharded else None
-        if tally is None:
+        reduction: Reduction | None = getattr(x._layout, "reduction", None) if type(x) is Sharded else None
+        if reduction is None:
             return None
-        if tally.part is self:
-            stale = self._rewritten and self._rewritten.get(x._local.untyped_storage(), tally) is not tally
-            return tally.lost("it was changed through a view", "unknown") if stale else tally
-        return self.mixed("a value of an earlier part is used") if tally.part._drawn is self._drawn else None
+        if reduction.part is self:
+            stale = (
+                self._rewritten
+                and self._rewritten.get(x._local.untyped_storage(), reduction) is not reduction
+            )
+            return reduction.lost("it was changed through a view", "unknown") if stale else reduction
+        return (
+            self.mixed("a value of an earlier part is used") if reduction.part._drawn is self._drawn else None
+        )
 
     def summed(self, total: Tensor, owners: Owners | None) -> Tensor:
         """Wrap `total`, the sum over a dim with these `owners`, so that its uses can be followed."""
-        tally = self._sum
+        reduction = self._sum
         if self._divided and self.doubt is self._divided[3] and _is_sum_of(total, self._divided[0]):
-            _, tally, self.doubt, _ = self._divided  # as in `(losses / len(x)).sum()`
+            _, reduction, self.doubt, _ = self._divided  # as in `(losses / len(x)).sum()`
         elif owners is not None and owners.kind not in (Kind.JOINED, Kind.PICKED):
             own = owners.kind is Kind.ITEM
             rows = frozenset(owners.holders.tolist() if own or owners.size else ())
             if own or len(rows) < len(self.rows):
-                tally = Tally(self, "row" if own else "sum", rows=rows, terms=int(own))
-        return wrap(total, Whole(total.shape, tally=tally))
+                reduction = Reduction(self, "row" if own else "sum", rows=rows, terms=int(own))
+        return wrap(total, Replicated(total.shape, reduction=reduction))
 
-    def mixed(self, what: str) -> Tally:
+    def mixed(self, what: str) -> Reduction:
         return self._sum.lost(what)
 
     def require_apart(self, owners: Owners) -> None:
@@ -140,54 +145,60 @@ class Part:
 
     def follow(
         self, func: Function, name: str, args: Any, kwargs: dict[str, Any], pointwise: bool
-    ) -> tuple[Tally | None, Function]:
+    ) -> tuple[Reduction | None, Function]:
         """For a call on replicated tensors: how its result comes of the rows, and the function to call."""
         writes = name == "__setitem__" or (name[-1:] == "_" and name[-2:] != "__")
         tensors, name = list(tensors_in((args, kwargs))), name if name[-2:] == "__" else name.rstrip("_")
-        sums = [x for x in tensors if self.tally_of(x) and not (name in _LIKE_LATER and x is not tensors[0])]
+        sums = [
+            x for x in tensors if self.reduction_of(x) and not (name in _LIKE_LATER and x is not tensors[0])
+        ]
         if not sums or name in _LIKE_FIRST or (name in _SIZED and not sums[0].is_floating_point()):
             return None, func
         if rows := [x for x in tensors if is_sharded(x, self.axis)]:
             return None, self._meet(func, name, sums, rows, pointwise) if self.checks else func
         values = list(args[0]) if name in ("stack", "cat") else list(args)
         values += [kwargs["other"]] if "other" in kwargs else []
-        found = list(map(self.tally_of, values))
-        if sum(tally is not None for tally in found) < len(sums):
+        found = list(map(self.reduction_of, values))
+        if sum(reduction is not None for reduction in found) < len(sums):
             return self.mixed(f"a sum over the rows goes into `{name.strip('_')}`"), func
         if name in ("gt", "lt") and found[0] is self._sum:  # as `max(count, 1)` does
             self.origins.note(origins.counted(values[0]._local.clone()), origins.caller())
-        tally = tallies.derive(name, values, found, kwargs)
+        reduction = sums_and_means.derive(name, values, found, kwargs)
         if writes and found[0] and not compiler.is_tracing():
-            self._rewritten[values[0]._local.untyped_storage()] = tally
-        divides = name in tallies.DIVIDES and tally.kind == "mean" and args[1:] and args[0].requires_grad
-        return tally, functools.partial(_safely, func) if divides or tally.kind == "inverse" else func
+            self._rewritten[values[0]._local.untyped_storage()] = reduction
+        divides = (
+            name in sums_and_means.DIVIDES and reduction.kind == "mean" and args[1:] and args[0].requires_grad
+        )
+        return reduction, functools.partial(_safely, func) if divides or reduction.kind == "inverse" else func
 
     def _meet(self, func: Function, name: str, sums: list[Any], rows: list[Any], pointwise: bool) -> Function:
         """Check a call with both sums and rows. Sums may index the rows, but not enter their values."""
         owners = [x._layout.owners for x in rows]
         own = {frozenset(one.holders.tolist()) if one.kind is Kind.ITEM else None for one in owners}
         for x in sums:
-            tally: Any = self.tally_of(x)
-            if (tally.kind == "row" and own == {tally.rows}) or not (pointwise or x.is_floating_point()):
+            reduction: Any = self.reduction_of(x)
+            if (reduction.kind == "row" and own == {reduction.rows}) or not (
+                pointwise or x.is_floating_point()
+            ):
                 continue
             if x.dtype == torch.bool and x.numel() == 1 and not compiler.is_tracing():
                 self._record(origins.caller(), [bool(x._local)])  # a test that all parts may answer alike
-            elif (tally.kind, name) == ("inverse", "mul"):
+            elif (reduction.kind, name) == ("inverse", "mul"):
                 self._scale(None, None)
-            elif name in tallies.DIVIDES and tallies.as_divisor(tally, x):
+            elif name in sums_and_means.DIVIDES and sums_and_means.as_divisor(reduction, x):
                 return functools.partial(
-                    self._divide, func, tallies.derive(name, [None, x], [self._sum, tally], {})
+                    self._divide, func, sums_and_means.derive(name, [None, x], [self._sum, reduction], {})
                 )
             else:
                 raise changed("a value that comes of all its rows is used on each of them here")
         return func
 
-    def _divide(self, func: Function, mean: Tally, *args: Any, **kwargs: Any) -> Any:
+    def _divide(self, func: Function, mean: Reduction, *args: Any, **kwargs: Any) -> Any:
         result = _safely(func, *args, **kwargs) if is_sharded(args[0]) else func(*args, **kwargs)
         self._scale(result, mean if is_sharded(args[0]) else None)
         return result
 
-    def _scale(self, result: Any, mean: Tally | None) -> None:
+    def _scale(self, result: Any, mean: Reduction | None) -> None:
         """Know that a count has scaled the rows. If their sum is taken next, that is the `mean`."""
         before, node = self.doubt, getattr(result, "grad_fn", None)
         self._doubt(self._sum.lost("its rows are scaled by a count of the microbatch", "unknown"))
@@ -196,9 +207,9 @@ class Part:
     def _record(self, frame: FrameType, numbers: Sequence[float]) -> None:
         self.numbers.setdefault((frame.f_code.co_filename, frame.f_lineno), set()).update(numbers)
 
-    def _doubt(self, tally: Tally) -> None:
-        if self.doubt is None or _GRAVITY[tally.kind] >= _GRAVITY[self.doubt.kind]:
-            self.doubt = tally
+    def _doubt(self, reduction: Reduction) -> None:
+        if self.doubt is None or _GRAVITY[reduction.kind] >= _GRAVITY[self.doubt.kind]:
+            self.doubt = reduction
 
     def note(self, count: int) -> None:
         """Record that `len` gives this count at the calling line."""
@@ -209,11 +220,11 @@ class Part:
 
     def read(self, value: Any, x: Any, name: str) -> Any:
         """Record that `x.item()` or the like gives `value` at the calling line, and return it."""
-        tally: Any = self.tally_of(x)
-        if name == "__index__" or tally.kind == "row":
+        reduction: Any = self.reduction_of(x)
+        if name == "__index__" or reduction.kind == "row":
             return value
-        origin, guard = origins.CHANGING, tally.guard
-        if tally.kind == "sum" and not (tally.divisors or tally.rows or guard):
+        origin, guard = origins.CHANGING, reduction.guard
+        if reduction.kind == "sum" and not (reduction.divisors or reduction.rows or guard):
             origin = origins.counted(value)
             self.counts.add(abs(value) if 0 < abs(value) < 2**53 and value % 1 == 0 else len(self.rows))
             value = Count(value) if type(value) is int and name == "item" else value
@@ -222,24 +233,30 @@ class Part:
         self.origins.note(origin, origins.caller())
         return value
 
-    def hear(self, name: str, values: Sequence[Any], own: bool) -> None:
+    def observe(self, name: str, values: Sequence[Any], own: bool) -> None:
         """Check whether an elementwise call scales the rows, or one row's `own` tensor, by a count."""
         frame, numbers = origins.caller(), [one for one in values if isinstance(one, int | float)]
         counts = any(isinstance(one, Count) for one in numbers)
-        scales = name == "mul" or name in tallies.DIVIDES
-        doubt = tallies.doubt_of(numbers[0], "row", self.counts, origins.in_graph(frame)) if scales else None
+        scales = name == "mul" or name in sums_and_means.DIVIDES
+        doubt = (
+            sums_and_means.doubt_of(numbers[0], "row", self.counts, origins.in_graph(frame))
+            if scales
+            else None
+        )
         origin = self.origins.of_operand(frame) if doubt or self.origins.reads else origins.UNKNOWN
         if not any(isinstance(x, Tensor) and x.is_floating_point() for x in values):
             return  # indices count within the part
         if origin.power is None:
             self._doubt(self.mixed("a number that comes of all its rows is used on each of them"))
         elif origin.power or counts:
-            mean = tallies.scaled(self._sum, numbers[0], name != "mul") if scales and not own else None
+            mean = sums_and_means.scaled(self._sum, numbers[0], name != "mul") if scales and not own else None
             self._scale(values[-1], mean)
             return
         elif doubt and not origin.fixed:
             earlier = self.doubt.constants if self.doubt else ()
-            self._doubt(Tally(self, "sum", (), (*earlier, Constant(numbers[0], user_line(), doubt, True))))
+            self._doubt(
+                Reduction(self, "sum", (), (*earlier, Constant(numbers[0], user_line(), doubt, True)))
+            )
         if not own:
             self._record(frame, numbers)
 
@@ -302,9 +319,9 @@ def _safely(divide: Function, *args: Any, **kwargs: Any) -> Any:
     """`divide(*args)`, with a tiny divisor in place of 0."""
     *top, by = args
     if not isinstance(by, Tensor):
-        return divide(*top, by or tallies.TINY, **kwargs)
+        return divide(*top, by or sums_and_means.TINY, **kwargs)
     dividend = top[0] if top else 1.0
-    result = divide(*top, by.double().where(by != 0, tallies.TINY), **kwargs)
+    result = divide(*top, by.double().where(by != 0, sums_and_means.TINY), **kwargs)
     dtype = torch.result_type(dividend, by)
     return (
         result

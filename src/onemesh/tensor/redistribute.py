@@ -10,12 +10,21 @@ from onemesh.tensor.axis import Axis
 from onemesh.tensor.collectives import AllGather, AllReduce, AllToAll, take
 from onemesh.tensor.context import context
 from onemesh.tensor.owners import Held, Kind, Owners, Placement
-from onemesh.tensor.sharded import Sharded, Whole, from_local, is_sharded, layout_of, peel, tensors_in, wrap
+from onemesh.tensor.sharded import (
+    Replicated,
+    Sharded,
+    from_local,
+    is_sharded,
+    layout_of,
+    tensors_in,
+    unwrap,
+    wrap,
+)
 
 Tensor = torch.Tensor
 
 
-def settle(x: Any) -> Tensor:
+def resolve(x: Any) -> Tensor:
     """`x` with nothing pending: a replicated tensor becomes plain, and a kernel's writes are taken over.
 
     A tensor that has outlived its microbatch is from then on sharded by rank, and no longer by row.
@@ -23,17 +32,17 @@ def settle(x: Any) -> Tensor:
     if type(x) is not Sharded:
         return x  # type: ignore[no-any-return]
     if (axis := x._layout.axis) is None:
-        if x._layout.fill is not None:
-            x._layout.fill.make(x, None)
-        elif x._layout.mirror is not None:
-            x._layout.mirror.refresh()
+        if x._layout.lazy is not None:
+            x._layout.lazy.make(x, None)
+        elif x._layout.gathered_copy is not None:
+            x._layout.gathered_copy.refresh()
         return x._local
     if context.exposed:
-        for exposure in getattr(peel(x)[0].untyped_storage(), "exposures", ()):
+        for exposure in getattr(unwrap(x)[0].untyped_storage(), "exposures", ()):
             exposure.collect(x)
     if axis.base is not axis and (context.part is None or context.part.axis is not axis):
         if axis.size == 1:
-            x._layout = Whole(list(map(int, x._layout.shape)))
+            x._layout = Replicated(list(map(int, x._layout.shape)))
             return x._local
         x._layout = layout_of(axis.base, x.shape, Placement(x._layout.dim, axis.on_base(x._layout.owners)))
     return x
@@ -41,7 +50,7 @@ def settle(x: Any) -> Tensor:
 
 def whole(x: Tensor) -> Tensor:
     """As `DTensor.full_tensor`: all of `x`, as a plain tensor on every rank. It is differentiable."""
-    y: Any = settle(x)
+    y: Any = resolve(x)
     if type(y) is not Sharded:
         return y  # type: ignore[no-any-return]
     return AllGather(y._layout.axis, y._layout.placement)(whole(y._local))
@@ -49,7 +58,7 @@ def whole(x: Tensor) -> Tensor:
 
 def local_as(x: Any, axis: Axis, placement: Placement | None) -> Tensor:
     """As `x.redistribute(...).to_local()` along one axis. A `placement` of None means replicated."""
-    x = settle(x)
+    x = resolve(x)
     if is_sharded(x) and x._layout.axis is not axis and x._layout.axis.base is axis.base:
         x = whole(x)  # one of the two belongs to a microbatch
     if not is_sharded(x, axis):
@@ -83,7 +92,7 @@ def _stays(source: Placement, target: Placement) -> bool:
 
 def shard(x: Tensor, axis: Axis, placement: Placement) -> Tensor:
     """`x` in that placement. A shard of a whole tensor is a copy, so that the whole can be freed."""
-    x = settle(x)
+    x = resolve(x)
     if is_sharded(x) and x._layout.axis.depth < axis.depth:  # type: ignore[attr-defined]
         return wrap(shard(x._local, axis, placement), x._layout)  # type: ignore[attr-defined]
     local = local_as(x, axis, placement)
@@ -94,7 +103,7 @@ def conform(x: Any, layouts: Sequence[Any]) -> Tensor:
     """This rank's plain shard of `x`, cut as another tensor with these `layouts` is."""
     for layout in layouts:
         if layout.axis is not None:
-            x = settle(x)
+            x = resolve(x)
             own = x._layout.axis if is_sharded(x) else None
             if own is not None and own.depth < layout.axis.depth:
                 x = whole(x)
@@ -133,15 +142,15 @@ def zeros_after(
     Their `grad_fn` leads to the `inputs`, so that this rank's backward makes the same collectives as the
     others'.
     """
-    plain = [peel(x)[0] for x in inputs]
+    plain = [unwrap(x)[0] for x in inputs]
     device = next(x.device for x in (*like, *plain) if not x.is_meta)
     kinds = [(tuple(shape), x.dtype, device, x.requires_grad) for x, shape in zip(like, shapes, strict=True)]
     if not (torch.is_grad_enabled() and any(x.requires_grad for x in like)):
         return [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, _, _ in kinds]
-    return list(_Nothing.apply(kinds, *(x for x in plain if x.requires_grad))[1:])
+    return list(_Zeros.apply(kinds, *(x for x in plain if x.requires_grad))[1:])
 
 
-class _Nothing(torch.autograd.Function):
+class _Zeros(torch.autograd.Function):
     """The autograd node behind `zeros_after`. Its inputs get no gradient, or an empty one."""
 
     @staticmethod
@@ -157,5 +166,5 @@ class _Nothing(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         (link,) = ctx.saved_tensors
         if torch.is_grad_enabled():
-            return None, *_Nothing.apply(ctx.kinds, link, *(x for x in gradients if x is not None))[1:]
+            return None, *_Zeros.apply(ctx.kinds, link, *(x for x in gradients if x is not None))[1:]
         return None, *(None if s.numel() else torch.zeros(s, dtype=t, device=d) for s, t, d, _ in ctx.kinds)

@@ -40,20 +40,27 @@ class Layout:
         return [self.held.count if dim == self.dim else size for dim, size in enumerate(self.shape)]
 
 
-class Whole:
+class Replicated:
     """The layout of a replicated tensor that stays wrapped, since we must see its uses.
 
     Attributes:
-        mirror: If it is a view of a gathered copy, the `Mirror` that writes it back to the shards.
-        tally: If it comes of a sum over the rows of a microbatch, the `Tally` that says how.
-        fill: If a factory has made it, and it has no memory yet, the `Fill` that will give it some.
+        gathered_copy: If it is a view of one, the `GatheredCopy` that writes it back to the shards.
+        reduction: If it comes of a sum over the rows of a microbatch, the `Reduction` that says how.
+        lazy: If a factory has made it, and it has no memory yet, the `LazyFactory` that will give it some.
     """
 
-    __slots__ = ("fill", "mirror", "shape", "tally")
+    __slots__ = ("gathered_copy", "lazy", "reduction", "shape")
     axis = None
 
-    def __init__(self, shape: Sequence[int], mirror: Any = None, tally: Any = None, fill: Any = None) -> None:
-        self.shape, self.mirror, self.tally, self.fill = torch.Size(shape), mirror, tally, fill
+    def __init__(
+        self, shape: Sequence[int], gathered_copy: Any = None, reduction: Any = None, lazy: Any = None
+    ) -> None:
+        self.shape, self.gathered_copy, self.reduction, self.lazy = (
+            torch.Size(shape),
+            gathered_copy,
+            reduction,
+            lazy,
+        )
 
 
 class Sharded(Tensor):
@@ -71,7 +78,7 @@ class Sharded(Tensor):
 _new, _STRIDED = wrappers.make, torch.strided
 
 
-def wrap(local: Tensor, layout: Layout | Whole) -> Tensor:
+def wrap(local: Tensor, layout: Layout | Replicated) -> Tensor:
     """The sharded tensor with this rank's shard `local`. Nothing is copied, and no rank is called."""
     x = _new(Sharded, layout.shape, None, None, None, local.dtype, _STRIDED, local.device)
     x._local = local
@@ -98,7 +105,7 @@ def is_sharded(x: Any, axis: Axis | None = None) -> bool:
     return type(x) is Sharded and x._layout.axis is not None and axis in (None, x._layout.axis)
 
 
-def peel(x: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
+def unwrap(x: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
     """The plain local tensor inside `x`, and the layouts around it, outermost first."""
     layouts = []
     while type(x) is Sharded:
@@ -107,8 +114,8 @@ def peel(x: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
     return x, tuple(layouts)
 
 
-def dress(plain: Tensor, layouts: Sequence[Any]) -> Tensor:
-    """Put back the layouts that `peel` took off, around the same or another local tensor."""
+def rewrap(plain: Tensor, layouts: Sequence[Any]) -> Tensor:
+    """Put back the layouts that `unwrap` took off, around the same or another local tensor."""
     for layout in reversed(layouts):
         plain = wrap(plain, layout)
     return plain
@@ -119,10 +126,10 @@ def axes_of(layouts: Sequence[Any]) -> list[Axis]:
     return [layout.axis.base for layout in layouts if layout.axis is not None]
 
 
-def become(x: Tensor, other: Tensor) -> Tensor:
+def rebind(x: Tensor, other: Tensor) -> Tensor:
     """Make the Python object `x` stand for `other`, as `x.squeeze_()` must. The shape may change."""
     new: Any = (
-        wrap(other._local, other._layout) if type(other) is Sharded else wrap(other, Whole(other.shape))
+        wrap(other._local, other._layout) if type(other) is Sharded else wrap(other, Replicated(other.shape))
     )
     x._local, x._layout = new._local, new._layout  # type: ignore[attr-defined]
     wrappers.swap(x, new)

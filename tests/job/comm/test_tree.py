@@ -34,10 +34,10 @@ def test_objects_of_any_size_and_reductions_pass_through_inner_ranks(monkeypatch
         assert run.mean(rank, weight=0) == pytest.approx(2)
         for x in run.loader([1.0, 2.0], 2):  # ranks 3 and 4, a branch of their own, hold no rows
             assert (x.sum().item(), x.mean().item(), x.tolist()) == (3, 1.5, [1, 2])
-        sizes, send = [], tree.Post.send
-        tree.Post.send = lambda post, each: sizes.extend(len(data) for _, data in each) or send(post, each)
+        sizes, send = [], tree.Channel.send
+        tree.Channel.send = lambda post, each: sizes.extend(len(data) for _, data in each) or send(post, each)
         run.mean({"loss": rank / 3})
-        tree.Post.send = send  # a leaf, an inner rank and the root all send as much
+        tree.Channel.send = send  # a leaf, an inner rank and the root all send as much
         assert max(job.exchange(max(sizes), "test")) == min(job.exchange(max(sizes), "test"))
         with pytest.raises(om.ShapeMismatchError, match=r"\[\] on ranks 0-3; \[1\] on rank 4"):
             run.sum(torch.ones(1) if rank == 4 else 1)

@@ -105,7 +105,7 @@ def test_a_pickle_that_is_not_signed_is_not_read(tmp_path):
         for start in (b"", bytes(32)):
             if run.rank:
                 message = start + pickle.dumps(Marker(tmp_path / "ran"))
-                tree.Post(job.host, job.open("test")).send([(0, message)])
+                tree.Channel(job.host, job.open("test")).send([(0, message)])
             else:
                 assert ("not signed" if signed else "no plain data") in error_of(
                     lambda: job.collect(0, "test")

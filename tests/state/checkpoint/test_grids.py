@@ -12,7 +12,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import onemesh as om
 from onemesh.state.checkpoint import grids, version_2
-from onemesh.state.checkpoint.grids import Grid, Shares
+from onemesh.state.checkpoint.grids import Grid, RankBlocks
 
 
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)
@@ -21,7 +21,7 @@ def test_the_ranks_blocks_give_the_grid_back_and_it_finds_what_overlaps(cuts, da
     count = math.prod(map(len, cuts))
     grid = Grid(cuts, data.draw(st.lists(st.integers(0, 2), min_size=count, max_size=count)))
     blocks = [tuple(map(grid.cell, grid.by_rank.get(rank, ()))) for rank in range(3)]
-    first, second = grids.assemble([grid.shape] * 2, [Shares.of([mine, mine]) for mine in blocks])
+    first, second = grids.assemble([grid.shape] * 2, [RankBlocks.of([mine, mine]) for mine in blocks])
     assert (first is second, first.cuts, first.ranks) == (True, cuts, grid.ranks)
     start = [data.draw(st.integers(0, length - 1)) for length in grid.shape]
     shape = [data.draw(st.integers(1, length - at)) for length, at in zip(grid.shape, start, strict=True)]
@@ -31,7 +31,7 @@ def test_the_ranks_blocks_give_the_grid_back_and_it_finds_what_overlaps(cuts, da
     touched = numbers[tuple(slice(at, at + n) for at, n in zip(start, shape, strict=True))]
     assert grid.overlapping(start, shape) == touched.unique().tolist()
     short = tuple(itertools.chain(*blocks))[1:]
-    assert list(grids.assemble([grid.shape], [Shares.of([short])])) == [None]
+    assert list(grids.assemble([grid.shape], [RankBlocks.of([short])])) == [None]
 
 
 def test_a_rank_reads_the_tables_of_its_own_file_and_of_rank_0s(tmp_path):

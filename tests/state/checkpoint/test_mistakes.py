@@ -11,7 +11,7 @@ from state.checkpoint.support import Net, load, rewrite, same, save, shard, weig
 from torch import nn
 
 import onemesh as om
-from onemesh.state.checkpoint.summary import show
+from onemesh.state.checkpoint.summary import describe
 
 
 def _with_frozen_body(seed):
@@ -149,7 +149,7 @@ def test_a_folder_that_holds_something_else_than_numbered_checkpoints_says_what(
             warnings.simplefilter("error")
             assert not run.resume(tmp_path / "fresh", {"step": 0})
     with pytest.raises(om.NotFoundError, match="subfolder 'best'"):
-        show(tmp_path / "parent", check_bytes=False, list_tensors=False)
+        describe(tmp_path / "parent", check_bytes=False, list_tensors=False)
 
 
 def test_a_copy_of_sharded_weights_comes_back_in_the_layout_of_a_live_copy(tmp_path):

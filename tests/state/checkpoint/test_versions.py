@@ -13,7 +13,7 @@ from torch import nn
 
 import onemesh as om
 from onemesh.state.checkpoint import manifest
-from onemesh.state.checkpoint.summary import show
+from onemesh.state.checkpoint.summary import describe
 from onemesh.state.storage.disk import Disk
 
 HERE = pathlib.Path(__file__).parent
@@ -48,7 +48,7 @@ def make_state(run, shard):
 def test_every_byte_matches_its_checksum(version):
     contents = manifest.read(Disk(HERE / f"version_{version}"))
     assert (contents.version, contents.catalog.ranks) == (version, 3)
-    assert show(HERE / f"version_{version}", check_bytes=True, list_tensors=True)
+    assert describe(HERE / f"version_{version}", check_bytes=True, list_tensors=True)[1] == []
 
 
 @VERSIONS

@@ -16,7 +16,7 @@ from state.checkpoint.support import Net, load, same, save, weights, world
 
 import onemesh as om
 from onemesh.state.checkpoint import Checkpoints, load_weights, save_weights
-from onemesh.state.checkpoint.summary import show
+from onemesh.state.checkpoint.summary import describe
 from onemesh.state.storage import locations, ranges, remote
 from onemesh.state.storage.files import Read
 
@@ -105,7 +105,7 @@ def test_a_file_url_and_a_tilde_are_paths_for_save_and_for_inspect(tmp_path, mon
     monkeypatch.setenv("HOME", str(tmp_path))
     assert save("~/run", {}) == tmp_path / "run" / "checkpoint-000001"
     assert save(f"file://{tmp_path}/run", {}) == tmp_path / "run" / "checkpoint-000002"
-    assert show("~/run", check_bytes=True, list_tensors=False)
+    assert describe("~/run", check_bytes=True, list_tensors=False)[1] == []
 
 
 @pytest.mark.parametrize(

@@ -21,9 +21,9 @@ import onemesh as om
 from onemesh._util import pytree
 from onemesh._util.fields import attributes, fields
 from onemesh.job.comm import wire
-from onemesh.step.data import parcels, shares
+from onemesh.step.data import row_slicing, sample_pickling
 from onemesh.tensor import redistribute
-from onemesh.tensor.sharded import is_sharded, peel
+from onemesh.tensor.sharded import is_sharded, unwrap
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "error::onemesh.SpeedWarning")
 everywhere, cases, on_a_mesh = Cases(), Cases(), Cases(mesh="shard=2,tensor=2")
@@ -82,7 +82,9 @@ def expected(name, size):
 
 def own_rows(run, size):
     batches = [range(COUNT)[start : start + size] for start in range(0, COUNT, size)]
-    return [batch[row] for batch in batches for row in shares.share(len(batch), run.rank, run.world_size)]
+    return [
+        batch[row] for batch in batches for row in row_slicing.share(len(batch), run.rank, run.world_size)
+    ]
 
 
 def large(batch):
@@ -128,7 +130,7 @@ def a_rank_reads_and_holds_only_its_own_large_tensors(run):
         with calls() as moved, waits(run) as sent:
             batches = list(loader)
         filler = [8] * (is_own and run.rank == 3)
-        mine, several = [peel(x)[0] for x in large(batches[0])], run.world_size > 1
+        mine, several = [unwrap(x)[0] for x in large(batches[0])], run.world_size > 1
         checks = {
             "reads": dataset.asked == own_rows(run, 8) + filler,
             "gathers": not moved,
@@ -165,7 +167,7 @@ def ranks_along_the_tensor_axis_hold_the_same_rows(run):
         assert spelled(batches) == expected(name, 5), name
     dataset = Samples(speech, 4)
     for source in dataset, om.Lanes(lambda lane, _: [dataset[lane]], 4):
-        assert [peel(x)[0].shape for x, *_ in run.loader(source, 4, collate_fn=pads)] == [(2, 90, WIDTH)]
+        assert [unwrap(x)[0].shape for x, *_ in run.loader(source, 4, collate_fn=pads)] == [(2, 90, WIDTH)]
     assert dataset.asked == ([2, 3] if run.rank >= 2 else [0, 1]) * 2
 
 
@@ -257,7 +259,7 @@ def ranks_without_a_secret_send_no_pickle(run):
             dataset = Samples(EXACT[name][0])
             assert spelled(list(run.loader(dataset, 7, collate_fn=EXACT[name][1]))) == expected(name, 7)
             assert (dataset.asked == own_rows(run, 7)) == (name != "converts_images" or run.world_size == 1)
-        data_, *_ = parcels.Parcel([speech(0)]).message(None)
+        data_, *_ = sample_pickling.PickledSamples([speech(0)]).message(None)
         assert data_.startswith(b"[[")
 
 

@@ -8,7 +8,7 @@ from torch.utils import data
 
 import onemesh as om
 from onemesh._util.seeds import key
-from onemesh.step.data import register
+from onemesh.step.data import loader_state
 
 ROWS = torch.linspace(-3, 3, 24).view(12, 2)
 
@@ -48,7 +48,7 @@ def test_a_named_loader_has_numbers_of_its_own():
 
 
 def test_a_loader_that_is_made_anew_gets_new_numbers_also_when_its_count_was_forgotten(run, monkeypatch):
-    monkeypatch.setattr(register, "_MOST_KINDS", 2)
+    monkeypatch.setattr(loader_state, "_MOST_KINDS", 2)
     rounds = [noise(run.loader(ROWS, 12, name=name)) for name in "aabcabca"]
     assert all(one != other for one, other in itertools.combinations(rounds, 2))
     assert len(run.state_dict()["loaders"]["counts"]) == 2

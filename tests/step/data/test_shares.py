@@ -8,17 +8,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import onemesh as om
-from onemesh.step.data import shares
+from onemesh.step.data import row_slicing
 
 
 def take(batch, total, rows, memory):
-    return shares.slice_rows(batch, total, rows, memory)
+    return row_slicing.slice_rows(batch, total, rows, memory)
 
 
 @settings(derandomize=True, database=None, deadline=None)
 @given(st.integers(0, 200), st.integers(1, 40))
 def test_shares_cover_each_row_once_and_are_even(total, world_size):
-    held = [shares.share(total, rank, world_size) for rank in range(world_size)]
+    held = [row_slicing.share(total, rank, world_size) for rank in range(world_size)]
     assert [row for share in held for row in share] == list(range(total))
     assert [len(share) for share in held] == [len(part) for part in np.array_split(range(total), world_size)]
 
@@ -28,7 +28,7 @@ def test_fields_are_told_from_rows_even_if_they_are_as_many(total):
     x, names = torch.arange(total), tuple("abcd"[:total])
     boxes = [{"boxes": torch.ones(5 + row, 4)} for row in range(total)]
     batch = [x, names, {"boxes": boxes, "size": (8, 8), "lambda": torch.tensor(0.3)}]
-    assert shares.count(batch) == total
+    assert row_slicing.count(batch) == total
     got_x, got_names, rest = take(batch, total, range(1, 2), {})
     assert (got_x.tolist(), got_names, rest["size"]) == ([1], ("b",), (8, 8))
     assert [len(entry["boxes"]) for entry in rest["boxes"]] == [6]
@@ -38,7 +38,7 @@ def test_fields_are_told_from_rows_even_if_they_are_as_many(total):
 def test_lists_of_ragged_tensors_have_an_entry_per_row():
     images = [torch.ones(3, 5), torch.ones(3, 6)]
     batch = (images, [{"boxes": torch.ones(1, 4)}, {"boxes": torch.ones(7, 4)}])
-    assert shares.count(batch) == 2
+    assert row_slicing.count(batch) == 2
     mine, targets = take(batch, 2, range(1, 2), {})
     assert ([image.shape for image in mine], len(targets[0]["boxes"])) == ([(3, 6)], 7)
 

@@ -12,7 +12,7 @@ from ranks import THOROUGH, Cases, distance, error_of, on_ranks, plain, weights,
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from onemesh.tensor.sharded import axes_of, peel
+from onemesh.tensor.sharded import axes_of, unwrap
 
 CAUSAL, ENCODERS = (
     list(architectures.MODELS[kind]) for kind in (hf.AutoModelForCausalLM, hf.AutoModelForMaskedLM)
@@ -111,7 +111,7 @@ def recurrence_and_running_sums(run):
 def in_microbatches(run):
     model, ids = run.model(nn.Embedding(9, 9)), torch.randint(9, (4, 7))
     for part in run.microbatches(run.split(ids), 1):
-        assert run.world_size == 1 or "context" in [axis.name for axis in axes_of(peel(part)[1])]
+        assert run.world_size == 1 or "context" in [axis.name for axis in axes_of(unwrap(part)[1])]
         run.backward(
             F.cross_entropy(model(part[:, :-1]).flatten(0, 1), part[:, 1:].flatten(), ignore_index=3)
         )
@@ -140,7 +140,7 @@ def test_the_loader_finds_the_tokens_or_is_told():
         found = []
         for dim in None, -1:
             (batch,) = run.loader(rows, 2, sequence_dim=dim)
-            found.append([list(peel(x)[0].shape) for x in batch.values()])
+            found.append([list(unwrap(x)[0].shape) for x in batch.values()])
         return found, run.mesh.mesh_dim_names, error_of(lambda: list(run.loader(rows, 2, sequence_dim=4)))
 
     found, names, error = on_ranks(2, case, mesh="context=2")[0]

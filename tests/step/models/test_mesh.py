@@ -15,7 +15,7 @@ from transformer_zoo import TOLERANCES, Handwritten, gpt2, llama
 import onemesh as om
 from onemesh.cli import run as run_command
 from onemesh.job.comm import mesh_shape
-from onemesh.step.models import shard_units, tensor_plan
+from onemesh.step.models import find_blocks, tensor_plan
 
 # benchmarks/meshes.py runs every model on every mesh.
 WORLDS = {
@@ -172,7 +172,7 @@ def test_a_bad_plan_is_refused_on_one_rank_too(plan, words):
 
 
 def plan_of(model, given=None, ranks=2):
-    return str(tensor_plan.make(model, shard_units.find(model, True), given, ranks))
+    return str(tensor_plan.make(model, find_blocks.find(model, True), given, ranks))
 
 
 def test_the_plan_tells_what_is_split():

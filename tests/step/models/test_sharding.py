@@ -13,7 +13,7 @@ from transformers import GPT2LMHeadModel
 
 import onemesh as om
 from onemesh.job.comm.group import Group
-from onemesh.step.models import shard_units
+from onemesh.step.models import find_blocks
 
 cases, checks = Cases(), Cases()
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -256,7 +256,7 @@ def test_a_meta_tensor_that_nothing_sets_is_named():
 def test_blocks_are_the_members_of_the_outermost_lists():
     model = Stack()
     model.experts = nn.ModuleList([nn.Linear(2, 2)])
-    assert list(shard_units.find(model, True)) == ["layers.0", "layers.1"]
+    assert list(find_blocks.find(model, True)) == ["layers.0", "layers.1"]
     model.layers[1].bias = model.first.bias
-    assert list(shard_units.find(model, True)) == ["layers.0"]
-    assert list(shard_units.find(gpt2(), True)) == ["transformer.h.0", "transformer.h.1"]
+    assert list(find_blocks.find(model, True)) == ["layers.0"]
+    assert list(find_blocks.find(gpt2(), True)) == ["transformer.h.0", "transformer.h.1"]

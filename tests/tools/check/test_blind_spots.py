@@ -5,7 +5,7 @@ from check_plants import check, source_at
 from jobs import write
 from ranks import some, thorough
 
-from onemesh.tools.check import imports
+from onemesh.tools.check import preloading
 
 SCRIPT = """
 run = om.Run(seed=0)
@@ -81,7 +81,7 @@ def test_a_fault_beyond_the_first_steps_is_named(tmp_path, name):
 @thorough
 def test_experts_and_their_balancing_loss_pass(tmp_path):
     pytest.importorskip("transformers")
-    imports.preload(EXPERTS)
+    preloading.preload(EXPERTS)
     code, result = checked(tmp_path, EXPERTS, n=2)
     assert code == 0 and result["compared"]["module outputs"], result
 

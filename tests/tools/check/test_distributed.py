@@ -22,7 +22,7 @@ from check_plants import (
 from jobs import Job
 from ranks import some, thorough
 
-from onemesh.tools.check import findings, imports
+from onemesh.tools.check import findings, preloading
 from onemesh.tools.check.hooks import conditions
 from onemesh.tools.check.trace import Note
 
@@ -50,7 +50,7 @@ def kinds(result, part="findings"):
 
 
 def with_imports(framework):
-    imports.preload((SCRIPTS / f"with_{framework}.py").read_text())
+    preloading.preload((SCRIPTS / f"with_{framework}.py").read_text())
 
 
 def planted(folder, framework, *changes):

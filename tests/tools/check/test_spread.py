@@ -8,9 +8,9 @@ from jobs import Job, write
 from ranks import thorough
 from spreading import SCRIPTS
 
-import onemesh.tools.spread.session
-import onemesh.tools.spread.sharding  # noqa: F401  (each check is forked from this process)
-from onemesh.tools.check import imports
+import onemesh.tools.spread.hidden_run
+import onemesh.tools.spread.in_place_sharding  # noqa: F401  (each check is forked from this process)
+from onemesh.tools.check import preloading
 
 ONE_DEVICE = """
 import torch.nn.functional as F
@@ -99,7 +99,9 @@ def test_a_rehearsal_gives_each_rank_a_gpu(tmp_path, changes, options, kinds):
 @thorough
 @pytest.mark.parametrize("name", ["with_accelerate", "with_lightning", "with_the_trainer", "with_peft"])
 def test_frameworks_pass(tmp_path, name):
-    imports.preload("import accelerate, lightning, peft\nfrom transformers import LlamaForCausalLM, Trainer")
+    preloading.preload(
+        "import accelerate, lightning, peft\nfrom transformers import LlamaForCausalLM, Trainer"
+    )
     options = "--devices", "cpu", "--spread", "--shard", "-n", 2
     code, result = check(tmp_path, name, script=SCRIPTS / "frameworks.py", options=options)
     assert code == 0 and result["compared"]["gradients"], result

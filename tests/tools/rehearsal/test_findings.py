@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from onemesh.job.launcher import Script
-from onemesh.tools.rehearsal.job import rehearse
+from onemesh.tools.rehearsal.rehearsing import rehearse
 
 NCCL = """import torch, torch.distributed as dist
 dist.init_process_group("nccl"); rank = dist.get_rank(); torch.cuda.set_device(rank)

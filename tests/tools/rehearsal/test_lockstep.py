@@ -4,7 +4,7 @@ import pytest
 from jobs import Job, line_of, write
 
 from onemesh.job.launcher import Script
-from onemesh.tools.rehearsal.job import rehearse
+from onemesh.tools.rehearsal.rehearsing import rehearse
 
 START = """
 from torch import nn

@@ -11,7 +11,7 @@ from jobs import Job
 from ranks import thorough
 
 from onemesh.job.launcher import Script, run_job
-from onemesh.tools.rehearsal.job import rehearse
+from onemesh.tools.rehearsal.rehearsing import rehearse
 
 HERE = Path(__file__).parent
 SAME = "Expected all tensors to be on the same device"

@@ -12,7 +12,7 @@ from jobs import Job, wait_until, write
 
 import onemesh as om
 import onemesh.tools.check.probe
-import onemesh.tools.fit.session  # each command is forked from this process
+import onemesh.tools.fit.dry_run  # each command is forked from this process
 from onemesh.tools.sandbox import landlock
 
 needs_landlock = pytest.mark.skipif(landlock.version() < 3, reason="needs Linux 6.2 with Landlock")
@@ -157,8 +157,8 @@ def test_a_check_resumes_from_none_of_the_users_checkpoints_even_with_write(work
 @pytest.mark.parametrize(
     ("name", "line"),
     [
-        ("rehearse", "subprocess.run(['cp', 'train.py', 'out/copy'], check=True)"),
-        ("check", "subprocess.run(['cp', 'train.py', 'out/copy'], check=True, capture_output=True)"),
+        ("rehearse", "RANK or subprocess.run(['cp', 'train.py', 'out/copy'], check=True)"),
+        ("check", "RANK or subprocess.run(['cp', 'train.py', 'out/copy'], check=True, capture_output=True)"),
         ("fit", "io.FileIO('out/copy', 'w')"),
     ],
 )

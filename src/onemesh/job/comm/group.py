@@ -93,7 +93,7 @@ class Group:
         """
         if self.size == 1:
             return merge([value])
-        post = tree.Post(self.host, self.open(kind, cause))
+        post = tree.Channel(self.host, self.open(kind, cause))
         parent, children = tree.neighbours(self.rank, self.size)
         from_parent = None if parent is None else post.expect([parent])
         if children:
@@ -126,7 +126,7 @@ class Group:
         """`gather_object`: `root` gets all ranks' values, and the others an empty list."""
         if self.size == 1:
             return [value]
-        post = tree.Post(self.host, self.open(kind))
+        post = tree.Channel(self.host, self.open(kind))
         if self.rank != root:
             post.send([(root, wire.dumps(value))])
             return []

@@ -21,7 +21,7 @@ _made: "weakref.WeakKeyDictionary[Job, dict[Shape, Mesh]]" = weakref.WeakKeyDict
 
 
 class Mesh:
-    """The groups of a job, by purpose. `lay_out` makes one for several ranks.
+    """The groups of a job, by purpose. `init_mesh` makes one for several ranks.
 
     Attributes:
         shape: The sizes of the axes.
@@ -79,7 +79,7 @@ class Mesh:
         return dist.new_group([dist.get_rank()], FOREVER, self._backend, use_local_synchronization=True)
 
 
-def lay_out(job: Job, named: Mapping[str, int], backend: str) -> Mesh:
+def init_mesh(job: Job, named: Mapping[str, int], backend: str) -> Mesh:
     """The mesh with the `named` axes. All ranks call it. Its groups last as long as the job's."""
     shape = mesh_shape.fill(named, job.size)
     if job.size == 1:

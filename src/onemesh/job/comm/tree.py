@@ -23,7 +23,7 @@ def neighbours(rank: int, size: int) -> tuple[int | None, list[int]]:
     return (rank - rank % (stride * _FAN) if rank else None), children
 
 
-class Post:
+class Channel:
     """Sends and receives the messages of one call. Their tag keeps those of different calls from pairing."""
 
     def __init__(self, group: Any, call: Call) -> None:

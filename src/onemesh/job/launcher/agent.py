@@ -15,7 +15,7 @@ from onemesh.job.launcher.relay import Screen
 from onemesh.job.launcher.rendezvous import Attempt, Machines, OneMachine
 from onemesh.job.monitor.diagnosis import Diagnosis
 from onemesh.job.monitor.failure import RAISING, interruption
-from onemesh.job.monitor.report import Report
+from onemesh.job.monitor.report_text import Report
 from onemesh.job.monitor.status import DEFAULT_TIMEOUT, Status, Verdict
 from onemesh.job.monitor.status_exchange import StatusExchange
 

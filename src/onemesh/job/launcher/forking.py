@@ -47,7 +47,16 @@ def prepare(preload: Iterable[str]) -> bool:
 
     if torch.cuda.is_initialized() or _has_opened_gpu() or torch.distributed.is_initialized():
         return False
-    return _end_openmp_threads()
+    return not _has_autograd_threads() and _end_openmp_threads()
+
+
+def _has_autograd_threads() -> bool:
+    """Once backward has started a thread for a device, torch refuses every backward in a forked child."""
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # the thread has ended
+            if name.read_bytes().startswith(b"pt_autograd"):
+                return True
+    return False
 
 
 def _has_opened_gpu() -> bool:

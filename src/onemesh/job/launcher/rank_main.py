@@ -20,9 +20,9 @@ from typing import NamedTuple, NoReturn
 
 import cloudpickle
 
+from onemesh._util.import_hook import when_imported
 from onemesh.errors import InvalidArgumentError, set_rank
 from onemesh.job.environment import identity
-from onemesh.job.launcher.import_hook import when_imported
 from onemesh.job.launcher.options import Work
 from onemesh.job.launcher.relay import flush_streams
 from onemesh.job.monitor.failure import from_exception

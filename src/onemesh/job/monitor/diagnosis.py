@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from onemesh.job.monitor.failure import signal_name
 from onemesh.job.monitor.hints import LONE_READ, READ
-from onemesh.job.monitor.report import LED_ASTRAY, OUT_OF_STEP, Report
+from onemesh.job.monitor.report_text import OUT_OF_STEP, Report
 from onemesh.job.monitor.status import (
     ASLEEP,
     CALL,
@@ -232,7 +232,7 @@ def _with_handled(verdict: Verdict, statuses: Sequence[Status]) -> Verdict:
     alike = len({(error.where, error.message) for _, error in handled}) == 1
     if not verdict.hang or (alike and len(handled) == len(statuses)):
         return dataclasses.replace(verdict, report=f"{verdict.report}\n{text}")
-    report = f"{text}\n{verdict.report.replace(OUT_OF_STEP, LED_ASTRAY)}"
+    report = f"{text}\n{verdict.report.replace(OUT_OF_STEP, IN_HANDLER)}"
     return dataclasses.replace(verdict, report=report, rank=handled[0][0].rank)
 
 

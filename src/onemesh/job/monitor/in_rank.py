@@ -19,7 +19,7 @@ from onemesh.job.monitor.activity import ProcessProbe, kill_descendants, state_o
 from onemesh.job.monitor.diagnosis import Diagnosis
 from onemesh.job.monitor.failure import RAISING, from_exception
 from onemesh.job.monitor.heartbeat import Heartbeat
-from onemesh.job.monitor.report import Report
+from onemesh.job.monitor.report_text import Report
 from onemesh.job.monitor.status import CALL, LINGERING, TICK, Failure, Status, Verdict
 from onemesh.job.monitor.status_exchange import StatusExchange
 

@@ -65,20 +65,20 @@ class Grid:
         return found
 
 
-class Shares(NamedTuple):
+class RankBlocks(NamedTuple):
     """The blocks that one rank wrote: each distinct list of them once, and for each tensor its number."""
 
     lists: list[tuple[Block, ...]]
     numbers: bytes
 
     @classmethod
-    def of(cls, blocks: Sequence[tuple[Block, ...]]) -> "Shares":
+    def of(cls, blocks: Sequence[tuple[Block, ...]]) -> "RankBlocks":
         known: dict[tuple[Block, ...], int] = {}
         numbers = np.array([known.setdefault(each, len(known)) for each in blocks], np.int32)
         return cls(list(known), numbers.tobytes())
 
 
-def assemble(shapes: Sequence[Index], shares: Sequence[Shares]) -> Iterator[Grid | None]:
+def assemble(shapes: Sequence[Index], shares: Sequence[RankBlocks]) -> Iterator[Grid | None]:
     """From all ranks' shares, each tensor's grid; None where they are no grid. Equal ones are one object."""
     columns = np.stack([np.frombuffer(each.numbers, np.int32) for each in shares], axis=1)
     known: dict[tuple[Index, bytes], Grid | None] = {}

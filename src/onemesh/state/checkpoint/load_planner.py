@@ -14,7 +14,7 @@ from onemesh._util.wording import some
 from onemesh.state.checkpoint import encoding, frozen, members
 from onemesh.state.checkpoint.tensor_io import Reader, Stored, dtype_name
 from onemesh.state.ema.assign import assign
-from onemesh.tensor.sharded import peel
+from onemesh.tensor.sharded import unwrap
 
 
 class LoadPlanner:
@@ -72,7 +72,7 @@ class LoadPlanner:
     def reuse(self, name: str, live: Any) -> torch.Tensor:
         """The stored tensor, in the memory of `live` if that fits."""
         if isinstance(live, torch.Tensor) and not self.compare(name, name, live):
-            writable = live.layout == torch.strided and 0 not in peel(live)[0].stride()
+            writable = live.layout == torch.strided and 0 not in unwrap(live)[0].stride()
             if writable and self._reserve(name, live) is None:
                 self.fill(live, name)
                 return live

@@ -19,13 +19,6 @@ from onemesh.state.storage import locations
 from onemesh.state.storage.files import Place
 
 
-def show(given: str | os.PathLike[str], *, check_bytes: bool, list_tensors: bool) -> bool:
-    """Print what `describe` gives, and return whether no damage was found."""
-    text, damage = describe(given, check_bytes=check_bytes, list_tensors=list_tensors)
-    print(text)
-    return not damage
-
-
 def describe(
     given: str | os.PathLike[str], *, check_bytes: bool, list_tensors: bool
 ) -> tuple[str, list[str]]:

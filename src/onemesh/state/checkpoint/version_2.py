@@ -14,7 +14,7 @@ from onemesh._torch.local_parts import Part, local
 from onemesh.errors import CheckpointError
 from onemesh.state.checkpoint import encoding, grids, strict_json, tensor_io
 from onemesh.state.checkpoint.catalog import ByteRange, Catalog
-from onemesh.state.checkpoint.grids import Grid, Index, Shares
+from onemesh.state.checkpoint.grids import Grid, Index, RankBlocks
 from onemesh.state.checkpoint.strict_json import count, counts, text
 from onemesh.state.checkpoint.tensor_io import Piece, Stored
 from onemesh.state.storage.files import DamageError, Place
@@ -47,7 +47,7 @@ class Written(NamedTuple):
     """What rank 0 learns of a data file: its entry in `files`, its blocks, and weights with NaN or inf."""
 
     file: dict[str, Any]
-    shares: Shares
+    shares: RankBlocks
     not_finite: list[str]
 
 
@@ -67,7 +67,7 @@ class DataFile:
             for start, view in mine:
                 key = _piece_key(name, start, view.shape == self.described[name]["shape"])
                 self.views[key], self._names[key] = view, name
-        self._shares = Shares.of(
+        self._shares = RankBlocks.of(
             [tuple((part.start, tuple(part.view.shape)) for part in parts.get(name, ())) for name in tensors]
         )
 

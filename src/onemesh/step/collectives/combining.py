@@ -13,7 +13,7 @@ import torch
 from onemesh._util import pytree
 from onemesh._util.pytree import PerRow
 from onemesh.step.collectives import gather, reduce, replicated_values
-from onemesh.step.collectives.weights import Weights
+from onemesh.step.collectives.mean_weights import Weights
 from onemesh.step.current.step import Step
 from onemesh.tensor import redistribute
 from onemesh.tensor.context import context
@@ -35,7 +35,7 @@ def _reduced(step: Step, kind: str, x: Any, combine: Callable[[Any], Any]) -> An
         for at, leaf in enumerate(leaves)
         if type(leaf) is Sharded and (step.sees_whole_batch or _has_shards(leaf))
     }
-    own = [None if at in sharded else redistribute.settle(leaf) for at, leaf in enumerate(leaves)]
+    own = [None if at in sharded else redistribute.resolve(leaf) for at, leaf in enumerate(leaves)]
     with _world_for(step, kind, x):
         results = [leaf for _, leaf in pytree.leaves(combine(pytree.with_leaves(x, own)))]
     for at, leaf in sharded.items():
@@ -87,4 +87,4 @@ def _world_for(step: Step, kind: str, x: Any) -> contextlib.AbstractContextManag
 
 
 def _has_shards(node: Any) -> bool:
-    return any(is_sharded(redistribute.settle(x)) for x in pytree.tensors(node))
+    return any(is_sharded(redistribute.resolve(x)) for x in pytree.tensors(node))

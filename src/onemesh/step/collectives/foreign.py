@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from onemesh._torch import collectives
+from onemesh._torch import collective_hooks
 from onemesh._torch.patches import Patches
 from onemesh._util import callsite, pytree
 from onemesh.step.collectives.replicated_values import refuse_replicated
 from onemesh.step.current.step import Step
 from onemesh.tensor.fallback import not_own
-from onemesh.tensor.redistribute import settle
+from onemesh.tensor.redistribute import resolve
 from onemesh.tensor.sharded import is_sharded
 
 _OF_OBJECTS = ("all_gather_object", "gather_object")
@@ -25,7 +25,7 @@ def watch(step: Step, patches: Patches) -> None:
     """Check each sum or gather of `torch.distributed`, and turn the sync of torchmetrics off."""
     if step.mesh.job.size == 1 or not step.exact:
         return
-    collectives.listen(patches, lambda: step.totals_are_whole, functools.partial(_called, step))
+    collective_hooks.listen(patches, lambda: step.totals_are_whole, functools.partial(_called, step))
     patched = False
 
     def patch_torchmetrics(*_: object) -> None:  # at each batch, since the script may import it late
@@ -53,7 +53,7 @@ def _called(step: Step, name: str, ranks: int, tensors: list[torch.Tensor], call
         if x.dtype == torch.uint8:
             return
         name, x = frame.f_code.co_name, frame.f_locals["obj"]
-    if any(is_sharded(settle(tensor)) for tensor in pytree.tensors(x)):
+    if any(is_sharded(resolve(tensor)) for tensor in pytree.tensors(x)):
         raise not_own(name)
     group = next((one for one in (step.mesh.job, step.mesh.rows) if one.size == ranks), None)
     if group is not None and ranks > 1:

@@ -16,8 +16,8 @@ from onemesh._util.wording import by_rank
 from onemesh.errors import InvalidArgumentError, ShapeMismatchError
 from onemesh.job.comm.group import each_once
 from onemesh.step.collectives import own_values
+from onemesh.step.collectives.mean_weights import Weight, Weights
 from onemesh.step.collectives.own_values import Header, TensorMeta
-from onemesh.step.collectives.weights import Weight, Weights
 from onemesh.step.current.step import Step
 
 _NUMERIC = (numbers.Number, np.ndarray, np.bool_)

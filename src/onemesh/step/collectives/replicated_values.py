@@ -17,7 +17,7 @@ from onemesh.errors import InvalidArgumentError, RankError
 from onemesh.job.comm.group import Group
 from onemesh.step.collectives.skipped import different_batches
 from onemesh.step.current.step import Step
-from onemesh.tensor.redistribute import settle
+from onemesh.tensor.redistribute import resolve
 from onemesh.tensor.sharded import is_sharded
 
 Tensor = torch.Tensor
@@ -63,7 +63,7 @@ def _sums(x: Tensor) -> Tensor:
 def _summary(x: Any, on_gpu: bool) -> _Summary:
     """Of a leaf or a list without tensors. Plain floats get a tolerance only if a GPU may have made them."""
     if isinstance(x, Tensor):
-        x = settle(x)
+        x = resolve(x)
         return _Summary("sharded") if is_sharded(x) else _Summary(tuple(x.shape), *_sums(x).tolist())
     if isinstance(x, list) and not _is_column(x):
         return _joined([_summary(leaf, on_gpu) for _, leaf in pytree.leaves(list(x), _is_column)])
@@ -116,7 +116,7 @@ def require_replicated(step: Step, call: str, x: Any) -> None:
 
     mine, on_gpu = dict[str, _Summary](), dict[str, Tensor]()
     for path, leaf in pytree.leaves(x, _is_column):
-        leaf = settle(leaf)
+        leaf = resolve(leaf)
         if isinstance(leaf, Tensor) and leaf.device.type != "cpu" and not is_sharded(leaf):
             mine[path], on_gpu[path] = _Summary(tuple(leaf.shape)), _sums(leaf).to(device)
         else:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from onemesh.step.current.current_batch import CurrentBatch
-from onemesh.step.current.events import Events, Loss
+from onemesh.step.current.step_events import Events, Loss
 
 
 class Pace:

@@ -18,10 +18,10 @@ from onemesh.job.environment import Identity
 from onemesh.job.notices import Notices
 from onemesh.step.current.batch import Batch, Part
 from onemesh.step.current.current_batch import CurrentBatch
-from onemesh.step.current.events import Event, Events
 from onemesh.step.current.keys import Keys, Seeding
 from onemesh.step.current.pace import Pace
-from onemesh.tensor import aliases, hooks
+from onemesh.step.current.step_events import Event, Events
+from onemesh.tensor import aliases, patching
 from onemesh.tensor.axis import Axis
 from onemesh.tensor.context import context
 from onemesh.tensor.random import stream
@@ -120,7 +120,7 @@ class Step:
         patches.callback(context.reset)
         patches.set(stream, in_step=self.keys.in_step)
         if self.keys.keyed:
-            hooks.key_draws(patches, self.device.device)
+            patching.key_draws(patches, self.device.device)
         if context.axes:
             self.expect_shards()
         self.current.on_change = self._batch_changes
@@ -136,7 +136,7 @@ class Step:
         """Install the hooks that sharded tensors need. On one rank, only microbatches have such tensors."""
         if not self._hooked:
             self._hooked = True
-            hooks.install(self._patches)
+            patching.install(self._patches)
 
     def _batch_changes(self, old: Batch | None, new: Batch | None) -> None:
         self.keys.switch(old, new)

@@ -17,12 +17,12 @@ from torch.utils.data import (
 )
 
 from onemesh.errors import InvalidArgumentError, require_integer
+from onemesh.step.data.batch_source import Source
 from onemesh.step.data.indexed import Indexed
 from onemesh.step.data.iterable import Stream
 from onemesh.step.data.lanes import Lanes, LaneSource
+from onemesh.step.data.row_slicing import Division
 from onemesh.step.data.sampling import Sampled
-from onemesh.step.data.shares import Division
-from onemesh.step.data.sources import Source
 
 _ARGUMENTS = list(inspect.signature(DataLoader.__init__).parameters)[2:]
 _FOR_WORKERS = (

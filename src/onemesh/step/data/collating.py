@@ -14,11 +14,11 @@ from onemesh._util.fields import fields
 from onemesh._util.seeds import key
 from onemesh.errors import Error, InvalidArgumentError
 from onemesh.step.current import generators
-from onemesh.step.data import columns, shares
-from onemesh.step.data.cut import Cut, Form, Header, Share
-from onemesh.step.data.cutting import arrays_of, lengths_of
-from onemesh.step.data.holdings import Seeder
-from onemesh.step.data.parcels import Parcel, least_large, refuse_sharded, volume
+from onemesh.step.data import columns, row_slicing
+from onemesh.step.data.batch_sharding import arrays_of, lengths_of
+from onemesh.step.data.introspection import Seeder
+from onemesh.step.data.partition import Form, Header, Partition, Share
+from onemesh.step.data.sample_pickling import PickledSamples, least_large, refuse_sharded, volume
 from onemesh.tensor.local_map import LocalMap
 from onemesh.tensor.sharded import is_sharded
 
@@ -40,10 +40,10 @@ class Collator:
         self.is_default = self.function is default_collate
         self._seeder = Seeder(self.function, "collate_fn", eager=True)
         self._is_column: dict[columns.Path, bool] = {}
-        self._memory: shares.Memory = {}
+        self._memory: row_slicing.Memory = {}
         self._draws, self._has_rows_first = False, True
 
-    def share(self, partition: Cut, samples: Any, rows: Rows, total: int, seed: int) -> Share:
+    def share(self, partition: Partition, samples: Any, rows: Rows, total: int, seed: int) -> Share:
         """Do all that needs no other rank with the samples that this one `needed`, out of `total`."""
         if not partition.exact:
             return self._as_under_ddp(partition, samples, rows, total, seed)
@@ -51,19 +51,21 @@ class Collator:
             return self._own_rows(samples, rows, total, seed)
         if partition.reads_a_part:
             if type(samples) is list:
-                pickled = Parcel(list(zip(rows, samples, strict=True))).flattened()
+                pickled = PickledSamples(list(zip(rows, samples, strict=True))).flattened()
             else:
-                pickled = Parcel([])
+                pickled = PickledSamples([])
                 pickled.fault = "`__getitems__` gives no list of samples"
-            return Share(None, Form.SAMPLES, total, seed, parcel=pickled)
+            return Share(None, Form.SAMPLES, total, seed, pickled=pickled)
         if partition.form is Form.SAMPLES and partition.withholds and self._has_large(samples):
             # This rank has all samples, so it makes each rank's message itself, and needs no exchange.
             each = [partition.rows_of(rank, total) for rank in range(partition.world_size)]
-            by_rank = [Parcel([(rows[at], samples[at]) for at in places], self.is_default) for places in each]
+            by_rank = [
+                PickledSamples([(rows[at], samples[at]) for at in places], self.is_default) for places in each
+            ]
             messages = [(seed, None, one.message(total)) for one in by_rank]
             if not any(isinstance(message, str) for _, _, message in messages):
                 mine = by_rank[partition.rank].flattened()
-                return Share(None, Form.SAMPLES, total, seed, parcel=mine, messages=messages)
+                return Share(None, Form.SAMPLES, total, seed, pickled=mine, messages=messages)
         return self.whole(partition, samples, rows, seed)
 
     def _has_large(self, samples: Sequence[Any]) -> bool:
@@ -72,7 +74,7 @@ class Collator:
         arrays = (x for sample in samples for x in arrays_of(sample).values() if isinstance(x, kinds))
         return any(volume(x.dtype, x.shape) >= large for x in arrays)
 
-    def whole(self, partition: Cut, samples: Any, rows: Rows, seed: int) -> Share:
+    def whole(self, partition: Partition, samples: Any, rows: Rows, seed: int) -> Share:
         """The batch, or its microbatches, from all samples."""
         start, several = time.thread_time(), partition.world_size > 1
         if partition.division is None:
@@ -86,17 +88,17 @@ class Collator:
             share.lengths = list(map(lengths_of, samples))
         return share
 
-    def of_batch(self, partition: Cut, item: Any, seed: int) -> Share:
+    def of_batch(self, partition: Partition, item: Any, seed: int) -> Share:
         """From a stream's item that is a global batch already."""
         data = self._call(item, seed)[0]
-        return self.divide(partition, data, shares.count(data))
+        return self.divide(partition, data, row_slicing.count(data))
 
-    def divide(self, partition: Cut, data: Any, total: int) -> Share:
+    def divide(self, partition: Partition, data: Any, total: int) -> Share:
         """From a collated global batch: its microbatches if any, and under `exact=False` this rank's rows."""
         rows, ranks = range(total), partition.world_size
         if not partition.exact:
-            rows = shares.or_filler(shares.share(total, partition.rank, ranks))
-        take = functools.partial(shares.slice_rows, data, total, memory=self._memory)
+            rows = row_slicing.or_filler(row_slicing.share(total, partition.rank, ranks))
+        take = functools.partial(row_slicing.slice_rows, data, total, memory=self._memory)
         if partition.division is not None:
             spans = partition.division.spans(len(rows), ranks if partition.exact else 1)
             data = {span.start: take(rows[span.start : span.stop]) for span in spans}
@@ -104,7 +106,7 @@ class Collator:
             data = take(rows)
         return Share(data, Form.WHOLE, total, 0, pins=ranks == 1 or not partition.exact)
 
-    def _as_under_ddp(self, partition: Cut, samples: Any, rows: Rows, total: int, seed: int) -> Share:
+    def _as_under_ddp(self, partition: Partition, samples: Any, rows: Rows, total: int, seed: int) -> Share:
         """Under `exact=False`, where each rank's batch is its own."""
         if partition.form is Form.WHOLE:
             data = self._call(samples, seed)[0]
@@ -130,9 +132,9 @@ class Collator:
         if any(map(is_sharded, found.values())):
             refuse_sharded()
         lists = [column for column in found.values() if not isinstance(column, torch.Tensor)]
-        pickled = Parcel(lists).flattened() if lists else None
+        pickled = PickledSamples(lists).flattened() if lists else None
         header = Header(outline, [len(column) for column in found.values()], _has_none(samples))
-        return Share(data, Form.OWN, total, seed, parcel=pickled, paths=list(found), header=header)
+        return Share(data, Form.OWN, total, seed, pickled=pickled, paths=list(found), header=header)
 
     def _find_columns(self, data: Any, samples: Any, rows: int, seed: int) -> Any:
         if self.is_default:
@@ -181,7 +183,7 @@ class Collator:
 
         return self._seeder.read(work)
 
-    def _parts(self, partition: Cut, samples: Any, rows: Rows, seed: int) -> tuple[dict[int, Any], int]:
+    def _parts(self, partition: Partition, samples: Any, rows: Rows, seed: int) -> tuple[dict[int, Any], int]:
         """The microbatches by their first rows, and the rows of all.
 
         Under `microbatch=` they are sliced from the whole batch, and so have its padding. Packed tokens and
@@ -223,7 +225,7 @@ class Collator:
             raise InvalidArgumentError("the batch is packed")
         if total <= 2 or any(total in x.shape[1:] for x in arrays):
             more = self._call([*samples, next(one for one in samples if one is not None)], seed)[0]
-            shares.slice_rows(more, total + 1, range(1), dict(self._memory))
+            row_slicing.slice_rows(more, total + 1, range(1), dict(self._memory))
 
 
 def _seed_from(seed: int, row: int) -> int:
@@ -242,7 +244,7 @@ def _rows_kept(samples: Any, data: Any, total: int) -> int:
 def rows_left(data: Any, total: int) -> int:
     """The rows of a batch some of whose `total` samples were None, which a collate function drops."""
     try:
-        return shares.count(data) or total
+        return row_slicing.count(data) or total
     except Error:
         return total
 

@@ -16,10 +16,10 @@ from onemesh.errors import InvalidArgumentError
 from onemesh.job.comm.group import Group
 from onemesh.step.current import generators
 from onemesh.step.data import shuffling
+from onemesh.step.data.batch_source import Pass, Source
 from onemesh.step.data.collating import Collator
-from onemesh.step.data.cut import Cursor, Cut, Form, Share
-from onemesh.step.data.holdings import Seeder
-from onemesh.step.data.sources import Pass, Source
+from onemesh.step.data.introspection import Seeder
+from onemesh.step.data.partition import Cursor, Form, Partition, Share
 
 # Reading a sample of these draws no random number and costs nothing.
 IN_MEMORY = (list, tuple, range, TensorDataset, torch.Tensor, np.ndarray)
@@ -58,7 +58,7 @@ class Reader:
         self._dataset, self._seeder = dataset, Seeder(dataset, "dataset")
         self._draws = False  # whether `__getitems__` draws numbers, and so must be called sample by sample
 
-    def __getitem__(self, task: tuple[Cut, Order]) -> Share:
+    def __getitem__(self, task: tuple[Partition, Order]) -> Share:
         partition, order = task
         total, collator = len(order.indices), self.collator
         rows, own = partition.needed(total), partition.form is Form.OWN
@@ -106,9 +106,9 @@ class Reader:
 class _Tasks:
     """The sampler of a DataLoader whose workers may outlive a pass. Each pass sets its `tasks`."""
 
-    tasks: Iterator[tuple[Cut, Order]]
+    tasks: Iterator[tuple[Partition, Order]]
 
-    def __iter__(self) -> Iterator[tuple[Cut, Order]]:
+    def __iter__(self) -> Iterator[tuple[Partition, Order]]:
         return self.tasks
 
 

@@ -13,9 +13,9 @@ from onemesh._util.seeds import key, now_and_then
 from onemesh.errors import InvalidArgumentError
 from onemesh.job.comm.group import Group
 from onemesh.step.current import generators
-from onemesh.step.data.cut import Form, Share
+from onemesh.step.data.batch_source import Pass, Source, other_rows, set_epoch
 from onemesh.step.data.digest import digest
-from onemesh.step.data.sources import Pass, Source, other_rows, set_epoch
+from onemesh.step.data.partition import Form, Share
 
 # Where a `BatchIterator` stands, in terms of its iterable's own `state_dict`. Checkpoints hold it.
 IteratorState = dict[str, Any]

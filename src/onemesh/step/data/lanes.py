@@ -14,20 +14,20 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from onemesh._torch.workers import hide_worker
+from onemesh._torch.data_loaders import hide_worker
 from onemesh._util import packing
 from onemesh._util.seeds import key, now_and_then
 from onemesh.errors import CheckpointError, InvalidArgumentError, RankError, require_integer
 from onemesh.job.comm.group import Group
-from onemesh.step.data import shares
-from onemesh.step.data.assembly import CALL
+from onemesh.step.data import row_slicing
+from onemesh.step.data.batch_exchange import CALL
+from onemesh.step.data.batch_source import BEGIN_AGAIN, Pass, Source, other_rows
 from onemesh.step.data.collating import Collator
-from onemesh.step.data.cut import Cut, Form, Share
 from onemesh.step.data.digest import digest
-from onemesh.step.data.holdings import Seeder
+from onemesh.step.data.introspection import Seeder
 from onemesh.step.data.iterable import BatchIterator, IteratorState
-from onemesh.step.data.parcels import Parcel, unpickle
-from onemesh.step.data.sources import BEGIN_AGAIN, Pass, Source, other_rows
+from onemesh.step.data.partition import Form, Partition, Share
+from onemesh.step.data.sample_pickling import PickledSamples, unpickle
 
 _CALL = "a batch of lanes"
 
@@ -175,7 +175,7 @@ class LaneSource(Source):
         form, cursor, first, each = reading.partition.form, reading.cursor or {}, reading.first, self._each
         slots = range(self._slots)
         if reading.partition.reads_a_part:
-            slots = shares.share(self._slots, ranks.rank, ranks.size)
+            slots = row_slicing.share(self._slots, ranks.rank, ranks.size)
         mine = range(slots.start // each, math.ceil(slots.stop / each)) if slots else range(0)
         states = cursor.get("states") if self._by_state else None
         recent: Any = cursor.get("checksum")
@@ -230,7 +230,7 @@ class LaneSource(Source):
             yield {lane: piece for pieces in turns for lane, piece in pieces.items()}
 
     def _share(
-        self, samples: dict[int, Any], partition: Cut, collator: Collator, ranks: Group, seed: int
+        self, samples: dict[int, Any], partition: Partition, collator: Collator, ranks: Group, seed: int
     ) -> Share | None:
         """From this rank's samples by their slots; None at the end of the epoch."""
 
@@ -278,6 +278,6 @@ def _checksum(statuses: list[_Status], number: int) -> str:
 def _first_row(ranks: Group, counts: list[int], samples: dict[int, Any]) -> dict[int, Any]:
     """The first sample of the global batch, for ranks that have none. Nothing if it cannot be sent."""
     holder = next(rank for rank, count in enumerate(counts) if count)
-    pickled = Parcel(list(samples.items())[: ranks.rank == holder])
+    pickled = PickledSamples(list(samples.items())[: ranks.rank == holder])
     message = ranks.exchange(pickled.message(None), _CALL)[holder]
     return {} if isinstance(message, str) else dict(unpickle(message))

@@ -4,7 +4,7 @@
 
 1. The `Source` picks the samples of the global batch, alike on all ranks, and reads this rank's.
    The `Collator` does what needs no other rank. Both may run in workers. The result is a `Share`.
-2. The `Assembly` sends the other ranks what they lack, and shards the batch. Its tensors are
+2. The `BatchExchange` sends the other ranks what they lack, and shards the batch. Its tensors are
    [rows, ...] on every rank, with the memory of this rank's rows.
 3. The shards go to the device, and the batch becomes the current one, which keys the step's random numbers.
 
@@ -27,18 +27,18 @@ from onemesh.step.current.current_batch import Holder
 from onemesh.step.current.step import Step
 from onemesh.step.data import digest, transfer
 from onemesh.step.data.arguments import Plan
-from onemesh.step.data.assembly import Assembly
+from onemesh.step.data.batch_exchange import BatchExchange
+from onemesh.step.data.batch_sharding import shard_tokens
+from onemesh.step.data.batch_source import Pass, empty_epoch
 from onemesh.step.data.collating import Collator
-from onemesh.step.data.cut import Cut, Form, Share
-from onemesh.step.data.cutting import shard_tokens
-from onemesh.step.data.holdings import gather_sharded
 from onemesh.step.data.indexed import Indexed
+from onemesh.step.data.introspection import gather_sharded
 from onemesh.step.data.iterable import Stream
-from onemesh.step.data.parcels import refuse_sharded
+from onemesh.step.data.loader_state import LoaderRegistry, LoaderState, Position
+from onemesh.step.data.partition import Form, Partition, Share
 from onemesh.step.data.parts import PartLoop, Parts
-from onemesh.step.data.register import LoaderState, Position, Register
 from onemesh.step.data.resuming import Resuming
-from onemesh.step.data.sources import Pass, empty_epoch
+from onemesh.step.data.sample_pickling import refuse_sharded
 from onemesh.step.data.split import make_current, new_batch
 from onemesh.tensor.context import context
 
@@ -59,7 +59,7 @@ class Loader:
     def __init__(
         self,
         step: Step,
-        registry: Register,
+        registry: LoaderRegistry,
         resuming: Resuming,
         parts: PartLoop,
         plan: Plan,
@@ -70,9 +70,9 @@ class Loader:
         self._step, self._registry, self._resuming = step, registry, resuming
         self._plan, self._parts, self._is_stream = plan, parts, isinstance(source, Stream)
         self._collator = Collator(plan.collate)
-        self._partitions: dict[int, Cut] = {}  # by the number of ranks, which `run.alone` changes
+        self._partitions: dict[int, Partition] = {}  # by the number of ranks, which `run.alone` changes
         quiet = plan.whole_batch or (self._is_stream and source.batch_size is None)
-        self._exchange = Assembly(step, self._collator, quiet, repeats=not self._is_stream)
+        self._exchange = BatchExchange(step, self._collator, quiet, repeats=not self._is_stream)
         self._epoch: int | None = None  # the one that `epochs` has given last
         self._passes, self._compared = 0, False
 
@@ -140,14 +140,14 @@ class Loader:
             pins=self._step.device.device.type == "cuda",
         )
 
-    def _new_partition(self) -> Cut:
+    def _new_partition(self) -> Partition:
         """The cheapest way to one device's batch that may work with this collate function."""
         plan, ranks, exact, collator = self._plan, self._step.mesh.rows, self._step.exact, self._collator
         # What `default_collate` makes of a rank's own rows may not fit, and a stream cannot be read again.
         own = not exact or collator.is_local or (collator.is_default and not self._is_stream)
         whole = plan.whole_batch or (exact and ranks.size == 1)
         form = Form.WHOLE if whole else Form.OWN if own else Form.SAMPLES
-        return Cut(ranks.rank, ranks.size, exact, plan.division, form, self._source.at_hand)
+        return Partition(ranks.rank, ranks.size, exact, plan.division, form, self._source.at_hand)
 
     def _sharded(self, reading: Pass) -> Iterator[Share]:
         """Read each batch, and shard it. One that the ranks refuse is read again, in a costlier form."""

@@ -8,8 +8,8 @@ from onemesh._util.seeds import key
 from onemesh.step.current.batch import Batch, Draws, Part
 from onemesh.step.current.current_batch import Holder
 from onemesh.step.current.step import Step
-from onemesh.step.data.cutting import Cutting, shard_tokens
-from onemesh.step.data.shares import Division
+from onemesh.step.data.batch_sharding import BatchSharder, shard_tokens
+from onemesh.step.data.row_slicing import Division
 from onemesh.step.gradients.backward import Backward, skipped_part
 from onemesh.tensor import microbatch
 from onemesh.tensor.owners import Owners
@@ -62,7 +62,7 @@ class PartLoop:
         for number, span in enumerate(spans):
             axis = base.by_row(tuple(Owners.even(len(span), base.size).each().tolist()))
             data, lengths = make(span)
-            sharder = Cutting(axis, axis.even(len(span)), lengths)
+            sharder = BatchSharder(axis, axis.even(len(span)), lengths)
             tensors = microbatch.Part(axis, span, rows, division.parts is None, drawn)
             draws = Draws(0, first) if tensors.strict else Draws(key(step.keys.name_of(first), number))
             total, start = (rows, span.start) if tensors.strict else (len(span), 0)

@@ -21,7 +21,7 @@ from onemesh.step.current import generators
 from onemesh.step.current.batch import Batch
 from onemesh.step.current.current_batch import Holder
 from onemesh.step.current.step import Step
-from onemesh.step.data.register import Register, StateDict
+from onemesh.step.data.loader_state import LoaderRegistry, StateDict
 from onemesh.step.data.script_loops import Loops, Stack, Stage, common_start, stack, to_last_loop
 from onemesh.step.data.split import new_batch
 
@@ -37,7 +37,7 @@ class Resuming:
         trainings: How many backward passes and optimizer steps there were.
     """
 
-    def __init__(self, step: Step, registry: Register, patches: contextlib.ExitStack) -> None:
+    def __init__(self, step: Step, registry: LoaderRegistry, patches: contextlib.ExitStack) -> None:
         self._step, self._registry, self._loops = step, registry, Loops()
         self.trainings, self._trains_by = 0, ""  # "backward" or "optimizer", whichever came last
         self._trained_at: Stack = []  # where the script last trained

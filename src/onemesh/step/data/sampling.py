@@ -13,10 +13,10 @@ from onemesh._util.callsite import warn_here
 from onemesh._util.seeds import key
 from onemesh.errors import ExactnessWarning, InvalidArgumentError
 from onemesh.step.current import generators
+from onemesh.step.data.batch_source import Pass, other_rows, set_epoch
 from onemesh.step.data.digest import digest
-from onemesh.step.data.holdings import fingerprint, reach
 from onemesh.step.data.indexed import Indexed, Indices
-from onemesh.step.data.sources import Pass, other_rows, set_epoch
+from onemesh.step.data.introspection import fingerprint, reach
 
 _CANNOT_CATCH_UP = (
     "the sampler keeps state from one epoch to the next, and was used or changed before this resume, so its "

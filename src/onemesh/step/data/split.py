@@ -13,11 +13,11 @@ from onemesh.job.comm.agreement import require_same
 from onemesh.step.current.batch import Batch, Draws
 from onemesh.step.current.current_batch import Holder
 from onemesh.step.current.step import Step
-from onemesh.step.data import shares
-from onemesh.step.data.cutting import Cutting, shard_tokens
+from onemesh.step.data import row_slicing
+from onemesh.step.data.batch_sharding import BatchSharder, shard_tokens
 from onemesh.step.data.digest import digest
 from onemesh.step.data.parts import PartLoop, Parts
-from onemesh.step.data.shares import Division
+from onemesh.step.data.row_slicing import Division
 from onemesh.step.gradients.backward import Backward
 
 _STILL_CURRENT = (
@@ -31,8 +31,12 @@ def new_batch(step: Step, global_rows: int, name: int, rows: list[int] | None = 
     if step.exact:
         return Batch(global_rows, global_rows, 0, Draws(name), name, global_rows)
     rank, ranks = step.mesh.rows.rank, step.mesh.rows.size
-    mine = range(sum(rows[:rank]), sum(rows[: rank + 1])) if rows else shares.share(global_rows, rank, ranks)
-    return Batch(len(mine), global_rows, shares.or_filler(mine).start, Draws(name), name, len(mine) or 1)
+    mine = (
+        range(sum(rows[:rank]), sum(rows[: rank + 1]))
+        if rows
+        else row_slicing.share(global_rows, rank, ranks)
+    )
+    return Batch(len(mine), global_rows, row_slicing.or_filler(mine).start, Draws(name), name, len(mine) or 1)
 
 
 def make_current(step: Step, holder: Holder, batch: Batch, data: Any) -> None:
@@ -49,7 +53,7 @@ class Splitter:
     def __init__(self, step: Step, backward: Backward) -> None:
         self._step, self.parts = step, PartLoop(step, backward)
         self._last: Batch | None = None
-        self._memory: shares.Memory = {}
+        self._memory: row_slicing.Memory = {}
 
     def split(self, data: Any) -> Any:
         step, axis = self._step, self._step.rows_axis
@@ -59,7 +63,7 @@ class Splitter:
             stale = False
             with step.current.using(None):
                 data = data()
-        total = shares.count(data)
+        total = row_slicing.count(data)
         if not total:
             raise InvalidArgumentError("run.split needs at least one row, but the batch is empty")
         number = step.seeding.splits = step.seeding.splits + 1
@@ -73,9 +77,11 @@ class Splitter:
             )
         batch = new_batch(step, total, key(step.seeding.seed, "split", number))
         if not step.exact:
-            data = shares.slice_rows(data, total, range(batch.start, batch.start + batch.held), self._memory)
+            data = row_slicing.slice_rows(
+                data, total, range(batch.start, batch.start + batch.held), self._memory
+            )
         elif axis.size > 1:
-            sharder = Cutting(axis, axis.even(total))
+            sharder = BatchSharder(axis, axis.even(total))
             data, batch.sizes = sharder(data), sharder.sizes
         data = shard_tokens(step, step.device.nest_to_device(data))
         self._last = self._last if step.alone else batch
@@ -94,18 +100,18 @@ class Splitter:
             each = rows / whole.held  # such as four rollouts for each prompt
             total, start = round(whole.global_rows * each), round(whole.start * each)
             whole = Batch(rows * bool(whole.rows), total, start, whole.draws, whole.name, rows)
-        take = functools.partial(shares.slice_rows, data, rows, memory=self._memory)
+        take = functools.partial(row_slicing.slice_rows, data, rows, memory=self._memory)
         if rows > 1:
             _refuse_packed(take(range(1)), take(range(1, 2)))
         yield from self.parts(whole, rows, division, lambda span: (take(span), ()))
 
     def _rows_of(self, data: Any, whole: Batch | None) -> int:
         """The rows of the current batch if `data` has as many, and else its own."""
-        if whole is not None and shares.may_have_rows(data, whole.held):
+        if whole is not None and row_slicing.may_have_rows(data, whole.held):
             with contextlib.suppress(Error):
-                shares.slice_rows(data, whole.held, range(1), dict(self._memory))
+                row_slicing.slice_rows(data, whole.held, range(1), dict(self._memory))
                 return whole.held
-        rows = shares.count(data)
+        rows = row_slicing.count(data)
         return rows if rows > 1 or whole is None else whole.held
 
 

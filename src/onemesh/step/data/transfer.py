@@ -11,8 +11,8 @@ from torch.nn.utils.rnn import PackedSequence
 from onemesh._util import pytree
 from onemesh.job.devices import DeviceCPU
 from onemesh.step.current.step import Step
-from onemesh.step.data.cut import Share
-from onemesh.tensor.sharded import Sharded, dress, peel
+from onemesh.step.data.partition import Share
+from onemesh.tensor.sharded import Sharded, rewrap, unwrap
 
 # One for all loaders, since torch caches memory for each stream by itself.
 _streams: weakref.WeakKeyDictionary[Step, torch.cuda.Stream] = weakref.WeakKeyDictionary()
@@ -57,9 +57,9 @@ class _Copy:
             return copy.copy(leaf) if hasattr(type(leaf), "to") else leaf
         if leaf.device.type != "cpu" or leaf.layout != torch.strided or leaf.requires_grad:
             return leaf
-        plain, layouts = peel(leaf)
+        plain, layouts = unwrap(leaf)
         self._tensors.append(self._device.tensor_to_device(plain))
-        return dress(self._tensors[-1], layouts)
+        return rewrap(self._tensors[-1], layouts)
 
     def wait(self) -> Any:
         """The batch. The current stream waits for the copy, and moves all else, such as objects."""

@@ -23,10 +23,10 @@ from onemesh._util.shards import is_shard
 from onemesh.errors import InvalidArgumentError, UnimplementedError
 from onemesh.job.devices import Precision
 from onemesh.step.collectives import skipped
-from onemesh.step.collectives.weights import Weight, Weights
+from onemesh.step.collectives.mean_weights import Weight, Weights
 from onemesh.step.current.batch import Batch
-from onemesh.step.current.events import Loss
 from onemesh.step.current.step import Step
+from onemesh.step.current.step_events import Loss
 from onemesh.step.gradients import microbatches
 from onemesh.step.gradients.parameters import Parameters
 from onemesh.step.gradients.scaler import Scaler
@@ -139,14 +139,14 @@ class Backward:
         """Run a pass, which is `explicit` if it comes from `run.backward`. Returns what that returns."""
         step, part = self._step, self._step.part
         shards = not step.alone and bool(self.parameters.shards)
-        if step.alone and any(axis.size > 1 for axis in leaves.survey(call.roots).axes):
+        if step.alone and any(axis.size > 1 for axis in leaves.walk_graph(call.roots).axes):
             context.require_all_ranks()
         scales = part is not None or step.precision is Precision.FP16 or is_zero(weight)
         if step.mesh.job.size == 1 and not (scales or shards):
             return self._run_on_one_rank(call, loss, weight, explicit)
-        graph = leaves.survey(call.roots, everything=not step.exact or context.irregular or shards)
+        graph = leaves.walk_graph(call.roots, everything=not step.exact or context.irregular or shards)
         if graph.axes == {step.own_axis}:  # no sharded tensor has told of the leaves behind it
-            graph = leaves.survey(call.roots, everything=True)
+            graph = leaves.walk_graph(call.roots, everything=True)
         if not (explicit or graph.axes or self._reaches_models(graph)):  # it is none of the ranks' business
             return call.run()
         self._admit(call, explicit)
@@ -189,7 +189,7 @@ class Backward:
             part.backwards += 1
 
     def _run_on_shards(
-        self, call: _Pass, graph: leaves.Survey, gradient: BatchGradient, factor: Weight
+        self, call: _Pass, graph: leaves.Graph, gradient: BatchGradient, factor: Weight
     ) -> None:
         if call.inputs:
             call.inputs = self.parameters.with_unsharded(partial.plain_of(call.inputs))
@@ -208,17 +208,17 @@ class Backward:
     ) -> Any:
         step = self._step
         if not step.alone and now_and_then(step.passes.done + 1):  # it shows the faults that many would
-            reached = leaves.survey(call.roots, everything=True).leaves
+            reached = leaves.walk_graph(call.roots, everything=True).leaves
             if explicit or any(map(self.parameters.owns, reached)):
                 self.parameters.refuse_unplaced(reached)
         call.run()
         self._completed(mean := value_of(loss), weight)
         return mean
 
-    def _reaches_models(self, graph: leaves.Survey) -> bool:
+    def _reaches_models(self, graph: leaves.Graph) -> bool:
         return any(self.parameters.owns(x) or is_shard(x) for x in graph.leaves) or may_reenter(graph)
 
-    def _batch_of(self, graph: leaves.Survey) -> Batch | None:
+    def _batch_of(self, graph: leaves.Graph) -> Batch | None:
         """Under `exact=False` a loss weighs the rows of its forward, though the next batch was fetched."""
         step = self._step
         if step.exact or step.part or step.current.chosen:

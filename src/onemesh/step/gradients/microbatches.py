@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from onemesh._util.callsite import place
-from onemesh.step.collectives.weights import Weight
+from onemesh.step.collectives.mean_weights import Weight
 from onemesh.step.current.step import Step
 from onemesh.step.gradients.parameters import Parameters
 from onemesh.step.gradients.weighing import WholeBatch, number, ratio
@@ -19,8 +19,8 @@ from onemesh.tensor.aliases import shares_memory
 from onemesh.tensor.context import context
 from onemesh.tensor.microbatch import Part, changed
 from onemesh.tensor.random import stream
-from onemesh.tensor.sharded import Sharded, Whole, is_sharded, wrap
-from onemesh.tensor.tallies import TINY, Constant, Divisor, Tally, hides_rows
+from onemesh.tensor.sharded import Replicated, Sharded, is_sharded, wrap
+from onemesh.tensor.sums_and_means import TINY, Constant, Divisor, Reduction, hides_rows
 
 Tensor = torch.Tensor
 
@@ -34,7 +34,7 @@ class _PartLoss(NamedTuple):
     value: Any
     rows: int
     divisor: Divisor | None
-    tally: Tally
+    reduction: Reduction
     given: bool
 
 
@@ -56,20 +56,20 @@ class Microbatches(WholeBatch):
         current = self._step.part
         assert current is not None and current.tensors is not None and loss is not None
         part, value = current.tensors, number(loss)
-        tally = part.tally_of(loss) or _untallied(part, loss, given is None)
+        reduction = part.reduction_of(loss) or _untallied(part, loss, given is None)
         if part.strict:
-            tally = self._checked(part, tally.of_all_rows(), given is not None)
+            reduction = self._checked(part, reduction.of_all_rows(), given is not None)
         if given is not None:
             divisor: Divisor | None = Divisor(given)
         elif part.strict:
-            divisor = tally.divisors[0] if tally.kind == "mean" else None
+            divisor = reduction.divisors[0] if reduction.kind == "mean" else None
         else:
-            divisor = self._of_own_batch(part, tally)
+            divisor = self._of_own_batch(part, reduction)
         weight = given if given is not None else 1.0 if divisor is None else _used(divisor)
         if divisor is not None and not self._losses:  # it keeps the gradients near their final size
             size: Any = abs(weight)
             self.nominal = ratio(size, (size > TINY) * 1.0, 1.0) * current.count
-        self._losses.append(_PartLoss(value, current.rows, divisor, tally, given is not None))
+        self._losses.append(_PartLoss(value, current.rows, divisor, reduction, given is not None))
         self._by_rows = self._by_rows + value * current.share
         self._add(loss, weight)
         if current.is_last:
@@ -80,33 +80,33 @@ class Microbatches(WholeBatch):
         super().conclude(summed)
         return ratio(self.nominal, self._total, 0.0), ratio(self._sum, self._total, self._by_rows)
 
-    def _of_own_batch(self, part: Part, tally: Tally) -> Divisor:
+    def _of_own_batch(self, part: Part, reduction: Reduction) -> Divisor:
         """Under `parts=`: the loss's one divisor, or else the rows. The first part decides which."""
-        if tally.kind == "zero":
+        if reduction.kind == "zero":
             return Divisor(0)
-        counts = tally.divisors if tally.kind == "mean" else ()
+        counts = reduction.divisors if reduction.kind == "mean" else ()
         if self._weighs_rows is None:
             kinds = {(one.by_row, float(one.count)) for one in counts} if counts[1:] else counts
             self._weighs_rows = len(kinds) != 1
         if not (self._weighs_rows or counts):
             raise changed("the loss is a mean in some parts, and not in others", more=_SAY)
-        return Divisor(len(part.rows)) if self._weighs_rows else tally.divisors[0]
+        return Divisor(len(part.rows)) if self._weighs_rows else reduction.divisors[0]
 
-    def _checked(self, part: Part, tally: Tally, given: bool) -> Tally:
+    def _checked(self, part: Part, reduction: Reduction, given: bool) -> Reduction:
         """Raise if this part shows that the cut changes the step."""
-        if tally.kind == "mixed":
-            raise changed(f"in this loss {tally.what}", tally.where)
+        if reduction.kind == "mixed":
+            raise changed(f"in this loss {reduction.what}", reduction.where)
         doubt = part.doubt
-        if doubt and (doubt.kind == "mixed" or (doubt.kind == "unknown" and tally.kind == "mean")):
+        if doubt and (doubt.kind == "mixed" or (doubt.kind == "unknown" and reduction.kind == "mean")):
             raise changed(doubt.what, doubt.where)
-        for unknown in () if given else (tally, doubt):
+        for unknown in () if given else (reduction, doubt):
             if unknown and unknown.kind == "unknown":
                 raise changed(f"the weight of this loss is unknown: {unknown.what}", unknown.where, _SAY)
-        if tally.kind == "inverse" or tally.guard:
+        if reduction.kind == "inverse" or reduction.guard:
             raise changed("this loss is no sum or mean over the rows")
         if stream.position() != self._draws:
             raise changed("its parts have made different numbers of random draws")
-        doubtful = doubt.constants if doubt and tally.kind != "mean" else ()
+        doubtful = doubt.constants if doubt and reduction.kind != "mean" else ()
         for line, numbers in part.numbers.items():
             first = self._numbers.setdefault(line, numbers)
             weighed = numbers <= {one.value for one in doubtful}  # it may be what the loss divides by
@@ -114,7 +114,11 @@ class Microbatches(WholeBatch):
                 what = "a number that differs among the parts is used on their rows"
                 raise changed(what, place(*line), _SPELL * weighed)
         self._refuse_statistics(part)
-        return dataclasses.replace(tally, constants=(*tally.constants, *doubtful)) if doubtful else tally
+        return (
+            dataclasses.replace(reduction, constants=(*reduction.constants, *doubtful))
+            if doubtful
+            else reduction
+        )
 
     def _refuse_statistics(self, part: Part) -> None:
         """Raise if the part has written its rows into a buffer, or put a function of them in its place."""
@@ -122,7 +126,7 @@ class Microbatches(WholeBatch):
             self._buffers = [table for _, table in self._parameters.buffer_tables()]
         for buffer in (buffer for table in self._buffers if table for buffer in table.values()):
             if type(buffer) is Sharded:
-                updated = bool(part.tally_of(buffer)) or is_sharded(buffer, part.axis)
+                updated = bool(part.reduction_of(buffer)) or is_sharded(buffer, part.axis)
             else:
                 dense = bool(part.written) and type(buffer) is Tensor and buffer.layout == torch.strided
                 updated = dense and any(buffer.untyped_storage() is one for one in part.written)
@@ -137,21 +141,23 @@ def of_grad(roots: Sequence[Any], gradients: tuple[Any, ...]) -> tuple[Any, ...]
     part = context.part
     if part is None or not part.checks:
         return gradients
-    tallies = [tally for root in roots if (tally := part.tally_of(root))]
-    if any(map(is_sharded, gradients)) and any(one.kind not in ("sum", "row") for one in tallies):
+    reductions = [reduction for root in roots if (reduction := part.reduction_of(root))]
+    if any(map(is_sharded, gradients)) and any(one.kind not in ("sum", "row") for one in reductions):
         more = "take the gradient of a sum over the rows; or "
         raise changed("`autograd.grad` is taken of a value that depends on their size", more=more)
-    if not (tallies or any(map(is_sharded, roots))):
+    if not (reductions or any(map(is_sharded, roots))):
         return gradients
-    tally = part.mixed("a gradient over all the rows is used")
-    return tuple(wrap(x, Whole(x.shape, tally=tally)) if type(x) is Tensor else x for x in gradients)
+    reduction = part.mixed("a gradient over all the rows is used")
+    return tuple(
+        wrap(x, Replicated(x.shape, reduction=reduction)) if type(x) is Tensor else x for x in gradients
+    )
 
 
-def _untallied(part: Part, loss: Tensor, needed: bool) -> Tally:
+def _untallied(part: Part, loss: Tensor, needed: bool) -> Reduction:
     """For a loss in which no sum over the rows was seen. A part with no targets often gives a plain 0."""
     if needed and not hides_rows(loss) and not loss:
-        return Tally(part, "zero")
-    return Tally(part, "unknown", what="it is no sum or mean over the rows that onemesh could follow")
+        return Reduction(part, "zero")
+    return Reduction(part, "unknown", what="it is no sum or mean over the rows that onemesh could follow")
 
 
 def _used(divisor: Divisor) -> Weight:
@@ -181,8 +187,8 @@ def _total(terms: list[_PartLoss], strict: bool, rounding: float) -> Weight:
             raise changed("the loss is a sum in some parts, and a mean in others", more=_SAY)
     divisors = [term.divisor for term in terms if term.divisor is not None]
     if strict and terms:
-        _require_in_step([term for term in terms if term.tally.divisors], max(rounding, 1e-9))
-        _require_constant([term for term in terms if not term.given and term.tally.kind != "zero"])
+        _require_in_step([term for term in terms if term.reduction.divisors], max(rounding, 1e-9))
+        _require_constant([term for term in terms if not term.given and term.reduction.kind != "zero"])
     if all(term.given for term in terms):
         return sum((one.count for one in divisors), 0.0)
     return _uncut(divisors) if divisors else 1.0
@@ -190,7 +196,7 @@ def _total(terms: list[_PartLoss], strict: bool, rounding: float) -> Weight:
 
 def _require_in_step(terms: list[_PartLoss], tolerance: float) -> None:
     """Raise unless one factor for each part turns all of its divisors into the uncut batch's."""
-    found = [(term, term.tally.divisors[0]) for term in terms if not term.given]
+    found = [(term, term.reduction.divisors[0]) for term in terms if not term.given]
     if len({round(one.count / term.rows, 9) for term, one in found if one.by_row}) > 1:
         more = "leave the padding out, by a mask; or "
         raise changed(
@@ -199,8 +205,8 @@ def _require_in_step(terms: list[_PartLoss], tolerance: float) -> None:
     if not all(math.isclose(one.offset, found[0][1].offset, abs_tol=1e-12) for _, one in found):
         raise changed("this loss divides by a count to which each part adds another number", more=_SAY)
     # A term without rows is counted once only if the parts' divisors add up to the uncut batch's.
-    adds_up = any(term.tally.extra and (one.offset or one.floor is not None) for term, one in found)
-    if not (adds_up or any(term.tally.divisors[1:] for term in terms)):
+    adds_up = any(term.reduction.extra and (one.offset or one.floor is not None) for term, one in found)
+    if not (adds_up or any(term.reduction.divisors[1:] for term in terms)):
         return
     other_counts = changed("this loss adds means that are over different counts")
     if not terms[1:]:
@@ -208,11 +214,13 @@ def _require_in_step(terms: list[_PartLoss], tolerance: float) -> None:
             raise other_counts
         return
     kept = [
-        term for term in terms if float(term.value) or any(float(one.count) for one in term.tally.divisors)
+        term
+        for term in terms
+        if float(term.value) or any(float(one.count) for one in term.reduction.divisors)
     ]
-    if len({len(term.tally.divisors) for term in kept}) > 1:
+    if len({len(term.reduction.divisors) for term in kept}) > 1:
         raise other_counts
-    columns = list(zip(*(term.tally.divisors for term in kept), strict=True))
+    columns = list(zip(*(term.reduction.divisors for term in kept), strict=True))
     shares = [[float(_used(one) / _uncut(column)) for one in column] for column in columns]
     for share in shares[1:]:
         if not all(abs(a - b) <= tolerance for a, b in zip(share, shares[0], strict=True)):
@@ -223,7 +231,7 @@ def _require_in_step(terms: list[_PartLoss], tolerance: float) -> None:
 
 def _look_alike(term: _PartLoss) -> bool:
     """Where a batch is one part: whether its counts would grow in step, if fewer ranks had to cut it."""
-    counts = [count for one in term.tally.divisors if (count := float(one.count))]
+    counts = [count for one in term.reduction.divisors if (count := float(one.count))]
     if all(count.is_integer() for count in counts):
         return math.gcd(*map(int, counts)) >= min([term.rows, *counts]) or not counts
     return all(math.isclose(share := max(counts) / count, round(share), rel_tol=1e-6) for count in counts)
@@ -233,7 +241,7 @@ def _require_constant(terms: list[_PartLoss]) -> None:
     """Raise unless each number that scales the losses, and is no known count, is the same in all parts."""
     lines: dict[str | None, list[list[Constant]]] = {}
     for number_of_part, term in enumerate(terms if terms[1:] else ()):
-        for one in term.tally.constants:
+        for one in term.reduction.constants:
             lines.setdefault(one.where, [[] for _ in terms])[number_of_part].append(one)
     for where, by_part in lines.items():
         first, *others = filter(None, by_part)

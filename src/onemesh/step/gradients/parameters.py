@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import nn
 
-from onemesh._torch import wrappers
+from onemesh._torch import module_state, wrappers
 from onemesh._torch.patches import Patches
 from onemesh._util import bucket_plan
 from onemesh._util.shards import is_shard
@@ -29,7 +29,7 @@ class ShardedModel(Protocol):
     """What backward and optimizers need of `models.gathering.Shards`."""
 
     def unsharded(self) -> dict[int, Tensor]: ...
-    def begin_backward(self, graph: leaves.Survey) -> None: ...
+    def begin_backward(self, graph: leaves.Graph) -> None: ...
     def end_backward(self) -> None: ...
     def reshard(self) -> None: ...
 
@@ -153,8 +153,10 @@ class Parameters:
         return trained
 
     def buffer_tables(self) -> list[tuple[nn.Module, dict[str, Any]]]:
-        """Each module of the models, with its own dict of buffers: `buffers()` is too slow for every step."""
-        return [(module, module._buffers) for model in self.live() for module in model.modules()]
+        """Each module of the models, with its own dict of buffers."""
+        return [
+            (module, module_state.own_buffers(module)) for model in self.live() for module in model.modules()
+        ]
 
     def refuse_unplaced(self, tensors: Iterable[Tensor]) -> None:
         """Raise if one of some leaves is a parameter of no placed model, and so may differ by rank."""
@@ -204,7 +206,7 @@ class Parameters:
             return
         key, owners = id(parameter), self._owners
         owners[key], self._watched[key] = number, weakref.ref(parameter, lambda _: owners.pop(key, None))
-        leaves.vouch(parameter)
+        leaves.exclude(parameter)
         if hooked and (parameter.is_floating_point() or parameter.is_complex()) and not is_shard(parameter):
             trained = parameter.requires_grad
             hook = parameter.requires_grad_().register_post_accumulate_grad_hook(self._arrived)

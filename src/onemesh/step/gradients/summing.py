@@ -20,8 +20,8 @@ from onemesh._util.callsite import user_line
 from onemesh._util.shards import is_shard, local
 from onemesh.errors import Error, InvalidArgumentError, RankError
 from onemesh.job.devices import Precision
+from onemesh.step.collectives.mean_weights import Weight, Weights
 from onemesh.step.collectives.skipped import different_batches
-from onemesh.step.collectives.weights import Weight, Weights
 from onemesh.step.current.batch import Batch
 from onemesh.step.current.step import Step
 from onemesh.step.gradients import buckets
@@ -59,7 +59,7 @@ class BatchGradient:
         scaler: Scaler,
         weights: Weights,
         batch: Batch | None,
-        graph: leaves.Survey,
+        graph: leaves.Graph,
         given: Weight | None,
         explicit: bool,
     ) -> None:
@@ -88,7 +88,7 @@ class BatchGradient:
 
     @contextlib.contextmanager
     def adding(
-        self, roots: Sequence[Any], graph: leaves.Survey, loss: Tensor | None, given: Weight | None
+        self, roots: Sequence[Any], graph: leaves.Graph, loss: Tensor | None, given: Weight | None
     ) -> Iterator[Weight]:
         """The block in which autograd runs one pass. It gives the factor for the seeds."""
         part, weight = self._step.part, self._weighing.weigh(loss, given)
@@ -100,7 +100,9 @@ class BatchGradient:
         self._alike = self._same_loss and not context.irregular  # whether all ranks have the same graph
         if (part is None or part.is_last) and not drops and self._can_overlap(graph):
             self._reduction.overlap(in_order=not self._alike)
-        kept = [(leaf, leaf.grad) for leaf in leaves.survey(roots, everything=True).leaves] if drops else []
+        kept = (
+            [(leaf, leaf.grad) for leaf in leaves.walk_graph(roots, everything=True).leaves] if drops else []
+        )
         for leaf, _ in kept:
             leaf.grad = None
         with _without_scripts_hooks(self._leaves) as has_hooks:
@@ -150,7 +152,7 @@ class BatchGradient:
         for leaf in self._leaves:
             leaf.grad = self._earlier.get(id(leaf))
 
-    def _can_overlap(self, graph: leaves.Survey) -> bool:
+    def _can_overlap(self, graph: leaves.Graph) -> bool:
         """Where ranks' graphs may differ, a bucket must meet no other collective and no later gradient."""
         if self.sharded_models:
             return False
@@ -162,7 +164,7 @@ class BatchGradient:
             if (earlier := leaf.grad) is not None:
                 self._earlier[id(leaf)], leaf.grad = earlier, None
 
-    def _include_leaves(self, graph: leaves.Survey) -> None:
+    def _include_leaves(self, graph: leaves.Graph) -> None:
         """Take on the leaves that are no parameters, such as an input that requires grad."""
         for leaf in graph.leaves:
             if is_shard(leaf):  # the script itself has used it, as in a penalty, so no hook will tell of it
@@ -228,7 +230,7 @@ class BatchGradient:
                 hook(leaf)
 
 
-def may_reenter(graph: leaves.Survey) -> bool:
+def may_reenter(graph: leaves.Graph) -> bool:
     """Whether a pass may run another inside it, as a reentrant checkpoint does."""
     return any("checkpoint" in type(node).__name__.lower() for node in graph.nodes)
 

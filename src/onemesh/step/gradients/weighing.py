@@ -15,24 +15,24 @@ import torch
 from onemesh._util.callsite import user_line
 from onemesh.errors import RankError
 from onemesh.job.devices import Precision
-from onemesh.step.collectives.weights import Weight
+from onemesh.step.collectives.mean_weights import Weight
 from onemesh.step.current.batch import Batch
 from onemesh.step.current.step import Step
-from onemesh.tensor.redistribute import settle
+from onemesh.tensor.redistribute import resolve
 
 Tensor = torch.Tensor
 
 
 def value_of(loss: Tensor | None) -> Tensor | None:
     """The loss as a plain, detached 0-dim tensor."""
-    return None if loss is None else settle(loss).detach().reshape(())
+    return None if loss is None else resolve(loss).detach().reshape(())
 
 
 def number(x: Any) -> Any:
     """As a float, or where the host would have to wait, as a 0-dim tensor."""
     if not isinstance(x, Tensor):
         return float(x or 0)
-    x = settle(x).detach()
+    x = resolve(x).detach()
     return float(x) if x.device.type == "cpu" else x.reshape(()).double()
 
 

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as every_module
 
-from onemesh._torch import compiler, dispatch, meta_device, wrappers
+from onemesh._torch import compiler, dispatch_modes, meta_device, wrappers
 from onemesh._torch.patches import Original, Patches
 from onemesh._util import callsite
 from onemesh._util.strides import is_expanded
@@ -126,10 +126,10 @@ class Tape:
 
     def record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an operator, and note it if it gives values to a meta tensor."""
-        result, about = op(*args, **kwargs), dispatch.describe(op)
+        result, about = op(*args, **kwargs), dispatch_modes.describe(op)
         if about.view:
             return result
-        named = dispatch.arguments(op, args, kwargs)
+        named = dispatch_modes.arguments(op, args, kwargs)
         written = list(tensors_in([named.get(name) for name in about.written]))
         results = list(tensors_in(result))
         if not any(map(is_recordable, [*written, *results])):
@@ -222,7 +222,7 @@ class Recording:
 
     def __init__(self, device: Device, patches: Patches) -> None:
         self._tape, self._thread = Tape(device), threading.get_ident()
-        self._observer = dispatch.Observer(self._tape.record)
+        self._observer = dispatch_modes.Observer(self._tape.record)
         self._patches: Patches | None = None  # while it runs
         self._placing = self._wraps_transformers = False
         self._unplaced: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -319,7 +319,10 @@ def tensors_of(module: nn.Module, recurse: bool = True) -> list[Tensor]:
 def is_recordable(x: Tensor) -> bool:
     """Whether it is a meta tensor that its storage and strides describe."""
     return (
-        x.is_meta and x.layout == torch.strided and dispatch.is_plain(x) and not (x.is_conj() or x.is_neg())
+        x.is_meta
+        and x.layout == torch.strided
+        and dispatch_modes.is_plain(x)
+        and not (x.is_conj() or x.is_neg())
     )
 
 

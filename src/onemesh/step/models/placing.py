@@ -22,12 +22,12 @@ from onemesh.step.current import step as steps
 from onemesh.step.current.step import Step
 from onemesh.step.gradients.parameters import Parameters
 from onemesh.step.models import (
-    additions,
+    find_blocks,
     forward,
     materialize,
+    module_copies,
     recompute,
     replication,
-    shard_units,
     tensor_plan,
 )
 from onemesh.step.models.meta_tape import Recording
@@ -57,7 +57,7 @@ class Models:
         """`run.model`. One rank refuses the same arguments as many would."""
         step, parameters, module = self._step, self._parameters, self._checked(given)
         which, lays_out = True if shard is False else shard, shard is not False or offload or plan is not None
-        blocks = shard_units.find(module, which) if lays_out else {}
+        blocks = find_blocks.find(module, which) if lays_out else {}
         if plan is not None:
             tensor_plan.read(plan, module)
         can_offload = step.device.device.type != "cpu" and not step.alone
@@ -71,9 +71,9 @@ class Models:
                 with step.events.model_placed.muted():
                     self.place(copy, shard, recomputes, offload, plan)
 
-        with additions.noted(module, place_copy) if extends or divides else contextlib.nullcontext():
+        with module_copies.noted(module, place_copy) if extends or divides else contextlib.nullcontext():
             if recomputes:
-                recompute.attach(module, shard_units.find(module, which, tied=True))
+                recompute.attach(module, find_blocks.find(module, which, tied=True))
             with self._recording.placing() as tape:
                 if self._sharder is not None and extends:
                     self._sharder.extend(tape, module)

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from onemesh._torch import dispatch
+from onemesh._torch import dispatch_modes
 from onemesh._util.seeds import now_and_then
 from onemesh.errors import InvalidArgumentError, UnimplementedError
 from onemesh.step.models import half_weights
 from onemesh.step.models.shard_writes import digest_of
-from onemesh.tensor.sharded import peel
+from onemesh.tensor.sharded import unwrap
 
 Buffers = list[tuple[nn.Module, str, torch.Tensor]]
 
@@ -92,9 +92,9 @@ def _digests(block: nn.Module) -> dict[str, torch.Tensor]:
     found = {}
     for path, owner in block.named_modules():
         for name, _ in owner.named_parameters(recurse=False):
-            values: Any = half_weights.memory_of(peel(getattr(owner, name))[0])
+            values: Any = half_weights.memory_of(unwrap(getattr(owner, name))[0])
             plain = type(values) in (torch.Tensor, nn.Parameter) and values.layout == torch.strided
-            if plain and dispatch.has_values(values):
+            if plain and dispatch_modes.has_values(values):
                 found[f"{path}.{name}".lstrip(".")] = digest_of(torch.atleast_1d(values.detach()))
     return found
 

@@ -23,8 +23,8 @@ from onemesh.job.devices import HALF_DTYPES
 from onemesh.step.current import step as steps
 from onemesh.step.current.step import Step
 from onemesh.step.gradients.parameters import Parameters
-from onemesh.step.models import half_weights, materialize, shard_units, tensor_plan
-from onemesh.step.models.gathering import ROOT, Shards, stage_of, without_views
+from onemesh.step.models import find_blocks, half_weights, materialize, tensor_plan
+from onemesh.step.models.fsdp_order import ROOT, Shards, stage_of, without_views
 from onemesh.step.models.meta_tape import Tape
 from onemesh.step.models.shard_ops import ShardOps
 from onemesh.step.models.shard_values import ShardValues
@@ -72,7 +72,7 @@ class Sharder:
         copied = {id(p) for p in root.parameters() if self.values.owns(p)}  # a deep copy has shards already
 
         def done(module: nn.Module) -> None:
-            if shard_units.has_forward(module):
+            if find_blocks.has_forward(module):
                 for parameter in [p for p in module.parameters() if id(p) in copied]:  # whole for a moment
                     copied.remove(id(parameter))
                     changeable.become(parameter, self.values.whole(parameter).to(step.device.device))
@@ -101,7 +101,7 @@ class Sharder:
         members: list[fsdp.Member] = []
         for shards in (each for each in self._parameters.shards if isinstance(each, Shards)):
             members += (own := shards.members())
-            if any(id(member.shard) in present for member in own) and shard_units.has_forward(root):
+            if any(id(member.shard) in present for member in own) and find_blocks.has_forward(root):
                 shards.add_entry(root, True)
         replaced = [member for member in members if member.is_replaced]
         managed = {id(member.shard) for member in members if not member.is_replaced}
@@ -117,9 +117,6 @@ class Sharder:
     def _half(self) -> torch.dtype | None:
         """The dtype in which to gather what autocast casts. A wrong one costs only time."""
         return HALF_DTYPES.get(self._step.precision)
-
-    def _put_away(self) -> None:
-        self._parameters.reshard()
 
     def _add(
         self, shards: Shards, module: Any, path: str, plan: tensor_plan.Plan, offload: bool, kept: bool
@@ -247,7 +244,7 @@ def _with_property(kind: type[nn.Module], name: str) -> type[nn.Module]:
 
 def _outside(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
     """The modules with weights that are blocks or lie outside all blocks."""
-    if shard_units.has_forward(module):
+    if find_blocks.has_forward(module):
         yield module
     for child in () if module in blocks else module.children():
         if any(True for _ in child.parameters()):

@@ -14,10 +14,10 @@ import torch
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from onemesh._torch import compiler, dispatch
+from onemesh._torch import compiler, dispatch_modes
 from onemesh._torch.patches import Patches
 from onemesh.tensor.context import context
-from onemesh.tensor.random import kernels, stream
+from onemesh.tensor.random import aten_kernels, stream
 from onemesh.tensor.sharded import Sharded
 
 Tensor = torch.Tensor
@@ -57,7 +57,7 @@ def attend(
     """Fused attention draws its dropout inside the kernel, whose counter must start at this rank's rows."""
     run = functools.partial(original, query, key, value, attn_mask, dropout_p, is_causal, **options)
     given: Any = query, key, value, attn_mask
-    if not (dropout_p and query.is_cuda and kernels.is_ours()) or any(
+    if not (dropout_p and query.is_cuda and aten_kernels.is_ours()) or any(
         type(each) is Sharded for each in given
     ):
         return run()
@@ -70,7 +70,7 @@ def attend(
         )
     if backend is not None:
         by_rows = all(list(dims) == [0] for _, _, dims in stream.running.shards)
-        with dispatch.uncounted():
+        with dispatch_modes.uncounted():
             fuses = by_rows and proves_itself(backend, query.device, original)
         if fuses and not counters_per_row(backend, query, key) % 4:
             piece, call = (

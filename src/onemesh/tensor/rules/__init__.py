@@ -7,9 +7,9 @@ from onemesh._torch import functions
 from onemesh.tensor.rules import (  # noqa: F401  (they enter their rules)
     batch_norm,
     draws,
+    fused_kernels,
     indexing,
     joins,
-    kernels,
     layers,
     losses,
     pointwise,

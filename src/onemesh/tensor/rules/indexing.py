@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from onemesh._torch import dispatch
-from onemesh.tensor import collectives, fills, redistribute
+from onemesh._torch import dispatch_modes
+from onemesh.tensor import collectives, lazy_tensors, redistribute
 from onemesh.tensor.axis import Axis
 from onemesh.tensor.context import context
 from onemesh.tensor.owners import Held, Kind, Owners, Placement
@@ -118,24 +118,26 @@ def _as_index(indices: Indices) -> tuple[Any, ...]:
 
 def _compact(indices: Tensor, keep: int) -> Tensor:
     """Without the copies that `expand` has made along other dims than `keep`."""
-    sizes = zip(indices.shape, fills.plain_of(indices).stride(), strict=True)
+    sizes = zip(indices.shape, lazy_tensors.plain_of(indices).stride(), strict=True)
     expanded = [dim != keep and not stride and size > 1 for dim, (size, stride) in enumerate(sizes)]
     return indices[tuple(slice(1) if flag else ALL for flag in expanded)] if any(expanded) else indices
 
 
-def _strays(indices: Any, target: Owners) -> bool:
+def _points_elsewhere(indices: Any, target: Owners) -> bool:
     """Whether some of the sharded `indices` point at what another owner holds."""
     layout = indices._layout
-    if (known := fills.points_into(indices)) is not None and known.key == target.key:
-        return collectives.pinned(False)
-    with dispatch.uncounted(), torch.no_grad():
-        found = collectives.meet(layout.axis, bool(_stray(indices._local, layout, target).any()), any)
+    if (known := lazy_tensors.points_into(indices)) is not None and known.key == target.key:
+        return collectives.recomputed_to_here(False)
+    with dispatch_modes.uncounted(), torch.no_grad():
+        found = collectives.all_reduce_object(
+            layout.axis, bool(_is_elsewhere(indices._local, layout, target).any()), any
+        )
     if not found:
-        fills.mark_indices(indices, target)
-    return collectives.pinned(found)
+        lazy_tensors.mark_indices(indices, target)
+    return collectives.recomputed_to_here(found)
 
 
-def _stray(local: Tensor, layout: Any, target: Owners) -> Any:
+def _is_elsewhere(local: Tensor, layout: Any, target: Owners) -> Any:
     mine = _compact(redistribute.whole(local), layout.dim)
     mine = mine.where(mine >= 0, mine + target.size)
     held = layout.axis.held(target)
@@ -150,9 +152,9 @@ def _stray(local: Tensor, layout: Any, target: Owners) -> Any:
 def _beside_targets(indices: Any, axis: Axis, target: Owners) -> Any:
     """`indices`, sharded so that each lies with its target; None if that does not go by one of their dims."""
     if is_sharded(indices, axis):
-        if not dispatch.has_values(fills.plain_of(indices)):
+        if not dispatch_modes.has_values(lazy_tensors.plain_of(indices)):
             return None
-        if not _strays(indices, target):
+        if not _points_elsewhere(indices, target):
             return indices
         if (
             axis.base is not axis and indices._layout.owners.kind is not Kind.JOINED
@@ -160,7 +162,7 @@ def _beside_targets(indices: Any, axis: Axis, target: Owners) -> Any:
             context.part.require_apart(target)
     whole = redistribute.whole(_compact(indices, indices._layout.dim) if is_sharded(indices) else indices)
     whole = whole.expand(indices.shape)
-    values = fills.values_of(whole)
+    values = lazy_tensors.values_of(whole)
     if values is None or not values.size or values.min() < -target.size or values.max() >= target.size:
         return None
     holders = target.at(values % target.size)
@@ -398,8 +400,8 @@ def _gather_along(func: Function, /, input: Any, dim: int, index: Any, **options
     axis, held = layout.axis, layout.held
     if (
         is_sharded(index, axis)
-        and dispatch.has_values(fills.plain_of(index))
-        and not _strays(index, layout.owners)
+        and dispatch_modes.has_values(lazy_tensors.plain_of(index))
+        and not _points_elsewhere(index, layout.owners)
     ):
         local = func(input._local, dim, _in_shard(index._local, held, dim), **options)
         redistribute.note_idle(index._layout.held, local)

@@ -20,7 +20,7 @@ from onemesh.tensor.plans import Operand, Plan, along, fixed, match, same
 from onemesh.tensor.random import stream
 from onemesh.tensor.rules.products import balanced
 from onemesh.tensor.rules.table import Answer, Function, python_rule, rule
-from onemesh.tensor.sharded import axes_of, dress, from_local, is_sharded, layout_of, peel
+from onemesh.tensor.sharded import axes_of, from_local, is_sharded, layout_of, rewrap, unwrap
 
 Tensor = torch.Tensor
 
@@ -197,7 +197,7 @@ def attention(
 
 def _has_own_heads(axis: Axis, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether a deeper axis shards the heads of this rank's stretches evenly."""
-    peeled = [peel(x) for x in args[:3]]
+    peeled = [unwrap(x) for x in args[:3]]
     by_heads = [
         len(axes_of(each)) == len(each) == 2 and each[0].axis is axis and each[1].dim == x.ndim - 3
         for x, each in peeled
@@ -218,13 +218,13 @@ def _on_own_heads(axis: Axis, /, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     if not all(exchange(axis, _has_own_heads(axis, args, kwargs))):  # each rank's shard has its own layout
         return NotImplemented
-    peeled = [peel(x) for x in args[:3]]
+    peeled = [unwrap(x) for x in args[:3]]
     heads = peeled[0][1][1]
     own: Any = (from_local(x, outer.axis, outer.placement) for x, (outer, _) in peeled)
     with stream.at(heads.axis, heads.placement, [heads.dim]):
         result = F.scaled_dot_product_attention(*own, *args[3:], **kwargs)
-    plain, layouts = peel(result)
-    return dress(
+    plain, layouts = unwrap(result)
+    return rewrap(
         from_local(plain, heads.axis, heads.placement),
         [
             layout_of(one.axis, [*plain.shape[:-3], heads.owners.size, *plain.shape[-2:]], one.placement)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from onemesh._torch import functions
-from onemesh.tensor import aliases, fills, leaves, microbatch
+from onemesh.tensor import aliases, lazy_tensors, leaves, microbatch
 from onemesh.tensor.owners import Kind
 from onemesh.tensor.plans import Operand, Plan, elementwise, same
 from onemesh.tensor.rules.table import Answer, Function, composite, plain_name, python_rule, rule, writes
@@ -44,7 +44,7 @@ def each(func: Function, /, *args: Any, **kwargs: Any) -> Plan | None:
         isinstance(one, int | float) and not isinstance(one, bool) for one in (*args, *kwargs.values())
     )
     if plan and plan.outputs[0] and numbers and operands[0].axis.base is not operands[0].axis:
-        plan.func = microbatch.hearing(func, name, plan.outputs[0].owners.kind is Kind.ITEM)
+        plan.func = microbatch.observing(func, name, plan.outputs[0].owners.kind is Kind.ITEM)
     return plan
 
 
@@ -92,23 +92,23 @@ def as_leaf(func: Function, /, *args: Any, **kwargs: Any) -> Any:
 def _undecided(func: Function, /, input: Any) -> Any:
     """Picked items are often put back in the rows' order through such a tensor, in the rows' layout."""
     name = f"new_{func.__name__.removesuffix('_like')}"
-    return fills.beside(input, input.shape, lambda plain, shape: getattr(plain, name)(shape))
+    return lazy_tensors.beside(input, input.shape, lambda plain, shape: getattr(plain, name)(shape))
 
 
 @composite("new_zeros new_ones new_empty new_full")
 def new(func: Function, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`x.new_zeros(size)` and its kin are lazy, and sharded if their first use suggests so."""
-    sizes, rest = fills.read_size(func.__name__, args, kwargs)
+    sizes, rest = lazy_tensors.read_size(func.__name__, args, kwargs)
     if sizes is None or not is_sharded(x):
-        return NotImplemented if not is_sharded(x) else func(fills.plain_of(x), *args, **kwargs)
-    return fills.beside(x, sizes, lambda plain, shape: func(plain, shape, *rest, **kwargs), kwargs)
+        return NotImplemented if not is_sharded(x) else func(lazy_tensors.plain_of(x), *args, **kwargs)
+    return lazy_tensors.beside(x, sizes, lambda plain, shape: func(plain, shape, *rest, **kwargs), kwargs)
 
 
 @composite("new new_tensor new_empty_strided")
 def new_whole(func: Function, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     if func.__name__ == "new" and args and all(type(size) is int for size in args):
         return x.new_empty(args, **kwargs)
-    return func(fills.plain_of(x), *args, **kwargs) if is_sharded(x) else NotImplemented
+    return func(lazy_tensors.plain_of(x), *args, **kwargs) if is_sharded(x) else NotImplemented
 
 
 @rule("bucketize isin")

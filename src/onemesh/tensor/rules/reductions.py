@@ -16,7 +16,7 @@ from onemesh.tensor.owners import Owners, Placement
 from onemesh.tensor.plans import Operand, Plan, along, match, same
 from onemesh.tensor.rules.pointwise import each
 from onemesh.tensor.rules.table import Answer, Function, python_rule, rule, writes
-from onemesh.tensor.sharded import Whole, from_local, wrap
+from onemesh.tensor.sharded import Replicated, from_local, wrap
 
 Tensor = torch.Tensor
 
@@ -130,8 +130,9 @@ def _in_two_steps(x: Any, dims: Sequence[int], keepdim: bool, reduce: Function) 
         return result
     return wrap(
         result,
-        Whole(
-            result.shape, tally=context.part.mixed("a largest, a product or a norm is taken over the rows")
+        Replicated(
+            result.shape,
+            reduction=context.part.mixed("a largest, a product or a norm is taken over the rows"),
         ),
     )
 

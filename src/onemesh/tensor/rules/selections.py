@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from onemesh._torch import compiler
-from onemesh.tensor import collectives, fills, redistribute
+from onemesh.tensor import collectives, lazy_tensors, redistribute
 from onemesh.tensor.owners import Kind, Numbers, Owners, Placement
 from onemesh.tensor.plans import Operand, along, same
 from onemesh.tensor.rules.pointwise import each
@@ -22,7 +22,7 @@ Tensor = torch.Tensor
 _MOST_KEYS = 1 << 12
 
 
-def _tallied(
+def _counted(
     layout: Any, groups: Tensor, count: int, places: Tensor, weights: Tensor | None = None
 ) -> Numbers:
     """For each of `count` groups and of this rank's runs: how many `places` in the shard lie in both."""
@@ -63,13 +63,13 @@ def nonzero(func: Function, /, input: Any, *, as_tuple: bool = False) -> Any:
     groups = torch.zeros_like(found[0])
     for size, column in zip(layout.shape[: layout.dim], found, strict=False):
         groups = groups * size + column
-    table = _tallied(layout, groups, math.prod(layout.shape[: layout.dim]), found[layout.dim])
+    table = _counted(layout, groups, math.prod(layout.shape[: layout.dim]), found[layout.dim])
     placement = Placement(0, _owners(layout, collectives.exchange(layout.axis, table)))
     found[layout.dim] = _global(layout, found[layout.dim])
     if not as_tuple:
         return from_local(torch.stack(found, 1), layout.axis, placement)
     columns = tuple(from_local(column, layout.axis, placement) for column in found)
-    fills.mark_indices(columns[layout.dim], layout.owners)
+    lazy_tensors.mark_indices(columns[layout.dim], layout.owners)
     return columns
 
 
@@ -136,7 +136,7 @@ def _repeated(func: Function, /, input: Any, repeats: Any, dim: int, **size: Any
     times = redistribute.whole(redistribute.local_as(repeats, layout.axis, Placement(0, layout.owners)))
     mine = redistribute.local_as(input, layout.axis, Placement(dim, layout.owners))
     places = torch.arange(len(times), device=times.device)
-    table = _tallied(layout, torch.zeros_like(places), 1, places, times)
+    table = _counted(layout, torch.zeros_like(places), 1, places, times)
     owners = _owners(layout, collectives.exchange(layout.axis, table))
     result = mine.index_select(
         dim, places.repeat_interleave(times, output_size=int(table.sum())).to(mine.device)
@@ -165,7 +165,7 @@ def _by_key(func: Function, /, input: Any, *args: Any, **kwargs: Any) -> Any:
     table: Numbers | None = np.zeros((0, 0), np.int64)
     if len(keys):
         table = (
-            _tallied(layout, values.long() - least, most - least + 1, order)
+            _counted(layout, values.long() - least, most - least + 1, order)
             if most - least < _MOST_KEYS
             else None
         )
@@ -177,7 +177,7 @@ def _by_key(func: Function, /, input: Any, *args: Any, **kwargs: Any) -> Any:
         0, _owners(layout, list(tables), [0 if at is None else at - min(known) for at in starts])
     )
     indices = from_local(_global(layout, order), layout.axis, placement)
-    fills.mark_indices(indices, layout.owners)
+    lazy_tensors.mark_indices(indices, layout.owners)
     if func.__name__ == "argsort":
         return indices
     return torch.return_types.sort((from_local(values, layout.axis, placement), indices))

@@ -16,7 +16,7 @@ from onemesh.tensor.counts import Count
 from onemesh.tensor.owners import Kind, Owners, Placement
 from onemesh.tensor.plans import Operand, Plan, same
 from onemesh.tensor.rules.table import Answer, Function, composite, python_rule, rule
-from onemesh.tensor.sharded import become, from_local, map_tensors
+from onemesh.tensor.sharded import from_local, map_tensors, rebind
 
 Tensor = torch.Tensor
 
@@ -145,7 +145,7 @@ def permute(func: Function, /, input: Operand, *args: Any, **kwargs: Any) -> Pla
 
 @composite("unsqueeze_ squeeze_ transpose_ t_ swapaxes_ swapdims_")
 def in_place(func: Function, x: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-    return become(x, getattr(x, func.__name__[:-1])(*args, **kwargs))
+    return rebind(x, getattr(x, func.__name__[:-1])(*args, **kwargs))
 
 
 @rule("expand broadcast_to")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from onemesh.tensor.sharded import peel
+from onemesh.tensor.sharded import unwrap
 
 _MARGIN = 8
 
@@ -84,7 +84,7 @@ def match(mine: Piece, theirs: list[Piece], columns: int | None) -> float | None
     Of a sharded tensor this rank compares its shard, so a check adds no collective. The result is
     None if `mine` comes of some rows, and no dim can be read as those.
     """
-    values, layouts = peel(mine.values)
+    values, layouts = unwrap(mine.values)
     shape, places = list(map(int, mine.values.shape)), []
     if columns is not None and shape:
         shape[-1] = columns = min(shape[-1], columns)

@@ -7,12 +7,12 @@ import re
 
 from onemesh.errors import InvalidArgumentError
 from onemesh.job.launcher import resources
-from onemesh.tools.check import imports, reporting
+from onemesh.tools.check import preloading, reporting
 from onemesh.tools.check.findings import diagnosis
 from onemesh.tools.check.runner import Check, OtherKind, Request, ScriptFailed
 from onemesh.tools.check.trace import Kind
 from onemesh.tools.report import Report
-from onemesh.tools.sandbox.job import Sandbox, sandbox
+from onemesh.tools.sandbox.sandboxed_job import Sandbox, sandbox
 
 
 def check(request: Request) -> Report:
@@ -35,7 +35,7 @@ def _check_as(kind: Kind, request: Request, box: Sandbox, gpus: int) -> Report:
     adapter = importlib.import_module(f"{__package__}.adapters.{kind.value}")  # each has slow imports
     check, diagnoses = Check(request, kind, box, gpus, adapter.install), diagnosis.of(kind)
     os.environ.update(resources.thread_variables(check.plan.ranks))
-    imports.preload(request.script.source())
+    preloading.preload(request.script.source())
     check.recording = adapter.record(check)
     try:
         for diagnose in diagnoses:

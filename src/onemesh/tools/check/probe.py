@@ -20,8 +20,8 @@ from onemesh._util.callsite import Owner
 from onemesh.tools import sandbox
 from onemesh.tools.check.trace import CallSite, Pass, Plan, Seen, Step, Trace
 from onemesh.tools.rehearsal.events import EventLog
-from onemesh.tools.rehearsal.job import forget_launcher
-from onemesh.tools.rehearsal.session import session
+from onemesh.tools.rehearsal.in_process import session
+from onemesh.tools.rehearsal.rehearsing import forget_launcher
 from onemesh.tools.sandbox.interception import lifted
 
 FURTHER_STEPS = 10  # after `--steps`, each on the last batch of an epoch

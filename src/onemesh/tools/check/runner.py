@@ -18,7 +18,7 @@ from onemesh.tools.check import probe
 from onemesh.tools.check.trace import Kind, Note, Plan, Trace
 from onemesh.tools.limits import MAX_GPUS
 from onemesh.tools.report import Finding
-from onemesh.tools.sandbox.job import Sandbox
+from onemesh.tools.sandbox.sandboxed_job import Sandbox
 from onemesh.tools.spread import Spread
 
 SAME_ROWS = {"context", "tensor"}  # the axes of a mesh whose ranks hold those

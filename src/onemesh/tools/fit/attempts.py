@@ -7,7 +7,7 @@ from typing import Any
 
 from onemesh.job.launcher import Script
 from onemesh.tools.fit.answer import Answer, Attempt, Question, Refusal
-from onemesh.tools.sandbox.job import sandbox
+from onemesh.tools.sandbox.sandboxed_job import sandbox
 
 _OTHER_STAND_INS = (2, 0)
 
@@ -18,13 +18,13 @@ def attempt(script: Script, question: Question) -> Attempt:
         result = box.folder / "result"
 
         def prepare() -> Any:
-            from onemesh.tools.fit.session import Session
+            from onemesh.tools.fit.dry_run import DryRun
 
-            return Session(question, os.fspath(result)).stage()
+            return DryRun(question, os.fspath(result)).stage()
 
         mesh = (question.forced and question.forced.mesh) or question.mesh
         env = {"ONEMESH_MESH": mesh} if mesh else {}
-        preload = ["onemesh.tools.fit.session", *(question.spread.imports() if question.spread else ())]
+        preload = ["onemesh.tools.fit.dry_run", *(question.spread.imports() if question.spread else ())]
         # The script's own output shows stand-ins as if they were losses.
         options: dict[str, Any] = {"preload": preload, "capture": True, "env": env, "grace": 0}
         outcome = box.run_job(script, 1, box.folder / "changes", prepare=prepare, **options)

@@ -14,20 +14,20 @@ import torch.testing._internal.distributed.fake_pg  # it registers the back end
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 from torch.distributed import distributed_c10d as c10d
 
-from onemesh._torch import collectives
+from onemesh._torch import collective_hooks
 from onemesh._torch.patches import Patches
 from onemesh.tools.fit import tracing
 from onemesh.tools.fit.fake_tensors import UNKNOWN, fake_of, set_fake
 from onemesh.tools.fit.gpus import NCCL
 from onemesh.tools.fit.recording import Recording, allocation_of
 from onemesh.tools.fit.timing import GroupSize, Task
-from onemesh.tools.rehearsal.job import LAUNCHER_VARIABLES
+from onemesh.tools.rehearsal.rehearsing import LAUNCHER_VARIABLES
 from onemesh.tools.virtual_gpu import nccl_groups
 from onemesh.tools.virtual_gpu.labels import HOST
 from onemesh.tools.virtual_gpu.virtual_machine import machine
 
 
-def _sent(call: collectives.Call, ranks: int) -> float:
+def _sent(call: collective_hooks.Call, ranks: int) -> float:
     """The bytes that each rank sends, in a ring."""
     inputs, outputs = (sum(t.numel() * t.itemsize for t in side) for side in (call.inputs, call.outputs))
     share = (ranks - 1) / ranks
@@ -40,7 +40,7 @@ def _sent(call: collectives.Call, ranks: int) -> float:
     return inputs
 
 
-def _deliver(call: collectives.Call, ranks: int) -> None:
+def _deliver(call: collective_hooks.Call, ranks: int) -> None:
     """Give the outputs what ranks that all hold these inputs would get."""
     inputs, outputs = call.inputs, call.outputs
     if call.kind in ("broadcast", "all_reduce", "reduce"):
@@ -72,7 +72,7 @@ class FakeCollectives:
         self._groups: dict[str, GroupSize] = {}
 
     def __call__(self, operator: Any, args: Any) -> Any:
-        call = collectives.describe(operator, args)
+        call = collective_hooks.describe(operator, args)
         nccl_groups.check(call)
         ranks, tensors = call.group.size(), call.inputs + call.outputs
         if call.kind != "barrier":

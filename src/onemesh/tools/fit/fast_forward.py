@@ -20,6 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from onemesh._torch.patches import Patches
 from onemesh._util import callsite
+from onemesh._util.import_hook import when_imported
 from onemesh.job.launcher import script
 from onemesh.tools import sandbox
 from onemesh.tools.fit import call_sites
@@ -27,7 +28,6 @@ from onemesh.tools.fit.call_sites import ACTIVATIONS, WEIGHTS
 from onemesh.tools.fit.gpus import MIB, size
 from onemesh.tools.fit.loop_hooks import loops, rewritten
 from onemesh.tools.fit.recording import Allocation, Recording
-from onemesh.tools.imports import when_imported
 
 # Budgets of work, each in tasks and in steps' worth of tasks, whichever is more: before loops are cut short,
 # since the last loop that was, and in all.

@@ -21,9 +21,9 @@ from onemesh.run import Run
 from onemesh.state.checkpoint.tensor_io import Reader
 from onemesh.step.current.generators import seed_host
 from onemesh.step.data.parts import PartLoop
-from onemesh.step.data.shares import Division
+from onemesh.step.data.row_slicing import Division
 from onemesh.step.models import recompute, shard_writes
-from onemesh.tensor import items, redistribute
+from onemesh.tensor import redistribute, row_tensors
 from onemesh.tensor.axis import Axis
 from onemesh.tensor.collectives import AllGather, AllReduce, Collective
 from onemesh.tensor.owners import Owners, Placement
@@ -37,7 +37,7 @@ from onemesh.tools.fit.fake_tensors import LARGEST, fake_of, is_whole, set_fake
 from onemesh.tools.fit.recording import Recording
 from onemesh.tools.fit.timing import GATHER, Task
 from onemesh.tools.spread import Spread, once
-from onemesh.tools.spread.host_memory import HostMemory
+from onemesh.tools.spread.shared_weights import HostMemory
 from onemesh.tools.virtual_gpu.labels import no_torch_function, storage_of
 
 _BY_ROW = attention.by_row
@@ -185,8 +185,8 @@ class OtherRanks:
         patches.set(Group, collect=lambda group, value, *args, **kwargs: [value] * group.size)
         patches.set(versions, compare=lambda *args: None)
         patches.wrap(Collective, "run", self._run)
-        patches.wrap(items, "on_owner", self._on_owner)
-        patches.wrap(indexing, "_strays", self._any_remote)
+        patches.wrap(row_tensors, "on_owner", self._on_owner)
+        patches.wrap(indexing, "_points_elsewhere", self._any_remote)
         patches.wrap(indexing, "_beside_targets", self._shard_indices)
 
     def _run(self, original: Any, call: Collective, x: torch.Tensor, *args: Any) -> torch.Tensor:

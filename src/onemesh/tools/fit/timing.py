@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from onemesh.tools.fit.gpus import DataSheet
 
-# The kinds of task. A collective's kind is its name in `_torch/collectives.py`.
+# The kinds of task. A collective's kind is its name in `_torch/collective_hooks.py`.
 KERNEL, PRODUCT, CONVOLUTION, FLASH, EFFICIENT = "kernel", "product", "convolution", "flash", "efficient"
 UPLOAD, DOWNLOAD, MARK, GATHER = "upload", "download", "mark", "gathered rows"
 

@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 
-from onemesh._torch.collectives import Call, is_registered, purpose_of
+from onemesh._torch.collective_hooks import Call, is_registered, purpose_of
 from onemesh._util import callsite
 from onemesh.errors import RankError
 from onemesh.job.monitor import stacks

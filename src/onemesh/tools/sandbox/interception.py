@@ -18,9 +18,9 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from onemesh.tools import imports
+from onemesh._util import import_hook
 
-_TOOLS = os.path.dirname(imports.__file__)
+_TOOLS = os.path.dirname(os.path.dirname(__file__))
 # These keep functions of `os` in classes and in default arguments.
 _EARLY_BINDERS = ("tempfile", "pathlib", "glob")
 
@@ -84,7 +84,7 @@ def intercept(handlers: Handlers) -> None:
             by_module.setdefault(signature.partition(":")[0], {})[signature] = handler
     with in_one_pass():
         for name, wanted in by_module.items():
-            imports.when_imported(name, functools.partial(_replace, wanted))
+            import_hook.when_imported(name, functools.partial(_replace, wanted))
 
 
 @contextlib.contextmanager
@@ -116,7 +116,7 @@ def _hide_from_compiler() -> None:
         global _handle
         _handle = uncompiled(_handle)
 
-    imports.when_imported("torch", hide)
+    import_hook.when_imported("torch", hide)
 
 
 class _Intercepted:

@@ -7,7 +7,7 @@ import tempfile
 from importlib import import_module
 from typing import Any
 
-from onemesh.tools.imports import when_imported
+from onemesh._util.import_hook import when_imported
 from onemesh.tools.sandbox import landlock, redirection, services
 from onemesh.tools.sandbox.interception import Call, in_one_pass, intercept
 from onemesh.tools.sandbox.overlay import Overlay

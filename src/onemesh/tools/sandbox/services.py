@@ -8,7 +8,7 @@ import sys
 import types
 from typing import Any, NoReturn
 
-from onemesh.tools.imports import when_imported
+from onemesh._util.import_hook import when_imported
 from onemesh.tools.sandbox.interception import Call, intercept
 from onemesh.tools.sandbox.permits import Permits, is_under
 

@@ -4,7 +4,7 @@ import os
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-from onemesh.job.monitor import hints, report
+from onemesh.job.monitor import hints, report_text
 
 ONE_PATH = (
     "every rank runs the whole script, so all must see the same values. Look for one that differs among "
@@ -27,7 +27,7 @@ class Spread:
 
     def stage(self) -> AbstractContextManager[None]:
         """In a rank: the block in which the script runs."""
-        from onemesh.tools.spread.session import spreading
+        from onemesh.tools.spread.hidden_run import spreading
 
         return spreading(self)
 
@@ -39,12 +39,12 @@ class Spread:
 
     def imports(self) -> list[str]:
         """The slow imports of a rank, for the launcher to make once before it forks."""
-        sharding = ["onemesh.tools.spread.sharding"] * (self.shard or self.offload)
-        return ["onemesh.tools.spread.session", "torch._dynamo", *sharding]
+        sharding = ["onemesh.tools.spread.in_place_sharding"] * (self.shard or self.offload)
+        return ["onemesh.tools.spread.hidden_run", "torch._dynamo", *sharding]
 
     @staticmethod
     def reword(text: str) -> str:
         """A job's report, with cures for a script that has no `om.Run`."""
-        for hint in report.OUT_OF_STEP, report.LED_ASTRAY, hints.LONE_READ:
+        for hint in report_text.OUT_OF_STEP, report_text.IN_HANDLER, hints.LONE_READ:
             text = text.replace(hint, ONE_PATH)
         return text.replace(hints.LESS_MEMORY, _LESS_MEMORY)

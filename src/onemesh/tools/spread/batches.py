@@ -71,7 +71,7 @@ class Batches:
         self._compare(list(wholes.values()))
         for x in wholes.values():
             if x.requires_grad:
-                leaves.note(redistribute.settle(x))
+                leaves.note(redistribute.resolve(x))
         new = {name: redistribute.shard(x, axis, placement) for name, x in wholes.items()}
         return _replaced(data, new), [(wholes[name], x) for name, x in new.items()]
 

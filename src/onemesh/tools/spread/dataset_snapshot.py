@@ -21,7 +21,7 @@ import torch
 from torch.utils.data import Dataset
 
 from onemesh._util import callsite
-from onemesh.step.data import holdings
+from onemesh.step.data import introspection
 
 _SMALL = 256  # entries. Of a larger container only the length and the entries of the rows are saved.
 _MOST_ENTRIES = 4096  # in all, since a snapshot is taken for each batch
@@ -107,7 +107,7 @@ class _Saved:
 
 def fingerprint(thing: Any) -> int:
     """A number from samples of all that `thing` holds, which is alike in all processes."""
-    return holdings.fingerprint(holdings.reach(thing, "", code=False))
+    return introspection.fingerprint(introspection.reach(thing, "", code=False))
 
 
 def _container_of(thing: Any) -> Any:

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from onemesh._torch import dispatch
+from onemesh._torch import dispatch_modes
 from onemesh._torch.patches import Original, Patches
 from onemesh.step.current.keys import Keys
 from onemesh.tensor import execution, rules
 from onemesh.tensor.plans import Plan
-from onemesh.tensor.random import attention, kernels, stream
+from onemesh.tensor.random import aten_kernels, attention, stream
 from onemesh.tensor.rules import draws
 from onemesh.tensor.rules.table import RULES
 from onemesh.tensor.sharded import tensors_in
@@ -41,8 +41,8 @@ class KeyedDropout(threading.local):
     def before_run(self, patches: Patches) -> None:
         """Mark dropout's draws as they are made. A Run binds these functions, so this comes first."""
         for name in "sample", "_compose":
-            patches.wrap(kernels, name, self._kernel)
-        patches.wrap(kernels, "_dropout", functools.partial(self._keyed, True))
+            patches.wrap(aten_kernels, name, self._kernel)
+        patches.wrap(aten_kernels, "_dropout", functools.partial(self._keyed, True))
         patches.wrap(attention, "attend", functools.partial(self._keyed, True))
         patches.wrap(execution, "run", self._on_shards)
 
@@ -78,7 +78,7 @@ class KeyedDropout(threading.local):
             return stream.running.key
         device = self._device or torch.device("cpu")
         generator = torch.cuda.default_generators[0] if device.type == "cuda" else torch.default_generator
-        with dispatch.uncounted():
+        with dispatch_modes.uncounted():
             name = state_of(generator)
             torch.empty((), dtype=torch.int64, device=device).random_()  # the host waits for no GPU
         return name

@@ -19,12 +19,12 @@ from onemesh._util.seeds import key
 from onemesh.errors import ExactnessWarning, UnimplementedError
 from onemesh.step.current import step as steps
 from onemesh.step.current.step import Step
-from onemesh.step.data import holdings, sources
-from onemesh.step.data.assembly import Assembly
+from onemesh.step.data import batch_source, introspection
+from onemesh.step.data.batch_exchange import BatchExchange
 from onemesh.step.data.collating import Collator, fresh
-from onemesh.step.data.cut import Cut, Form, Share
 from onemesh.step.data.indexed import IN_MEMORY, Order, Reader, innermost
-from onemesh.step.data.parcels import Parcel
+from onemesh.step.data.partition import Form, Partition, Share
+from onemesh.step.data.sample_pickling import PickledSamples
 from onemesh.tensor.context import context
 from onemesh.tools.spread.batches import Batches, rows_of
 from onemesh.tools.spread.dataset_snapshot import Snapshot, fingerprint
@@ -35,7 +35,7 @@ from onemesh.tools.spread.once import callers
 class _Task(NamedTuple):
     """A batch to read. Without a `cut`, it is read as torch would."""
 
-    cut: Cut | None
+    cut: Partition | None
     order: Order
 
 
@@ -89,7 +89,7 @@ class _Reader(Reader):
         share.cursor = {"order": order, "outcome": outcome}
         return share
 
-    def _read_own_rows(self, cut: Cut, order: Order) -> tuple[Share, _Outcome]:
+    def _read_own_rows(self, cut: Partition, order: Order) -> tuple[Share, _Outcome]:
         """If the rows raise or change the data set, the share is one that all ranks will refuse."""
         snapshot, share = None, None
         callers.state.own_rows = True
@@ -106,8 +106,8 @@ class _Reader(Reader):
         undone = snapshot.undo() if snapshot else []
         if share is not None and not undone:
             return share, _Outcome.READ
-        (parcel := Parcel([])).fault = "a row raises an error, or changes the data set"
-        share = Share(None, cut.form, len(order.indices), order.seed, paths=[], parcel=parcel)
+        (pickled := PickledSamples([])).fault = "a row raises an error, or changes the data set"
+        share = Share(None, cut.form, len(order.indices), order.seed, paths=[], pickled=pickled)
         return share, _Outcome.READ_WHOLE if all(undone) else _Outcome.DIVERGED
 
     def large_fingerprint(self) -> int:
@@ -149,9 +149,9 @@ class Pass:
         collator = self.reader.collator
         apart = Form.OWN if collator.is_default or collator.is_local else Form.SAMPLES
         form = apart if ranks.size > 1 else Form.WHOLE
-        self._cut = Cut(ranks.rank, ranks.size, True, None, form, self.reader.at_hand)
+        self._cut = Partition(ranks.rank, ranks.size, True, None, form, self.reader.at_hand)
         self._step, self._compares = step, not (loader.num_workers or self.reader.at_hand or ranks.size == 1)
-        self._assembly = Assembly(step, collator, quiet=False, repeats=True)
+        self._assembly = BatchExchange(step, collator, quiet=False, repeats=True)
 
     def __len__(self) -> int:
         return len(self.sampler)
@@ -228,14 +228,14 @@ class Loaders:
     def _begin(self, original: Original, loader: DataLoader[Any]) -> Any:
         if not self._batches.on_all_ranks():
             return original(loader)
-        holdings.gather_sharded(loader.dataset)
+        introspection.gather_sharded(loader.dataset)
         copy = object.__new__(DataLoader)
-        start = functools.partial(sources.start_worker, loader.dataset, loader.worker_init_fn)
+        start = functools.partial(batch_source.start_worker, loader.dataset, loader.worker_init_fn)
         vars(copy).update(vars(loader), in_order=True, worker_init_fn=start)
         if isinstance(loader.dataset, IterableDataset) or not data_loaders.batches_samples(loader):
             return original(copy)
         one = Pass(self._step, loader, self._order)
-        vars(copy).update(dataset=one.reader, batch_sampler=one, collate_fn=sources.unchanged)
+        vars(copy).update(dataset=one.reader, batch_sampler=one, collate_fn=batch_source.unchanged)
         self._passes[iterator := original(copy)] = one
         return iterator
 

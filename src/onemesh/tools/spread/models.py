@@ -19,18 +19,18 @@ from onemesh._util import pytree
 from onemesh._util.shards import is_shard
 from onemesh.errors import UnimplementedError
 from onemesh.step.current.step import Step
-from onemesh.step.data.cutting import Cutting
+from onemesh.step.data.batch_sharding import BatchSharder
 from onemesh.step.gradients.parameters import Parameters
-from onemesh.step.models import additions, recompute, shard_units
+from onemesh.step.models import find_blocks, module_copies, recompute
 from onemesh.tensor.context import context
-from onemesh.tensor.fills import version_of
+from onemesh.tensor.lazy_tensors import version_of
 from onemesh.tensor.owners import Kind
 from onemesh.tensor.sharded import is_sharded
 from onemesh.tools.spread.batches import Batches, rows_of
 from onemesh.tools.spread.startup_report import StartupReport
 
 if TYPE_CHECKING:
-    from onemesh.tools.spread.sharding import Sharding
+    from onemesh.tools.spread.in_place_sharding import Sharding
 
 Tensor = torch.Tensor
 
@@ -134,8 +134,8 @@ class Models:
                 earlier = parameters.placed[number].module()
                 if earlier is None or id(earlier) in inside:
                     parameters.release(number)
-        with additions.noted(model):
-            blocks = shard_units.find(model, True, tied=True) if self._recomputes else {}
+        with module_copies.noted(model):
+            blocks = find_blocks.find(model, True, tied=True) if self._recomputes else {}
             if blocks := {n: one for n, one in blocks.items() if not vars(one).get("gradient_checkpointing")}:
                 recompute.attach(model, blocks)
             if sharding is not None:
@@ -236,7 +236,7 @@ def _looks_batched(x: Tensor, enters_model: bool) -> bool:
 
 def _sizes_of(sharded: list[Any]) -> dict[int, Any]:
     """The sharded dims of some tensors, by their sizes."""
-    cutting = Cutting(sharded[0]._layout.axis, sharded[0]._layout.owners)
+    cutting = BatchSharder(sharded[0]._layout.axis, sharded[0]._layout.owners)
     for x in sharded:
         cutting.note(x._layout.placement, x.shape)
     return cutting.sizes

@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Any
 
-from onemesh.tools.imports import when_imported
+from onemesh._util.import_hook import when_imported
 
 
 def message(ranks: int, command: str) -> str:

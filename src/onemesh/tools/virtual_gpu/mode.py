@@ -17,7 +17,7 @@ from torch.utils._device import DeviceContext, _device_constructors
 
 from onemesh._torch import functions
 from onemesh._torch.patches import Patches
-from onemesh.tensor import dispatch, fills, sharded
+from onemesh.tensor import dispatch, lazy_tensors, sharded
 from onemesh.tools.virtual_gpu import (
     arrivals,
     autocast,
@@ -288,7 +288,7 @@ def _for_cpp(value: Any) -> Any:
     return DEVICES[HOST] if isinstance(value, torch.device) and value.type == "cuda" else value
 
 
-def _make_fill(original: Any, fill: fills.Fill, x: Any, placement: Any) -> None:
+def _make_fill(original: Any, fill: lazy_tensors.LazyFactory, x: Any, placement: Any) -> None:
     """A Run gives a factory's result its storage at its first use. It keeps the label of its call site."""
     with no_torch_function():
         label = label_of(x)
@@ -332,5 +332,5 @@ def install(patches: Patches) -> None:
     for module in (sharded, dispatch):  # for speed, they have bound it
         patches.wrap(module, "_new", _wrapper_subclass)
     patches.wrap(dispatch, "from_cpp", with_mode)
-    patches.wrap(fills.Fill, "make", _make_fill)
+    patches.wrap(lazy_tensors.LazyFactory, "make", _make_fill)
     patches.enter_context(mode_on())

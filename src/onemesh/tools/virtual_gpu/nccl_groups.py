@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from onemesh._torch import collectives
+from onemesh._torch import collective_hooks
 from onemesh._torch.patches import Patches
 from onemesh._util import pytree
 from onemesh.tools.virtual_gpu import arrivals, blame, cuda_kernels, device_rules
@@ -64,7 +64,7 @@ def _new_group(original: Any, *args: Any, **kwargs: Any) -> Any:
     return group, store
 
 
-def check(call: collectives.Call) -> None:
+def check(call: collective_hooks.Call) -> None:
     """Raise what the back end that the script asked for would raise. Call it beneath the mode."""
     if call.kind == "barrier":
         return
@@ -132,7 +132,7 @@ def functional_rule(name: str, args: Args, kwargs: Kwargs) -> Label | None:
     return device_rules.first(name, args, kwargs)
 
 
-def _carry(original: Any, call: collectives.Call, args: Any) -> Any:
+def _carry(original: Any, call: collective_hooks.Call, args: Any) -> Any:
     """Check a collective as NCCL would, tell the listener of it, and hand it to gloo."""
     check(call)
     tensors = call.outputs + call.inputs
@@ -150,7 +150,7 @@ def _carry(original: Any, call: collectives.Call, args: Any) -> Any:
     return original(*args)
 
 
-def _emulate(call: collectives.Call, args: Any) -> Any:
+def _emulate(call: collective_hooks.Call, args: Any) -> Any:
     """Do at once, by other collectives, one that gloo would refuse. Returns the finished work, or None."""
     group, inputs, outputs = call.group, call.inputs, call.outputs
     if call.kind == "all_gather" and len(inputs) == 1 and _differ(outputs, group.size()):
@@ -266,7 +266,7 @@ def install(patches: Patches) -> None:
     """Scripts ask for NCCL, which a build of torch for the CPU lacks."""
     patches.callback(_backends.clear)
     patches.callback(_bound.clear)
-    collectives.intercept(patches, _carry)
+    collective_hooks.intercept(patches, _carry)
     patches.wrap(c10d, "_new_process_group_helper", _new_group)
     patches.wrap(c10d, "_tensor_to_object", _receive_object)
     patches.wrap(dist, "_broadcast_coalesced", _broadcast_buffers)

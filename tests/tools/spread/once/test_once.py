@@ -18,7 +18,7 @@ from jobs import Job
 from ranks import thorough
 
 from onemesh.job.launcher import Script
-from onemesh.tools.sandbox.job import sandbox
+from onemesh.tools.sandbox.sandboxed_job import sandbox
 from onemesh.tools.spread import Spread
 
 SCRIPTS = Path(__file__).parent / "scripts"

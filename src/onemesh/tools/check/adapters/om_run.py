@@ -19,7 +19,7 @@ from onemesh._util import callsite, pytree
 from onemesh.errors import ExactnessWarning, InvalidArgumentError
 from onemesh.step.current import step as steps
 from onemesh.step.current.batch import Batch
-from onemesh.step.current.events import Loss
+from onemesh.step.current.step_events import Loss
 from onemesh.tensor.local_map import LocalMap
 from onemesh.tensor.random import stream
 from onemesh.tools.check import printed

@@ -8,13 +8,13 @@ from typing import Any
 
 from onemesh._torch.patches import Original
 from onemesh._util import callsite
+from onemesh._util.import_hook import when_imported
 from onemesh.tools.check.hooks.conditions import note_decisive
 from onemesh.tools.check.hooks.dataloader import Loaders
 from onemesh.tools.check.hooks.scalars import note_figures
 from onemesh.tools.check.hooks.training_step import origin
 from onemesh.tools.check.probe import Probe, call_site
 from onemesh.tools.check.trace import CallSite
-from onemesh.tools.imports import when_imported
 
 
 class Trainers:

@@ -14,8 +14,8 @@ from onemesh._util.callsite import user_line
 from onemesh._util.shards import is_shard, local
 from onemesh.job.devices import HALF_DTYPES
 from onemesh.step.current.step import Step
-from onemesh.tensor.redistribute import settle
-from onemesh.tensor.sharded import peel
+from onemesh.tensor.redistribute import resolve
+from onemesh.tensor.sharded import unwrap
 from onemesh.tools.check import compare
 from onemesh.tools.check.compare import Piece
 from onemesh.tools.check.probe import Probe, fetch
@@ -176,7 +176,7 @@ class Values:
             owner = f" (model {number + 1})" if (number := self._number_of(model)) else ""
             stored = set(model.state_dict(keep_vars=True))
             trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
-            buffers = [(name, settle(b)) for name, b in model.named_buffers() if name in stored]
+            buffers = [(name, resolve(b)) for name, b in model.named_buffers() if name in stored]
             yield from ((name + owner, tensor) for name, tensor in (*trained, *buffers))
 
     def _number_of(self, model: nn.Module) -> int:
@@ -194,7 +194,7 @@ class Values:
         self._values.setdefault(name, []).append((slot, piece.start, piece.rows))
 
     def _add_within_budget(self, name: str, piece: Piece, always: bool) -> None:
-        values = peel(piece.values)[0].detach()
+        values = unwrap(piece.values)[0].detach()
         columns = _COLUMNS if values.numel() > _WHOLE_UP_TO and values.dim() > 1 else None
         values = values[..., :columns] if columns else values
         self._budget -= values.numel()
@@ -232,8 +232,8 @@ def _my_shard(whole: torch.Tensor, like: Any) -> torch.Tensor:
 
 def _has_values(leaf: Any) -> bool:
     """A new tensor has none before its first use, and a check must not change how it is then sharded."""
-    plain, layouts = peel(leaf)
-    unmade = any(layout.axis is None and layout.fill is not None for layout in layouts)
+    plain, layouts = unwrap(leaf)
+    unmade = any(layout.axis is None and layout.lazy is not None for layout in layouts)
     return type(plain) is torch.Tensor and plain.layout == torch.strided and not (unmade or plain.is_nested)
 
 

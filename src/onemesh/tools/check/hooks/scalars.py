@@ -13,7 +13,7 @@ import torch
 import torch.distributed.nn.functional as differentiable
 from torch.overrides import TorchFunctionMode
 
-from onemesh._torch import autograd, collectives
+from onemesh._torch import autograd, collective_hooks
 from onemesh._torch.patches import Original
 from onemesh._util import pytree
 from onemesh.tools.check import printed
@@ -42,7 +42,7 @@ class Scalars(TorchFunctionMode):
         patches.wrap(torch.autograd, "backward", self._backward)
         patches.wrap(builtins, "print", self._print)
         patches.wrap(differentiable, "all_gather", self._differentiable_gather)
-        collectives.wrap_direct_calls(patches, lambda: not self._probe.paused, self._collective)
+        collective_hooks.wrap_direct_calls(patches, lambda: not self._probe.paused, self._collective)
         patches.enter_context(self)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -99,11 +99,11 @@ class Scalars(TorchFunctionMode):
             one.figures += [Figure(x.value, call_site(), "printed", x.digits, x.unit) for x in found]
         original(*args, **kwargs)
 
-    def _collective(self, run: Callable[[], Any], call: collectives.Call, caller: FrameType) -> Any:
+    def _collective(self, run: Callable[[], Any], call: collective_hooks.Call, caller: FrameType) -> Any:
         probe, inputs = self._probe, pytree.tensors(call.inputs)
         if call.kind == "reduce_scatter" or not inputs:
             return run()
-        objects, reduces = collectives.gathered_objects(), call.reduction is not None
+        objects, reduces = collective_hooks.gathered_objects(), call.reduction is not None
         if not objects or inputs[0].dtype != torch.uint8:  # of an object's two collectives, the first
             kind = "summed" if call.reduction in ("SUM", "AVG") else "other"
             self._note_collective(kind if reduces else "gathered", objects or inputs)

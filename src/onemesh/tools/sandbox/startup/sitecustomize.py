@@ -10,12 +10,11 @@ import sys
 
 
 def _join() -> None:
-    from onemesh.tools import imports, sandbox
+    from onemesh._util.import_hook import when_imported
+    from onemesh.tools import sandbox
 
     sandbox.join()
-    imports.when_imported(
-        "torch", lambda _: importlib.import_module("onemesh.tools.rehearsal.session").join()
-    )
+    when_imported("torch", lambda _: importlib.import_module("onemesh.tools.rehearsal.in_process").join())
 
 
 def _run_the_hidden_one() -> None:

@@ -104,8 +104,8 @@ class Channel:
             self._outbox.put(None)
             self._thread.join(2)
 
-    def _post(self, kind: str) -> tree.Post:
-        return tree.Post(self._job.host, Call(CallLog(), f"spread's {kind}", None, 0))
+    def _post(self, kind: str) -> tree.Channel:
+        return tree.Channel(self._job.host, Call(CallLog(), f"spread's {kind}", None, 0))
 
     def _send(self) -> None:
         """Rank 0's thread. It sends new records at once, and its counts whenever they have changed."""

@@ -9,8 +9,8 @@ from typing import Any
 
 import cloudpickle
 
+from onemesh._util.import_hook import when_imported
 from onemesh.job.comm import wire
-from onemesh.tools.imports import when_imported
 from onemesh.tools.sandbox.interception import Call
 from onemesh.tools.sandbox.services import switch_off_trackers
 from onemesh.tools.spread.once import callers

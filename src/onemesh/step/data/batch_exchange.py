@@ -18,14 +18,14 @@ from onemesh.errors import Error, InvalidArgumentError, SpeedWarning
 from onemesh.job.comm.agreement import require_same
 from onemesh.step.current.step import Step
 from onemesh.step.data import columns
+from onemesh.step.data.batch_sharding import BatchSharder, replicated_volume
 from onemesh.step.data.collating import Collator, rows_left
 from onemesh.step.data.columns import Columns
-from onemesh.step.data.cut import Cut, Form, Share
-from onemesh.step.data.cutting import Cutting, replicated_volume
 from onemesh.step.data.digest import BY_ITSELF
-from onemesh.step.data.parcels import TOO_MUCH, unpickle_all, volume_sent, volume_withheld
+from onemesh.step.data.partition import Form, Partition, Share
+from onemesh.step.data.sample_pickling import TOO_MUCH, unpickle_all, volume_sent, volume_withheld
 from onemesh.tensor.context import context
-from onemesh.tensor.fills import version_of
+from onemesh.tensor.lazy_tensors import version_of
 from onemesh.tensor.owners import Kind, Owners, Placement
 from onemesh.tensor.sharded import from_local
 
@@ -41,7 +41,7 @@ class _RefusedError(Exception):
     """The batch cannot be made in this form. All ranks find that from the same messages."""
 
 
-class Assembly:
+class BatchExchange:
     """The part of reading that calls other ranks, and so runs in the rank itself and not in a worker.
 
     Args:
@@ -53,7 +53,7 @@ class Assembly:
         self._step, self._collator, self._quiet, self._repeats = step, collator, quiet, repeats
         self._line, self._slow_batches, self._fault = here(), 0, ""
 
-    def __call__(self, share: Share, partition: Cut) -> None:
+    def __call__(self, share: Share, partition: Partition) -> None:
         """Make the `data` of a share final. Or refuse it, and move the partition on to the next form."""
         axis = self._step.rows_axis
         if not partition.exact or axis.size == 1:
@@ -74,10 +74,12 @@ class Assembly:
             return
         if partition.division is None:  # microbatches are sharded when their turn comes
             rows = rows if rows.size == share.global_rows else partition.owners(share.global_rows)
-            sharder = Cutting(axis, rows, share.lengths)
+            sharder = BatchSharder(axis, rows, share.lengths)
             share.data, share.sizes = sharder.as_collated(share.data), sharder.sizes
 
-    def _exchange(self, share: Share, partition: Cut, cause: Exception | None = None) -> tuple[Any, Any]:
+    def _exchange(
+        self, share: Share, partition: Partition, cause: Exception | None = None
+    ) -> tuple[Any, Any]:
         """Each rank's header, and the message of what it has pickled."""
         group, kind = self._step.rows_axis.group, CALL if cause is None else "collating once more"
         found = share.messages or group.exchange(share.message(partition.withholds), kind, cause, frozen=True)
@@ -85,7 +87,7 @@ class Assembly:
         require_same(seeds, "be at the same batch of the same loader", BY_ITSELF, shown=False)
         return headers, messages
 
-    def _join_own_rows(self, share: Share, partition: Cut, rows: Owners) -> None:
+    def _join_own_rows(self, share: Share, partition: Partition, rows: Owners) -> None:
         if share.paths is None:  # a tensor, or a list of tensors
             data = share.data
             mine = {(): data} if isinstance(data, torch.Tensor) else {(at,): x for at, x in enumerate(data)}
@@ -103,7 +105,7 @@ class Assembly:
         axis = self._step.rows_axis
         return from_local(local if axis.held(owners).count else local[:0], axis, Placement(0, owners))
 
-    def _join_columns(self, share: Share, partition: Cut, rows: Owners) -> tuple[Columns, bool]:
+    def _join_columns(self, share: Share, partition: Partition, rows: Owners) -> tuple[Columns, bool]:
         """Each column with all ranks' rows: a tensor sharded, a list whole. And whether a sample was None."""
         axis, (headers, messages) = self._step.rows_axis, self._exchange(share, partition)
         error = None if None in headers else columns.mismatch([one.outline for one in headers], "the ranks")
@@ -119,7 +121,7 @@ class Assembly:
         if partition.division is not None and any(each != counts for each in lengths):
             raise _RefusedError("microbatches need an entry for each row in every field")
         joined: Columns = {}
-        lists = zip(*unpickle_all(axis, share.parcel, messages) if share.parcel else (), strict=True)
+        lists = zip(*unpickle_all(axis, share.pickled, messages) if share.pickled else (), strict=True)
         for path, each in zip(share.paths or (), lengths, strict=True):
             mine = columns.at(share.data, path)
             owners = rows if each == counts else Owners.of(each, None, Kind.JOINED)
@@ -133,16 +135,18 @@ class Assembly:
                 joined[path] = type(mine)(entries)
         return joined, any(one.dropped for one in headers)
 
-    def _collate_all(self, share: Share, partition: Cut, rows: Owners, cause: Exception | None = None) -> int:
+    def _collate_all(
+        self, share: Share, partition: Partition, rows: Owners, cause: Exception | None = None
+    ) -> int:
         """Collate all ranks' samples. Returns the volume that this rank has had to hold of them."""
         axis, (_, messages) = self._step.rows_axis, self._exchange(share, partition, cause)
         if fault := _fault(messages):
             self._fault = fault
             raise _RefusedError(f"its samples cannot be sent: {fault}")
-        assert share.parcel is not None
-        mine, withheld, log = share.parcel.tensors(), volume_withheld(messages), axis.group.call_log
+        assert share.pickled is not None
+        mine, withheld, log = share.pickled.tensors(), volume_withheld(messages), axis.group.call_log
         versions = list(map(version_of, mine)) if withheld else []
-        places, samples = zip(*_in_order(rows, unpickle_all(axis, share.parcel, messages)), strict=True)
+        places, samples = zip(*_in_order(rows, unpickle_all(axis, share.pickled, messages)), strict=True)
         calls = sum(log.counts.values())
         try:
             with self._sharding_new_tensors(rows, partition, withheld > 0) as large_gathers:
@@ -155,14 +159,14 @@ class Assembly:
             # Either it cannot do with sharded tensors, or it will fail as it does on one device.
             partition.withholds, share.messages = False, None
             return self._collate_all(share, partition, rows, error)
-        share.data, share.global_rows, share.parcel = whole.data, whole.global_rows, None
+        share.data, share.global_rows, share.pickled = whole.data, whole.global_rows, None
         share.lengths, share.seconds = whole.lengths, whole.seconds
         if sum(log.counts.values()) - calls >= len(samples):  # it gathers sample by sample
             partition.withholds &= 2 * replicated_volume(share.data) < withheld
         return TOO_MUCH if large_gathers else 0 if partition.at_hand else volume_sent(messages)
 
     @contextlib.contextmanager
-    def _sharding_new_tensors(self, rows: Owners, partition: Cut, shards: bool) -> Iterator[list[str]]:
+    def _sharding_new_tensors(self, rows: Owners, partition: Partition, shards: bool) -> Iterator[list[str]]:
         """A block that `shards` `torch.zeros(len(samples), n)` like the rows, and lists its large gathers."""
         axis, gathers = self._step.rows_axis, list[str]()
         spans = partition.division.spans(rows.size, axis.size) if partition.division else []

@@ -7,10 +7,18 @@ import torch
 from onemesh._torch import autograd, compiler, graphs
 from onemesh._torch.patches import Patches
 from onemesh.errors import UnimplementedError
-from onemesh.tensor import compiling, custom_functions, dispatch, factories, fills, gradients, leaves
+from onemesh.tensor import (
+    compiling,
+    custom_functions,
+    dispatch,
+    factory_patches,
+    gradients,
+    lazy_tensors,
+    leaves,
+)
 from onemesh.tensor import methods as methods  # it gives the class its behaviour
 from onemesh.tensor.context import context
-from onemesh.tensor.random import attention, kernels
+from onemesh.tensor.random import aten_kernels, attention
 from onemesh.tensor.redistribute import whole
 from onemesh.tensor.sharded import Sharded
 
@@ -20,7 +28,7 @@ _new_variable: Any = torch.autograd.Variable.__new__
 
 def key_draws(patches: Patches, device: torch.device) -> None:
     """Make random numbers independent of the rank that draws them, until `patches` are closed."""
-    kernels.install(patches, device)
+    aten_kernels.install(patches, device)
     graphs.edit_graphs(patches, compiling.edit, Sharded)
     if device.type == "cuda":
         attention.install(patches)
@@ -28,7 +36,7 @@ def key_draws(patches: Patches, device: torch.device) -> None:
 
 def install(patches: Patches) -> None:
     """Make autograd and the factories work with sharded tensors, until `patches` are closed."""
-    factories.install(patches)
+    factory_patches.install(patches)
     autograd.wrap_apply(patches, custom_functions.apply, custom_functions.refuse_alias)
     autograd.wrap_checkpoints(patches, custom_functions.begin_checkpoint)
     autograd.wrap_module_hooks(patches, gradients.hook_module)
@@ -37,7 +45,7 @@ def install(patches: Patches) -> None:
     autograd.on_old_module_hooks(patches, _refuse_old_hook)
     patches.set(torch.Tensor, data=property(_DATA.__get__, _set_data))
     patches.set(torch.autograd.Variable, __new__=_variable)
-    for undo in dispatch.forget, leaves.forget_all, fills.draw_all:
+    for undo in dispatch.forget, leaves.forget_all, lazy_tensors.draw_all:
         patches.callback(undo)
 
 

@@ -26,11 +26,11 @@ from onemesh._util.shards import is_shard
 from onemesh.errors import UnimplementedError
 from onemesh.step.current.step import Step
 from onemesh.step.gradients.parameters import Parameters
-from onemesh.step.models import additions, shard_aliases, shard_units
-from onemesh.step.models.gathering import Shards
+from onemesh.step.models import find_blocks, module_copies, shard_aliases
+from onemesh.step.models.fsdp_order import Shards
 from onemesh.step.models.meta_tape import Tape
 from onemesh.step.models.sharding import Sharder
-from onemesh.tools.spread.host_memory import HostMemory
+from onemesh.tools.spread.shared_weights import HostMemory
 
 Tensor = torch.Tensor
 
@@ -82,7 +82,7 @@ class Sharding(Sharder):
         try:
             with torch.inference_mode(False), torch.no_grad(), _moving_aliases(model):
                 self._placed, tape = weakref.ref(model), Tape(self._step.device)
-                shards = self.shard(tape, model, shard_units.find(model, True), None, self._offload)
+                shards = self.shard(tape, model, find_blocks.find(model, True), None, self._offload)
                 shards.initialise()
         finally:
             self._busy = False
@@ -113,12 +113,12 @@ class Sharding(Sharder):
 
     def _release(self, model: nn.Module) -> None:
         """Take a model back from FSDP2. Its parameters stay shards."""
-        self._put_away()
+        self._parameters.reshard()
         inside = set(map(id, model.modules()))
         for parameter in [p for p, owner in self._models.items() if owner() is None or id(owner()) in inside]:
             del self._models[parameter]
         for module in model.modules():
-            additions.remove(module)
+            module_copies.remove(module)
             fsdp.forget(module)
         self.released[model] = True
 

@@ -10,9 +10,9 @@ from onemesh._util.seeds import key
 from onemesh.errors import CheckpointError
 from onemesh.step.current.step import Step
 from onemesh.step.data.arguments import Plan
-from onemesh.step.data.cut import Cursor
+from onemesh.step.data.batch_source import BEGIN_AGAIN
 from onemesh.step.data.indexed import Indexed
-from onemesh.step.data.sources import BEGIN_AGAIN
+from onemesh.step.data.partition import Cursor
 
 StateDict = dict[str, Any]
 
@@ -114,7 +114,7 @@ class LoaderState:
         self.loop, self.extra_passes = None, 0
 
 
-class Register:
+class LoaderRegistry:
     """Numbers a Run's loaders, and saves and restores those that the script has left out of its state.
 
     Attributes:

@@ -21,7 +21,7 @@ from onemesh._util.seeds import key, now_and_then
 from onemesh.step.current import generators
 from onemesh.step.data.digest import digest, probes
 from onemesh.tensor.redistribute import whole
-from onemesh.tensor.sharded import become, is_sharded
+from onemesh.tensor.sharded import is_sharded, rebind
 
 T = TypeVar("T")
 
@@ -99,7 +99,7 @@ def gather_sharded(dataset: Any) -> None:
     things = [thing for _, thing in reach(dataset, "", code=False)]
     if any(map(is_sharded, things)):
         for x in filter(is_sharded, pytree.tensors(things)):
-            become(x, whole(x))
+            rebind(x, whole(x))
 
 
 class Seeder:

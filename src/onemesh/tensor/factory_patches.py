@@ -11,7 +11,7 @@ import torch
 from onemesh._torch import compiler, functions, graphs
 from onemesh._torch.patches import Patches
 from onemesh._util.callsite import is_library
-from onemesh.tensor import fills
+from onemesh.tensor import lazy_tensors
 from onemesh.tensor.context import context
 
 Function = Callable[..., Any]
@@ -33,10 +33,10 @@ def create(original: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     if name == "arange":
         result = original(*args, **kwargs)
         if len(args) == 1 and result.dtype == torch.int64 and not kwargs.get("out"):
-            fills.mark_arange(result)
+            lazy_tensors.mark_arange(result)
         return result
     front = args[:-1] if name == "randint" else ()
-    sizes, rest = fills.read_size(name, args[len(front) :], kwargs)
+    sizes, rest = lazy_tensors.read_size(name, args[len(front) :], kwargs)
     if sizes is None or any(isinstance(arg, torch.Tensor) for arg in (*front, *rest)):
         return original(*args, **kwargs)
 
@@ -44,7 +44,7 @@ def create(original: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         return original(*front, shape, *rest, **options)
 
     options = kwargs
-    result = fills.by_size(sizes, make, kwargs, name in _DRAWS)
+    result = lazy_tensors.by_size(sizes, make, kwargs, name in _DRAWS)
     if type(result) is not torch.Tensor:  # the defaults may have changed by the time that it is made
         options = kwargs | {"dtype": result.dtype, "device": result.device}
     return result

@@ -69,8 +69,8 @@ def _sharding(run: Run, batches: Batches, spread: Spread, patches: Patches) -> A
     if not (offload or (wanted and run.world_size > 1)):
         return None
     from onemesh.tools.spread.full_tensors import FullTensors
-    from onemesh.tools.spread.host_memory import HostMemory
-    from onemesh.tools.spread.sharding import Sharding  # FSDP takes a second to import
+    from onemesh.tools.spread.in_place_sharding import Sharding  # FSDP takes a second to import
+    from onemesh.tools.spread.shared_weights import HostMemory
 
     memory = HostMemory(step.mesh.job, batches.on_all_ranks, patches)
     FullTensors(memory.share, patches)

@@ -17,7 +17,7 @@ from onemesh.tensor.axis import Axis
 from onemesh.tensor.context import context
 from onemesh.tensor.owners import Owners, Placement
 from onemesh.tensor.rules.table import writes
-from onemesh.tensor.sharded import from_local, is_sharded, map_tensors, peel, replacing, tensors_in
+from onemesh.tensor.sharded import from_local, is_sharded, map_tensors, replacing, tensors_in, unwrap
 
 Tensor = torch.Tensor
 
@@ -84,7 +84,7 @@ def _nothing(
     inputs = sorted(inputs, key=lambda x: not is_sharded(x, axis)) if not any(bases) else inputs
     zeros = redistribute.zeros_after(inputs, results, shapes)
     return [
-        zero if base is None or zero.dtype != inputs[base].dtype else peel(inputs[base])[0].view(zero.shape)
+        zero if base is None or zero.dtype != inputs[base].dtype else unwrap(inputs[base])[0].view(zero.shape)
         for zero, base in zip(zeros, bases, strict=True)
     ]
 
@@ -124,7 +124,10 @@ def _tried(func: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
         x.layout == torch.strided and x.device == next(tensors_in((args, kwargs))).device for x in found
     )
     viewed = any(
-        shares_memory(peel(x)[0], peel(y)[0]) for x in tensors_in((args, kwargs)) for y in found if not y.ndim
+        shares_memory(unwrap(x)[0], unwrap(y)[0])
+        for x in tensors_in((args, kwargs))
+        for y in found
+        if not y.ndim
     )
     if not found or not plain or viewed:
         return NotImplemented, NotImplemented

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from onemesh.tensor import collectives, fills, redistribute
+from onemesh.tensor import collectives, lazy_tensors, redistribute
 from onemesh.tensor.owners import Placement
 from onemesh.tensor.plans import Operand, Plan, along, match
 from onemesh.tensor.rules.table import Answer, Function, rule
@@ -100,10 +100,10 @@ def _by_sequence(func: Any, /, *args: Any) -> Any:
 def _on_host(ends: Any) -> Any:
     """All layers get the same tensor, and only the first waits for it."""
     values, version = getattr(ends, "_on_host", (None, ...))
-    if version is None or version != fills.version_of(ends):
-        values = fills.values_of(redistribute.whole(ends))
-        ends._on_host = values, fills.version_of(ends)
-    return collectives.pinned(values)
+    if version is None or version != lazy_tensors.version_of(ends):
+        values = lazy_tensors.values_of(redistribute.whole(ends))
+        ends._on_host = values, lazy_tensors.version_of(ends)
+    return collectives.recomputed_to_here(values)
 
 
 @rule("LigerCrossEntropyFunction LigerFusedLinearCrossEntropyFunction")

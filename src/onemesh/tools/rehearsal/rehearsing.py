@@ -8,10 +8,10 @@ from typing import Any
 
 from onemesh.job.launcher import Outcome, Script
 from onemesh.tools.rehearsal.events import EventLog
-from onemesh.tools.rehearsal.session import check_count, recording_crashes, session
+from onemesh.tools.rehearsal.in_process import check_count, recording_crashes, session
 from onemesh.tools.rehearsal.verdict import Verdict, assess
 from onemesh.tools.report import Finding
-from onemesh.tools.sandbox.job import sandbox
+from onemesh.tools.sandbox.sandboxed_job import sandbox
 from onemesh.tools.sandbox.stops import Stop
 from onemesh.tools.spread import ONE_PATH, Spread
 

@@ -16,11 +16,11 @@ from onemesh._util.fields import fields, map_fields
 from onemesh._util.pytree import PerRow
 from onemesh.errors import InvalidArgumentError
 from onemesh.step.current.step import Step
-from onemesh.step.data.parcels import volume
+from onemesh.step.data.sample_pickling import volume
 from onemesh.tensor import redistribute
 from onemesh.tensor.axis import Axis
 from onemesh.tensor.owners import Kind, Owners, Placement
-from onemesh.tensor.sharded import Sharded, axes_of, dress, from_local, is_sharded, peel
+from onemesh.tensor.sharded import Sharded, axes_of, from_local, is_sharded, rewrap, unwrap
 
 Tensor = torch.Tensor
 Lengths = dict[tuple[Any, ...], int]  # of a sample: the size of each dim of its arrays, by path and dim
@@ -28,7 +28,7 @@ Lengths = dict[tuple[Any, ...], int]  # of a sample: the size of each dim of its
 _SCALARS = frozenset((int, float, bool, str, bytes, type(None)))
 
 
-class Cutting:
+class BatchSharder:
     """Shards the rows of one collated batch along `axis`.
 
     Args:
@@ -49,7 +49,7 @@ class Cutting:
 
     def as_collated(self, batch: Any) -> Any:
         """Shard what a collate function made, which may have sorted or dropped rows. No shard is moved."""
-        tensors: list[Any] = [x for x in map(redistribute.settle, fields(batch).values()) if _can_shard(x)]
+        tensors: list[Any] = [x for x in map(redistribute.resolve, fields(batch).values()) if _can_shard(x)]
         self._moves, count = False, self._rows.size
         stacks = [x._layout.owners for x in tensors if is_sharded(x) and x._layout.owners.kind is Kind.ROWS]
         found = stacks or [owners for node in _lists(batch) if (owners := _owners_of_items(node))]
@@ -82,7 +82,7 @@ class Cutting:
         if not isinstance(node, Tensor):
             each = zip(node, self._rows.each().tolist(), strict=True)
             return type(node)(map_fields(functools.partial(self._item, at), one, _never) for one, at in each)
-        x = redistribute.settle(node)
+        x = redistribute.resolve(node)
         placement = self._guess(x) if _can_shard(x) else None
         if placement is None:
             return x
@@ -101,7 +101,7 @@ class Cutting:
 
     def _item(self, holder: int, x: Any) -> Any:
         """One row's own tensor, such as an image's boxes. The row's owner holds all of it."""
-        x = redistribute.settle(x)
+        x = redistribute.resolve(x)
         if not _can_shard(x) or (is_sharded(x) and not self._moves):
             return x
         placement = Placement(0, Owners.item(len(x), holder))
@@ -186,13 +186,13 @@ def shard_tokens(step: Step, data: Any, dim: int | None = None) -> Any:
     def sharded(x: Any) -> Any:
         if not may_have_tokens(x):
             return x
-        (plain, layouts), dims = peel(redistribute.settle(x)), _token_dims(x, dim)
+        (plain, layouts), dims = unwrap(redistribute.resolve(x)), _token_dims(x, dim)
         at = next((at for at in dims if x.shape[at] == length), None if dim is None else dims[0])
         if at is None or length < axis.size or axis in axes_of(layouts):
             return x
         placement = Placement(at, Owners.even(plain.shape[at], axis.size))
         mine = redistribute.local_as(plain, axis, placement).contiguous()
-        return dress(from_local(mine, axis, placement), layouts)
+        return rewrap(from_local(mine, axis, placement), layouts)
 
     return map_fields(sharded, data, _never)
 
@@ -201,7 +201,7 @@ def _token_dims(x: Any, dim: int | None) -> list[int]:
     """The dims that may hold the tokens: all but that of the rows. Packed rows lie among their tokens."""
     if dim is not None:
         return [dim % x.ndim]
-    layouts = [one for one in peel(x)[1] if one.axis is not None and not one.axis.depth]
+    layouts = [one for one in unwrap(x)[1] if one.axis is not None and not one.axis.depth]
     rows = layouts[0].dim if layouts and layouts[0].owners.kind is Kind.ROWS else 0
     return [at for at in range(x.ndim) if at != rows]
 
@@ -232,7 +232,7 @@ def lengths_of(sample: Any) -> Lengths:
 
 def replicated_volume(batch: Any) -> int:
     """The `volume` of all in a batch that is not sharded."""
-    arrays = (redistribute.settle(x) for x in arrays_of(batch).values() if type(x) is not list)
+    arrays = (redistribute.resolve(x) for x in arrays_of(batch).values() if type(x) is not list)
     wholes = (x for x in arrays if not is_sharded(x))
     return sum(volume(x.dtype, [x.size if isinstance(x, np.ndarray) else x.numel()]) for x in wholes)
 

@@ -14,8 +14,8 @@ from onemesh.errors import CheckpointError, InvalidArgumentError
 from onemesh.job.comm.group import Group
 from onemesh.job.preemption import guard_worker
 from onemesh.step.data.collating import Collator
-from onemesh.step.data.cut import Cursor, Cut, Share
-from onemesh.step.data.parcels import refuse_sharded
+from onemesh.step.data.partition import Cursor, Partition, Share
+from onemesh.step.data.sample_pickling import refuse_sharded
 from onemesh.tensor.context import context
 
 BEGIN_AGAIN = 'begin that epoch again: pass run.loader `resume="epoch"`, for this one resume'
@@ -34,7 +34,7 @@ class Pass:
         pins: Whether the batches are bound for a GPU.
     """
 
-    partition: Cut
+    partition: Partition
     collator: Collator
     order_seed: int
     seed: int

@@ -89,7 +89,7 @@ class _Unpickler(pickle.Unpickler):
         return self._tensors.__getitem__ if is_slot else super().find_class(module, name)
 
 
-class Parcel:
+class PickledSamples:
     """Some samples, pickled but for their tensors.
 
     Args:
@@ -125,7 +125,7 @@ class Parcel:
         self._tensors.append(x)
         return _Slot, (len(self._tensors) - 1,)
 
-    def flattened(self) -> "Parcel":
+    def flattened(self) -> "PickledSamples":
         """In a worker, join the tensors of each dtype, or each would leave through a file of its own."""
         if get_worker_info() is not None:
             groups: dict[tuple[torch.dtype, str], list[Tensor]] = {}
@@ -187,7 +187,7 @@ def unpickle(message: Message, known: Mapping[int, Tensor] = {}) -> Any:
     return _Unpickler(found if isinstance(found, bytes) else pickle.dumps(found), tensors).load()
 
 
-def unpickle_all(axis: Axis, mine: Parcel, messages: Sequence[Message]) -> list[Any]:
+def unpickle_all(axis: Axis, mine: PickledSamples, messages: Sequence[Message]) -> list[Any]:
     """The samples of each rank.
 
     A field that is large in some sample is sharded in all, so that the rows of a stack stay where they are.

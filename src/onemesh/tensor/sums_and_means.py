@@ -14,7 +14,7 @@ import torch
 from onemesh._util.callsite import user_line
 from onemesh.tensor import leaves, origins
 from onemesh.tensor.counts import Count, Rows
-from onemesh.tensor.sharded import peel
+from onemesh.tensor.sharded import unwrap
 
 Tensor = torch.Tensor
 
@@ -71,7 +71,7 @@ class Constant(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tally:
+class Reduction:
     """How one replicated value comes of a microbatch's rows.
 
     Attributes:
@@ -97,11 +97,11 @@ class Tally:
     what: str = ""
     where: str | None = None
 
-    def lost(self, what: str, kind: Literal["mixed", "unknown"] = "mixed") -> "Tally":
+    def lost(self, what: str, kind: Literal["mixed", "unknown"] = "mixed") -> "Reduction":
         """The result of doing `what` to this value, after which the parts no longer add up."""
-        return Tally(self.part, kind, what=what, where=user_line())
+        return Reduction(self.part, kind, what=what, where=user_line())
 
-    def of_all_rows(self) -> "Tally":
+    def of_all_rows(self) -> "Reduction":
         """Itself, unless it leaves out some rows by their places, which the cut has changed."""
         if self.rows is None or len(self.rows) == len(self.part.rows):
             return self
@@ -110,12 +110,17 @@ class Tally:
         return self.lost("some of the rows are picked by their places")
 
 
-def derive(name: str, values: Sequence[Any], tallies: Sequence[Tally | None], options: Any) -> Tally:
-    """The tally of a function's result, from its arguments and theirs. At least one has a tally."""
-    known = [tally for tally in tallies if tally is not None]
-    first, others = known[0], [value for value, tally in zip(values, tallies, strict=True) if tally is None]
+def derive(
+    name: str, values: Sequence[Any], reductions: Sequence[Reduction | None], options: Any
+) -> Reduction:
+    """The reduction of a function's result, from its arguments and theirs. At least one has a reduction."""
+    known = [reduction for reduction in reductions if reduction is not None]
+    first, others = (
+        known[0],
+        [value for value, reduction in zip(values, reductions, strict=True) if reduction is None],
+    )
     for kind in "mixed", "unknown":
-        if bad := next((tally for tally in known if tally.kind == kind), None):
+        if bad := next((reduction for reduction in known if reduction.kind == kind), None):
             return bad
     if any(map(hides_rows, others)):
         return first.lost("a term of it has left onemesh's sight, as in `losses[0] = ...`", "unknown")
@@ -123,7 +128,7 @@ def derive(name: str, values: Sequence[Any], tallies: Sequence[Tally | None], op
         return first
     if name in _ADDS:
         return _added(name, values, known, others)
-    divides = name in DIVIDES and tallies[0] is not None and not options.get("rounding_mode")
+    divides = name in DIVIDES and reductions[0] is not None and not options.get("rounding_mode")
     if len(known) == 1 and (divides or name in _MULTIPLIES) and not first.guard:
         return scaled(first, others[0], divides)
     if _of_one_row(known):
@@ -133,33 +138,33 @@ def derive(name: str, values: Sequence[Any], tallies: Sequence[Tally | None], op
     if name in _MULTIPLIES and len(known) == 2:
         return _multiplied(known, values)
     if len(known) == 1 and name == "reciprocal" and (divisor := as_divisor(first, values[0])):
-        return Tally(first.part, "inverse", (divisor,), first.constants)
+        return Reduction(first.part, "inverse", (divisor,), first.constants)
     if len(known) == 1 and name in _FLOORS and first.kind == "sum":
         limits = [one for one in (*others, options.get("min"), options.get("max")) if one is not None]
-        guard = as_divisor(first, values[tallies[0] is None])
+        guard = as_divisor(first, values[reductions[0] is None])
         lower = others[0] if others else options.get("min")
         if guard and guard.floor is None and len(limits) == 1 and limits[0] is lower and _is_number(lower):
             return replace(first, guard=guard._replace(floor=float(limits[0])))
-    if len(known) == 1 and name in _LINEAR and tallies[0] is not None and not first.guard:
+    if len(known) == 1 and name in _LINEAR and reductions[0] is not None and not first.guard:
         return _of_loop(name, first, values[0]) if first.terms else first
     return first.lost(f"a sum over the rows goes into `{name.strip('_')}`")
 
 
 def hides_rows(x: Any) -> bool:
-    """Whether a tensor without a tally has a gradient that leads to sharded rows."""
+    """Whether a tensor without a reduction has a gradient that leads to sharded rows."""
     trains = isinstance(x, Tensor) and x.requires_grad
-    return trains and any(not axis.depth for axis in leaves.survey([x]).axes)
+    return trains and any(not axis.depth for axis in leaves.walk_graph([x]).axes)
 
 
 def _is_number(x: Any) -> bool:
     return x.numel() == 1 and not x.requires_grad if isinstance(x, Tensor) else isinstance(x, int | float)
 
 
-def _of_one_row(known: Sequence[Tally]) -> bool:
-    return all(tally.kind == "row" and tally.rows == known[0].rows for tally in known)
+def _of_one_row(known: Sequence[Reduction]) -> bool:
+    return all(reduction.kind == "row" and reduction.rows == known[0].rows for reduction in known)
 
 
-def _of_loop(name: str, stacked: Tally, x: Tensor) -> Tally:
+def _of_loop(name: str, stacked: Reduction, x: Tensor) -> Reduction:
     if name in ("sum", "neg"):
         return stacked
     if name == "mean" and stacked.rows and x.shape == (stacked.terms,) == (len(stacked.rows),):
@@ -167,11 +172,16 @@ def _of_loop(name: str, stacked: Tally, x: Tensor) -> Tally:
     return stacked.lost(f"the values of a loop over the rows go into `{name.strip('_')}`", "unknown")
 
 
-def as_divisor(tally: Tally, x: Tensor) -> Divisor | None:
+def as_divisor(reduction: Reduction, x: Tensor) -> Divisor | None:
     """The sum `x` as a count that a mean divides by, such as `mask.sum()`; None if it cannot be one."""
-    if tally.kind != "sum" or tally.divisors or tally.of_all_rows() is not tally or not _is_number(x):
+    if (
+        reduction.kind != "sum"
+        or reduction.divisors
+        or reduction.of_all_rows() is not reduction
+        or not _is_number(x)
+    ):
         return None
-    return tally.guard or Divisor(peel(x)[0].to(torch.float64, copy=True).reshape(()))
+    return reduction.guard or Divisor(unwrap(x)[0].to(torch.float64, copy=True).reshape(()))
 
 
 def _with(divisors: Sequence[Divisor], more: Sequence[Divisor]) -> tuple[Divisor, ...]:
@@ -182,7 +192,7 @@ def _with(divisors: Sequence[Divisor], more: Sequence[Divisor]) -> tuple[Divisor
     return tuple(found)
 
 
-def _over(top: Tally, divisor: Divisor, constants: tuple[Constant, ...] = ()) -> Tally:
+def _over(top: Reduction, divisor: Divisor, constants: tuple[Constant, ...] = ()) -> Reduction:
     """`top`, divided by a count. What looked like one before was then a constant."""
     top = top if top.terms else top.of_all_rows()  # a loop may divide each row's term
     if top.kind in ("zero", "mixed"):
@@ -193,7 +203,7 @@ def _over(top: Tally, divisor: Divisor, constants: tuple[Constant, ...] = ()) ->
     return replace(top, kind="mean", divisors=_with([divisor], top.divisors), constants=settled)
 
 
-def _times(mean: Tally, divisor: Divisor, constants: tuple[Constant, ...] = ()) -> Tally:
+def _times(mean: Reduction, divisor: Divisor, constants: tuple[Constant, ...] = ()) -> Reduction:
     """`mean`, multiplied by a count."""
     if mean.kind == "zero":
         return mean
@@ -203,11 +213,11 @@ def _times(mean: Tally, divisor: Divisor, constants: tuple[Constant, ...] = ()) 
     return replace(mean, kind="sum", divisors=divisors, constants=(*mean.constants, *constants))
 
 
-def _divided(top: Tally, bottom: Tally, by: Tensor) -> Tally:
+def _divided(top: Reduction, bottom: Reduction, by: Tensor) -> Reduction:
     both = (*top.divisors, *bottom.divisors)
     if top.kind == bottom.kind == "mean" and not (top.extra or bottom.extra) and _is_number(by):
         if all(one.by_row for one in both):  # their counts cancel
-            count = peel(by)[0].double().reshape(()) * bottom.divisors[0].count
+            count = unwrap(by)[0].double().reshape(()) * bottom.divisors[0].count
             return _over(replace(top, kind="sum", divisors=()), Divisor(count), bottom.constants)
     elif top.terms and len(top.part.rows) == 1:
         return top.lost("a loop over one row divides two sums, which may be of that row or of all", "unknown")
@@ -216,7 +226,7 @@ def _divided(top: Tally, bottom: Tally, by: Tensor) -> Tally:
     return top.lost("two sums over the rows are divided")
 
 
-def _multiplied(known: Sequence[Tally], values: Sequence[Any]) -> Tally:
+def _multiplied(known: Sequence[Reduction], values: Sequence[Any]) -> Reduction:
     for (one, other), x in zip((known, known[::-1]), values[1::-1], strict=True):
         if other.kind == "inverse":
             return _over(one, other.divisors[0], other.constants)
@@ -225,27 +235,33 @@ def _multiplied(known: Sequence[Tally], values: Sequence[Any]) -> Tally:
     return known[0].lost("two sums over the rows are multiplied")
 
 
-def scaled(tally: Tally, by: Any, divides: bool) -> Tally:
-    """`tally`, divided or multiplied by something that has none."""
+def scaled(reduction: Reduction, by: Any, divides: bool) -> Reduction:
+    """`reduction`, divided or multiplied by something that has none."""
     frame = origins.caller()
-    origin = tally.part.origins.of_operand(frame)
+    origin = reduction.part.origins.of_operand(frame)
     if isinstance(by, Count):
-        return (_over if divides else _times)(tally, Divisor(by.real, by_row=isinstance(by, Rows)))
+        return (_over if divides else _times)(reduction, Divisor(by.real, by_row=isinstance(by, Rows)))
     if origin.power is None or (origin.power and isinstance(by, Tensor)):
-        return tally.lost("it is scaled by a number that comes of the microbatch's rows")
+        return reduction.lost("it is scaled by a number that comes of the microbatch's rows")
     if origin.power:
         divisor, constants = _counted_by(origin, by)
-        return (_over if divides == (origin.power > 0) else _times)(tally, divisor, constants)
+        return (_over if divides == (origin.power > 0) else _times)(reduction, divisor, constants)
     if isinstance(by, Tensor):
         if origin.fixed or not _is_number(by):
-            return tally
-        constant = Constant(by, user_line(), "anew" if tally.kind == "sum" else None, tally.kind == "row")
+            return reduction
+        constant = Constant(
+            by, user_line(), "anew" if reduction.kind == "sum" else None, reduction.kind == "row"
+        )
     elif not (by or divides):
-        return Tally(tally.part, "zero")
+        return Reduction(reduction.part, "zero")
     else:
-        doubt = None if origin.fixed else doubt_of(by, tally.kind, tally.part.counts, origins.in_graph(frame))
-        constant = Constant(by, user_line(), doubt, tally.kind == "row")
-    return replace(tally, constants=(*tally.constants, constant))
+        doubt = (
+            None
+            if origin.fixed
+            else doubt_of(by, reduction.kind, reduction.part.counts, origins.in_graph(frame))
+        )
+        constant = Constant(by, user_line(), doubt, reduction.kind == "row")
+    return replace(reduction, constants=(*reduction.constants, constant))
 
 
 def _counted_by(origin: origins.Origin, number: float) -> tuple[Divisor, tuple[Constant, ...]]:
@@ -272,53 +288,53 @@ def doubt_of(number: Any, kind: str, counts: set[int], in_graph: bool) -> Litera
 def _is_zero(x: Any) -> bool:
     """Whether `x` is the 0 that a script starts a total from."""
     if isinstance(x, Tensor):
-        return x.is_leaf and not isinstance(x, torch.nn.Parameter) and not peel(x)[0].any()
+        return x.is_leaf and not isinstance(x, torch.nn.Parameter) and not unwrap(x)[0].any()
     return bool(x == 0)
 
 
-def _means_added(total: Tally, means: Sequence[Tally], others: Sequence[Any]) -> Tally:
+def _means_added(total: Reduction, means: Sequence[Reduction], others: Sequence[Any]) -> Reduction:
     constants = list(total.constants)
     if not all(any(one.doubt for one in mean.constants) for mean in means):  # a count would have made a sum
         constants = [one._replace(doubt=None) for one in constants]
     trained = [x for x in others if isinstance(x, Tensor) and x.requires_grad]
-    constants += [Constant(peel(x)[0].detach().sum(), user_line()) for x in trained]
+    constants += [Constant(unwrap(x)[0].detach().sum(), user_line()) for x in trained]
     extra = total.extra or any(getattr(one, "requires_grad", True) for one in others)
     return replace(total, constants=tuple(constants), extra=extra)
 
 
-def _added(name: str, values: Sequence[Any], known: list[Tally], others: list[Any]) -> Tally:
+def _added(name: str, values: Sequence[Any], known: list[Reduction], others: list[Any]) -> Reduction:
     first, joins = known[0], name in ("stack", "cat")
     trains = any(getattr(one, "requires_grad", False) for one in others)
     if trains and first.part.origins.scales_a_term(origins.caller()):
         return first.lost("a term without rows is scaled by a count of the microbatch")
     origin = first.part.origins.of_operand(origins.caller()) if first.part.origins.reads else origins.UNKNOWN
-    known = [tally for tally in known if tally.kind != "zero"]
+    known = [reduction for reduction in known if reduction.kind != "zero"]
     if not known:
         return (
             replace(first, kind="unknown", what="it has no term that comes of the rows") if others else first
         )
-    kinds = {"sum" if tally.kind == "row" else tally.kind for tally in known}
+    kinds = {"sum" if reduction.kind == "row" else reduction.kind for reduction in known}
     if kinds not in ({"sum"}, {"mean"}):
         return first.lost("a sum over the rows is added to a mean")
     given = len(others)
     others = [one for one in others if (isinstance(one, Tensor) and "mean" in kinds) or not _is_zero(one)]
     if _of_one_row(known) and not joins and len(others) == given:
-        return replace(known[0], constants=tuple(one for tally in known for one in tally.constants))
+        return replace(known[0], constants=tuple(one for reduction in known for one in reduction.constants))
     if len(known) == 1 and not others and known[0].guard:
         return known[0]
-    rows = [tally.rows for tally in known if tally.rows is not None]
-    total = Tally(
+    rows = [reduction.rows for reduction in known if reduction.rows is not None]
+    total = Reduction(
         first.part,
         kinds.pop(),
-        _with((), [one for tally in known for one in tally.divisors]),
-        tuple(one for tally in known for one in tally.constants),
-        extra=any(tally.extra for tally in known),
+        _with((), [one for reduction in known for one in reduction.divisors]),
+        tuple(one for reduction in known for one in reduction.constants),
+        extra=any(reduction.extra for reduction in known),
         rows=frozenset().union(*rows) if rows else None,
-        terms=sum(tally.terms for tally in known),
+        terms=sum(reduction.terms for reduction in known),
     )
     if total.kind == "mean":
         return _means_added(total, known, others)
-    if any(tally.guard for tally in known) or not all(map(_is_number, others)):
+    if any(reduction.guard for reduction in known) or not all(map(_is_number, others)):
         return first.lost("a term that each microbatch would add again is added to a sum over the rows")
     if not others:
         return total

@@ -35,7 +35,7 @@ from onemesh.tools.fit.loop_hooks import loops
 from onemesh.tools.fit.recording import Recording, assign
 from onemesh.tools.limits import LIMIT_HINT
 from onemesh.tools.rehearsal.crashes import from_traceback
-from onemesh.tools.rehearsal.session import forget_cached_answers
+from onemesh.tools.rehearsal.in_process import forget_cached_answers
 from onemesh.tools.virtual_gpu.labels import no_torch_function
 from onemesh.tools.virtual_gpu.switch import switched_on
 
@@ -45,7 +45,7 @@ _SLOW_IMPORTS = re.compile(r"transformers\..*modeling_\w+|onemesh.step.models.sh
 _NO_STEP = "a fit counts the calls of a torch optimizer's `step()`; give the script arguments to train with"
 
 
-class Session:
+class DryRun:
     """Ends its process once it has the answer, which it leaves in a file. No script can catch that."""
 
     def __init__(self, question: Question, result: str) -> None:

@@ -15,12 +15,12 @@ import numpy as np
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from onemesh._torch import autograd, dispatch
+from onemesh._torch import autograd, dispatch_modes
 from onemesh.tensor.axis import Axis
 from onemesh.tensor.context import context
 from onemesh.tensor.owners import Kind, Numbers, Owners, Placement
 from onemesh.tensor.random import in_graphs, stream
-from onemesh.tensor.sharded import Whole, is_sharded, layout_of, peel, wrap
+from onemesh.tensor.sharded import Replicated, is_sharded, layout_of, unwrap, wrap
 
 Tensor = torch.Tensor
 Make = Callable[[Sequence[int]], Tensor]
@@ -34,7 +34,7 @@ _undrawn: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @dataclass
-class Fill:
+class LazyFactory:
     """How to make a lazy tensor, and how it is likely to be sharded.
 
     Attributes:
@@ -52,11 +52,11 @@ class Fill:
 
     def make(self, x: Any, placement: Placement | None) -> None:
         """Give `x` its memory."""
-        layout = Whole(x.shape) if placement is None else layout_of(self.axis, x.shape, placement)
+        layout = Replicated(x.shape) if placement is None else layout_of(self.axis, x.shape, placement)
         before, context.part = context.part, self.part if placement or self.guess else None
         try:
-            with stream.reserved(self.key), dispatch.uncounted():
-                if isinstance(layout, Whole):
+            with stream.reserved(self.key), dispatch_modes.uncounted():
+                if isinstance(layout, Replicated):
                     local = self.of_shape(x.shape)
                 else:
                     with stream.at(layout.axis, layout.placement, [layout.dim]):
@@ -116,7 +116,7 @@ def mark_indices(indices: Any, owners: Owners) -> None:
 
 
 def version_of(x: Tensor) -> int | None:
-    plain = peel(x)[0]
+    plain = unwrap(x)[0]
     return None if plain.is_inference() else autograd.writes(plain)
 
 
@@ -131,20 +131,20 @@ def values_of(indices: Tensor) -> Numbers | None:
         min(size, 1) if not stride else size
         for size, stride in zip(indices.shape, indices.stride(), strict=True)
     ]
-    base = indices if (base := dispatch.base_of(indices)) is None else base
+    base = indices if (base := dispatch_modes.base_of(indices)) is None else base
     if _aranges.get(base, ...) == version_of(base) and base.dtype == indices.dtype:
         steps = (
             axis * stride
             for axis, stride in zip(np.indices(sizes, sparse=True), indices.stride(), strict=True)
         )
         return np.asarray(sum(steps, indices.storage_offset()))
-    if not dispatch.has_values(indices):
+    if not dispatch_modes.has_values(indices):
         return None
     return indices[tuple(map(slice, sizes))].cpu().numpy().astype(np.int64)
 
 
 def plain_of(x: Tensor) -> Tensor:
-    return peel(x)[0]
+    return unwrap(x)[0]
 
 
 def read_size(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[tuple[int, ...] | None, tuple[Any, ...]]:
@@ -164,12 +164,12 @@ def _is_ordinary(options: dict[str, Any]) -> bool:
     return context.guesses and not any(others) and str(options.get("device")) != "meta"
 
 
-def _undecided(shape: Sequence[int], fill: Fill) -> Tensor:
+def _undecided(shape: Sequence[int], fill: LazyFactory) -> Tensor:
     with stream.reserved(fill.key):
         sample = fill.of_shape((0,))  # it checks the arguments, and has the dtype and the device
     if sample.is_meta:
         return sample.new_empty(shape)
-    x = wrap(sample, Whole(list(map(int, shape)), fill=fill))
+    x = wrap(sample, Replicated(list(map(int, shape)), lazy=fill))
     if isinstance(fill.key, int):
         _undrawn[id(x)] = x
     return x
@@ -178,8 +178,8 @@ def _undecided(shape: Sequence[int], fill: Fill) -> Tensor:
 def draw_all() -> None:
     """Give the lazy random tensors their numbers, before the Run ends and draws are no longer keyed."""
     for x in list(_undrawn.values()):
-        if x._layout.axis is None and x._layout.fill is not None:
-            x._layout.fill.make(x, None)
+        if x._layout.axis is None and x._layout.lazy is not None:
+            x._layout.lazy.make(x, None)
 
 
 def _guess_in_part(shape: Sequence[int], part: Any) -> tuple[Axis, Placement | None]:
@@ -221,9 +221,11 @@ def by_size(shape: Sequence[int], make: Make, options: dict[str, Any], draws: bo
         return make(shape)
     sure = draws or context.rows_dim is not ...
     if not draws:
-        return _undecided(shape, Fill(make, *found, None, sure))
+        return _undecided(shape, LazyFactory(make, *found, None, sure))
     keyed = functools.partial(in_graphs.keyed, make)
-    return _undecided(shape, Fill(lambda shape: keyed((shape,), {}), *found, in_graphs.next_key(), sure))
+    return _undecided(
+        shape, LazyFactory(lambda shape: keyed((shape,), {}), *found, in_graphs.next_key(), sure)
+    )
 
 
 def beside(x: Any, shape: Sequence[int], make: Callable[..., Tensor], options: Any = None) -> Tensor:
@@ -246,4 +248,4 @@ def beside(x: Any, shape: Sequence[int], make: Callable[..., Tensor], options: A
         return make(plain, shape)
     # A mask of [tokens, tokens] is not to be sharded just because there are as many rows.
     sure = found[1] is not None and found[1].dim == layout.dim and list(shape).count(shape[layout.dim]) == 1
-    return _undecided(shape, Fill(lambda shape: make(plain, shape), *found, None, sure))
+    return _undecided(shape, LazyFactory(lambda shape: make(plain, shape), *found, None, sure))

@@ -33,8 +33,8 @@ from onemesh.step.gradients.parameters import Parameters
 from onemesh.step.models.shard_writes import Writes
 from onemesh.tensor import redistribute
 from onemesh.tensor.context import context
-from onemesh.tensor.leaves import Survey
-from onemesh.tensor.sharded import Sharded, peel
+from onemesh.tensor.leaves import Graph
+from onemesh.tensor.sharded import Sharded, unwrap
 
 ROOT = ""
 _REMEMBERED_NODES = 1 << 16
@@ -166,7 +166,7 @@ class Shards:
             self._held.clear()
             self._any_gathered = self._awaits_backward = False
 
-    def begin_backward(self, graph: Survey) -> None:
+    def begin_backward(self, graph: Graph) -> None:
         """Compare what each rank's graph will do to the units, and hold those on which they differ."""
         self._alike = not (self._has_own_graphs or context.irregular)
         mine: dict[str, set[Action]] = {}
@@ -380,7 +380,7 @@ def _require_same_call(group: Group, model: str) -> None:
 def _require_same_inputs(group: Group, model: str, inputs: Any) -> None:
     """Ranks along `tensor` add up their parts of a layer, which must be parts of the same rows."""
     mine = []
-    for tensor in (peel(x)[0] for x in pytree.tensors(inputs)):
+    for tensor in (unwrap(x)[0] for x in pytree.tensors(inputs)):
         if type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_complex():
             values = tensor.detach().float().nan_to_num(0, 0, 0).double()
             mine.append((tuple(tensor.shape), values.sum().item(), values.abs().sum().item()))

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from onemesh._util import pytree
 from onemesh.job.devices import pinned
-from onemesh.step.data import shares
+from onemesh.step.data import row_slicing
 from onemesh.step.data.columns import Path
-from onemesh.step.data.parcels import Parcel
-from onemesh.step.data.shares import Division
+from onemesh.step.data.row_slicing import Division
+from onemesh.step.data.sample_pickling import PickledSamples
 from onemesh.tensor.owners import Owners
 
 # Where a source stands in its epoch, beyond the number of batches. It holds plain values, and is saved.
@@ -27,7 +27,7 @@ class Form(enum.IntEnum):
 
 
 @dataclass
-class Cut:
+class Partition:
     """How a loader divides its batches among the ranks.
 
     Attributes:
@@ -55,7 +55,7 @@ class Cut:
 
     def rows_of(self, rank: int, total: int) -> Sequence[int]:
         if self.division is None or not self.exact:
-            return shares.share(total, rank, self.world_size)
+            return row_slicing.share(total, rank, self.world_size)
         rows: list[int] = (self.owners(total).each() == rank).nonzero()[0].tolist()
         return rows
 
@@ -89,7 +89,7 @@ class Share:
         seed: For the collate function.
         checksum: Equal on ranks that read the same batch.
         pins: False if `data` is the whole batch, of which only a shard will go to the GPU.
-        parcel: The samples that the other ranks need, or under `Form.OWN` the columns that are no tensors.
+        pickled: The samples that the other ranks need, or under `Form.OWN` the columns that are no tensors.
         paths: Under `Form.OWN`, those of the columns. None if all ranks' are known to fit.
         header: Under `Form.OWN`, None if this rank could not collate by itself.
         messages: Each rank's `message`, if they are at hand already.
@@ -107,7 +107,7 @@ class Share:
     seed: int
     checksum: str = ""
     pins: bool = True
-    parcel: Parcel | None = None
+    pickled: PickledSamples | None = None
     paths: list[Path] | None = None
     header: Header | None = None
     messages: list[Any] | None = None
@@ -131,4 +131,4 @@ class Share:
     def message(self, withholds: bool) -> Any:
         """What this rank sends to the others."""
         rows = self.global_rows if withholds else None
-        return self.seed, self.header, self.parcel and self.parcel.message(rows)
+        return self.seed, self.header, self.pickled and self.pickled.message(rows)

@@ -16,7 +16,7 @@ OUT_OF_STEP = (
     "or a `continue`, `break` or `return` that only some ranks take. "
     "Put work of one rank under `with run.alone():`."
 )
-LED_ASTRAY = (
+IN_HANDLER = (
     "an exception on some ranks took them into an `except` or `finally` block, where they wait for ranks "
     "that never come. Mend its cause; `with run.together():` inside the `try` raises it on all ranks."
 )
