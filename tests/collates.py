@@ -9,17 +9,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
+from geometric import Batch, Data
 from PIL import Image
 from tokenizers import Tokenizer, models
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import default_collate
 
 import onemesh as om
-
-try:
-    from torch_geometric.data import Batch, Data
-except Exception:  # it raises more than ImportError on a torch that is too new for it
-    Batch = Data = None
 
 COUNT = 11
 LENGTHS = [40, 90, 7, 64, 33, 120, 51, 3, 77, 64, 45]  # two are short enough to be sent

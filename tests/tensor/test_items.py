@@ -6,11 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from geometric import Batch, Data, GCNConv, global_mean_pool
 from programs import on_world
 from ranks import distance
 from torch import nn
-from torch_geometric.data import Batch, Data
-from torch_geometric.nn import GCNConv, global_mean_pool
 
 SIZES = (2, 3, 4, 3, 3, 2, 1, 1, 5, 2, 2, 6, 4, 1, 3, 2, 2, 3, 4, 4)
 
@@ -132,6 +131,8 @@ CASES = {
     "swin": (swin, swin, 1e-9),
     "two loaders": (two_loaders, two_loaders, 1e-9),
 }
+if Batch is None:
+    del CASES["graphs"]
 
 
 @functools.cache

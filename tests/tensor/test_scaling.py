@@ -13,11 +13,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
+from geometric import Batch, Data, GCNConv, global_mean_pool
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
-from torch_geometric.data import Batch, Data
-from torch_geometric.nn import GCNConv, global_mean_pool
 
 import onemesh as om
 from onemesh.tensor.sharded import tensors_in
@@ -163,6 +162,8 @@ WORKLOADS = {each.__name__: functools.partial(of_a_step, each) for each in STEPS
     "detection": functools.partial(of_an_example, "recipes/detection.py"),
     "speech": functools.partial(of_an_example, "fastspeech.py", "--epochs", "1"),
 }
+if Batch is None:
+    del WORKLOADS["graphs"]
 
 
 def all_costs(folder, names):

@@ -137,9 +137,9 @@ def exposed(x: Tensor) -> Tensor:
     layout = x._layout  # type: ignore[attr-defined]
     if layout.axis is None:
         plain = redistribute.resolve(x)
-        if layout.gathered_copy is None:
+        if layout.copy is None:
             return plain
-        Exposure(layout.gathered_copy.source, layout.gathered_copy.whole.detach())
+        Exposure(layout.copy.source, layout.copy.whole.detach())
         return plain
     for exposure in getattr(unwrap(x)[0].untyped_storage(), "exposures", ()):
         if exposure.is_of(x):

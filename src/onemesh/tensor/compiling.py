@@ -123,7 +123,7 @@ def _ready(x: Any, others: Sequence[Any]) -> Tensor:
     y: Any = resolve(x)
     if context.part is not None and is_sharded(y, context.part.axis):
         context.part.note(y._layout.owners.size)
-    watched = x._layout.axis is None and (x._layout.gathered_copy or x._layout.reduction)
+    watched = x._layout.axis is None and (x._layout.copy or x._layout.reduction)
     return x if watched else y  # type: ignore[no-any-return]
 
 
@@ -227,7 +227,7 @@ def _outline(x: Any, counts: list[Tensor]) -> Any:
     layouts = unwrap(x)[1]
     if not layouts or layouts[0].axis is not None:
         return layouts
-    if layouts[0].gathered_copy is not None:
+    if layouts[0].copy is not None:
         raise NotImplementedError("it returns a view of a gathered tensor")
     return _with_tensors(layouts[0].reduction, lambda count: counts.append(unwrap(count)[0]) or HOLE, None)  # type: ignore[func-returns-value]
 

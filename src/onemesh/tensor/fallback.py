@@ -95,17 +95,14 @@ def gathered(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
             raise changed(reduction.what)
     if part is not None and writes(func) and type(first) is Tensor and first.layout == torch.strided:
         part.written.append(first.untyped_storage())
-    for gathered_copy in copies.values():
-        source: Any = gathered_copy.source
-        if gathered_copy.whole.shape == source.shape and not _reshapes(func):
-            gathered_copy.flush(_tells_of_writes(func))
+    for copy in copies.values():
+        source: Any = copy.source
+        if copy.whole.shape == source.shape and not _reshapes(func):
+            copy.flush(_tells_of_writes(func))
         else:
             layout = source._layout
-            fits = gathered_copy.whole.shape[layout.dim : layout.dim + 1] == (layout.owners.size,)
-            rebind(
-                source,
-                shard(gathered_copy.whole, layout.axis, layout.placement) if fits else gathered_copy.whole,
-            )
+            fits = copy.whole.shape[layout.dim : layout.dim + 1] == (layout.owners.size,)
+            rebind(source, shard(copy.whole, layout.axis, layout.placement) if fits else copy.whole)
     return _watch(result, list(copies.values()), {id(m.whole): m.source for m in copies.values()}, reduction)
 
 
@@ -135,12 +132,8 @@ def _watch(
         if id(x) in given:
             given[id(x)]._layout.reduction = reduction  # type: ignore[attr-defined]
             return given[id(x)]
-        gathered_copy = next((one for one in copies if shares_memory(x, one.whole)), None)
-        return (
-            x
-            if gathered_copy is None and reduction is None
-            else wrap(x, Replicated(x.shape, gathered_copy, reduction))
-        )
+        copy = next((one for one in copies if shares_memory(x, one.whole)), None)
+        return x if copy is None and reduction is None else wrap(x, Replicated(x.shape, copy, reduction))
 
     return map_tensors(watch, result)
 
@@ -158,26 +151,22 @@ def with_replicated(func: Function, args: Any, kwargs: dict[str, Any], name: str
                 )
         return func(*args, **kwargs)
     wholes: dict[int, Any] = {id(x): x for x in tensors if type(x) is Sharded and x._layout.axis is None}
-    copies = list({x._layout.gathered_copy: None for x in wholes.values() if x._layout.gathered_copy})
+    copies = list({x._layout.copy: None for x in wholes.values() if x._layout.copy})
     reduction, call = (
         part.follow(func, name, args, kwargs, rules.is_pointwise(name)) if part else (None, func)
     )
     given, named = map_tensors(lambda x: resolve(x) if id(x) in wholes else x, (args, kwargs))
     result = call(*given, **named)
-    for gathered_copy in copies:
-        gathered_copy.flush()
+    for copy in copies:
+        copy.flush()
     for x in wholes.values():
         if x._local.shape != x._layout.shape:
-            rebind(
-                x, wrap(x._local, Replicated(x._local.shape, x._layout.gathered_copy, x._layout.reduction))
-            )
+            rebind(x, wrap(x._local, Replicated(x._local.shape, x._layout.copy, x._layout.reduction)))
     if reduction is not None and writes(func) and type(args[0]) is not Sharded:
         part.written += [x.untyped_storage() for x in tensors_in(args[0]) if type(x) is not Sharded]
     if reduction is not None and name in _NUMBERS:
         return part.read(result, args[0], name)
-    keeps = {
-        id(x._local): x for x in wholes.values() if x._layout.gathered_copy or reduction or not writes(func)
-    }
+    keeps = {id(x._local): x for x in wholes.values() if x._layout.copy or reduction or not writes(func)}
     return _watch(result, copies, keeps, reduction)
 
 

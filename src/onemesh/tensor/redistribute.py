@@ -34,8 +34,8 @@ def resolve(x: Any) -> Tensor:
     if (axis := x._layout.axis) is None:
         if x._layout.lazy is not None:
             x._layout.lazy.make(x, None)
-        elif x._layout.gathered_copy is not None:
-            x._layout.gathered_copy.refresh()
+        elif x._layout.copy is not None:
+            x._layout.copy.refresh()
         return x._local
     if context.exposed:
         for exposure in getattr(unwrap(x)[0].untyped_storage(), "exposures", ()):

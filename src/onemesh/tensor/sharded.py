@@ -44,23 +44,18 @@ class Replicated:
     """The layout of a replicated tensor that stays wrapped, since we must see its uses.
 
     Attributes:
-        gathered_copy: If it is a view of one, the `GatheredCopy` that writes it back to the shards.
+        copy: If it is a view of a gathered copy, the `GatheredCopy` that writes it back to the shards.
         reduction: If it comes of a sum over the rows of a microbatch, the `Reduction` that says how.
         lazy: If a factory has made it, and it has no memory yet, the `LazyFactory` that will give it some.
     """
 
-    __slots__ = ("gathered_copy", "lazy", "reduction", "shape")
+    __slots__ = ("copy", "lazy", "reduction", "shape")
     axis = None
 
     def __init__(
-        self, shape: Sequence[int], gathered_copy: Any = None, reduction: Any = None, lazy: Any = None
+        self, shape: Sequence[int], copy: Any = None, reduction: Any = None, lazy: Any = None
     ) -> None:
-        self.shape, self.gathered_copy, self.reduction, self.lazy = (
-            torch.Size(shape),
-            gathered_copy,
-            reduction,
-            lazy,
-        )
+        self.shape, self.copy, self.reduction, self.lazy = (torch.Size(shape), copy, reduction, lazy)
 
 
 class Sharded(Tensor):

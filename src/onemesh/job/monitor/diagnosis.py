@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from onemesh.job.monitor.failure import signal_name
 from onemesh.job.monitor.hints import LONE_READ, READ
-from onemesh.job.monitor.report_text import OUT_OF_STEP, Report
+from onemesh.job.monitor.report_text import IN_HANDLER, OUT_OF_STEP, Report
 from onemesh.job.monitor.status import (
     ASLEEP,
     CALL,
