@@ -22,6 +22,12 @@ import shards
 # Their results are not defined by their arguments' values, or they read memory through strides.
 UNDEFINED = ("empty", "as_strided", "resize", "svd_lowrank", "pca_lowrank", "new_empty")
 
+# Each of these has a rule, and so must give a sharded result for some sample. The names are those of `op_db`.
+SHARDED = """
+    add cat cumsum einsum gather index_select linalg.inv matmul nn.functional.conv2d nn.functional.layer_norm
+    outer softmax transpose where
+"""
+
 
 def variants(op):
     yield op.op
@@ -125,10 +131,12 @@ def main(most, names):
 def test_every_function_gives_the_whole_computation_and_its_gradients():
     faults, ruled = om.launch(main, 2, 1, (), timeout=120)[0]
     assert faults == []
-    assert len(ruled) > 300
+    assert len(ruled) > 300 and set(SHARDED.split()) - ruled == set()
 
 
 if __name__ == "__main__":
     faults, ruled = om.launch(main, int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])[0]
     print(*faults, f"{len(ruled)} functions gave sharded results; {len(faults)} faults", sep="\n")
-    sys.exit(bool(faults))
+    if gathered := set(sys.argv[3:]) - ruled:
+        print("these were always gathered, or are not in op_db:", *sorted(gathered))
+    sys.exit(bool(faults or gathered))
