@@ -31,11 +31,6 @@ def unwrap(module: torch.nn.Module) -> torch.nn.Module:
     return module
 
 
-def unwrapped_path(path: str) -> str:
-    """A submodule's path without what `torch.compile` adds to it."""
-    return path.replace("_orig_mod.", "").replace("_orig_mod", "")
-
-
 def is_tracing() -> bool:
     """Whether `torch.compile` is running this code on stand-ins for tensors."""
     return torch._guards.TracingContext.try_get() is not None

@@ -157,8 +157,3 @@ def is_plain(tensor: torch.Tensor) -> bool:
 def full_name(op: Any) -> str:
     """An operator's name with its overload, such as `random_.from`."""
     return str(op.name()).removeprefix("aten::")
-
-
-def is_faking() -> bool:
-    """Whether new tensors only stand for real ones, as while DTensor works out a result's shape."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

@@ -26,11 +26,6 @@ def native_name(func: Function) -> str | None:
     return str(func._qualified_op_name) if isinstance(func, torch._ops.OpOverloadPacket) else None
 
 
-def is_higher_order(func: Function) -> bool:
-    """Whether it is an operator of a compiled graph that takes graphs, such as that of `checkpoint`."""
-    return isinstance(func, torch._ops.HigherOrderOperator)
-
-
 def tags(name: str) -> set[torch.Tag]:
     """Those of the overloads of an aten operator that give tensors."""
     packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None

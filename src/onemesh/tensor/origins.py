@@ -286,31 +286,24 @@ class Origins:
             return FIXED if begun is not None or name == "self" else UNKNOWN
         return UNKNOWN if stores[1:] else self._of_operands(home, stores[0])[1][-1]
 
-    def _assigns(self, frame: FrameType | None, name: Any) -> bool:
+    def _assigns(self, frame: FrameType, name: Any) -> bool:
         """Whether a function that runs in the microbatch sets an attribute of that name."""
-        while frame is not None:
-            code, begun = frame.f_code, self._begun.get((id(frame), frame.f_code))
-            stores = (
-                [step for step in _steps(code) if step[1:3] == ("store", name)]
-                if name in code.co_names
-                else ()
-            )
-            if any(step.offset > (begun or -1) for step in stores):
+        for each in callsite.frames(frame):
+            code, begun = each.f_code, self._begun.get((id(each), each.f_code))
+            steps = _steps(code) if name in code.co_names else ()
+            if any(step[1:3] == ("store", name) and step.offset > (begun or -1) for step in steps):
                 return True
-            frame = frame.f_back if begun is None else None
+            if begun is not None:  # its callers are outside the microbatch
+                break
         return False
 
 
 def _home(frame: FrameType, name: str) -> FrameType | None:
     """The running frame that assigns to a variable which `frame` uses."""
-    code, home = frame.f_code, frame
-    while name not in code.co_varnames + code.co_cellvars:
-        if name in code.co_freevars:
-            if name in home.f_code.co_cellvars:
-                break
-        elif home.f_code.co_name == "<module>" and home.f_globals is frame.f_globals:
-            break
-        if home.f_back is None:
-            return None
-        home = home.f_back
-    return home
+    code, outward = frame.f_code, callsite.frames(frame)
+    if name in code.co_varnames + code.co_cellvars:
+        return frame
+    if name in code.co_freevars:
+        return next((home for home in outward if name in home.f_code.co_cellvars), None)
+    modules = (home for home in outward if home.f_code.co_name == "<module>")
+    return next((home for home in modules if home.f_globals is frame.f_globals), None)

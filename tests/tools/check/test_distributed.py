@@ -167,7 +167,8 @@ def test_code_that_goes_to_another_program_is_left_as_it_is(tmp_path):
 def test_a_new_finding_needs_only_a_hook_and_a_diagnosis(tmp_path):
     def add_the_example():
         names = vars(findings) | {"torch": torch, "Note": Note, "Iterator": Iterator, "__name__": "example"}
-        exec(textwrap.dedent(findings.__doc__.partition("rank:\n")[2]), names)
+        page = (Path(__file__).parents[3] / "docs/architecture.md").read_text()
+        exec(page.partition("## Add a finding")[2].split("```")[1].removeprefix("py"), names)
 
     body = """
     net = DDP(nn.Linear(4, 1))

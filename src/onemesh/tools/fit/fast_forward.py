@@ -3,7 +3,6 @@ The user's own loops have the hooks of `loop_hooks.py`. Those of libraries are p
 names, since neither a `DataLoader` nor a trainer can be told from outside to end early.
 """
 
-import importlib.machinery
 import math
 import os
 import socket
@@ -19,10 +18,8 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from torch.utils.weak import WeakIdKeyDictionary
 
 from onemesh._torch.patches import Patches
-from onemesh._util import callsite
 from onemesh._util.import_hook import when_imported
-from onemesh.job.launcher import script
-from onemesh.tools import sandbox
+from onemesh.tools import rewriting, sandbox
 from onemesh.tools.fit import call_sites
 from onemesh.tools.fit.call_sites import ACTIVATIONS, WEIGHTS
 from onemesh.tools.fit.gpus import MIB, size
@@ -214,14 +211,5 @@ def _shorten_generate(patches: Patches, module: Any) -> None:
 
 def install(patches: Patches) -> None:
     """The loops of the script, and of the user's modules, need their hooks before they are compiled."""
-
-    def get_code(original: Any, loader: Any, name: str) -> Any:
-        is_users = callsite.owner(loader.path) is callsite.Owner.USER
-        return (is_users and rewritten(loader.get_data(loader.path), loader.path)) or original(loader, name)
-
-    def compile_script(source: bytes, path: str, *args: Any, **kwargs: Any) -> Any:
-        return rewritten(source, path) or compile(source, path, *args, **kwargs)
-
-    patches.wrap(importlib.machinery.SourceFileLoader, "get_code", get_code)
-    patches.set(script, compile=compile_script)
+    rewriting.install(patches, rewritten)
     when_imported("transformers.generation.utils", lambda module: _shorten_generate(patches, module))

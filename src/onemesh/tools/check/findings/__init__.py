@@ -1,16 +1,8 @@
 """What the check looks for. Each file here holds one topic: its diagnoses, their words and their cures.
 
 A diagnosis reads the traces and yields each `Finding`, or a `Note` for what must not fail the check. If the
-traces lack what it needs, a hook in the same file records that in each rank:
-
-    @hook(Kind.DISTRIBUTED)
-    def watch_anomaly_mode(probe: Probe) -> None:
-        probe.on_step_end.append(lambda: torch.is_anomaly_enabled() and probe.see("anomaly mode"))
-
-    @diagnosis(Kind.DISTRIBUTED)
-    def anomaly_mode(check: Check) -> Iterator[Finding]:
-        if seen := check.trace.seen.get("anomaly mode"):
-            yield Note("anomaly-mode", "anomaly mode slows each step", seen.where, "turn it off")
+traces lack what it needs, a `hook` in the same file records that in each rank. docs/architecture.md has an
+example.
 """
 
 import importlib

@@ -6,11 +6,10 @@ files are compiled with a call around each comparison, and the ranks' operands s
 
 import ast
 import builtins
-import importlib.machinery
 import math
-import runpy
 import threading
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ import torch
 
 from onemesh._torch.patches import Original
 from onemesh._util import callsite
-from onemesh.job.launcher import script
+from onemesh.tools import rewriting
 from onemesh.tools.check.probe import Probe, call_site, called_by_user
 from onemesh.tools.check.trace import CallSite, Condition, Operand
 
@@ -115,18 +114,12 @@ def _keeps_best(branch: ast.If, test: ast.Compare) -> bool:
     return False
 
 
-def _compile(source: Any, filename: str, mode: str, **_: Any) -> Any:
-    """Python has no hook for a comparison of numbers, so the user's files are compiled with calls added."""
-    if callsite.owner(filename) is callsite.Owner.USER:
-        source = ast.fix_missing_locations(_Rewriter(filename).visit(ast.parse(source, filename)))
-    return compile(source, filename, mode, dont_inherit=True)
-
-
-def _get_code(original: Original, loader: Any, name: str) -> Any:
-    """The user's modules are rewritten too, so their cached bytecode is neither read nor written."""
-    if callsite.owner(path := loader.get_filename(name)) is callsite.Owner.USER:
-        return _compile(loader.get_data(path), path, "exec")
-    return original(loader, name)
+def _rewritten(source: Any, path: str) -> CodeType | None:
+    """One of the user's files, with a call around each comparison."""
+    if callsite.owner(path) is not callsite.Owner.USER:
+        return None
+    tree = ast.fix_missing_locations(_Rewriter(path).visit(ast.parse(source, path)))
+    return compile(tree, path, "exec", dont_inherit=True)
 
 
 class Conditions:
@@ -141,9 +134,7 @@ class Conditions:
         plan, patches = self._probe.plan, self._probe.patches
         if plan.reference is None and plan.records_conditions:
             setattr(builtins, NAME, self)  # for good: exit handlers compare too
-            for runner in script, runpy:
-                patches.set(runner, compile=_compile)
-            patches.wrap(importlib.machinery.SourceFileLoader, "get_code", _get_code)
+            rewriting.install(patches, _rewritten)
         patches.wrap(torch.optim.lr_scheduler.ReduceLROnPlateau, "step", self._plateau)
 
     def operand(self, site: str, value: Any) -> Any:
