@@ -139,6 +139,16 @@ def of_matrices(func: Function, x: Operand, /, *args: Any, **kwargs: Any) -> Pla
     return match({x: [*batch, *fixed("i", "j")]}, batch)
 
 
+@rule("linalg_solve_triangular")
+def solve_triangular(
+    func: Function, /, input: Operand, B: Operand, *, left: bool = True, **kwargs: Any
+) -> Plan | None:
+    """[..., n, n] and [..., n, k] -> [..., n, k], sharded on a batch dim or `k`. Not `left`, it is [k, n]."""
+    batch = list(range(max(input.ndim, B.ndim) - 2))
+    sides = [*batch, "!n", "k"] if left else [*batch, "k", "!n"]
+    return match({input: [*batch, "!n", "!n"], B: sides}, sides)
+
+
 @composite("_grouped_mm transformers::grouped_mm_fallback")
 def grouped(func: Function, x: Any, weights: Tensor, /, offs: Tensor | None = None, **options: Any) -> Any:
     """Tokens, sorted by expert. `offs` are the ends of the experts' stretches among all ranks' tokens."""
