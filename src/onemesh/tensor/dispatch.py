@@ -1,4 +1,4 @@
-"""`__torch_function__` for sharded tensors: find the function's rule, and run it on the shards.
+"""Run one of torch's functions on sharded tensors: find its rule, and follow the plan on the shards.
 
 A function without a rule gathers its arguments first, so a missing rule costs time and never a number.
 """
@@ -38,7 +38,7 @@ _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _UNEXPECTED = (TypeError, ValueError, IndexError, AttributeError, ArithmeticError, RuntimeError)
 
 _plans: dict[tuple[Any, ...], Plan] = {}
-# For calls that are more than that, but always go the same way: a function of `args` and `kwargs`.
+# For calls that need more than unwrap, call and wrap, but always the same: a function of `args` and `kwargs`.
 _runners: dict[tuple[Any, ...], Callable[[Any, dict[str, Any]], Any]] = {}
 _answers: dict[tuple[Any, ...], Any] = {}
 _new, _STRIDED, _known, _transforming = wrappers.make, torch.strided, leaves.known, functions.transforming

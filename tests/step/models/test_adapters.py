@@ -70,6 +70,9 @@ def _main(folder):
                 model = make()
             run.load_weights(run.model(model, shard=True), folder / make.__name__)
             results[make] = {key: whole(value) for key, value in model.state_dict().items()}
+        if run.world_size > 1:
+            for model in run.model(llama(), shard=True), run.model(lora(llama()), shard=True):
+                assert "run.save_weights" in error_of(functools.partial(model.save_pretrained, folder / "no"))
         return results
 
 

@@ -22,9 +22,8 @@ from check_plants import (
 from jobs import Job
 from ranks import some, thorough
 
-from onemesh.tools.check import findings, preloading
+from onemesh.tools.check import preloading
 from onemesh.tools.check.hooks import conditions
-from onemesh.tools.check.trace import Note
 
 HEAD = """\
 import os, random, numpy as np, torch, torch.distributed as dist, torch.nn.functional as F
@@ -166,7 +165,7 @@ def test_code_that_goes_to_another_program_is_left_as_it_is(tmp_path):
 
 def test_a_new_finding_needs_only_a_hook_and_a_diagnosis(tmp_path):
     def add_the_example():
-        names = vars(findings) | {"torch": torch, "Note": Note, "Iterator": Iterator, "__name__": "example"}
+        names = {"torch": torch, "Iterator": Iterator, "__name__": "example"}
         page = (Path(__file__).parents[3] / "docs/architecture.md").read_text()
         exec(page.partition("## Add a finding")[2].split("```")[1].removeprefix("py"), names)
 

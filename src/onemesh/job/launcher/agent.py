@@ -15,7 +15,7 @@ from onemesh.job.launcher.relay import Screen
 from onemesh.job.launcher.rendezvous import Attempt, Machines, OneMachine
 from onemesh.job.monitor.diagnosis import Diagnosis
 from onemesh.job.monitor.failure import RAISING, interruption
-from onemesh.job.monitor.report_text import Report
+from onemesh.job.monitor.report_text import FailureReport
 from onemesh.job.monitor.status import DEFAULT_TIMEOUT, Status, Verdict
 from onemesh.job.monitor.status_exchange import StatusExchange
 
@@ -179,7 +179,7 @@ class Agent:
         if not (late or verdict or (running and self.leaving == signal.SIGINT)):
             return None
         ends = [(s, s.failure or interruption(self.leaving, s.where)) for s in local]
-        report = Report(local).failures([pair for pair in ends if not pair[1].lost_peer] or ends)
+        report = FailureReport(local).failures([pair for pair in ends if not pair[1].lost_peer] or ends)
         if late and running and self.leaving != signal.SIGINT:
             report += f"\nonemesh: the grace period of {self._options.grace:g} s ran out; --grace sets it"
         return Verdict(128 + self.leaving, report)
@@ -187,7 +187,7 @@ class Agent:
     def _without_first_machine(self, local: list[Status]) -> Verdict:
         host, port = self._options.rendezvous or ("", 0)
         failed = [(s, s.failure) for s in local if s.failure and not s.failure.lost_peer]
-        lines = [Report(local).failures(failed)] if failed else []
+        lines = [FailureReport(local).failures(failed)] if failed else []
         lines += [
             f"onemesh: lost the machine at {host}:{port}, which holds the rendezvous",
             "hint: a job cannot go on without that one; see its own output, and start the job again.",

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from onemesh.job.monitor.failure import signal_name
 from onemesh.job.monitor.hints import LONE_READ, READ
-from onemesh.job.monitor.report_text import IN_HANDLER, OUT_OF_STEP, Report
+from onemesh.job.monitor.report_text import IN_HANDLER, OUT_OF_STEP, FailureReport
 from onemesh.job.monitor.status import (
     ASLEEP,
     CALL,
@@ -106,7 +106,7 @@ class Diagnosis:
             shown = [pair for pair in real if not pair[1].interrupted] or real
             status, failure = min(shown, key=lambda pair: pair[1].time)
             left = failure.interrupted and bool(status.leaving)
-            return Verdict(failure.code, Report(statuses).failures(shown), status.rank, machines=left)
+            return Verdict(failure.code, FailureReport(statuses).failures(shown), status.rank, machines=left)
         if real:
             return None
         silent = [status for status in statuses if status.running and status.silent > _SILENT]
@@ -117,7 +117,7 @@ class Diagnosis:
         if first < 2 * _SETTLE:  # the rank that closed its connections may be about to say why
             return None
         status, failure = next((s, s.failure) for s in statuses if s.failure)
-        report = Report(statuses)
+        report = FailureReport(statuses)
         lines = [report.failures([(status, failure)]), *report.positions(stacks=False)]
         return Verdict(1, "\n".join(lines), status.rank)
 
@@ -126,7 +126,7 @@ class Diagnosis:
         stuck = [status for status in running if self.is_stuck(status)]
         if not stuck:
             return None
-        report = Report(statuses)
+        report = FailureReport(statuses)
         ended = [status for status in statuses if status.ended]
         quiet = [status for status in running if self.is_stuck(status, _QUIET)]
         # Only the stuck ranks are proof, but one that began to wait a moment later belongs in the report.
@@ -163,7 +163,7 @@ class Diagnosis:
             return None
         if any(self._idle(s) < _LINGER or s.state == DEBUGGED or not s.beat for s in left):
             return None
-        report = Report(statuses)
+        report = FailureReport(statuses)
         after = ", though the others have ended" if len(left) < len(statuses) else ""
         heading = f"onemesh: {report.who(left)} did nothing for {_LINGER:g} s{after}"
         if any_ended and all(s.frozen > _LINGER / 2 or (s.ended and s.silent > _LINGER) for s in left):
@@ -183,7 +183,7 @@ class Diagnosis:
             return None
         if (len(statuses) == 1 and not self._timeout) or any(status.state == DEBUGGED for status in running):
             return None
-        report = Report(statuses)
+        report = FailureReport(statuses)
         awaited = [status for status in running if status.inside not in (CALL, COLLECTIVE)]
         patient = awaited and any(s.waiting and s.waiting.kind.startswith("main_first") for s in stuck)
         idle = min(self._idle(status) for status in statuses)
@@ -202,7 +202,9 @@ class Diagnosis:
             self._note_once(places, f"{heading}; the job goes on while others work", report)
         return None
 
-    def _note_once(self, key: object, heading: str, report: Report, only: list[Status] | None = None) -> None:
+    def _note_once(
+        self, key: object, heading: str, report: FailureReport, only: list[Status] | None = None
+    ) -> None:
         """Tell where all ranks are, or `only` some with their stacks."""
         if self._notify and key not in self._noted:
             self._noted.add(key)
@@ -228,7 +230,7 @@ def _with_handled(verdict: Verdict, statuses: Sequence[Status]) -> Verdict:
     ]
     if not handled:
         return verdict
-    text = Report(statuses).failures(handled, count_others=False)
+    text = FailureReport(statuses).failures(handled, count_others=False)
     alike = len({(error.where, error.message) for _, error in handled}) == 1
     if not verdict.hang or (alike and len(handled) == len(statuses)):
         return dataclasses.replace(verdict, report=f"{verdict.report}\n{text}")
@@ -249,7 +251,7 @@ def _hang(lines: list[str], message: str, hint: str, rank: int = 0) -> Verdict:
 
 
 def _left_early(statuses: Sequence[Status]) -> Verdict:
-    report = Report(statuses)
+    report = FailureReport(statuses)
     ended = [status for status in statuses if status.ended]
     lines = [f"onemesh: {report.who(ended)} ended while others wait", *report.positions(stacks=False)]
     reads = any(call.kind == READ for status in statuses if not status.ended for call in status.calls[-1:])
@@ -257,7 +259,7 @@ def _left_early(statuses: Sequence[Status]) -> Verdict:
 
 
 def _lost(statuses: Sequence[Status], silent: Sequence[Status]) -> Verdict:
-    report = Report(statuses)
+    report = FailureReport(statuses)
     lines = [
         f"onemesh: {report.who(silent)} stopped answering",
         *report.positions(stacks=False),

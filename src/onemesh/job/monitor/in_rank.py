@@ -19,7 +19,7 @@ from onemesh.job.monitor.activity import ProcessProbe, kill_descendants, state_o
 from onemesh.job.monitor.diagnosis import Diagnosis
 from onemesh.job.monitor.failure import RAISING, from_exception
 from onemesh.job.monitor.heartbeat import Heartbeat
-from onemesh.job.monitor.report_text import Report
+from onemesh.job.monitor.report_text import FailureReport
 from onemesh.job.monitor.status import CALL, LINGERING, TICK, Failure, Status, Verdict
 from onemesh.job.monitor.status_exchange import StatusExchange
 
@@ -117,7 +117,7 @@ class InRankMonitor:
         """What this rank can say by itself, with no store to learn more from."""
         status = dataclasses.replace(self.heartbeat.status)
         if failure and not failure.lost_peer:
-            return Verdict(1, Report([status]).failures([(status, failure)]))
+            return Verdict(1, FailureReport([status]).failures([(status, failure)]))
         where = f" at {status.where}" if status.where else ""
         report = f"onemesh: rank {status.rank} lost rank 0 or the job's store{where}; the cause lies there"
         return Verdict(1, report if self._me.rank <= 1 else "")  # so that it is not printed by every rank

@@ -29,7 +29,7 @@ def _group(statuses: Iterable[Status], key: Callable[[Status], K]) -> dict[K, li
     return groups
 
 
-class Report:
+class FailureReport:
     """Writes the parts of a report, from the statuses of all of a job's ranks."""
 
     def __init__(self, statuses: Sequence[Status]) -> None:

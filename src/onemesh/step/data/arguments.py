@@ -36,7 +36,7 @@ _FOR_WORKERS = (
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoaderPlan:
     """A loader's arguments, checked. `seed` is that of the script's generator, if one was given."""
 
     source: Source
@@ -59,7 +59,7 @@ def plan(
     parts: int | None,
     name: str | None,
     resume: str,
-) -> Plan:
+) -> LoaderPlan:
     """Check the arguments, and read those of a `DataLoader` that stands in for the data set."""
     unknown = sorted(set(given) - set(_ARGUMENTS))
     if unknown:
@@ -81,7 +81,7 @@ def plan(
     collate = given.get("collate_fn") or (default_convert if given["batch_size"] is None else default_collate)
     seed = generator.initial_seed() if generator else None
     division = None if microbatch is None and parts is None else Division.of(microbatch, parts, "microbatch")
-    return Plan(source, collate, given["shuffle"], seed, whole_batch, division, name, resume)
+    return LoaderPlan(source, collate, given["shuffle"], seed, whole_batch, division, name, resume)
 
 
 def _source(dataset: Any, given: dict[str, Any], by_state: bool) -> Source:

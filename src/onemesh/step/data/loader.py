@@ -26,7 +26,7 @@ from onemesh.errors import CheckpointWarning
 from onemesh.step.current.current_batch import Holder
 from onemesh.step.current.step import Step
 from onemesh.step.data import digest, transfer
-from onemesh.step.data.arguments import Plan
+from onemesh.step.data.arguments import LoaderPlan
 from onemesh.step.data.batch_exchange import BatchExchange
 from onemesh.step.data.batch_sharding import shard_tokens
 from onemesh.step.data.batch_source import Pass, empty_epoch
@@ -62,7 +62,7 @@ class Loader:
         registry: LoaderRegistry,
         resuming: Resuming,
         parts: PartLoop,
-        plan: Plan,
+        plan: LoaderPlan,
         generator: object,
     ) -> None:
         self._source = source = plan.source

@@ -9,7 +9,7 @@ from typing import Any
 from onemesh._util.seeds import key
 from onemesh.errors import CheckpointError
 from onemesh.step.current.step import Step
-from onemesh.step.data.arguments import Plan
+from onemesh.step.data.arguments import LoaderPlan
 from onemesh.step.data.batch_source import BEGIN_AGAIN
 from onemesh.step.data.indexed import Indexed
 from onemesh.step.data.partition import Cursor
@@ -48,7 +48,7 @@ class LoaderState:
         restored: The state dict that was loaded into it.
     """
 
-    plan: Plan
+    plan: LoaderPlan
     seed: int
     kind: int
     position: Position = field(default_factory=Position)

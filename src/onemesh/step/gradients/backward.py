@@ -42,7 +42,7 @@ Tensor = torch.Tensor
 
 
 @dataclass
-class _Pass:
+class _EngineCall:
     """The arguments of `torch.autograd.backward`, as the engine gets them. Without `roots` nothing runs."""
 
     engine: Callable[..., Any] = lambda *args, **kwargs: None
@@ -79,7 +79,7 @@ class Backward:
         self.scaler = Scaler(step.notices)
         self._gradient: BatchGradient | None = None  # from a batch's first pass to the end of its last
         self._abandoned = False
-        self._captured: list[_Pass] | None = None  # while `run.backward` has torch check its arguments
+        self._captured: list[_EngineCall] | None = None  # while `run.backward` has torch check its arguments
         self._batches: deque[tuple[int, Batch]] = deque(maxlen=8)  # with autograd's clock when each came
         self._checked_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         skipped.explain_reads(step)
@@ -91,7 +91,7 @@ class Backward:
 
     def __call__(self, loss: Tensor, weight: Any, inputs: Any, retain_graph: bool) -> Tensor:
         """`run.backward`."""
-        step, captured = self._step, list[_Pass]()
+        step, captured = self._step, list[_EngineCall]()
         _require_scalar(loss)
         loss = loss.sum() if is_sharded(loss) else loss
         weight = None if weight is None else self._weights.read(weight)
@@ -104,7 +104,7 @@ class Backward:
         elif step.part is None and (step.mesh.job.size == 1 or (step.exact and step.batch)):
             raise no_gradient()
         # Without a gradient here, other ranks' own rows or other microbatches may have reached a parameter.
-        mean: Tensor = self._run(captured[0] if captured else _Pass(), loss, weight, explicit=True)
+        mean: Tensor = self._run(captured[0] if captured else _EngineCall(), loss, weight, explicit=True)
         return mean
 
     def abandon(self) -> None:
@@ -128,14 +128,14 @@ class Backward:
             )
         if autograd.in_backward() or context.unmapped:
             return partial.nested(engine, *args[:5])
-        call = _Pass(engine, roots, seeds, retain, create, inputs)
+        call = _EngineCall(engine, roots, seeds, retain, create, inputs)
         if self._captured is None:
             self._run(call, call.loss, None, explicit=False)
         else:
             self._captured.append(call)
         return ()
 
-    def _run(self, call: _Pass, loss: Tensor | None, weight: Weight | None, explicit: bool) -> Any:
+    def _run(self, call: _EngineCall, loss: Tensor | None, weight: Weight | None, explicit: bool) -> Any:
         """Run a pass, which is `explicit` if it comes from `run.backward`. Returns what that returns."""
         step, part = self._step, self._step.part
         shards = not step.alone and bool(self.parameters.shards)
@@ -168,7 +168,7 @@ class Backward:
         self._completed(mean, weight)
         return mean
 
-    def _admit(self, call: _Pass, explicit: bool) -> None:
+    def _admit(self, call: _EngineCall, explicit: bool) -> None:
         """Raise unless the pass can be summed over the ranks, and count it for its microbatch."""
         step, part = self._step, self._step.part
         if call.create_graph:
@@ -189,7 +189,7 @@ class Backward:
             part.backwards += 1
 
     def _run_on_shards(
-        self, call: _Pass, graph: leaves.Graph, gradient: BatchGradient, factor: Weight
+        self, call: _EngineCall, graph: leaves.Graph, gradient: BatchGradient, factor: Weight
     ) -> None:
         if call.inputs:
             call.inputs = self.parameters.with_unsharded(partial.plain_of(call.inputs))
@@ -204,7 +204,7 @@ class Backward:
             model.end_backward()
 
     def _run_on_one_rank(
-        self, call: _Pass, loss: Tensor | None, weight: Weight | None, explicit: bool
+        self, call: _EngineCall, loss: Tensor | None, weight: Weight | None, explicit: bool
     ) -> Any:
         step = self._step
         if not step.alone and now_and_then(step.passes.done + 1):  # it shows the faults that many would

@@ -15,8 +15,9 @@ from torch import nn
 
 from onemesh._torch import compiler
 from onemesh._torch.patches import Patches
+from onemesh._util import callsite
 from onemesh._util.shards import is_shard
-from onemesh.errors import InvalidArgumentError, SpeedWarning
+from onemesh.errors import InvalidArgumentError, SpeedWarning, UnimplementedError
 from onemesh.job.comm.agreement import require_same_lists
 from onemesh.step.current import step as steps
 from onemesh.step.current.step import Step
@@ -82,6 +83,8 @@ class Models:
 
                     self._sharder = self._sharder or Sharder(step, parameters, self._patches)
                     shards = self._sharder.shard(tape, module, blocks, plan, offload)
+                    for member in filter(lambda each: hasattr(each, "save_pretrained"), module.modules()):
+                        member.register_state_dict_pre_hook(_refuse_save_pretrained)
                 else:
                     materialize.to_device(step, tape, module)
             if module not in self._hooked:
@@ -126,9 +129,21 @@ class Models:
             step.notices.warn(
                 "tensor axis",
                 f"the mesh has tensor={ranks}, but no model is split along it, so {ranks} ranks do the same "
-                "work. Pass `shard=True` or `tensor_plan=` to run.model, or leave the axis out.",
+                "work. Leave the axis out, or pass `shard=True` or `tensor_plan=` to run.model.",
                 category=SpeedWarning,
             )
+
+
+def _refuse_save_pretrained(module: nn.Module, *_: object) -> None:
+    """Hugging Face's savers read the tensors' memory, and would fail on shards with no word of the cause."""
+    savers = (frame for frame in callsite.frames() if frame.f_code.co_name == "save_pretrained")
+    if any(
+        frame.f_globals["__name__"].startswith(("transformers.", "peft.", "diffusers.")) for frame in savers
+    ):
+        raise UnimplementedError(
+            f"`save_pretrained` needs whole weights, but this {type(module).__name__} is sharded",
+            hint='call `run.save_weights(model, "folder")` on all ranks, or `run.save_adapter`',
+        )
 
 
 def _named_tensors(module: nn.Module) -> list[tuple[str, torch.Tensor]]:

@@ -59,7 +59,7 @@ class Sharder:
     ) -> Shards:
         """Place `root` block by block, sharding each."""
         step, ranks = self._step, self._mesh.tensor.size
-        plan = tensor_plan.make(root, blocks, given_plan, ranks) if ranks > 1 else tensor_plan.Plan()
+        plan = tensor_plan.make(root, blocks, given_plan, ranks) if ranks > 1 else tensor_plan.TensorPlan()
         if ranks > 1 and self._mesh.job.rank == 0:
             print(f"onemesh: in {type(root).__name__}, tensor={ranks} {plan}", file=sys.stderr, flush=True)
         self.splits |= bool(plan.split)
@@ -119,7 +119,7 @@ class Sharder:
         return HALF_DTYPES.get(self._step.precision)
 
     def _add(
-        self, shards: Shards, module: Any, path: str, plan: tensor_plan.Plan, offload: bool, kept: bool
+        self, shards: Shards, module: Any, path: str, plan: tensor_plan.TensorPlan, offload: bool, kept: bool
     ) -> None:
         """Make `module` a unit of FSDP2. One that is `kept` stays gathered from forward to backward."""
         mesh, on_gpu = self._mesh, self._step.device.device.type != "cpu"
@@ -164,7 +164,7 @@ class Sharder:
         if any((member.module, member.name) in plan.cuts for member in members):
             module.forward = functools.wraps(module.forward)(torch.compiler.disable(module.forward))
 
-    def _split(self, unit: nn.Module, plan: tensor_plan.Plan) -> None:
+    def _split(self, unit: nn.Module, plan: tensor_plan.TensorPlan) -> None:
         """Replace the planned parameters by this rank's pieces."""
         axis = self._step.tensor_axis
         for module in unit.modules():

@@ -54,7 +54,7 @@ class _Linear(NamedTuple):
 
 
 @dataclass
-class Plan:
+class TensorPlan:
     """The `cuts` of parameters by module and name, and what to tell the user of them."""
 
     cuts: dict[tuple[nn.Module, str], Cut] = field(default_factory=dict)
@@ -75,7 +75,7 @@ class Plan:
         return f"splits {split or 'nothing'}" + (f". Not split: {whole}" if whole else "")
 
 
-def make(root: nn.Module, blocks: Mapping[str, nn.Module], given: Any, ranks: int) -> Plan:
+def make(root: nn.Module, blocks: Mapping[str, nn.Module], given: Any, ranks: int) -> TensorPlan:
     """The plan for `ranks` along `tensor`: that `given`, else the model's own, else one from its blocks."""
     layers = list(_linear_layers(root))
     styles = _from_transformers(root, layers) if given is None else read(given, root)
@@ -84,7 +84,7 @@ def make(root: nn.Module, blocks: Mapping[str, nn.Module], given: Any, ranks: in
             inside = list(_linear_layers(block, path)) if path or not styles else []
             if not any(layer.path in styles for layer in inside):
                 styles |= _from_structure(inside)
-    plan, heads = Plan(), _logit_layers(root, layers, blocks) if given is None else []
+    plan, heads = TensorPlan(), _logit_layers(root, layers, blocks) if given is None else []
     styles |= {layer.path: COLUMNS for layer in heads}
     uses = Counter(id(p) for _, p in root.named_parameters(remove_duplicate=False))
     others = [layer for layer in layers if layer.path in styles and layer not in heads]

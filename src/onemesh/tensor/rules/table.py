@@ -2,7 +2,7 @@
 
 A rule gets the function and its arguments, with an `Operand` for each tensor. It returns one of three things:
 
-- a `Plan`, which is remembered for calls of the same shapes;
+- a `LoaderPlan`, which is remembered for calls of the same shapes;
 - a function, which is called in the rule's place with the tensors themselves, and may return NotImplemented;
 - None, which has the arguments gathered. So does any error that comes of arguments it did not expect.
 
