@@ -7,7 +7,7 @@ from onemesh._torch import functions
 from onemesh.tensor.rules import (  # noqa: F401  (they enter their rules)
     batch_norm,
     draws,
-    fused_kernels,
+    flash_and_liger,
     indexing,
     joins,
     layers,
