@@ -22,7 +22,8 @@ HEAD = """# Patches and private names
 
 `python docs/torch_internals.py` makes this page from the source, and a test keeps it current. Importing
 onemesh patches nothing. A `Run`, a global tensor or a command makes the patches that it needs, through
-`_torch/patches.py`. Paths are within `src/onemesh/`.
+`_torch/patches.py`. Paths are within `src/onemesh/`. Names are spelled as in that file, and `*` stands for
+several. The tools' rows also have what they patch in Python, in other libraries and in onemesh itself.
 """
 
 
