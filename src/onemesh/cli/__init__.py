@@ -7,6 +7,7 @@ import sys
 import click
 
 from onemesh.cli._report import mark_bare_json
+from onemesh.cli._target import HELP
 from onemesh.errors import Error
 from onemesh.tools.report import Report
 
@@ -19,7 +20,7 @@ class _Commands(click.Group):
         return name, command, mark_bare_json(command, args) if command else args
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_Commands, context_settings=HELP)
 @click.version_option(package_name="onemesh")
 def onemesh() -> None:
     """Write for one device, run on many, get the same answer."""

@@ -10,7 +10,9 @@ from onemesh.errors import InvalidArgumentError
 from onemesh.job.launcher import Script
 
 # All that follows the script is the script's, options included.
-SETTINGS = {"allow_interspersed_args": False, "help_option_names": ["-h", "--help"]}
+# click keeps the names that a command's first context had, and that may be one without a parent.
+HELP = {"help_option_names": ["-h", "--help"]}
+SETTINGS = {"allow_interspersed_args": False, **HELP}
 MOST_STEPS, SECONDS = 10_000, click.FloatRange(0, 10**6, min_open=True)
 _LONGEST, _MOST_WRITES = 4096, 64
 

@@ -5,12 +5,13 @@ from pathlib import Path
 import click
 
 from onemesh.cli._report import finish, json_option
+from onemesh.cli._target import HELP
 from onemesh.tools.report import Report
 
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
 
 
-@click.command("doctor")
+@click.command("doctor", context_settings=HELP)
 @json_option
 def command(json_path: Path | None) -> None:
     """Examine the installation and this machine. Exits with 1 if there is a problem."""

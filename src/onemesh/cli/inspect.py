@@ -5,10 +5,11 @@ from pathlib import Path
 import click
 
 from onemesh.cli._report import finish, json_option
+from onemesh.cli._target import HELP
 from onemesh.tools.report import Finding, Report
 
 
-@click.command("inspect")
+@click.command("inspect", context_settings=HELP)
 @click.argument("path", type=click.Path())
 @click.option("--verify", is_flag=True, help="Read every byte of every checkpoint and check its checksum.")
 @click.option("--tensors", is_flag=True, help="List each tensor, with its dtype and shape.")

@@ -144,7 +144,7 @@ if (score := 3) > (best := 1) + 1:
 
     plain, heard = {}, {conditions.NAME: Listener}
     exec(source, plain)
-    exec(conditions._compile(source, "/mine/train.py", "exec"), heard)
+    exec(conditions._rewritten(source, "/mine/train.py"), heard)
     assert (heard["found"], heard["best"]) == (plain["found"], plain["best"]) and len(sites) == 10
 
 
