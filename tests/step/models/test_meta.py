@@ -155,7 +155,8 @@ def test_changes_after_the_block_count_and_two_models_are_placed_in_any_order(ru
         with torch.device(device):
             first, second = Custom(), nn.Sequential(nn.Linear(3, 3), nn.LSTM(3, 2))
         second[0].bias.data.fill_(2)
-        nn.init.sparse_(second[0].weight, 0.5)
+        if torch.__version__ >= "2.13":  # in 2.11 it draws on the CPU at once, ahead of the recorded draws
+            nn.init.sparse_(second[0].weight, 0.5)
         return first, second.bfloat16()
 
     expected, (first, second) = build("cpu"), build("meta")
