@@ -18,7 +18,7 @@ class Context:
         unmapped: The axes along which plain tensors are each rank's own, as inside `local_map`.
         partial: In a backward pass: the axes along which a whole tensor's gradient is a partial sum.
         part: The `microbatch.Part` that is being worked on.
-        sizes: For sizes that the current batch's dims have, how those are sharded. See `fills`.
+        sizes: For sizes that the current batch's dims have, how those are sharded. See `lazy_tensors`.
         rows_dim: The hint of `run.rows`: a dim, None for no dim, or `...` for no hint.
         rows_copies: How often that dim runs through the rows.
         guesses: Whether new tensors may be sharded by their sizes now.
