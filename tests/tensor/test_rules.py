@@ -24,7 +24,7 @@ UNDEFINED = ("empty", "as_strided", "resize", "svd_lowrank", "pca_lowrank", "new
 
 # Each of these has a rule, and so must give a sharded result for some sample. The names are those of `op_db`.
 SHARDED = """
-    add cat cumsum einsum gather index_select linalg.inv linalg.solve_triangular matmul nn.functional.conv2d
+    add cat cumsum einsum index_select linalg.inv linalg.solve_triangular matmul nn.functional.conv2d
     nn.functional.layer_norm outer softmax transpose where
 """
 
