@@ -12,10 +12,15 @@ _POLLING, _SMALL = 0.005, 2 << 20  # seconds, and bytes
 
 def gloo_threads() -> set[int]:
     """The socket threads of the groups made so far; they show only on Linux, from torch 2.13 on."""
+    return threads_named(b"gloo_tcp_loop")
+
+
+def threads_named(prefix: bytes) -> set[int]:
+    """The ids of this process's threads whose names begin with `prefix`."""
     found = set()
     for thread in Path("/proc/self/task").glob("*"):
         with contextlib.suppress(OSError):  # the thread has ended
-            if (thread / "comm").read_bytes().startswith(b"gloo_tcp_loop"):
+            if (thread / "comm").read_bytes().startswith(prefix):
                 found.add(int(thread.name))
     return found
 

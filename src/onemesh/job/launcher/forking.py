@@ -10,6 +10,7 @@ from pathlib import Path
 
 from onemesh._util.gc_pause import uncollected
 from onemesh.errors import InvalidArgumentError
+from onemesh.job.comm.gloo_threads import threads_named
 
 _OMP_PAUSE_HARD = 2
 
@@ -47,16 +48,8 @@ def prepare(preload: Iterable[str]) -> bool:
 
     if torch.cuda.is_initialized() or _has_opened_gpu() or torch.distributed.is_initialized():
         return False
-    return not _has_autograd_threads() and _end_openmp_threads()
-
-
-def _has_autograd_threads() -> bool:
-    """Once backward has started a thread for a device, torch refuses every backward in a forked child."""
-    for name in Path("/proc/self/task").glob("*/comm"):
-        with contextlib.suppress(OSError):  # the thread has ended
-            if name.read_bytes().startswith(b"pt_autograd"):
-                return True
-    return False
+    # Once backward has started a thread for a device, torch refuses every backward in a forked child.
+    return not threads_named(b"pt_autograd") and _end_openmp_threads()
 
 
 def _has_opened_gpu() -> bool:
