@@ -91,6 +91,7 @@ class Job:
         code = 1
         try:
             os.setsid()
+            forking.own_progress_bars()
             os.chdir(self.folder)
             os.environ.update(env)
             os.dup2(out.fileno(), 1)

@@ -39,7 +39,7 @@ def start(folder: Path, command: str, script, *args, env=None, fails=False) -> J
         **(env or {}),
     }  # or `--seed` starts a new interpreter
     with Job(folder, *words, SCRIPTS / script, *args, env=env, before=before) as job:
-        job.wait(280)
+        job.wait(200)
     assert bool(job.code) == fails, job.out + job.err
     return job
 

@@ -53,6 +53,19 @@ def test_an_error_is_a_rank_error_with_the_original_as_its_cause():
     assert psutil.Process().children(recursive=True) == before
 
 
+def test_a_rank_that_dies_while_it_draws_a_bar_leaves_the_callers_bars_free():
+    lock = pytest.importorskip("tqdm").tqdm.get_lock()
+
+    def die():
+        with lock:
+            signal.raise_signal(signal.SIGKILL)
+
+    with pytest.raises(om.RankError, match="SIGKILL"):
+        om.launch(die, 1)
+    assert lock.mp_lock.acquire(timeout=1)
+    lock.mp_lock.release()
+
+
 def test_a_hang_is_both_a_rank_error_and_a_hang_error():
     def differ():
         world = join(torch.device("cpu"), "gloo")

@@ -210,6 +210,7 @@ class _Server:
                 os.close(self._wakeup_reader)
                 os.close(self._wakeup_writer)
                 os.environ.update(env | {SCRATCH: self._scratch})
+                forking.own_progress_bars()
                 # Only now, since a GPU tensor among the arguments would start CUDA, which cannot be forked.
                 work = pickle.loads(self._work) if isinstance(self._work, bytes) else self._work
                 self._terminal.install(env["RANK"])

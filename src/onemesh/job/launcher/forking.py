@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import importlib
+import multiprocessing
 import os
 import re
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -50,6 +52,17 @@ def prepare(preload: Iterable[str]) -> bool:
         return False
     # Once backward has started a thread for a device, torch refuses every backward in a forked child.
     return not threads_named(b"pt_autograd") and _end_openmp_threads()
+
+
+def own_progress_bars() -> None:
+    """In a fork: stop sharing tqdm's lock between processes, which exists once the parent has drawn a bar.
+
+    A rank that is killed while it draws would never free it, and a rank of `spread` waits for rank 0's clock
+    while it draws. The lock is made anew in place, since each of tqdm's subclasses may refer to it.
+    """
+    locks = getattr(sys.modules.get("tqdm.std"), "TqdmDefaultWriteLock", None)
+    if lock := getattr(locks, "mp_lock", None):
+        type(lock).__init__(lock, ctx=multiprocessing.get_context("fork"))
 
 
 def _has_opened_gpu() -> bool:
