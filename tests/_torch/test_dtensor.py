@@ -1,31 +1,15 @@
 """What global tensors assume of torch's private APIs."""
 
 import torch
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import onemesh as om
 from onemesh._torch import autograd, dtensor
 
-aten = torch.ops.aten
-
 
 def _spec(mesh, placement, *shape):
     return dtensor.spec(mesh, (placement,), shape, torch.empty(shape).stride(), torch.float32)
-
-
-def test_rules_answer_without_a_process_group():
-    mesh = dtensor.unconnected_mesh("cpu", [1, 0], 0)
-    assert tuple(mesh.get_coordinate()) == (1,)
-    left, right = _spec(mesh, Shard(1), 4, 6), _spec(mesh, Shard(0), 6, 8)
-    assert dtensor.propagate(aten.mm.default, (left, right), {}) == (
-        [(Shard(1),), (Shard(0),)],
-        [(Partial(),)],
-    )
-    inputs, _ = dtensor.propagate(aten.cumsum.default, (left, 1), {})
-    assert inputs != [(Shard(1),)]
-    assert dtensor.propagate(aten._unique2.default, (left,), {}) is None
-    assert dtensor.propagate(aten.expand.default, (left, [2, 4, 6]), {}) is None  # it rewrites the size
-    assert dtensor.propagate(aten.expand.default, (left, [2, 4, 6]), {}, resized=True)[1] == [(Shard(2),)]
 
 
 def test_a_wrapper_takes_another_geometry():
@@ -37,8 +21,18 @@ def test_a_wrapper_takes_another_geometry():
     assert (wrapper.shape, wrapper.stride()) == ((1, 3, 2), (6, 1, 3))
 
 
-def test_composite_operators_are_told_apart():
-    assert dtensor.is_composite(aten.linear.default) and not dtensor.is_composite(aten.mm.default)
+def test_a_write_below_autograd_can_be_counted():
+    class Writes(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            x.add_(1)
+            with dtensor.counting_writes():
+                y.add_(1)
+            return op(*args, **kwargs or {})
+
+    x, y = torch.ones(2), torch.ones(2)
+    with Writes():
+        torch.ones(1)
+    assert (autograd.writes(x), autograd.writes(y)) == (0, 1)
 
 
 def test_autograd_names_the_leaf_and_calls_back_at_its_end():

@@ -95,13 +95,14 @@ def test_mobilenet_steps_match_one_device_and_activations_stay_split(size):
         assert layouts == {(om.sbp.split(0),)}
         # On 3 ranks the script's 3, 2, 2 rows become 3, 3, 1: one image and one label change ranks.
         expected = {
-            "batch_norm": 2 * len(channels),
-            "nll_loss_forward": 2,
+            "native_batch_norm": len(channels),
+            "native_batch_norm_backward": len(channels),
+            "nll_loss_forward": 1,
             "gradients": 1,
             "to_global": 2 * (size - 2),
         }
         assert Counter(transfer.kind for transfer in transfers) == Counter(expected)
-        statistics = sum(transfer.bytes for transfer in transfers if transfer.kind == "batch_norm")
+        statistics = sum(transfer.bytes for transfer in transfers if "batch_norm" in transfer.kind)
         assert statistics == 4 * sum(channels) * 8 * (size - 1)
         assert 0 < next(t.bytes for t in transfers if t.kind == "gradients") <= weights * 8 * (size - 1)
 

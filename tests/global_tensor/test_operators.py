@@ -11,6 +11,8 @@ from ranks import THOROUGH, thorough
 
 import onemesh as om
 from onemesh._util import pytree
+from onemesh.global_tensor.shards import Line
+from onemesh.tensor.collectives import AllGather
 
 
 def labels(*shape, classes=3):
@@ -128,6 +130,12 @@ BY_ROWS = {
     "binary": (F.binary_cross_entropy_with_logits, (5, 3), positive(5, 3)),
     "embedding": (lambda i, w: F.embedding(i, w), labels(5, 2, classes=12), (12, 5)),
     "attention": (lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True), *[(5, 2, 3, 4)] * 3),
+    "columns": (
+        lambda x, i: (x[:, i], x.index_select(1, i), x[:, 1:], x.gather(1, i.expand(5, 2))),
+        (5, 3),
+        labels(2),
+    ),
+    "spectra": (lambda x: torch.fft.fft(x).abs(), (5, 4)),
     "joins": (
         lambda x, y: (torch.cat([x, y], 1), torch.stack([x, y], 1), x.chunk(2, 1), x[:, 1]),
         (5, 3),
@@ -156,6 +164,10 @@ OTHERS = {
         (5, 3),
     ),
     "truth": (lambda x: ((x > 1).any(), (x > 0).all(0), (x > 0).sum(0)), (5, 3)),
+    "seldom used": (
+        lambda x: (*x.aminmax(dim=1), x.rot90(1, (1, 2)), x.unfold(2, 2, 1), F.logsigmoid(x), x.inverse()),
+        (5, 3, 3),
+    ),
     "no rule": (lambda x: (torch.linalg.det(x), x.kthvalue(2).values), (5, 5)),
     "split weights": (lambda w, x, b: F.conv2d(x, w, b), (12, 12, 2, 2), (2, 12, 3, 3), (12,)),
     "split table": (lambda w, i: F.embedding(i, w, padding_idx=5), (12, 5), labels(5, 2, classes=12)),
@@ -202,16 +214,21 @@ def _stays_split(name):
     placement, wholes = om.placement("cpu"), _inputs(makers)
     rows = [whole.shape[0] == wholes[0].shape[0] and name != "transposed" for whole in wholes]
     laid = [lay_out(x, placement, S(0) if index == 0 or rows[index] else B) for index, x in enumerate(wholes)]
-    gathered = []
-    convert = om.global_tensor.network.convert
+    gathered, convert, gather = [], om.global_tensor.network.convert, AllGather.run
 
-    def spy(piece, source, target, kind):
-        if source.sbp[0].dim is not None and target.sbp == (B,) and kind not in ("batch_norm", "max", "min"):
+    def converted(piece, source, target, kind):
+        if source.sbp[0].dim is not None and target.sbp == (B,):
             gathered.append(kind)
         return convert(piece, source, target, kind)
 
+    def run(call, x, trains=False):
+        if call.placement.owners.size > 3 or Line.operator not in ("max", "min", "linalg_vector_norm"):
+            gathered.extend([Line.operator] * (not x.is_meta))  # those three gather a result for each rank
+        return gather(call, x, trains)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(om.global_tensor.network, "convert", spy)
+        patch.setattr(om.global_tensor.network, "convert", converted)
+        patch.setattr(AllGather, "run", run)
         _forward_and_backward(function, laid)
     assert not gathered, gathered
 
@@ -238,13 +255,40 @@ def _partial_sums_wait():
     assert y.unique().tolist() == [14]
 
 
+def _gpu_attention():
+    """No CPU has these kernels, but their plans are made on meta tensors."""
+    aten, placement = torch.ops.aten, om.placement("cpu")
+    for sbp in S(0), S(1):
+        x, flat = (om.ones(6, 3, 32, 8, placement=placement, sbp=sbp).half() for _ in "ab")
+        lse, seed = flat.float().sum(-1), om.ones(2, placement=placement, sbp=B).long()
+        for op, args, kept in [
+            (aten._scaled_dot_product_flash_attention, [x, x, x, 0.0, False, False], 2),
+            (aten._scaled_dot_product_efficient_attention, [x, x, x, None, True, 0.0, False], 2),
+            (aten._scaled_dot_product_cudnn_attention, [x, x, x, None, True, 0.0, False, False], 2),
+            (
+                aten._scaled_dot_product_flash_attention_backward,
+                [x, x, x, x, x, lse, None, None, 32, 32, 0.0, False, seed, seed],
+                3,
+            ),
+            (
+                aten._scaled_dot_product_efficient_attention_backward,
+                [x, x, x, x, None, x, lse, seed, seed, 0.0, [True, True, True, False], False],
+                3,
+            ),
+        ]:
+            layouts = [arg._layout for arg in args if torch.is_tensor(arg)]
+            plan = om.global_tensor.planning.make_plan(op.default, args, {}, layouts, True)
+            found = [layout.sbp for layout in plan.outputs if layout]
+            assert plan.inputs == layouts and found == [(sbp,)] * kept + [(B,)] * (len(found) - kept), op
+
+
 NAMES = [*BY_ROWS, *OTHERS]
 NEED_VALUES = {"indexing", "indexing by masks"}
 LINE = one_world(
     3,
     {name: functools.partial(_check, name, [0, 1, 2]) for name in NAMES}
     | {f"{name} stays split": functools.partial(_stays_split, name) for name in BY_ROWS}
-    | {"once": _says_so_once, "partial": _partial_sums_wait},
+    | {"once": _says_so_once, "partial": _partial_sums_wait, "attention kernels": _gpu_attention},
 )
 ON_A_GRID = NAMES if THOROUGH else NAMES[::4]
 GRID = one_world(4, {name: functools.partial(_check, name, [[3, 1], [0, 2]]) for name in ON_A_GRID})
@@ -276,3 +320,7 @@ def test_an_operator_without_a_rule_gathers_and_says_so_once():
 
 def test_a_partial_sum_passes_through_linear_operators():
     LINE("partial")
+
+
+def test_a_gpus_attention_kernels_keep_rows_or_heads_split():
+    LINE("attention kernels")

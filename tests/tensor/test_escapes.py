@@ -41,6 +41,13 @@ def train(y):
 
 
 @for_rows
+def operators_of_which_only_some_overloads_are_elementwise(m, x):
+    aten, y = torch.ops.aten, m(x)
+    train(aten.max.other(y, x) + aten.max.dim(y, 0)[0] + aten.min(y))
+    return aten.max.default(x), aten.where.default(x > 0)
+
+
+@for_rows
 def constructors(m, x):
     with pytest.warns(UserWarning, match="copy construct"):
         copies = torch.tensor(x), torch.ones(1).new_tensor(x)

@@ -101,12 +101,14 @@ class Operator(NamedTuple):
     Attributes:
         name: Without its overload and its mark of working in place; of aten's, without the namespace.
         arguments: The default of each, in order.
+        positional: How many of them are not keyword-only.
         written: The arguments whose values it changes.
         reshapes: Whether it changes a tensor's shape in place.
     """
 
     name: str
     arguments: dict[str, Any]
+    positional: int
     written: tuple[str, ...]
     pointwise: bool
     view: bool
@@ -123,6 +125,7 @@ def describe(op: Any) -> Operator:
     return Operator(
         name if name.endswith("__") else name.removesuffix("_"),
         {each.name: each.default_value for each in schema.arguments},
+        sum(not each.kwarg_only for each in schema.arguments),
         () if reshapes else tuple(written),
         torch.Tag.pointwise in tags,
         op.is_view or reshapes,

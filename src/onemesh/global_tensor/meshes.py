@@ -1,8 +1,9 @@
 """A placement once the job's ranks have agreed on it: its devices, its groups, and checks across ranks."""
 
+import copy
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -32,8 +33,7 @@ class Mesh:
         index: This rank's position in `placement.members`, or None if it is not one of them.
         group: All ranks of the job, for sends and receives of tensors on `device`.
         checked: The call sites of `to_global` at which the ranks have been seen to agree.
-        as_first_member: The `DeviceMesh` as its first rank sees it. All ranks ask DTensor's rules with this
-            one, so that all get the same answer.
+        dims: For each dim of the placement, that of `device_mesh`.
     """
 
     def __init__(self, placement: Placement) -> None:
@@ -42,9 +42,10 @@ class Mesh:
         self.index = placement.members.index(self.job.rank) if self.job.rank in placement else None
         self._sample, self.group = torch.empty(0, device=_device(placement.type)), _group(placement.type)
         self.checked: set[object] = set()
-        self.as_first_member = dtensor.unconnected_mesh(placement.type, placement.ranks, placement.members[0])
-        self.device_mesh = self.as_first_member
-        if self.job.size > 1:
+        self.dims: Sequence[int] = range(self.ndim)
+        if self.job.size == 1:
+            self.device_mesh = dtensor.unconnected_mesh(placement.type, placement.ranks, 0)
+        else:
             with self.job.open("placement"):
                 self.device_mesh = dtensor.connected_mesh(
                     placement.type, placement.ranks, _BACKENDS[placement.type]
@@ -54,6 +55,13 @@ class Mesh:
     def device(self) -> torch.device:
         """This rank's device, as a tensor reports it: below autograd, a virtual GPU must pass for the CPU."""
         return self._sample.device
+
+    def line(self, dim: int) -> "Mesh":
+        """On a member: the mesh of this rank and its peers along `dim`. It calls no other rank."""
+        ranks, line = self.placement.line(self.job.rank, [dim]), copy.copy(self)
+        line.placement = Placement(self.placement.type, (len(ranks),), tuple(ranks))
+        line.ndim, line.whole, line.index, line.dims = 1, (broadcast,), ranks.index(self.job.rank), [dim]
+        return line
 
 
 _meshes: dict[Placement, Mesh] = {}

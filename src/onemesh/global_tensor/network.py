@@ -90,7 +90,7 @@ def all_gather(x: torch.Tensor, mesh: Mesh, dims: tuple[int, ...], kind: str) ->
         x, me = x.contiguous(), mesh.job.rank
         rows = [x if rank == me else torch.empty_like(x) for rank in ranks]
         incoming = [(rank, row) for rank, row in zip(ranks, rows, strict=True) if rank != me]
-        _exchange(mesh, incoming, [(rank, x) for rank, _ in incoming], kind, mesh.placement.members)
+        exchange(mesh, incoming, [(rank, x) for rank, _ in incoming], kind, mesh.placement.members)
         return torch.stack(rows)
     sbp = tuple(split(0) if dim in dims else broadcast for dim in range(mesh.ndim))
     count = math.prod(mesh.placement.shape[dim] for dim in dims)
@@ -137,7 +137,9 @@ def _collective_dim(source: Layout, target: Layout) -> int | None:
     mesh, placement = source.mesh, source.mesh.placement
     if mesh is not target.mesh or source.custom_boxes or target.custom_boxes or source.first_wins:
         return None
-    if not (source.is_member and source.dtype.is_floating_point and source.numel):
+    if not (
+        source.is_member and source.numel and (source.dtype.is_floating_point or source.dtype is torch.uint8)
+    ):
         return None
     changed = [dim for dim in range(mesh.ndim) if source.sbp[dim] is not target.sbp[dim]]
     for dim in changed:
@@ -158,7 +160,7 @@ def _collective_dim(source: Layout, target: Layout) -> int | None:
 def _collective(piece: torch.Tensor, have: Sbp, target: Layout, dim: int) -> torch.Tensor:
     """An all-gather, reduce-scatter or all-reduce along one dim of the placement."""
     want, count = target.sbp[dim], target.mesh.placement.shape[dim]
-    group = target.mesh.device_mesh.get_group(dim)
+    group = target.mesh.device_mesh.get_group(target.mesh.dims[dim])
     if have.dim is not None:
         stacked = piece.new_empty((count, *piece.shape))
         dist.all_gather(list(stacked.unbind()), piece.contiguous(), group=group)
@@ -190,13 +192,13 @@ def _send_and_receive(piece: torch.Tensor, source: Layout, target: Layout, kind:
             writes.append((place, incoming[-1][1], block.add))
     if plan.ranks:
         outgoing = [(peer, piece[index].resolve_conj().contiguous()) for peer, index in plan.sends]
-        _exchange(mesh, incoming, outgoing, kind, plan.ranks)
+        exchange(mesh, incoming, outgoing, kind, plan.ranks)
     for place, value, add in writes:
         place.add_(value) if add else place.copy_(value)
     return result
 
 
-def _exchange(mesh: Mesh, incoming: Messages, outgoing: Messages, kind: str, ranks: Sequence[int]) -> None:
+def exchange(mesh: Mesh, incoming: Messages, outgoing: Messages, kind: str, ranks: Sequence[int]) -> None:
     """Receive and send these tensors, and wait for all of them."""
     with _logged(mesh, kind, sum([tensor.nbytes for _, tensor in outgoing]), ranks):
         if mesh.placement.type == "cpu":

@@ -1,25 +1,24 @@
-"""Decide how one call runs: by DTensor's sharding propagation or `strategies.py`, else whole on every rank.
+"""Find the layouts of a call's results, by running it on meta tensors through the rules of `tensor/`.
 
-A plan depends only on what all ranks know, so all make the same one.
+A plan depends only on what all ranks know, so all make the same one, also those outside the placement.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from onemesh._torch import dtensor
+from onemesh._torch.dispatch_modes import arguments, describe
+from onemesh._torch.dtensor import Op
 from onemesh._util.callsite import warn_here
 from onemesh.errors import PlacementError
-from onemesh.global_tensor import local_kernels
+from onemesh.global_tensor import shards
 from onemesh.global_tensor.layouts import Layout, layout_of
-from onemesh.global_tensor.op_call import Call, Operand, as_list, substitute
-from onemesh.global_tensor.sbp import Sbp, broadcast, from_dtensor, partial_sum, summed, to_dtensor
-from onemesh.global_tensor.strategies import Strategy, strategies_for
+from onemesh.global_tensor.sbp import Sbp, broadcast, partial_sum, summed
+from onemesh.tensor import rules
+from onemesh.tensor.sharded import replacing, tensors_in
 
-# DTensor's rules may keep a partial sum only through these, which are linear beyond doubt.
-_LINEAR = {"mm", "bmm", "addmm", "sum", "t", "transpose", "permute", "unsqueeze", "expand", "stack", "split"}
 _READS_VALUES = {"_local_scalar_dense", "equal", "allclose"}
 
 
@@ -33,12 +32,11 @@ class Plan:
 
     Attributes:
         sources: The layout that each tensor among the arguments has.
-        inputs: The layout that it needs.
+        inputs: The layout that it gets first.
         written: The positions, among those tensors, of the ones that the call changes.
-        outputs: For each result its layout, or its position if it is an argument, or None if it is left out.
+        outputs: For each result its layout, or its position if it is an argument, or None if it is no tensor.
         container: `list` or `tuple` if there are several results.
-        kernel: What runs on the pieces in place of the operator.
-        is_idle: Whether this rank has nothing to compute: its results are empty, or zeros of a sum.
+        kernel: What gives the results' pieces from the inputs', if nothing else is needed.
         failure: What the call raised on meta tensors. `outputs` is then empty, and only members can run it.
     """
 
@@ -47,42 +45,57 @@ class Plan:
     written: list[int]
     outputs: list[Any]
     container: type | None = None
-    kernel: local_kernels.Kernel | None = None
-    is_idle: bool = False
+    kernel: Callable[..., Any] | None = None
     failure: Exception | None = None
+    has_run: bool = False
 
 
-def make_plan(call: Call, by_rule: bool) -> Plan:
-    """Plan a call. Without `by_rule`, it runs whole."""
-    sources, whole = [each.layout for each in call.operands], call.mesh.whole
-    written = [call.operands.index(each) for each in call.written]
+def make_plan(
+    op: Op, args: Sequence[Any], kwargs: dict[str, Any], sources: list[Layout], by_rule: bool
+) -> Plan:
+    """Plan a call, whose tensors have the layouts `sources`. Without `by_rule`, it runs whole."""
+    mesh, name, metas = sources[0].mesh, describe(op).name, [layout.meta() for layout in sources]
+    args, kwargs = replacing(metas, (args, kwargs))
+    places = {id(meta): at for at, meta in enumerate(metas)}
+    written = [places[id(meta)] for meta in _written(op, arguments(op, args, kwargs))]
+    inputs = [layout.with_sbp(mesh.whole) for layout in sources]
     try:
-        container, returned = _run_on_meta(call)
+        result = _run_on_meta(op, args, kwargs)
+        if any(metas[at].shape != sources[at].shape for at in written):
+            raise PlacementError(
+                f"`{name}` would resize a global tensor", hint="use its result, without `out=`"
+            )
     except Exception as failure:  # the real kernel will raise too, unless shapes just depend on values
         if depends_on_values(failure):
-            _warn(call)
-        return Plan(sources, [layout.with_sbp(whole) for layout in sources], written, [], failure=failure)
+            _warn(name, sources)
+        return Plan(sources, inputs, written, [], None, op, failure)
 
-    sbps = None
-    if by_rule and not all(layout.is_whole for layout in sources):
-        strategies = strategies_for(call.op)
-        sbps = _cheapest(call, strategies(call)) if strategies else _ask_dtensor(call)
-    if sbps is None:
-        _warn(call)
-        sbps = [whole] * (len(sources) + len(call.results))
-    inputs = [layout.with_sbp(sbp) for layout, sbp in zip(sources, sbps, strict=False)]
-    layouts = [
-        None if meta is None else layout_of(call.mesh, sbp or whole, meta.shape, meta.dtype, meta.stride())
-        for meta, sbp in zip(call.results, sbps[len(sources) :], strict=True)
+    results = _as_list(result)
+    sbps: list[Any] = [mesh.whole] * len(results)
+    if inputs != sources and not (by_rule and rules.for_operator(op)):
+        _warn(name, sources)
+    elif inputs != sources:
+        inputs, sbps = _by_rule(op, args, kwargs, sources, written, results) or (inputs, sbps)
+    outputs = [
+        places.get(id(meta), sbp and layout_of(mesh, sbp, meta.shape, meta.dtype, meta.stride()))
+        if isinstance(meta, torch.Tensor)
+        else None
+        for meta, sbp in zip(results, sbps, strict=True)
     ]
-    outputs = [returned.get(id(meta), layout) for meta, layout in zip(call.results, layouts, strict=True)]
-    plan = Plan(sources, inputs, written, outputs, container, is_idle=not sources[0].is_member)
-    if not all(layout.is_whole for layout in inputs):
-        plan.kernel = local_kernels.kernel_for(call.op)
-        if plan.kernel not in local_kernels.COLLECTIVE:
-            results = [*filter(None, layouts), *(inputs[index] for index in written)]
-            plan.is_idle |= _is_idle(inputs, results, bool(written))
-    return plan
+    is_local = all(layout.is_whole for layout in inputs) or (rules.is_elementwise(op) and are_alike(inputs))
+    is_local |= op.is_view and summed(inputs[0].sbp) == mesh.whole
+    container = list if isinstance(result, list) else tuple if isinstance(result, tuple) else None
+    return Plan(sources, inputs, written, outputs, container, op if is_local else None)
+
+
+def are_alike(layouts: Sequence[Layout]) -> bool:
+    """Whether the first tensor is no partial sum, and the others lie as it does or are whole scalars."""
+    first = layouts[0]
+    return partial_sum not in first.sbp and all(
+        other.mesh is first.mesh
+        and ((other.sbp, other.shape) == (first.sbp, first.shape) or (other.is_whole and not other.shape))
+        for other in layouts
+    )
 
 
 def depends_on_values(failure: Exception) -> bool:
@@ -90,103 +103,89 @@ def depends_on_values(failure: Exception) -> bool:
     return isinstance(failure, NotImplementedError) or "meta" in str(failure).lower()
 
 
-def _run_on_meta(call: Call) -> tuple[type | None, dict[int, int]]:
-    """Fill `call.results`. Returns their container, and each written meta tensor's position by its id."""
-    metas = {each: each.layout.meta() for each in call.operands}
-    args, kwargs = substitute(call.args, call.kwargs, metas.values())
+def _written(op: Op, named: dict[str, Any]) -> list[torch.Tensor]:
+    names = describe(op).written
+    if describe(op).name == "native_batch_norm" and named["training"]:  # its schema does not admit it
+        names = ("running_mean", "running_var")
+    return list(tensors_in([named.get(name) for name in names]))
+
+
+def _as_list(result: Any) -> Sequence[Any]:
+    return result if isinstance(result, list | tuple) else [result]
+
+
+def _run_on_meta(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     args = [None if isinstance(arg, torch.Generator) else arg for arg in args]
-    kwargs.pop("generator", None)
-    result = call.op(*args, **{**kwargs, **({"device": "meta"} if "device" in call.named else {})})
-    call.results = list(as_list(result))
-    if not all(each is None or isinstance(each, torch.Tensor) for each in call.results):
+    named = {name: value for name, value in kwargs.items() if name != "generator"}
+    result = op(*args, **named | ({"device": "meta"} if "device" in describe(op).arguments else {}))
+    if isinstance(result, int | float | complex):
         raise NotImplementedError("its result is not a tensor")
-    if any(metas[each].shape != each.shape for each in call.written):
-        raise PlacementError(
-            f"`{call.name}` would resize a global tensor", hint="use its result, without `out=`"
-        )
-    container = list if isinstance(result, list) else tuple if isinstance(result, tuple) else None
-    return container, {id(metas[each]): call.operands.index(each) for each in call.written}
+    return result
 
 
-def _ask_dtensor(call: Call) -> list[Any] | None:
-    """The sbp of each operand and then of each result, by DTensor's rule; None if we cannot follow it."""
-    if call.name == "squeeze_copy":  # it would also drop a dim of which a rank happens to hold one index
-        return None
-    tensors = [*call.operands, *call.results]
-    linear = call.name in _LINEAR and all(each.dtype.is_floating_point for each in tensors)
+def _by_rule(
+    op: Op, args: Any, kwargs: Any, sources: list[Layout], written: list[int], wholes: Sequence[Any]
+) -> tuple[list[Layout], list[tuple[Sbp, ...] | None]] | None:
+    """The layouts of the inputs, and each result's sbp. None if the rule needs values.
 
-    def spec(operand: Operand) -> Any:
-        layout = operand.layout
-        placements = map(to_dtensor, layout.sbp if linear else summed(layout.sbp))
-        return dtensor.spec(call.mesh.as_first_member, placements, layout.shape, layout.stride, layout.dtype)
-
-    args, kwargs = substitute(call.args, call.kwargs, map(spec, call.operands))
-    answer = dtensor.propagate(call.op, args, kwargs, resized=call.name in local_kernels.RESIZED)
-    if answer is None or len(answer[0]) != len(call.operands) or len(answer[1]) != len(call.results):
-        return None
-    sbps: list[Any] = [each and tuple(from_dtensor(one) for one in each) for each in answer[0] + answer[1]]
-
-    # Some rules use placements that we lack, or pair up pieces that do not correspond.
-    split_sizes: dict[int, int] = {}
-    for tensor, sbp in zip(tensors, sbps, strict=True):
-        for level, entry in enumerate(sbp if sbp and tensor is not None else ()):
-            addable = tensor.dtype.is_floating_point or (call.name == "sum" and tensor.dtype != torch.bool)
-            if entry is None or (entry is partial_sum and not addable):
-                return None
-            if entry.dim is not None:
-                size = tensor.shape[entry.dim] if 0 <= entry.dim < tensor.ndim else None
-                if size is None or split_sizes.setdefault(level, size) != size:
-                    return None
-    return sbps
-
-
-def _cheapest(call: Call, strategies: Iterable[Strategy]) -> list[tuple[Sbp, ...]]:
-    """The sbp of each operand and then of each result, by the cheapest strategy along each mesh dim."""
-    options = [Strategy({}, broadcast), *strategies]
-    chosen = [
-        min(options, key=lambda option: sum(_cost(call, each, dim, option) for each in call.operands))
-        for dim in range(call.mesh.ndim)
+    Where the rule would sum an input, or give a view that is a copy, the input is converted first, so that
+    writes are carried back to it.
+    """
+    mesh = sources[0].mesh
+    inputs = [
+        one.with_sbp(summed(one.sbp)) if at and at in written else one for at, one in enumerate(sources)
     ]
-    return [tuple(option.inputs.get(each, broadcast) for option in chosen) for each in call.operands] + [
-        tuple(out if isinstance(out, Sbp) else out[index] for _, out in chosen)
-        for index in range(len(call.results))
-    ]
+    while not all(layout.is_whole for layout in inputs):
+        try:
+            result, calls = shards.try_on_meta(op, args, kwargs, inputs)
+        except Exception:
+            break
+        sbps = [shards.sbp_of(x, mesh) if isinstance(x, torch.Tensor) else None for x in _as_list(result)]
+        for dim in range(mesh.ndim):
+            if op.is_view and (calls[dim] or not _is_viewed_in_place(inputs[0], dim, wholes, sbps)):
+                changed = [_with(inputs[0], dim, broadcast), *inputs[1:]]
+            else:
+                changed = [_summed(one, dim, inputs) if calls[dim] else one for one in inputs]
+            if changed != inputs:
+                inputs = changed
+                break
+        else:
+            return inputs, sbps
+    return None
 
 
-def _cost(call: Call, operand: Operand, dim: int, strategy: Strategy) -> float:
-    have, want = operand.layout.sbp[dim], strategy.inputs.get(operand, broadcast)
-    if have is want:
-        return 0
-    if want is partial_sum:  # free now, but it puts off a sum that later operators may each have to make
-        weight = 3.0
-    elif have is broadcast:
-        weight = 1e-6
-    else:
-        weight = (1 if have is partial_sum else 0.5) * (2 if want is broadcast else 1)
-    return (weight + (1e6 if operand in call.written else 0)) * (operand.layout.numel + 1)
+def _is_viewed_in_place(base: Layout, dim: int, views: Sequence[torch.Tensor], sbps: list[Any]) -> bool:
+    """Whether, along a dim of the placement, each rank's pieces of the views lie in its piece of the base."""
+    have = base.sbp[dim]
+    if have.dim is None:
+        return all(sbp[dim] is have for sbp in sbps)
+    kept = ((view, sbp[dim].dim) for view, sbp in zip(views, sbps, strict=True))
+    return all(at is not None and view.shape[at] == base.shape[have.dim] for view, at in kept)
 
 
-def _is_idle(inputs: list[Layout], results: list[Layout], writes: bool) -> bool:
-    """Many kernels refuse empty tensors, so a rank that has no share of the work must not call them."""
-    filled = [layout for layout in results if 0 not in layout.piece_shape]
-    if not filled:
-        return True
-    left_out = any(0 in layout.piece_shape and layout.numel for layout in inputs)
-    sums_only = all(partial_sum in layout.sbp for layout in filled)
-    return left_out and sums_only and not writes and not any(partial_sum in layout.sbp for layout in inputs)
+def _with(layout: Layout, dim: int, entry: Sbp) -> Layout:
+    return layout.with_sbp((*layout.sbp[:dim], entry, *layout.sbp[dim + 1 :]))
+
+
+def _summed(layout: Layout, dim: int, others: Sequence[Layout]) -> Layout:
+    """A partial sum is scattered if another operand of its shape is split, which sends half as much."""
+    if layout.sbp[dim] is not partial_sum:
+        return layout
+    splits = (one.sbp[dim] for one in others if one.shape == layout.shape and one.sbp[dim].dim is not None)
+    return _with(layout, dim, next(splits, broadcast))
 
 
 _warned: set[str] = set()
 
 
-def _warn(call: Call) -> None:
-    members = call.mesh.placement.members
-    if call.name in _warned or call.name in _READS_VALUES or len(members) == 1 or call.mesh.index != 0:
+def _warn(name: str, layouts: Sequence[Layout]) -> None:
+    mesh = layouts[0].mesh
+    if name in _warned or name in _READS_VALUES or len(mesh.placement.members) == 1 or mesh.index != 0:
         return
-    if any(entry.dim is not None for each in call.operands for entry in each.layout.sbp):
-        _warned.add(call.name)
+    if any(entry.dim is not None for layout in layouts for entry in layout.sbp):
+        _warned.add(name)
         warn_here(
-            f"`{call.name}` has no sharding rule for this layout, so each rank gathers its inputs and "
+            f"`{name}` has no sharding rule for this layout, so each rank gathers its inputs and "
             "computes all of it. The value is right; for speed, run it on pieces between `om.to_local` and "
             "`om.to_global`.",
             GatherWarning,

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from onemesh._torch.dispatch_modes import arguments, describe
 from onemesh._torch.dtensor import Op
 from onemesh.errors import ExactnessWarning, InvalidArgumentError
 from onemesh.global_tensor import network
 from onemesh.global_tensor.core import GlobalTensor, mark_written, piece_of
 from onemesh.global_tensor.meshes import Mesh
-from onemesh.global_tensor.op_call import base_name, by_name, written_names
 from onemesh.global_tensor.op_runner import run
 from onemesh.global_tensor.sbp import partial_sum
 from onemesh.tensor.random import noise, samplers
@@ -21,8 +21,8 @@ _IN_PLACE_FORMS = {"rand_like": "uniform_", "randn_like": "normal_", "bernoulli"
 
 def random(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run an operator that draws random numbers: on the pieces if it fills a tensor, and otherwise whole."""
-    name, named = base_name(op), by_name(op, args, kwargs)
-    x, generator, in_place = args[0], named.get("generator"), "self" in written_names(op)
+    name, named = describe(op).name, describe(op).arguments | arguments(op, args, kwargs)
+    x, generator, in_place = args[0], named.get("generator"), "self" in describe(op).written
     if name == "native_dropout":
         keep = 1.0 if named["train"] is False else 1 - named["p"]
         mask = _fill(torch.empty_like(x, dtype=torch.bool), "bernoulli_.float", [keep], None)
@@ -67,7 +67,7 @@ def _seeded(op: Op, args: Sequence[Any], kwargs: dict[str, Any], generator: Any)
     """Run an operator that draws for itself: whole, from one seed on all ranks."""
     layout = next(arg for arg in (*args, *kwargs.values()) if isinstance(arg, GlobalTensor))._layout
     key = _key(layout.mesh, generator)
-    fused = "attention" in base_name(op) and not layout.is_whole
+    fused = "attention" in describe(op).name and not layout.is_whole
     if fused:  # gathering would undo all that fused attention saves
         key = noise.key(key, *layout.offsets)
         warnings.warn(
@@ -76,7 +76,7 @@ def _seeded(op: Op, args: Sequence[Any], kwargs: dict[str, Any], generator: Any)
             ExactnessWarning,
             stacklevel=1,
         )
-    names = list(by_name(op, (), {}))
+    names = list(describe(op).arguments)
     if "generator" in names:  # an `om.Run` leaves a draw alone only if it names its generator
         own, at = torch.Generator(layout.mesh.device).manual_seed(key), names.index("generator")
         if at < len(args):

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from onemesh._torch import autograd, dtensor
+from onemesh._torch.dispatch_modes import arguments, describe
 from onemesh._torch.dtensor import Op
 from onemesh.errors import UnimplementedError
 from onemesh.global_tensor import network
 from onemesh.global_tensor.core import memory_of, piece_of, rebind, wrap
 from onemesh.global_tensor.layouts import Layout, Shape, dense_stride, layout_of, same_strides
 from onemesh.global_tensor.memory import Memory, Source
-from onemesh.global_tensor.op_call import base_name, by_name
 from onemesh.global_tensor.op_runner import run
 from onemesh.global_tensor.sbp import broadcast, split
 
@@ -91,7 +91,7 @@ def _flat(layout: Layout, groups: list[list[int]]) -> Layout:
 
 def as_strided(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Strides speak of one device's memory, so they mean something only for a tensor without gaps."""
-    named = by_name(op, args, kwargs)
+    named = describe(op).arguments | arguments(op, args, kwargs)
     x, size, stride, layout = args[0], tuple(named["size"]), tuple(named["stride"]), args[0]._layout
     if size == layout.shape and not named["storage_offset"] and same_strides(size, stride, layout.stride):
         return wrap(piece_of(x), layout_of(layout.mesh, layout.sbp, size, layout.dtype, stride), memory_of(x))
@@ -105,7 +105,7 @@ def as_strided(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def in_place(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`squeeze_`, `t_` and the like: the tensor becomes its own view."""
-    x, name = args[0], base_name(op)
+    x, name = args[0], describe(op).name
     if name == "resize" and tuple(args[1]) == x._layout.shape:
         return x
     if name not in ("squeeze", "unsqueeze", "t", "transpose", "as_strided"):

@@ -18,10 +18,13 @@ class Axis:
         share: This rank's fraction of a gradient that all ranks know. It is a power of two, so it is exact.
         alike: In a backward pass: whether no gradient has met this axis yet, so that all are such shares.
         base: The axis itself, or for that of a microbatch, the one that it was made from.
+        below_autograd: Whether its tensors live for one aten operator of a global tensor. No graph is then
+            recorded, no rule reads values, the ranks are known to be in step, and a sum stays `Partial`.
     """
 
-    def __init__(self, name: str, depth: int, group: Group) -> None:
+    def __init__(self, name: str, depth: int, group: Group, below_autograd: bool = False) -> None:
         self.name, self.depth, self.group, self.base = name, depth, group, self
+        self.below_autograd = below_autograd
         self.size, self.rank, self.alike = group.size, group.rank, False
         whole = 1 << (self.size.bit_length() - 1)
         self.share = 1 / whole if self.rank < 2 * whole - self.size else 0.5 / whole

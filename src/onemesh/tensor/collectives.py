@@ -144,7 +144,8 @@ class Collective:
         with dispatch_modes.uncounted():
             if autograd.in_backward():
                 return self._run(x, _BACKWARD)
-            return self._run_checked(x, trains) if self.checked else self._run(x, READ)
+            checks = self.checked and not self.axis.below_autograd
+            return self._run_checked(x, trains) if checks else self._run(x, READ)
 
     def _run_checked(self, x: Tensor, trains: bool) -> Tensor:
         """A rank that comes here alone must not pair with the next call of the others."""

@@ -185,7 +185,7 @@ def _compose(function: Function, func: Function, args: Any, kwargs: dict[str, An
 
 def _plan_for(func: Function, args: Any, kwargs: dict[str, Any], axis: Axis) -> Any:
     """Ask the rule for a plan, and note whether that needs any communication."""
-    rule = rules.find(func)
+    rule = (axis.below_autograd and rules.for_operator(func)) or rules.find(func)
     if rule is None or (any(isinstance(arg, np.ndarray) for arg in args) and "item__" not in func.__name__):
         return None
     operands: list[Operand] = []
@@ -212,6 +212,15 @@ def _plan_for(func: Function, args: Any, kwargs: dict[str, Any], axis: Axis) -> 
         simple = not (moves or nested or sized) and plan.draws is None
         plan.direct = (mine or (plan.sums and not plan.restores)) and filled and simple
     return plan
+
+
+def kernel_of(func: Function, args: Any, kwargs: dict[str, Any]) -> Function | None:
+    """What gives a call's local results from its plain shards as they are, if nothing else is to be done."""
+    layouts = [layout for x in tensors_in((args, kwargs)) for layout in unwrap(x)[1]]
+    if len(axes := {layout.axis for layout in layouts}) != 1 or None in axes:
+        return None
+    plan = _plan_for(func, args, kwargs, axes.pop())
+    return plan.func if isinstance(plan, Plan) and plan.direct and plan.then is None else None
 
 
 def _into(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:

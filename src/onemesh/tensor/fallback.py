@@ -8,7 +8,7 @@ import torch
 
 from onemesh._torch import functions
 from onemesh.errors import InvalidArgumentError
-from onemesh.tensor import rules, sums_and_means
+from onemesh.tensor import partial_sums, rules, sums_and_means
 from onemesh.tensor.aliases import GatheredCopy, shares_memory
 from onemesh.tensor.context import context
 from onemesh.tensor.microbatch import changed
@@ -18,6 +18,7 @@ from onemesh.tensor.rules.table import plain_name, writes
 from onemesh.tensor.sharded import (
     Replicated,
     Sharded,
+    is_partial,
     is_sharded,
     map_tensors,
     rebind,
@@ -46,7 +47,8 @@ def as_replicated(x: Tensor) -> Tensor:
 def warn_of_gather(func: Function | str, tensors: Sequence[Tensor]) -> None:
     """Give a `SpeedWarning` if one of the tensors is large."""
     name = func if isinstance(func, str) else _name(func)
-    large = [x for x in tensors if x.numel() >= LARGE and x._layout.axis.size > 1]  # type: ignore[attr-defined]
+    axes = [(x, x._layout.axis) for x in tensors if x.numel() >= LARGE]  # type: ignore[attr-defined]
+    large = [x for x, axis in axes if axis.size > 1 and not axis.below_autograd]
     if large and name not in _READS:
         context.warn(
             "gather",
@@ -142,6 +144,8 @@ def with_replicated(func: Function, args: Any, kwargs: dict[str, Any], name: str
     """A call some of whose arguments are replicated tensors that are still wrapped. See `Replicated`."""
     name, part = name or _name(func), context.part
     tensors = list(tensors_in((args, kwargs)))
+    if any(map(is_partial, tensors)):
+        return partial_sums.call(func, name, args, kwargs)
     fresh = [x for x in tensors if type(x) is Sharded and x._layout.axis is None and x._layout.lazy]
     if fresh:
         for x in fresh:

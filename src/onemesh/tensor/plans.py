@@ -78,7 +78,7 @@ class Plan:
         inputs: The placement that each operand needs. One that is not named is needed whole.
         outputs: That of each resulting tensor, or None if it is whole. The last one serves all further ones.
         func: What to call on the shards, if not the function itself.
-        sums: Whether the results are terms, which the ranks add up.
+        sums: Whether the results without a placement are terms, which the ranks add up.
         shortcut: What to try first on the tensors themselves. It may return NotImplemented.
         then: What to call with that sum and the first argument, for the result.
         restores: The placements to give the results afterwards, where their sizes allow.
@@ -130,7 +130,7 @@ def match(
     Args:
         operands: The labels of each one's last dims. Sizes of 1 broadcast. What is no tensor is passed over.
         results: Those of each result.
-        sums: Whether the function sums over labels that the results lack.
+        sums: Whether the function sums over the labels that a result lacks.
         writes: The operand that is changed in place, and so cannot move.
         scaled: A label whose dims may be multiples of each other, as query heads are of key heads.
         deals: The labels to shard, in this order, when the sharded dim must be seen whole.
@@ -155,12 +155,11 @@ def match(
     ):
         return None
     kept = {name for name in free if all(name in names for names in results)}
-    summed = {name for name in free if sums and not any(name in names for names in results)}
 
     def owners_of(x: Operand) -> Owners | None:
         """The map of the label along which `x` is sharded, if it can lead."""
         name, size = labels[x][x.dim], x.shape[x.dim]
-        if name not in kept | summed or size not in free[name]:
+        if name not in (free if sums else kept) or size not in free[name]:
             return None
         return x.owners.factor(1, size // free[name][0]) if size else x.owners
 
@@ -194,7 +193,7 @@ def match(
         return Placement(labels[x].index(label), owners.merged(1, size // owners.size if size else 1))
 
     widest = owners.merged(1, free[label][-1] // owners.size if owners.size else 1)
-    outputs = [Placement(list(names).index(label), widest) if label in kept else None for names in results]
+    outputs = [Placement(list(names).index(label), widest) if label in names else None for names in results]
     return Plan({x: placed(x) for x in labels}, outputs, sums=label not in kept, restores=restores, **options)
 
 

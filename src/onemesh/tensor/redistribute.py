@@ -11,6 +11,7 @@ from onemesh.tensor.collectives import AllGather, AllReduce, AllToAll, take
 from onemesh.tensor.context import context
 from onemesh.tensor.owners import Held, Kind, Owners, Placement
 from onemesh.tensor.sharded import (
+    Partial,
     Replicated,
     Sharded,
     from_local,
@@ -36,6 +37,8 @@ def resolve(x: Any) -> Tensor:
             x._layout.lazy.make(x, None)
         elif x._layout.copy is not None:
             x._layout.copy.refresh()
+        elif type(x._layout) is Partial:
+            return AllReduce(x._layout.over)(whole(x._local))
         return x._local
     if context.exposed:
         for exposure in getattr(unwrap(x)[0].untyped_storage(), "exposures", ()):
@@ -119,6 +122,8 @@ def _on_base(layout: Any) -> Placement:
 
 def total(term: Tensor, axis: Axis, owners: Owners | None = None) -> Tensor:
     """All-reduce each rank's partial sum. In a microbatch, `owners` says which rows it was taken over."""
+    if axis.below_autograd:
+        return wrap(term, Partial(term.shape, axis))
     result = AllReduce(axis)(whole(term))
     return result if axis.base is axis else context.part.summed(result, owners)
 

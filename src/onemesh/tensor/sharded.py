@@ -58,6 +58,16 @@ class Replicated:
         self.shape, self.copy, self.reduction, self.lazy = (torch.Size(shape), copy, reduction, lazy)
 
 
+class Partial(Replicated):
+    """As DTensor's: the value is the sum of the local tensors along `over`. `resolve` all-reduces them."""
+
+    __slots__ = ("over",)
+
+    def __init__(self, shape: Sequence[int], over: Axis) -> None:
+        super().__init__(shape)
+        self.over = over
+
+
 class Sharded(Tensor):
     """A tensor of which this rank holds `_local`. That is a `Sharded` too if a deeper axis shards it."""
 
@@ -98,6 +108,11 @@ def from_local(local: Tensor, axis: Axis, placement: Placement) -> Tensor:
 def is_sharded(x: Any, axis: Axis | None = None) -> bool:
     """Whether `x` is sharded, and if an `axis` is given, whether that is its outermost."""
     return type(x) is Sharded and x._layout.axis is not None and axis in (None, x._layout.axis)
+
+
+def is_partial(x: Any, axis: Axis | None = None) -> bool:
+    """`is_sharded`, for a partial sum."""
+    return type(x) is Sharded and type(x._layout) is Partial and axis in (None, x._layout.over)
 
 
 def unwrap(x: Tensor) -> tuple[Tensor, tuple[Any, ...]]:

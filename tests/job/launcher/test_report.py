@@ -318,7 +318,7 @@ def test_a_killed_launcher_leaves_no_rank_worker_or_helper(tmp_path):
 def test_ctrl_c_reaches_a_script_once_and_lets_it_clean_up(tmp_path):
     script = """
         try:
-            print("up"); time.sleep(600)
+            print("up"); [time.sleep(0.1) for _ in range(6000)]  # Python can miss a signal as a sleep begins
         except KeyboardInterrupt:
             time.sleep(1.5 * (RANK == 0))
             print("saved")
@@ -332,7 +332,7 @@ def test_ctrl_c_reaches_a_script_once_and_lets_it_clean_up(tmp_path):
 
 
 def test_a_second_ctrl_c_ends_ranks_that_ignore_it(tmp_path):
-    jobs.write(tmp_path, "signal.signal(2, lambda *_: print('no')); print('up'); time.sleep(600)")
+    jobs.write(tmp_path, "signal.signal(2, lambda *_: print('no')); print('up')\nwhile 1: time.sleep(0.1)")
     with Job(tmp_path, "run", "-n", 2, "--grace", 600, "train.py") as job:
         jobs.wait_until(lambda: job.out.count("up") == 2)
         os.killpg(job.pid, signal.SIGINT)

@@ -208,7 +208,7 @@ def test_a_command_that_is_interrupted_has_not_passed(tmp_path, name):
     body = """
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     open("started/file", "w").close()
-    time.sleep(60)
+    for _ in range(600): time.sleep(0.1)
     """
     write(tmp_path, body)
     with Job(tmp_path, *COMMANDS[name], "--write", "started", "train.py") as job:

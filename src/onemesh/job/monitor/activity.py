@@ -47,7 +47,7 @@ class Activity:
             return True, inside
         if main > _SPINNING * elapsed and _uses_gpu():  # CUDA waits by spinning
             return False, inside or TORCH
-        # ProcessProbe torch, a thread that wakes at all is taken to work: it may be reading a slow download.
+        # Outside torch, a thread that wakes at all is taken to work: it may be reading a slow download.
         if main > (_MAIN_BUSY * elapsed if inside else 0):
             return True, inside
         if process > _PROCESS_BUSY * elapsed and not (inside and _uses_gpu()):  # so does NCCL's proxy thread

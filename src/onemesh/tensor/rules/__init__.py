@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Callable
 
+import torch
+
 from onemesh._torch import functions
 from onemesh.tensor.rules import (  # noqa: F401  (they enter their rules)
     batch_norm,
@@ -12,16 +14,18 @@ from onemesh.tensor.rules import (  # noqa: F401  (they enter their rules)
     joins,
     layers,
     losses,
+    operator_layers,
     pointwise,
     products,
     reductions,
     selections,
     views,
 )
+from onemesh.tensor.rules.operators import for_operator, is_elementwise
 from onemesh.tensor.rules.pointwise import is_pointwise
 from onemesh.tensor.rules.table import PYTHON, RULES, Answer, Function
 
-__all__ = ["PYTHON", "find", "is_pointwise", "trusts_operator"]
+__all__ = ["PYTHON", "find", "for_operator", "is_elementwise", "is_pointwise", "trusts_operator"]
 
 
 @functools.lru_cache(4096)
@@ -30,16 +34,14 @@ def find(func: Function) -> Callable[..., Answer] | None:
     if func in PYTHON:
         return PYTHON[func]
     name = functions.native_name(func)
-    if name is None or name in RULES:
+    if name is None or (name in RULES and not name.startswith("aten::")):
         return RULES.get(name or "")
     bare = name.removeprefix("aten::")
-    return (
-        pointwise.convert
-        if bare in ("_to_copy", "detach", "alias")
-        else pointwise.each
-        if is_pointwise(bare)
-        else None
-    )
+    if bare in ("_to_copy", "detach", "alias"):
+        return pointwise.convert
+    # Some overloads of `max` and `where` are elementwise, and others are not.
+    is_tagged = torch.Tag.pointwise in getattr(func, "tags", ()) and bare != "equal"
+    return pointwise.each if is_tagged or trusts_operator(bare) else None
 
 
 def trusts_operator(name: str) -> bool:

@@ -1,5 +1,6 @@
 """Batch normalisation, with statistics over all ranks' rows: one small call in each direction."""
 
+import functools
 from typing import Any
 
 import torch
@@ -10,10 +11,10 @@ from onemesh.tensor.collectives import AllGather, AllReduce
 from onemesh.tensor.context import context
 from onemesh.tensor.microbatch import changed
 from onemesh.tensor.norm_math import across, along, input_gradient, merge, update_running, wide
-from onemesh.tensor.owners import Placement
+from onemesh.tensor.owners import Held, Placement
 from onemesh.tensor.plans import Operand, same
-from onemesh.tensor.rules.table import Answer, Function, rule
-from onemesh.tensor.sharded import from_local
+from onemesh.tensor.rules.table import Answer, Function, operator, rule
+from onemesh.tensor.sharded import Sharded, from_local, is_sharded, layout_of, rewrap, unwrap
 
 Tensor = torch.Tensor
 
@@ -48,14 +49,17 @@ def _train(func: Function, input: Any, /, *args: Any) -> Tensor:
         elif x.numel():
             mean, variance = torch.batch_norm_update_stats(values, None, None, 0.0)
         means, variances = gather(torch.stack([mean, variance])[None]).unbind(1)
-        shares = [[rows / layout.owners.size] for rows in layout.held.counts]
-        mean, variance = merge(
-            means, variances, torch.tensor(shares, dtype=mean.dtype).to(x.device, non_blocking=True)
-        )
+        mean, variance = merge(means, variances, _shares(layout.held, mean.dtype, x.device))
         update_running(running_mean, running_var, mean, variance, count, momentum)
     result = _Normalize.apply(x, weight, bias, mean, variance, count, eps, AllReduce(axis))
     redistribute.note_idle(layout.held, result)
     return from_local(result, layout.axis, layout.placement)
+
+
+def _shares(held: Held, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """[ranks, 1]: each one's fraction of the sharded dim."""
+    shares = [[count / max(held.owners.size, 1)] for count in held.counts]
+    return torch.tensor(shares, dtype=dtype, device="cpu").to(device, non_blocking=True)
 
 
 class _Normalize(torch.autograd.Function):
@@ -140,3 +144,86 @@ def _dense(x: Tensor) -> Tensor:
 
 def _counts(counts: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.tensor(counts, dtype=dtype, device="cpu").to(device, non_blocking=True)
+
+
+_kept_shares = functools.lru_cache(256)(_shares)
+
+
+def _sides(x: Tensor) -> tuple[Tensor, tuple[Any, ...], list[Any], list[Any]]:
+    """The shard, its layouts, those of a vector by channel, and those that divide each channel."""
+    plain, layouts = unwrap(x)
+    channels = [layout_of(one.axis, [0], Placement(0, one.owners)) for one in layouts if one.dim == 1]
+    rows = [one for one in layouts[::-1] if one.dim != 1 and one.axis.size > 1 and plain.shape[1]]
+    return plain, layouts, channels, rows
+
+
+def _mine(channels: list[Any], *vectors: Any) -> list[Any]:
+    """This rank's channels of each. Outside training, the saved statistics are empty."""
+    return [
+        redistribute.conform(x, channels)
+        if x is not None and (channels or type(x) is Sharded) and len(x)
+        else x
+        for x in vectors
+    ]
+
+
+def _as(x: Any, dtype: torch.dtype) -> Any:
+    return x if x is None or x.dtype is dtype else x.to(dtype)
+
+
+@operator("native_batch_norm", composite=True)
+def _operator(func: Function, input: Tensor, /, *args: Any) -> Any:
+    """The result, and the whole batch's mean and inverse deviation, by one all-gather along each axis."""
+    if any(one.axis is None for one in unwrap(input)[1]):
+        return NotImplemented
+    (x, layouts, channels, rows), (training, momentum, eps) = _sides(input), args[4:]
+    weight, bias, *running = _mine(channels, *args[:4])
+    mean, variance, saved = *running, [x.new_empty(0)] * 2
+    if training:
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        mean = variance = x.new_zeros(x.shape[1], dtype=dtype)
+        if x.numel() and not x.is_meta:
+            mean, variance = torch.batch_norm_update_stats(_as(x, dtype), None, None, 0.0)
+        for one in rows:
+            everyone = one.axis.group.stack(torch.stack([mean, variance]), "batch_norm")
+            means, variances = everyone.unbind(1)
+            mean, variance = merge(means, variances, _kept_shares(one.held, dtype, x.device))
+        count = max(input.numel() // input.shape[1], 2)
+        update_running(running[0], running[1], mean, variance, count, momentum)
+        for buffer, mine in zip(args[2:4], running, strict=True):
+            if buffer is not None and (channels or is_sharded(buffer)):
+                buffer.copy_(rewrap(mine.clone(), channels))
+        weight, bias = _as(weight, dtype), _as(bias, dtype)
+        saved = [rewrap(mean, channels), rewrap((variance + eps).rsqrt_(), channels)]
+    y = (
+        torch.native_batch_norm(x, weight, bias, mean, variance, False, 0.0, eps)[0]
+        if x.numel()
+        else x.clone()
+    )
+    return rewrap(y, layouts), *saved
+
+
+@operator("native_batch_norm_backward", composite=True)
+def _operator_backward(func: Any, gradient: Tensor, input: Tensor, /, *args: Any) -> Any:
+    """The gradients of weight and bias are whole, since that of the input needs their sums anyway."""
+    if any(one.axis is None for one in unwrap(input)[1]):
+        return NotImplemented
+    (x, layouts, channels, rows), (training, eps, wanted) = _sides(input), args[5:]
+    gradient, (weight, *statistics) = redistribute.conform(gradient, layouts), _mine(channels, *args[:5])
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    if x.numel():
+        given = x.new_ones(x.shape[1], dtype=dtype) if weight is None else weight
+        mask = [wanted[0] and not training, True, True]
+        of_x, *parts = func.default(gradient, x, given, *statistics, training, eps, mask)
+        sums = _as(torch.stack(parts), dtype)
+    else:
+        of_x, sums = x.clone(), x.new_zeros(2, x.shape[1], dtype=dtype)
+    for one in rows:
+        sums = one.axis.group.sum(sums, "batch_norm")
+    if wanted[0] and training and x.numel():
+        mean, inverse = (_as(one, dtype) for one in statistics[2:])
+        averages = sums / (input.numel() // input.shape[1])
+        of_x = _as(input_gradient(gradient, x, mean, inverse, weight, averages, fused=True), x.dtype)
+    sums = _as(sums, x.dtype if weight is None else weight.dtype)
+    results = zip((of_x, *sums.unbind()), (layouts, channels, channels), wanted, strict=True)
+    return tuple(rewrap(local, around) if wants else None for local, around, wants in results)

@@ -151,6 +151,8 @@ def _is_elsewhere(local: Tensor, layout: Any, target: Owners) -> Any:
 
 def _beside_targets(indices: Any, axis: Axis, target: Owners) -> Any:
     """`indices`, sharded so that each lies with its target; None if that does not go by one of their dims."""
+    if axis.below_autograd:
+        return None
     if is_sharded(indices, axis):
         if not dispatch_modes.has_values(lazy_tensors.plain_of(indices)):
             return None
@@ -320,7 +322,9 @@ def put(func: Function, x: Any, /, indices: Indices, values: Any, accumulate: bo
         if not accumulate:
             shard[_as_index(access.indices)] = mine
             return shard
-        return shard.index_put_(tuple(access.indices), mine, accumulate)
+        skips = any(entry is None for entry in access.indices)  # only aten's operator takes those
+        add: Any = torch.ops.aten.index_put_.default if skips else Tensor.index_put_
+        return add(shard, tuple(access.indices), mine, accumulate)  # type: ignore[no-any-return]
 
     return _written(func, x, access.axis, write, accumulate)
 
@@ -400,6 +404,7 @@ def _gather_along(func: Function, /, input: Any, dim: int, index: Any, **options
     axis, held = layout.axis, layout.held
     if (
         is_sharded(index, axis)
+        and not axis.below_autograd
         and dispatch_modes.has_values(lazy_tensors.plain_of(index))
         and not _points_elsewhere(index, layout.owners)
     ):

@@ -221,7 +221,8 @@ def vector_norm(
         x = x if dtype is None else x.to(dtype)
         return _in_two_steps(x, dims, keepdim, lambda shard, dims: func(shard, ord, dims, True))
 
-    return of_all if 1 <= ord < math.inf else None
+    # Among equal largest elements, two steps would share the gradient otherwise.
+    return of_all if 1 <= ord < math.inf or (ord == math.inf and x.axis.below_autograd) else None
 
 
 @rule("linalg_norm")

@@ -2,7 +2,7 @@
 
 A rule gets the function and its arguments, with an `Operand` for each tensor. It returns one of three things:
 
-- a `LoaderPlan`, which is remembered for calls of the same shapes;
+- a `Plan`, which is remembered for calls of the same shapes;
 - a function, which is called in the rule's place with the tensors themselves, and may return NotImplemented;
 - None, which has the arguments gathered. So does any error that comes of arguments it did not expect.
 
@@ -48,6 +48,17 @@ def composite(names: str) -> Callable[[F], F]:
 
     def enter(function: F) -> F:
         rule(names)(lambda *args, **kwargs: function)
+        return function
+
+    return enter
+
+
+def operator(names: str, composite: bool = False) -> Callable[[F], F]:
+    """Enter a rule, or a `composite` function, for the aten operators of these names."""
+
+    def enter(function: F) -> F:
+        qualified = " ".join(f"aten::{name}" for name in names.split())
+        rule(qualified)((lambda *args, **kwargs: function) if composite else function)
         return function
 
     return enter
