@@ -165,7 +165,13 @@ OTHERS = {
     ),
     "truth": (lambda x: ((x > 1).any(), (x > 0).all(0), (x > 0).sum(0)), (5, 3)),
     "seldom used": (
-        lambda x: (*x.aminmax(dim=1), x.rot90(1, (1, 2)), x.unfold(2, 2, 1), F.logsigmoid(x), x.inverse()),
+        lambda x: (
+            *x.detach().aminmax(dim=1),
+            x.rot90(1, (1, 2)),
+            x.unfold(2, 2, 1),
+            F.logsigmoid(x),
+            x.inverse(),
+        ),
         (5, 3, 3),
     ),
     "no rule": (lambda x: (torch.linalg.det(x), x.kthvalue(2).values), (5, 5)),
