@@ -11,7 +11,7 @@ from ranks import THOROUGH, thorough
 
 import onemesh as om
 from onemesh._util import pytree
-from onemesh.global_tensor.shards import Line
+from onemesh.global_tensor.as_shards import Line
 from onemesh.tensor.collectives import AllGather
 
 

@@ -32,6 +32,11 @@ def backward_id() -> int:
     return int(torch._C._current_graph_task_id())
 
 
+def running_node() -> Any:
+    """The node whose backward is running, or None."""
+    return torch._C._current_autograd_node()
+
+
 def in_backward() -> bool:
     """Whether autograd's engine called this code."""
     return backward_id() != -1

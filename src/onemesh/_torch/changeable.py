@@ -12,10 +12,8 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from torch.optim import optimizer
-from torch.utils import _foreach_utils
 
-from onemesh._torch import wrappers
+from onemesh._torch import dtensor, wrappers
 from onemesh._torch.patches import Original, Patches
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
@@ -47,8 +45,7 @@ def make_changeable(patches: Patches) -> None:
         return original(kind, data.detach() if type(data) is Parameter else data, requires_grad)
 
     patches.set(nn.Parameter, __new__=staticmethod(new))
-    kinds: Any
-    for kinds in optimizer._foreach_supported_types, _foreach_utils._foreach_supported_types:
+    for kinds in dtensor.FOREACH_TYPES:
         kinds.append(Parameter)
         patches.callback(kinds.remove, Parameter)
 
@@ -90,11 +87,6 @@ def wrap_conversions(patches: Patches, takes: Callable[[nn.Parameter, Convert], 
 
     patches.wrap(nn.Module, "_apply", apply)
     patches.wrap(FSDPModule, "_apply", apply_to_unit)
-
-
-def has_storage(tensor: torch.Tensor) -> bool:
-    """Whether `untyped_storage()` works. torch has no public way to ask."""
-    return bool(torch._C._has_storage(tensor)) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def is_only_user(tensor: torch.Tensor) -> bool:

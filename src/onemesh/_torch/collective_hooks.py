@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from onemesh._torch import operators
 from onemesh._torch.patches import Patches
 from onemesh._util import callsite, pytree
 
@@ -80,8 +81,8 @@ class Call(NamedTuple):
 
 
 def describe(operator: Any, args: Any) -> Call:
-    """What a call of one of c10d's operators asks for. Only the operator's schema names its arguments."""
-    given = dict(zip((arg.name for arg in operator._schema.arguments), args, strict=False))
+    """What a call of one of c10d's operators asks for."""
+    given = operators.arguments(operator, args, {})
     kind = _KIND_OF.get(operator.overloadpacket.__name__, "barrier")
     both = [] if kind == "barrier" else pytree.tensors(given.get("tensors"))
     inputs, outputs = (

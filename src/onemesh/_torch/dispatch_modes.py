@@ -1,18 +1,18 @@
-"""See every operator that a thread runs, and read operators' schemas."""
+"""See every operator that a thread runs."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from onemesh._torch import compiler
+from onemesh._torch import compiler, operators
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
+Mode = TorchDispatchMode
 _PLAIN = torch.Tensor.__torch_dispatch__
 
 
@@ -38,14 +38,15 @@ class Observer(TorchDispatchMode):
         return False  # torch's own way imports dynamo, which takes seconds
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not isinstance(op, torch._ops.OpOverload) or compiler.is_tracing():
+        if not isinstance(op, operators.Op) or compiler.is_tracing():
             return op(*args, **(kwargs or {}))
         if any(kind is not FakeTensor and kind.__torch_dispatch__ is not _PLAIN for kind in types):
             return NotImplemented  # the subclass comes back with the operators that it runs on its insides
-        if torch.is_inference_mode_enabled() and describe(op).composite:  # elsewhere autograd takes it apart
+        # Outside inference mode, autograd has taken such an operator apart.
+        if torch.is_inference_mode_enabled() and operators.describe(op).composite:
             self.start()
             try:
-                return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **(kwargs or {}))
+                return operators.decompose(op, *args, **(kwargs or {}))
             finally:
                 self.stop()
         return self._handler(op, args, kwargs or {})
@@ -57,16 +58,31 @@ class Observer(TorchDispatchMode):
         self._restack([])
 
     def _restack(self, beneath: list[Any]) -> None:
-        # torch's own modes, which have a key, lie beneath all others wherever they are pushed.
-        above = [
-            torch._C._pop_torch_dispatch_stack(None) for mode in _modes() if not hasattr(mode, "_mode_key")
-        ]
-        for mode in [*beneath, *(mode for mode in reversed(above) if mode is not self)]:
-            torch._C._push_on_torch_dispatch_stack(mode)
+        _replace(above := _modes(), [*beneath, *(mode for mode in above if mode is not self)])
+
+
+@contextlib.contextmanager
+def pushed(mode: Mode) -> Iterator[None]:
+    """Have a mode on in this thread. `with mode:` would set flags that all threads share."""
+    _replace([], [mode])
+    try:
+        yield
+    finally:
+        _replace([mode], [])
+
+
+def _replace(old: list[Any], new: list[Any]) -> None:
+    """Take the modes `old` off the top of this thread's stack, and put `new` there."""
+    for _ in old:
+        torch._C._pop_torch_dispatch_stack(None)
+    for mode in new:
+        torch._C._push_on_torch_dispatch_stack(mode)
 
 
 def _modes() -> list[Any]:
-    return [torch._C._get_dispatch_stack_at(place) for place in range(torch._C._len_torch_dispatch_stack())]
+    """Without torch's own modes, which have a key, and lie beneath all others wherever they are pushed."""
+    modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+    return [mode for mode in modes if not hasattr(mode, "_mode_key")]
 
 
 def uncounted() -> contextlib.AbstractContextManager[Any]:
@@ -79,66 +95,13 @@ _NOTHING = contextlib.nullcontext()
 
 @contextlib.contextmanager
 def _without_checkpoints_modes() -> Iterator[None]:
-    modes = [mode for mode in _modes() if not hasattr(mode, "_mode_key")]
-
-    def restack(old: list[Any], new: list[Any]) -> None:
-        for _ in old:
-            torch._C._pop_torch_dispatch_stack(None)
-        for mode in new:
-            torch._C._push_on_torch_dispatch_stack(mode)
-
+    modes = _modes()
     kept = [mode for mode in modes if type(mode).__module__ != "torch.utils.checkpoint"]
-    restack(modes, kept)
+    _replace(modes, kept)
     try:
         yield
     finally:
-        restack(kept, modes)
-
-
-class Operator(NamedTuple):
-    """What a schema says.
-
-    Attributes:
-        name: Without its overload and its mark of working in place; of aten's, without the namespace.
-        arguments: The default of each, in order.
-        positional: How many of them are not keyword-only.
-        written: The arguments whose values it changes.
-        reshapes: Whether it changes a tensor's shape in place.
-    """
-
-    name: str
-    arguments: dict[str, Any]
-    positional: int
-    written: tuple[str, ...]
-    pointwise: bool
-    view: bool
-    reshapes: bool
-    draws: bool
-    composite: bool
-
-
-@functools.cache
-def describe(op: Any) -> Operator:
-    schema, tags = op._schema, op.tags
-    name, reshapes = schema.name.removeprefix("aten::"), torch.Tag.inplace_view in tags
-    written = (each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write)
-    return Operator(
-        name if name.endswith("__") else name.removesuffix("_"),
-        {each.name: each.default_value for each in schema.arguments},
-        sum(not each.kwarg_only for each in schema.arguments),
-        () if reshapes else tuple(written),
-        torch.Tag.pointwise in tags,
-        op.is_view or reshapes,
-        reshapes,
-        torch.Tag.nondeterministic_seeded in tags,
-        op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
-        and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU),
-    )
-
-
-def arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments that a call gives, by name."""
-    return dict(zip(describe(op).arguments, args, strict=False)) | kwargs
+        _replace(kept, modes)
 
 
 def base_of(view: torch.Tensor) -> torch.Tensor | None:
@@ -151,12 +114,11 @@ def has_values(tensor: torch.Tensor) -> bool:
     return not (tensor.is_meta or isinstance(tensor, FakeTensor))
 
 
+def has_storage(tensor: torch.Tensor) -> bool:
+    """Whether `untyped_storage()` works. torch has no public way to ask."""
+    return bool(torch._C._has_storage(tensor)) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether a tensor has memory of its own, and does not wrap others, as a DTensor or `vmap`'s does."""
-    wraps = hasattr(tensor, "__tensor_flatten__") or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    return not (wraps or tensor.is_nested) and torch._C._has_storage(tensor)
-
-
-def full_name(op: Any) -> str:
-    """An operator's name with its overload, such as `random_.from`."""
-    return str(op.name()).removeprefix("aten::")
+    return not (hasattr(tensor, "__tensor_flatten__") or tensor.is_nested) and has_storage(tensor)

@@ -9,19 +9,21 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._ops import OpOverload
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
+from onemesh._torch import autograd
+from onemesh._torch.operators import Op
 from onemesh._torch.patches import Patches
-
-Op = OpOverload
 
 new_dtensor: Callable[..., Any] = DTensor.__new__
 """`(cls, piece, spec, requires_grad=)`. It leaves out `__init__`, which only costs time."""
+
+FOREACH_TYPES: list[Any] = [optimizer._foreach_supported_types, _foreach_utils._foreach_supported_types]
+"""The lists of the tensor types for which optimizers and clipping take their multi-tensor paths."""
 
 replicates_implicitly: Callable[[], bool] = torch._C._get_dtensor_allow_implicit_replication
 
@@ -66,7 +68,7 @@ def counting_writes() -> Any:
 
 def accumulating_leaf() -> torch.Tensor | None:
     """The leaf whose `.grad` autograd is writing, if any. A public hook would be needed on every leaf."""
-    return getattr(torch._C._current_autograd_node(), "variable", None)
+    return getattr(autograd.running_node(), "variable", None)
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -76,9 +78,9 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 @functools.cache
 def register_subclass(cls: type[DTensor]) -> None:
-    """Optimizers take their multi-tensor paths only for listed types, so list this subclass of DTensor."""
-    optimizer._foreach_supported_types.append(cls)
-    _foreach_utils._foreach_supported_types.append(cls)
+    """Have optimizers and the dispatcher treat this subclass of DTensor as one of their own."""
+    for kinds in FOREACH_TYPES:
+        kinds.append(cls)
     if torch.__version__ < "2.12":
         _redirect_operators(cls)
 

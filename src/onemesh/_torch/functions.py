@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from onemesh._torch import operators
+
 Function = Callable[..., Any]
 
 _NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
@@ -21,31 +23,14 @@ def native_name(func: Function) -> str | None:
     if isinstance(func, _NATIVE):
         owner = getattr(func, "__objclass__", None) or func
         return func.__name__ if (owner.__module__ or "torch").partition(".")[0] == "torch" else None
-    if isinstance(func, torch._ops.OpOverload):
-        func = func.overloadpacket
-    return str(func._qualified_op_name) if isinstance(func, torch._ops.OpOverloadPacket) else None
-
-
-def tags(name: str) -> set[torch.Tag]:
-    """Those of the overloads of an aten operator that give tensors."""
-    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
-    overloads = [getattr(packet, overload) for overload in getattr(packet, "overloads", list)()]
-    giving = [op for op in overloads if all(str(result.type) == "Tensor" for result in op._schema.returns)]
-    return {tag for op in giving for tag in op.tags}
-
-
-def place_of(name: str, argument: str) -> int:
-    """Where an aten operator takes an argument."""
-    packet = getattr(torch.ops.aten, name)
-    schema = getattr(packet, "default" if "default" in packet.overloads() else "Tensor")._schema
-    return [each.name for each in schema.arguments].index(argument)
+    return operators.qualified_name(func)
 
 
 def by_position(func: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The same call of an aten function, with as few keywords for its tensors as can be."""
     packet, best = getattr(torch.ops.aten, native_name(func) or "?", None), (args, kwargs)
     for overload in getattr(packet, "overloads", list)():
-        schema = getattr(packet, overload)._schema
+        schema = operators.schema(getattr(packet, overload))
         names = [
             "input" if one.name == "self" else one.name for one in schema.arguments if not one.kwarg_only
         ]

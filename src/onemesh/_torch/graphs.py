@@ -10,8 +10,8 @@ import torch
 import torch.utils._device
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from onemesh._torch import dispatch_modes
 from onemesh._torch.patches import Patches
 
 Compiled = Callable[..., Any]
@@ -202,7 +202,7 @@ def keeping_effects() -> Any:
     return config.patch(joint_custom_pass=keep)
 
 
-class Tracing(TorchDispatchMode):
+class Tracing(dispatch_modes.Mode):
     """A block in which `handler(op, args, kwargs)` says what goes into the graph for each operator."""
 
     def __init__(self, handler: Callable[[Any, Any, dict[str, Any]], Any]) -> None:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Shard
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
+
+from onemesh._torch import dtensor
 
 # What the other ranks hold when the first holds the whole value. For the rest (avg, max...) all hold it.
 _NEUTRAL = {"sum": 0, "bxor": 0, "product": 1}
@@ -78,8 +79,7 @@ def around(mine: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 def laid_out(mine: torch.Tensor, mesh: Any, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
     """A DTensor whose local memory is `mine`. `from_local` would move offloaded memory to the GPU."""
-    meta = TensorMeta(torch.Size(shape), torch.empty(shape, device="meta").stride(), mine.dtype)
-    spec = DTensorSpec(mesh, tuple(placements), tensor_meta=meta)
+    spec = dtensor.spec(mesh, placements, shape, torch.empty(shape, device="meta").stride(), mine.dtype)
     # A DTensor takes on the storage offset of what it is made from, after which it cannot be deep-copied.
     tensor = DTensor(mine.as_strided(mine.shape, mine.stride(), 0), spec, requires_grad=False)
     tensor._local_tensor = mine

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from onemesh._torch import dtensor, wrappers
+from onemesh._torch import dtensor, operators, wrappers
 from onemesh.errors import PlacementError
 from onemesh.global_tensor import mixing, network, picture
 from onemesh.global_tensor.layouts import Layout, layout_of, whole_layout
@@ -24,7 +24,7 @@ class LateBound:
     """Functions that the class calls, but that live in files which import it. `__init__.py` sets them."""
 
     to_global: Callable[..., "GlobalTensor"]
-    handler: Callable[[dtensor.Op], Callable[..., Any]]
+    handler: Callable[[operators.Op], Callable[..., Any]]
 
 
 class _Absent:

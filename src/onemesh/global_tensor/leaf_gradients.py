@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from onemesh._torch import autograd, dtensor
-from onemesh._torch.dtensor import Op
+from onemesh._torch.operators import Op
 from onemesh._util import bucket_plan
 from onemesh.global_tensor import network
 from onemesh.global_tensor.core import GlobalTensor, convert, memory_of, piece_of, rebind, wrap

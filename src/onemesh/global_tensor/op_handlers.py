@@ -10,8 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from onemesh._torch.dispatch_modes import arguments, describe
-from onemesh._torch.dtensor import Op
+from onemesh._torch.operators import Op, arguments, describe
 from onemesh.errors import UnimplementedError
 from onemesh.global_tensor import leaf_gradients, random_ops, view_ops
 from onemesh.global_tensor.core import GlobalTensor, convert, mark_written, piece_of, wrap

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from onemesh._torch import dispatch_modes
-from onemesh._torch.dtensor import Op
+from onemesh._torch import operators
+from onemesh._torch.operators import Op
 from onemesh._util import pytree
 from onemesh.errors import PlacementError, UnimplementedError
-from onemesh.global_tensor import network, shards
+from onemesh.global_tensor import as_shards, network
 from onemesh.global_tensor.core import GlobalTensor, mark_written, memory_of, piece_of, require_member, wrap
 from onemesh.global_tensor.layouts import Layout, layout_of, whole_layout
 from onemesh.global_tensor.memory import Memory, Source
@@ -80,11 +80,11 @@ def run(op: Op, args: Sequence[Any], kwargs: dict[str, Any], by_rule: bool = Tru
 def _by_rule(op: Op, name: str, plan: Plan, args: Any, kwargs: Any, pieces: list[torch.Tensor]) -> list[Any]:
     """The results' pieces. The first call also finds out whether later ones can skip the wrappers."""
     inputs = list(zip(pieces, plan.inputs, strict=True))
-    results, moved = shards.run(op, name, args, kwargs, inputs, plan.outputs)
+    results, moved = as_shards.run(op, name, args, kwargs, inputs, plan.outputs)
     if moved and op.is_view and any(piece.numel() for piece in results):
         raise _no_piece(name, "a copy in place of a view", plan.sources[0])
     if not (moved or plan.has_run):
-        plan.kernel = shards.kernel_of(op, args, kwargs, inputs)
+        plan.kernel = as_shards.kernel_of(op, args, kwargs, inputs)
     plan.has_run = True
     return results
 
@@ -92,7 +92,7 @@ def _by_rule(op: Op, name: str, plan: Plan, args: Any, kwargs: Any, pieces: list
 @functools.cache
 def _traits(op: Op) -> tuple[str, bool, list[Any]]:
     """Its name, whether only the types of its numbers matter, and the defaults that the dispatcher drops."""
-    operator = dispatch_modes.describe(op)
+    operator = operators.describe(op)
     return operator.name, rules.is_elementwise(op), list(operator.arguments.values())[: operator.positional]
 
 

@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
-from onemesh._torch.dispatch_modes import arguments, describe
-from onemesh._torch.dtensor import Op
+from onemesh._torch.operators import Op, arguments, describe
 from onemesh._util.callsite import warn_here
 from onemesh.errors import PlacementError
-from onemesh.global_tensor import shards
+from onemesh.global_tensor import as_shards
 from onemesh.global_tensor.layouts import Layout, layout_of
 from onemesh.global_tensor.sbp import Sbp, broadcast, partial_sum, summed
 from onemesh.tensor import rules
@@ -137,10 +136,10 @@ def _by_rule(
     ]
     while not all(layout.is_whole for layout in inputs):
         try:
-            result, calls = shards.try_on_meta(op, args, kwargs, inputs)
+            result, calls = as_shards.try_on_meta(op, args, kwargs, inputs)
         except Exception:
             break
-        sbps = [shards.sbp_of(x, mesh) if isinstance(x, torch.Tensor) else None for x in _as_list(result)]
+        sbps = [as_shards.sbp_of(x, mesh) if isinstance(x, torch.Tensor) else None for x in _as_list(result)]
         for dim in range(mesh.ndim):
             if op.is_view and (calls[dim] or not _is_viewed_in_place(inputs[0], dim, wholes, sbps)):
                 changed = [_with(inputs[0], dim, broadcast), *inputs[1:]]

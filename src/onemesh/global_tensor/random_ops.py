@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from onemesh._torch.dispatch_modes import arguments, describe
-from onemesh._torch.dtensor import Op
+from onemesh._torch.operators import Op, arguments, describe
 from onemesh.errors import ExactnessWarning, InvalidArgumentError
 from onemesh.global_tensor import network
 from onemesh.global_tensor.core import GlobalTensor, mark_written, piece_of

@@ -12,8 +12,7 @@ from typing import Any
 import torch
 
 from onemesh._torch import autograd, dtensor
-from onemesh._torch.dispatch_modes import arguments, describe
-from onemesh._torch.dtensor import Op
+from onemesh._torch.operators import Op, arguments, describe
 from onemesh.errors import UnimplementedError
 from onemesh.global_tensor import network
 from onemesh.global_tensor.core import memory_of, piece_of, rebind, wrap

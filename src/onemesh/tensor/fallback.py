@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from onemesh._torch import functions
+from onemesh._torch import functions, operators
 from onemesh.errors import InvalidArgumentError
 from onemesh.tensor import partial_sums, rules, sums_and_means
 from onemesh.tensor.aliases import GatheredCopy, shares_memory
@@ -115,7 +115,7 @@ def _tells_of_writes(func: Function) -> bool:
 
 
 def _reshapes(func: Function) -> bool:
-    return writes(func) and torch.Tag.inplace_view in functions.tags(_name(func))
+    return writes(func) and torch.Tag.inplace_view in operators.tags(_name(func))
 
 
 def _watch(

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from onemesh._torch import compiler, functions, wrappers
+from onemesh._torch import compiler, functions, operators, wrappers
 from onemesh.tensor import collectives, execution, redistribute
 from onemesh.tensor.aliases import shares_memory
 from onemesh.tensor.axis import Axis
@@ -34,7 +34,7 @@ def _is_pure(func: Callable[..., Any]) -> bool:
     name = functions.native_name(func)
     if name is None or "::" in name or name in _OTHERS:
         return False
-    return not functions.tags(name) & {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}
+    return not operators.tags(name) & {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}
 
 
 def on_owner(func: Callable[..., Any], args: Any, kwargs: Any, axis: Axis, owners: Sequence[Owners]) -> Any:

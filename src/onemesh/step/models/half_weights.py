@@ -13,13 +13,13 @@ import torch
 from torch import nn
 
 from onemesh._torch import wrappers
-from onemesh.step.models import operators, tensor_plan
+from onemesh.step.models import tensor_plan, weight_functions
 from onemesh.step.models.shard_writes import Float32, in_float32
 
 Tensor = torch.Tensor
 
 _CAST_BY_AUTOCAST = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_CASTING = operators.names("linear addmm matmul __matmul__ conv1d conv2d conv3d")
+_CASTING = weight_functions.names("linear addmm matmul __matmul__ conv1d conv2d conv3d")
 
 
 def is_cast(module: nn.Module, name: str) -> bool:
@@ -83,7 +83,7 @@ class _Widened(Tensor):
         if is_kernel and any(x is self for x in args):
             return [_standing_for(x, _Widened._writable) if x is self else x for x in args], kwargs
         casts = name in _CASTING and torch.is_autocast_enabled(self.device.type)
-        if not (casts or name in operators.CONVERSIONS or _is_view(name)):
+        if not (casts or name in weight_functions.CONVERSIONS or _is_view(name)):
             self._float32.read()
         return None
 
@@ -108,7 +108,7 @@ class _Widened(Tensor):
                     _wrap(view, float32, lambda values, at=at: op(view_of(values), *args[1:], **kwargs)[at])  # type: ignore[misc]
                     for at, view in enumerate(views)
                 ]
-        may_write = op.is_view or operators.writes(name) or "out" in kwargs or op.namespace != "aten"
+        may_write = op.is_view or weight_functions.writes(name) or "out" in kwargs or op.namespace != "aten"
         given, named = wrappers.map_only(
             cls, lambda x: x._writable() if may_write else x._view(x._float32.read()), (args, kwargs)
         )
@@ -125,7 +125,7 @@ def _wrap(rounded: Tensor, float32: Float32, view_of: Callable[[Tensor], Tensor]
 
 def _standing_for(x: Tensor, make: Callable[[Any], Tensor]) -> Tensor:
     """`make(x)`, which passes its gradient on to `x` as it is."""
-    return operators.linear_map(x, make, lambda gradient: gradient)
+    return weight_functions.linear_map(x, make, lambda gradient: gradient)
 
 
 @functools.cache

@@ -18,12 +18,12 @@ import torch
 from torch import nn
 from torch.nn.modules import module as every_module
 
-from onemesh._torch import compiler, dispatch_modes, meta_device, wrappers
+from onemesh._torch import compiler, dispatch_modes, meta_device, operators, wrappers
 from onemesh._torch.patches import Original, Patches
 from onemesh._util import callsite
 from onemesh._util.strides import is_expanded
 from onemesh.job.devices import Device
-from onemesh.step.models.operators import names
+from onemesh.step.models.weight_functions import names
 from onemesh.tensor.sharded import tensors_in
 
 Tensor = torch.Tensor
@@ -126,10 +126,10 @@ class Tape:
 
     def record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an operator, and note it if it gives values to a meta tensor."""
-        result, about = op(*args, **kwargs), dispatch_modes.describe(op)
+        result, about = op(*args, **kwargs), operators.describe(op)
         if about.view:
             return result
-        named = dispatch_modes.arguments(op, args, kwargs)
+        named = operators.arguments(op, args, kwargs)
         written = list(tensors_in([named.get(name) for name in about.written]))
         results = list(tensors_in(result))
         if not any(map(is_recordable, [*written, *results])):

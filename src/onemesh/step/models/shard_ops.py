@@ -21,18 +21,18 @@ from onemesh._torch.local_parts import local
 from onemesh._torch.patches import Original, Patches
 from onemesh.errors import InvalidArgumentError
 from onemesh.step.current.step import Step
-from onemesh.step.models import operators, shard_aliases
+from onemesh.step.models import shard_aliases, weight_functions
 from onemesh.step.models.shard_values import ShardValues, from_local, to_local
 from onemesh.tensor import redistribute, rules
 from onemesh.tensor.sharded import Sharded, map_tensors, tensors_in
 
 Tensor = torch.Tensor
 
-_LEFT_TO_DTENSOR = operators.CONVERSIONS | operators.names("""
+_LEFT_TO_DTENSOR = weight_functions.CONVERSIONS | weight_functions.names("""
     size dim numel stride storage_offset element_size data get_device requires_grad_ retain_grad detach_
     share_memory_ pin_memory record_stream result_type t transpose permute
 """)
-_METHODS_THAT_READ = operators.names("""
+_METHODS_THAT_READ = weight_functions.names("""
     numpy tolist __array__ __getitem__ __setitem__ __iter__ __matmul__ __rmatmul__ __bool__ __float__ __int__
     __contains__
 """)
@@ -83,9 +83,9 @@ class ShardOps:
 
         def before_shards(x: DTensor, name: str, args: Any, kwargs: Any, is_kernel: bool) -> Any:
             """All ranks gather a parameter that meets a batch, since one without rows may skip the call."""
-            if not values.owns(x) or name in operators.CONVERSIONS:
+            if not values.owns(x) or name in weight_functions.CONVERSIONS:
                 return None
-            if operators.writes(name) and values.owns(args[0]):
+            if weight_functions.writes(name) and values.owns(args[0]):
                 return map_tensors(redistribute.whole, (args, kwargs))
             device = self._step.device.device
             return map_tensors(lambda x: values.whole(x).to(device) if values.owns(x) else x, (args, kwargs))
@@ -113,7 +113,7 @@ class ShardOps:
         if (first := next(filter(values.owns, given), None)) is None:
             return func(*args, **kwargs)
         target = kwargs.get("out")
-        if target is None and (operators.writes(name) or kwargs.get("inplace")):
+        if target is None and (weight_functions.writes(name) or kwargs.get("inplace")):
             target = given[0]
         shard = target if values.owns(target) else first  # the result is laid out like this one
         if _is_pointwise(name):
@@ -284,7 +284,7 @@ class _GatheredView(Tensor):
             if not hasattr(given[0], "origin"):
                 return result
             whole, write_back = given[0].origin
-            if operators.writes(getattr(func, "__name__", "")):
+            if weight_functions.writes(getattr(func, "__name__", "")):
                 write_back()
             return cls.wrap(result, whole, write_back)
 

@@ -18,8 +18,8 @@ from onemesh._torch.patches import Original, Patches
 from onemesh.errors import UnimplementedError
 from onemesh.step.current.step import Step
 from onemesh.step.gradients.buckets import is_split
-from onemesh.step.models.operators import linear_map
 from onemesh.step.models.tensor_plan import Cut
+from onemesh.step.models.weight_functions import linear_map
 from onemesh.tensor.collectives import AllGather
 
 Tensor = torch.Tensor

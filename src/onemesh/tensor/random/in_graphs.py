@@ -13,7 +13,7 @@ import torch
 from torch import fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from onemesh._torch import compiler, dispatch_modes, graphs
+from onemesh._torch import compiler, graphs, operators
 from onemesh.tensor.context import context
 from onemesh.tensor.random import samplers, stream
 from onemesh.tensor.sharded import HOLE, map_tensors, replacing, tensors_in
@@ -67,12 +67,12 @@ def keyed(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
 
 
 def _trace(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    name, given = dispatch_modes.full_name(op), (*args, *kwargs.values())
+    name, given = operators.full_name(op), (*args, *kwargs.values())
     if torch.Tag.nondeterministic_seeded not in op.tags or any(isinstance(x, torch.Generator) for x in given):
         return op(*args, **kwargs)
     options = {name: value for name, value in kwargs.items() if name != "generator"}
     if "attention" in name:
-        if dispatch_modes.arguments(op, args, kwargs).get("dropout_p"):
+        if operators.arguments(op, args, kwargs).get("dropout_p"):
             raise _FusedDropoutError
     elif composite := samplers.COMPOSITES.get(name) or samplers.FACTORIES.get(name):
         with graphs.Tracing(_trace):

@@ -7,6 +7,7 @@ import torch
 
 from onemesh._torch import functions
 from onemesh.tensor.rules import (  # noqa: F401  (they enter their rules)
+    aten_layers,
     batch_norm,
     draws,
     flash_and_liger,
@@ -14,14 +15,13 @@ from onemesh.tensor.rules import (  # noqa: F401  (they enter their rules)
     joins,
     layers,
     losses,
-    operator_layers,
     pointwise,
     products,
     reductions,
     selections,
     views,
 )
-from onemesh.tensor.rules.operators import for_operator, is_elementwise
+from onemesh.tensor.rules.aten import for_operator, is_elementwise
 from onemesh.tensor.rules.pointwise import is_pointwise
 from onemesh.tensor.rules.table import PYTHON, RULES, Answer, Function
 

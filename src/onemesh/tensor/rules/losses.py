@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from onemesh._torch import functions
+from onemesh._torch import functions, operators
 from onemesh.tensor.plans import Operand, Plan, elementwise, match
 from onemesh.tensor.rules.pointwise import operands_in
 from onemesh.tensor.rules.table import Answer, Function, python_rule, rule
@@ -18,7 +18,7 @@ NONE, MEAN, SUM = range(3)
 
 def _reduced_later(func: Function, args: Any) -> Function | None:
     """If the call reduces: a function that takes each element's loss first."""
-    at = functions.place_of(func.__name__, "reduction")
+    at = operators.place_of(func.__name__, "reduction")
     if args[at] == NONE:
         return None
 

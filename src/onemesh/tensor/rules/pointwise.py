@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from onemesh._torch import functions
+from onemesh._torch import operators
 from onemesh.tensor import aliases, lazy_tensors, leaves, microbatch
 from onemesh.tensor.owners import Kind
 from onemesh.tensor.plans import Operand, Plan, elementwise, same
@@ -28,7 +28,7 @@ def is_pointwise(name: str) -> bool:
     bare = plain_name(name).removesuffix("_")
     if bare in _UNTAGGED or (bare.startswith("special_") and bare not in _NOT_SPECIAL):
         return True
-    tags = functions.tags(bare)
+    tags = operators.tags(bare)
     return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
 
 

@@ -14,7 +14,7 @@ import torch.testing._internal.distributed.fake_pg  # it registers the back end
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 from torch.distributed import distributed_c10d as c10d
 
-from onemesh._torch import collective_hooks
+from onemesh._torch import collective_hooks, operators
 from onemesh._torch.patches import Patches
 from onemesh.tools.fit import tracing
 from onemesh.tools.fit.fake_tensors import UNKNOWN, fake_of, set_fake
@@ -86,7 +86,7 @@ class FakeCollectives:
             _deliver(call, ranks)
         done: torch.futures.Future[Any] = torch.futures.Future()
         done.set_result(call.outputs)
-        work, results = _create_work_from_future(done).boxed(), len(operator._schema.returns)
+        work, results = _create_work_from_future(done).boxed(), len(operators.schema(operator).returns)
         return (args[0], work) if results == 2 else work if results else None
 
     def _size(self, group: Any) -> GroupSize:

@@ -1,16 +1,14 @@
-"""The dispatch mode through which every operator passes. It computes what is small, and fakes the rest.
-torch has no public dispatch mode, and no public way to ask which autograd node is running.
-"""
+"""The dispatch mode through which every operator passes. It computes what is small, and fakes the rest."""
 
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from onemesh._torch import autograd, dispatch_modes, operators
 from onemesh._torch.patches import Patches
 from onemesh._util import pytree
 from onemesh.tools.fit import call_sites, fake_tensors, fused_kernels, meta_kernels, tracing
@@ -46,7 +44,7 @@ _FIX_SIZE = (
 _LIMIT = "this is a limit of the fit, not a fault of the script; use another operator there to see the rest"
 
 
-class FakeMode(TorchDispatchMode):
+class FakeMode(dispatch_modes.Mode):
     """Enters each operator's work and new storages in the recording. `refuse(message, hint)` ends the fit."""
 
     def __init__(
@@ -61,15 +59,6 @@ class FakeMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing is compiled here, and the guard against it is slow
 
-    @contextlib.contextmanager
-    def _on(self) -> Iterator[None]:
-        """Have the mode on in this thread. `with mode:` would set flags that all threads share."""
-        torch._C._push_on_torch_dispatch_stack(self)
-        try:
-            yield
-        finally:
-            torch._C._pop_torch_dispatch_stack(None)
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """DTensor works out shapes under torch's `FakeTensorMode`, at full size. That is not counted."""
         kwargs = kwargs or {}
@@ -82,11 +71,11 @@ class FakeMode(TorchDispatchMode):
 
     def _dispatch(self, func: Any, traits: Traits, args: Any, kwargs: Any) -> Any:
         if traits.composite or (traits.namespace in _FOLLOWED and traits.name != "wait_tensor"):
-            with self._on():
+            with dispatch_modes.pushed(self):
                 if func in fused_kernels.COMPOSITES:
                     return cuda_kernels.compose(func, fused_kernels.COMPOSITES[func], *args, **kwargs)
                 if traits.composite:
-                    return cuda_kernels.decompose(func, *args, **kwargs)
+                    return operators.decompose(func, *args, **kwargs)
                 return func.redispatch(_CPU, *args, **kwargs)
         if traits.namespace == "c10d":
             return self._collective(func, args)
@@ -271,7 +260,7 @@ class FakeMode(TorchDispatchMode):
 
         def in_thread(original: Any, thread: threading.Thread) -> None:
             """A new thread starts with no dispatch mode."""
-            with self._on():
+            with dispatch_modes.pushed(self):
                 original(thread)
 
         def resize(original: Any, storage: Any, size: int) -> Any:
@@ -296,7 +285,7 @@ class FakeMode(TorchDispatchMode):
         patches.wrap(torch.UntypedStorage, "nbytes", nbytes)
         patches.wrap(torch.UntypedStorage, "size", nbytes)
         patches.wrap(threading.Thread, "_bootstrap_inner", in_thread)
-        patches.enter_context(self._on())
+        patches.enter_context(dispatch_modes.pushed(self))
 
 
 def _fake_result(meta: TensorMeta, out: torch.Tensor | None, fake: Fake) -> torch.Tensor:
@@ -327,5 +316,5 @@ def _is_mask(index: torch.Tensor | None) -> bool:
 
 
 def _node_name() -> str | None:
-    node = torch._C._current_autograd_node()
+    node = autograd.running_node()
     return None if node is None else str(node.name()).rpartition(":")[2]

@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, NoReturn
 
 import torch
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 from torch.utils.weak import WeakIdKeyDictionary
 
+from onemesh._torch import data_loaders
 from onemesh._torch.patches import Patches
 from onemesh._util.import_hook import when_imported
 from onemesh.tools import rewriting, sandbox
@@ -55,7 +55,7 @@ class FastForward:
         sys.addaudithook(lambda event, args: self._keep_inside(*args[:1]) if event in _OUTWARD else None)
         for owner, name in ((socket.socket, "send"), (socket.socket, "sendall"), (ssl.SSLSocket, "send")):
             patches.wrap(owner, name, self._send)
-        patches.wrap(_BaseDataLoaderIter, "__next__", self._next_batch)
+        patches.wrap(data_loaders.Base, "__next__", self._next_batch)
         _hurry_trainers(patches)
         loops.shorten = self._shorten
         os.register_at_fork(after_in_child=lambda: setattr(loops, "shorten", None))

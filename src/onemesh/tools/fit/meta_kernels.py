@@ -1,6 +1,4 @@
-"""What an operator would return, from its meta kernel, and its FLOPs, from torch's `flop_counter`.
-torch has no public way to read an operator's schema, or to ask which kernels it has.
-"""
+"""What an operator would return, from its meta kernel, and its FLOPs, from torch's `flop_counter`."""
 
 import functools
 from collections.abc import Callable
@@ -9,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import flop_counter
 
+from onemesh._torch import operators
 from onemesh.tools.fit.fake_tensors import TensorMeta
 from onemesh.tools.virtual_gpu.labels import tensors_in
 
@@ -48,16 +47,16 @@ class Traits(NamedTuple):
 
 @functools.cache
 def traits_of(operator: Any) -> Traits:
-    schema, tags = operator._schema, operator.tags
+    schema, tags = operators.schema(operator), operator.tags
     name = schema.name.partition("::")[2]
-    aliased = ((at, arg) for at, arg in enumerate(schema.arguments) if arg.alias_info)
-    written = {at: arg for at, arg in aliased if arg.alias_info.is_write}
+    arguments = enumerate(schema.arguments)
+    written = {at: arg for at, arg in arguments if arg.alias_info and arg.alias_info.is_write}
     scalar = torch.Tag.data_dependent_output in tags
     makes = any("Tensor" in str(result.type) for result in schema.returns)
     viewing = operator.is_view or name in _VIEWS or torch.Tag.inplace_view in tags
     returns_self = not schema.returns or (len(schema.returns) == 1 and name.endswith("_"))
     keys = ("CompositeImplicitAutograd", "CPU", "CompositeExplicitAutograd")
-    composite = torch._C._dispatch_has_kernel(operator.name()) and [
+    composite = operators.is_registered(operator) and [
         key for key in keys if operator.has_kernel_for_dispatch_key(getattr(torch.DispatchKey, key))
     ] == ["CompositeImplicitAutograd"]
     return Traits(
@@ -115,7 +114,7 @@ def plan_of(operator: Any, args: Any, kwargs: Any) -> Plan:
 
 
 def _run_on_meta(operator: Any, args: Any, kwargs: Any) -> Plan:
-    arguments = operator._schema.arguments
+    arguments = operators.schema(operator).arguments
     if any(arg.name == "device" and arg.kwarg_only for arg in arguments):
         kwargs["device"] = _META
         kwargs.pop("pin_memory", None)
@@ -125,7 +124,7 @@ def _run_on_meta(operator: Any, args: Any, kwargs: Any) -> Plan:
         raise NotImplementedError("its result is sparse")
     count = _FLOPS.get(operator.overloadpacket)
     flops: float = int(count(*args, **kwargs, out_val=result)) if count else 0
-    given = dict(zip((arg.name for arg in arguments), args, strict=False)) | kwargs
+    given = operators.arguments(operator, args, kwargs)
     if given.get("is_causal"):  # torch's counter takes no notice of it
         queries, keys = given["query"].shape[-2], given["key"].shape[-2]
         flops *= queries / keys / 2 if queries <= keys else 1 - keys / queries / 2

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from onemesh._torch import autograd
 from onemesh._torch.patches import Patches
 from onemesh.tools.fit import call_sites
 from onemesh.tools.fit.allocator import Allocator, Block
@@ -102,12 +103,10 @@ class Recording:
         site: CallSite | None = None,
         reuses: Allocation | None = None,
     ) -> None:
-        """Take memory for a storage. It gets that of `reuses` instead, if that is freed at once.
-        Only autograd's private task id tells all of a backward pass from a forward one.
-        """
+        """Take memory for a storage. It gets that of `reuses` instead, if that is freed at once."""
         site = site or call_sites.here()
         phase = "optimizer" if site.part in (OPTIMIZER, GRADIENTS) else "forward"
-        if torch._C._current_graph_task_id() != -1:
+        if autograd.in_backward():
             phase = "backward"
         kind, part = None if tensor is None else (tensor.shape, tensor.dtype), part or site.part or OTHER
         allocation = Allocation(

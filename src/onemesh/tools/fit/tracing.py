@@ -1,6 +1,4 @@
-"""Make a task of each operator, copy and wait. A backward kernel is booked to the line of its forward, and
-only autograd's private node numbers connect the two.
-"""
+"""Make a task of each operator, copy and wait. A backward kernel is booked to its forward's line."""
 
 import contextlib
 from dataclasses import dataclass
@@ -8,6 +6,7 @@ from typing import Any
 
 import torch
 
+from onemesh._torch import autograd
 from onemesh._torch.patches import Patches
 from onemesh.tools.fit import call_sites, timing
 from onemesh.tools.fit.call_sites import CallSite
@@ -41,7 +40,6 @@ _KINDS = {
     "conv": timing.CONVOLUTION,
     "": timing.PRODUCT,
 }
-_next_node = torch._C._autograd._get_sequence_nr
 
 
 @dataclass(slots=True)
@@ -128,12 +126,12 @@ class Tracer:
             if needs or size:
                 self._add(Task(timing.KERNEL, None, size, needs=needs))
             return None
-        site, node, flops = call.site, torch._C._current_autograd_node(), plan.flops if plan else 0
+        site, node, flops = call.site, autograd.running_node(), plan.flops if plan else 0
         recomputes = node is not None and (call_sites.is_recomputing() if flops else torch.is_grad_enabled())
         if node is None:
-            self._forward_sites.setdefault(_next_node() - 1, site)
+            self._forward_sites.setdefault(autograd.clock() - 1, site)
         elif not recomputes:
-            site = self._forward_sites.get(node._sequence_nr(), site)
+            site = self._forward_sites.get(autograd.birth(node), site)
         task = self._add(Task(timing.KERNEL, stream, _traffic(call, plan), name, site, needs, flops))
         if flops:
             task.kind = next(kind for word, kind in _KINDS.items() if word in name)

@@ -19,7 +19,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from onemesh._torch import changeable, fsdp, local_parts
+from onemesh._torch import changeable, dispatch_modes, fsdp, local_parts
 from onemesh._torch.changeable import Convert, become
 from onemesh._torch.patches import Original, Patches
 from onemesh._util.shards import is_shard
@@ -206,7 +206,7 @@ def _sharing(weights: list[nn.Parameter]) -> list[Tensor]:
     """All tensors that share memory with these weights."""
     storages = {id(storage): storage for storage in map(Tensor.untyped_storage, weights)}
     tensors = (x for x in gc.get_objects() if type(x) is Tensor) if storages else ()
-    return [x for x in tensors if changeable.has_storage(x) and id(x.untyped_storage()) in storages]
+    return [x for x in tensors if dispatch_modes.has_storage(x) and id(x.untyped_storage()) in storages]
 
 
 @functools.cache

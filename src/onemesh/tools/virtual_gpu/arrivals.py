@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from onemesh._torch.operators import overloads
 from onemesh._util import callsite
 from onemesh.tools.virtual_gpu.blame import show
-from onemesh.tools.virtual_gpu.device_rules import overloads
 from onemesh.tools.virtual_gpu.labels import HOST, label_of, storage_of, tensors_in
 from onemesh.tools.virtual_gpu.virtual_machine import machine
 

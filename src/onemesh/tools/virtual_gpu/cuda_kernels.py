@@ -1,5 +1,5 @@
 """Where CUDA's kernels differ from the CPU's: in their dtypes, their derivatives and their determinism.
-Only a dispatch mode, which is private, sees the kernel in which a function ends.
+Only a dispatch mode sees the kernel in which a function ends.
 
 The tables of dtypes are the differences between `dtypes` and `dtypesIfCUDA` in torch's own list of operators
 (torch/testing/_internal/common_methods_invocations.py).
@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from onemesh._torch import dispatch_modes, operators
 from onemesh._torch.patches import Patches
 from onemesh.errors import UnimplementedError
 from onemesh.tensor.norm_math import across, along, input_gradient, merge, update_running, wide
@@ -100,7 +100,7 @@ def refuse(message: str, hint: str) -> NoReturn:
     machine.fault(message, hint, UnimplementedError, "kernel")
 
 
-class _NoWholeNumbers(TorchDispatchMode):
+class _NoWholeNumbers(dispatch_modes.Mode):
     """A dispatch mode, since only the kernel decides: `einsum` takes whole numbers if it sums none."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -305,15 +305,10 @@ CUDA_ONLY: dict[str, Callable[..., Any]] = {
 }
 
 
-def decompose(operator: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run a composite operator's C++ code. `operator.decompose` would prefer a Python decomposition."""
-    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-
-
 def compose(operator: Any, replacement: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run `replacement` for a composite operator, or torch's own code if that returns NotImplemented."""
     result = replacement(*args, **kwargs)
-    return decompose(operator, *args, **kwargs) if result is NotImplemented else result
+    return operators.decompose(operator, *args, **kwargs) if result is NotImplemented else result
 
 
 def replace_composites(patches: Patches, replacements: Mapping[Any, Callable[..., Any]]) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from onemesh._torch.operators import overloads, schema
 from onemesh.errors import DeviceMismatchError, Error
 from onemesh.tools.virtual_gpu import blame
 from onemesh.tools.virtual_gpu.labels import HOST, Label, label_of, name_of, tensors_in
@@ -111,7 +112,7 @@ def _checked_argument(name: str, args: Any) -> str | None:
     kernel, positions = _KERNELS.get(name, (name, {}))
     if not positions:
         operator = getattr(getattr(torch.ops.aten, name, None), "default", None)
-        arguments = operator._schema.arguments if operator else []
+        arguments = schema(operator).arguments if operator else []
         positions = {argument.name: index for index, argument in enumerate(arguments)}
     common = None
     for argument, position in positions.items():
@@ -267,17 +268,8 @@ _BY_NAME: dict[Rule, str] = {
 _RULES = {name: rule for rule, names in _BY_NAME.items() for name in names.split()}
 
 
-def overloads(name: str) -> list[Any]:
-    """The aten operators of that name, without TorchScript's, which the dispatcher does not know."""
-    packet = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
-    if not isinstance(packet, torch._ops.OpOverloadPacket):
-        return []
-    found = [getattr(packet, overload) for overload in packet.overloads()]
-    return [operator for operator in found if torch._C._dispatch_has_kernel(operator.name())]
-
-
 def rule_for(name: str) -> Rule:
-    """The rule of torch's function or method `name`: from the table, or else from the (private) schema."""
+    """The rule of torch's function or method `name`: from the table, or else from the schema."""
     if name in _RULES:
         return _RULES[name]
     if name.startswith("__"):
@@ -287,7 +279,7 @@ def rule_for(name: str) -> Rule:
     operators = overloads(name)
     if not operators:
         return same
-    inputs = [[arg for arg in operator._schema.arguments if not arg.is_out] for operator in operators]
+    inputs = [[arg for arg in schema(operator).arguments if not arg.is_out] for operator in operators]
     if any(arg.name == "device" for args in inputs for arg in args):
         return first if name.startswith("new_") or name.endswith("_like") else factory
     signatures = [" ".join(str(arg.type) for arg in args) for args in inputs]

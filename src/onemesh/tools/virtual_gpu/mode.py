@@ -15,7 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 
-from onemesh._torch import functions
+from onemesh._torch import functions, operators
 from onemesh._torch.patches import Patches
 from onemesh.tensor import dispatch, lazy_tensors, sharded
 from onemesh.tools.virtual_gpu import (
@@ -112,15 +112,14 @@ def with_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 
 @functools.lru_cache(maxsize=8192)
 def _handler_for(func: Any) -> moves.Handler | None:
-    """A function's handler, or None if it needs none. An operator has no public name without its overload."""
+    """A function's handler, or None if it needs none."""
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__", "__delete__"):
         attribute = getattr(getattr(func.__self__, "fget", func.__self__), "__name__", "")
         if name == "__get__" and attribute in _TENSOR_ATTRIBUTES:
             return functools.partial(_compute, attribute, device_rules.first, False)
         return moves.HANDLERS.get(f"{name.strip('_')} {attribute}")
-    if isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-        qualified = func._schema.name if isinstance(func, torch._ops.OpOverload) else func._qualified_op_name
+    if qualified := operators.qualified_name(func):
         namespace, name = qualified.split("::")
         if namespace in ("_c10d_functional", "_c10d_functional_autograd", "_dtensor"):
             return functools.partial(_compute, name, nccl_groups.functional_rule, False)

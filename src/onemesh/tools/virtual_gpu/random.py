@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
+from onemesh._torch.operators import overloads
 from onemesh._torch.patches import Patches
 from onemesh.tensor.random import stream
-from onemesh.tools.virtual_gpu.device_rules import misplaced, overloads
+from onemesh.tools.virtual_gpu.device_rules import misplaced
 from onemesh.tools.virtual_gpu.labels import HOST, Label, no_torch_function, on_gpu
 from onemesh.tools.virtual_gpu.virtual_machine import DEVICES, DeviceTypeError, machine
 

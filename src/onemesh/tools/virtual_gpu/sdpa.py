@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from onemesh._torch import operators
 from onemesh._torch.patches import Patches
 from onemesh.tensor.random import attention as keyed
 from onemesh.tensor.random import stream
@@ -86,7 +87,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
         return plain(query, key, value, *args, **kwargs)
     message = f"derivative for aten::_scaled_dot_product_{kernel}_attention_backward is not implemented"
     inputs = [cuda_kernels.once_differentiable(x, message, _HINT) for x in (query, key, value)]
-    return cuda_kernels.decompose(OPERATOR, *inputs, *args, **kwargs)
+    return operators.decompose(OPERATOR, *inputs, *args, **kwargs)
 
 
 def _choose_for_keyed(tensors: list[Any], rate: float, causal: bool, grouped: bool) -> SDPBackend | None:

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from onemesh._torch import autograd, composites
+from onemesh._torch import autograd, operators
 from onemesh._torch.patches import Original
 from onemesh._util.callsite import Owner, user_frame
 from onemesh._util.seeds import key
@@ -58,7 +58,7 @@ class Draws:
             for name in names:
                 patches.wrap(generator, name, functools.partial(self._on_host, generator, name))
         for name, argument in _DROPOUT.items():
-            composites.change_argument(patches, name, argument, self._no_dropout)
+            operators.change_argument(patches, name, argument, self._no_dropout)
         patches.wrap(torch, "manual_seed", self._seed)
         patches.wrap(F, "batch_norm", self._batch_norm)
         patches.wrap(nn.SyncBatchNorm, "forward", self._sync_batch_norm)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from onemesh._torch import dispatch_modes, functions
+from onemesh._torch import functions, operators
 from onemesh.tensor import redistribute
 from onemesh.tensor.owners import Placement
 from onemesh.tensor.plans import Operand, Plan, along, elementwise, match, same
@@ -54,10 +54,10 @@ _UNTAGGED = frozenset(
 @functools.cache
 def is_elementwise(op: Any) -> bool:
     """Whether each element of an operator's results depends only on the same element of each argument."""
-    name = dispatch_modes.describe(op).name
+    name = operators.describe(op).name
     if f"aten::{name}" in RULES or name == "equal":
         return False
-    return dispatch_modes.describe(op).pointwise or name in _UNTAGGED or pointwise.is_pointwise(name)
+    return operators.describe(op).pointwise or name in _UNTAGGED or pointwise.is_pointwise(name)
 
 
 @functools.cache
@@ -215,7 +215,7 @@ def log_sigmoid(func: Function, x: Tensor, /) -> Any:
 )
 def loss_backward(func: Function, /, *args: Any) -> Answer:
     """That of a mean is that of a sum, divided by the global count."""
-    at = functions.place_of(func.__name__, "reduction")
+    at = operators.place_of(func.__name__, "reduction")
     if args[at] != losses.MEAN:
         return elementwise(pointwise.operands_in(args, {}))
     count = torch.broadcast_shapes(args[1].shape, args[2].shape).numel()

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from onemesh._torch import dtensor, wrappers
-from onemesh._torch.dtensor import Op
+from onemesh._torch.operators import Op
 from onemesh.global_tensor import network
 from onemesh.global_tensor.layouts import Layout
 from onemesh.global_tensor.meshes import Mesh

@@ -1,4 +1,4 @@
-"""The aten operators of `torch.nn`'s layers and their backwards. `operators.py` says who calls them.
+"""The aten operators of `torch.nn`'s layers and their backwards. `aten.py` says who calls them.
 
 A sharded batch gives the gradients of weights as partial sums.
 """
