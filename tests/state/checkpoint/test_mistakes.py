@@ -160,3 +160,28 @@ def test_a_copy_of_sharded_weights_comes_back_in_the_layout_of_a_live_copy(tmp_p
         return weights(model)
 
     same(om.launch(main, 2), [weights(Net(1))] * 2)
+
+
+def test_a_scheduler_that_the_state_lacks_is_named_before_the_first_save_and_both_cures_work(tmp_path):
+    def rates(folder, steps, cure):
+        with om.Run(device="cpu") as run:
+            opt = torch.optim.SGD(nn.Linear(1, 1).parameters(), 1.0)
+            state, found = {"opt": opt}, []
+            schedule = cure != "late" and torch.optim.lr_scheduler.LambdaLR(opt, lambda step: step + 1)
+            run.resume(tmp_path / folder, state | ({"schedule": schedule} if cure == "member" else {}))
+            if cure == "late":
+                done = round(opt.param_groups[0]["lr"]) - 1
+                schedule = torch.optim.lr_scheduler.LambdaLR(opt, lambda step: step + 1, done - 1)
+            for _ in range(steps):
+                opt.step()
+                schedule.step()
+                found += schedule.get_last_lr()
+            run.save(tmp_path / folder, state | ({"schedule": schedule} if cure == "member" else {}))
+        return found
+
+    with pytest.warns(om.CheckpointWarning, match="'opt' has a learning-rate scheduler"):
+        rates("none", 2, None)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", om.CheckpointWarning)
+        for cure in "member", "late":
+            assert rates(cure, 2, cure) + rates(cure, 2, cure) == [2, 3, 4, 5]

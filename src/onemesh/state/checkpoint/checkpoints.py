@@ -11,7 +11,7 @@ from onemesh._util.wording import listing, some
 from onemesh.errors import CheckpointError, NotFoundError, require_integer
 from onemesh.job.comm.group import Job
 from onemesh.job.environment import who
-from onemesh.state.checkpoint import folder, weights_load, weights_save
+from onemesh.state.checkpoint import folder, members, weights_load, weights_save
 from onemesh.state.checkpoint.all_ranks import AllRanks
 from onemesh.state.checkpoint.background import BackgroundSave, Staging, side_job
 from onemesh.state.checkpoint.folder import SaveFolder
@@ -94,6 +94,11 @@ class Checkpoints:
     def resume(self, job: Job, path: PathLike, state: Mapping[str, Any]) -> Any:
         """As `load`, from the newest checkpoint that is whole and finite. None if there is none at all."""
         ranks, root = self._start(job, "run.resume", path)
+        if names := members.without_scheduler(state):
+            ranks.warn(
+                f"{some(names)} has a learning-rate scheduler that the state lacks, so a resume would start "
+                "its schedule again; put it in the state, or make it after run.resume with `last_epoch`"
+            )
         # If none is finite, the model may have infinities by design, as in a mask that is a parameter.
         for allows_masks in (False, True):
             unfit: dict[Place, str] = {}

@@ -100,6 +100,28 @@ def flatten(state: Mapping[str, Any]) -> list[Member]:
     return list(found.values())
 
 
+def without_scheduler(state: Mapping[str, Any]) -> list[str]:
+    """The optimizers that a scheduler has marked with `initial_lr`, but that no object in the state holds."""
+    found = flatten(state)
+    parts = [each.value for each in found if each.kind == "object"]
+    parts += [value for part in parts for value in _attributes(part).values()]  # in a wrapper
+    held = {
+        id(group)
+        for part in parts
+        for group in getattr(_attributes(part).get("optimizer"), "param_groups", ())
+    }
+    return [
+        each.name
+        for each in found
+        if each.kind == "optimizer"
+        and any("initial_lr" in group and id(group) not in held for group in each.value.param_groups)
+    ]
+
+
+def _attributes(thing: Any) -> Mapping[str, Any]:
+    return getattr(thing, "__dict__", {})
+
+
 def get_state(holder: Any, trainable_only: bool = False) -> Any:
     """The state of an object or a random generator."""
     if isinstance(holder, torch.Generator | np.random.RandomState):
