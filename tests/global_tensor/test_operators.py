@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from global_helpers import B, P, S, all_sbps, assert_value, lay_out, me, one_world
-from ranks import THOROUGH, thorough
+from ranks import THOROUGH, float64, thorough
 
 import onemesh as om
 from onemesh._util import pytree
@@ -178,6 +178,13 @@ OTHERS = {
     "split weights": (lambda w, x, b: F.conv2d(x, w, b), (12, 12, 2, 2), (2, 12, 3, 3), (12,)),
     "split table": (lambda w, i: F.embedding(i, w, padding_idx=5), (12, 5), labels(5, 2, classes=12)),
     "split matrix": (lambda w, x, b: F.linear(x, w, b).relu_(), (5, 7), (3, 7), (5,)),
+    "groups": (lambda x, w, b: F.conv1d(x, w, b, groups=6), (2, 12, 3), (18, 2, 2), (18,)),
+    "transposed groups": (lambda w, x: F.conv_transpose1d(x, w, groups=6), (12, 3, 2), (2, 12, 3)),
+    "group norm of channels": (lambda x, w: F.group_norm(x, 6, w), (3, 12, 4), (12,)),
+    "shared keys": (
+        lambda q, k: F.scaled_dot_product_attention(q, k, k * 2, enable_gqa=True),
+        *((2, 12, 3, 4), (2, 6, 3, 4)),
+    ),
     "instance norm": (F.instance_norm, (3, 4, 5)),
 }
 
@@ -261,6 +268,45 @@ def _partial_sums_wait():
     assert y.unique().tolist() == [14]
 
 
+def _by_channels():
+    """Groups of channels, and heads with their keys, need nothing of each other."""
+    placement = om.placement("cpu")
+    x, keys, weight, gain = (
+        om.randn(shape, placement=placement, sbp=S(dim), requires_grad=True)
+        for shape, dim in [((2, 6, 4, 4), 1), ((2, 3, 4, 4), 1), ((6, 2, 1, 1), 0), ((6,), 0)]
+    )
+    with om.global_tensor.traffic() as transfers:
+        y = F.group_norm(F.conv2d(x, weight, gain, groups=3), 3, gain, gain)
+        y = F.scaled_dot_product_attention(y, keys, keys, enable_gqa=True)
+        y.backward(torch.ones_like(y))
+    assert (y.sbp, transfers) == ((S(1),), [])
+    assert x[:, 1:].sbp == (S(2),) and x.topk(2, 1)[0].sbp == (S(2),)
+
+
+def _split_gradient_of_a_whole_result():
+    wholes, placement = _inputs([(2, 6, 4), (2, 6, 4)]), om.placement("cpu")
+    laid = [lay_out(x, placement, sbp) for x, sbp in zip(wholes, (B, S(1)), strict=True)]
+    for layer in (lambda x: F.layer_norm(x, (4,)), lambda x: F.group_norm(x, 3), lambda x: x.softmax(2)):
+        expected, found = (_forward_and_backward(lambda x, y, f=layer: f(x) * y, xs) for xs in (wholes, laid))
+        for got, want in zip(found, expected, strict=True):
+            assert_value(got, want, 1e-9)
+
+
+def _elsewhere():
+    """On ranks outside the placement, and under `inference_mode`."""
+    layer = om.to_global(torch.nn.Linear(2, 2), placement := om.placement("cpu", [1]), B)
+    layer(om.ones(3, 2, placement=placement, sbp=B)).sum().backward()
+    torch.optim.SGD(layer.parameters(), 0.1, fused=True).step()
+    counts = om.arange(3, placement=placement, sbp=B)
+    with float64():
+        assert (counts / 2).dtype == torch.float64
+    assert (counts / 2).dtype == torch.float32
+    x = lay_out(whole := torch.randn(5, 3), om.placement("cpu"), S(0))
+    with torch.inference_mode():
+        for view in (lambda x: x[:, -1], torch.t, lambda x: x[1:], lambda x: x.view(-1)):
+            assert_value(view(x) * 2, view(whole) * 2)
+
+
 def _gpu_attention():
     """No CPU has these kernels, but their plans are made on meta tensors."""
     aten, placement = torch.ops.aten, om.placement("cpu")
@@ -294,7 +340,8 @@ LINE = one_world(
     3,
     {name: functools.partial(_check, name, [0, 1, 2]) for name in NAMES}
     | {f"{name} stays split": functools.partial(_stays_split, name) for name in BY_ROWS}
-    | {"once": _says_so_once, "partial": _partial_sums_wait, "attention kernels": _gpu_attention},
+    | {"once": _says_so_once, "partial": _partial_sums_wait, "attention kernels": _gpu_attention}
+    | {"channels": _by_channels, "elsewhere": _elsewhere, "gradient": _split_gradient_of_a_whole_result},
 )
 ON_A_GRID = NAMES if THOROUGH else NAMES[::4]
 GRID = one_world(4, {name: functools.partial(_check, name, [[3, 1], [0, 2]]) for name in ON_A_GRID})
@@ -330,3 +377,15 @@ def test_a_partial_sum_passes_through_linear_operators():
 
 def test_a_gpus_attention_kernels_keep_rows_or_heads_split():
     LINE("attention kernels")
+
+
+def test_groups_of_channels_stay_split_and_a_slice_moves_the_split():
+    LINE("channels")
+
+
+def test_ranks_outside_follow_optimizers_and_dtypes_and_views_work_in_inference_mode():
+    LINE("elsewhere")
+
+
+def test_a_whole_result_takes_a_split_gradient():
+    LINE("gradient")

@@ -53,14 +53,15 @@ def samples_of(op, most, chance):
     return chance.sample(usable, min(most, len(usable)))
 
 
-def outcome(function, arguments, place):
+def outcome(function, arguments, place, weigh=lambda weights, x: weights):
     """The results, the arguments afterwards, and their gradients."""
     leaves = [place(x) for x in tensors_in(arguments)]
     copies = iter([x.clone() for x in leaves])
     args, kwargs = map_tensors(lambda _: next(copies), arguments)
     results = list(tensors_in(function(*args, **kwargs)))
     if trained := [x for x in results if x.requires_grad and x.is_floating_point()]:
-        sum(x.sin().sum() for x in trained).backward()
+        weights = [weigh(torch.arange(x.numel()).cos().view(x.shape).to(x.dtype), x) for x in trained]
+        sum((x * weight).sin().sum() for x, weight in zip(trained, weights, strict=True)).backward()
     return [*results, *tensors_in((args, kwargs)), *(x.grad for x in leaves if x.grad is not None)]
 
 
@@ -75,8 +76,12 @@ def compare(function, arguments, expected, placement, sbps):
         laid = om.tensor(x, placement=placement, sbp=sbp) if x.isinf().any() else lay_out(x, placement, sbp)
         return laid.requires_grad_(x.requires_grad)
 
-    each = iter(sbps)
-    found = outcome(function, arguments, place)
+    def weigh(weights, x):
+        """So that a gradient arrives in another layout than its result has."""
+        return om.tensor(weights, placement=placement, sbp=some_sbp(x, placement, chance))
+
+    each, chance = iter(sbps), random.Random(str(sbps))
+    found = outcome(function, arguments, place, weigh)
     wholes = [om.to_local(x.detach().to_global(sbp=[B] * len(x.sbp)) if is_global(x) else x) for x in found]
     if me() in placement:
         torch.testing.assert_close(wholes, expected, rtol=1e-6, atol=1e-6, equal_nan=True)

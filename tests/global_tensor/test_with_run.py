@@ -70,6 +70,25 @@ def test_a_batchs_tensor_keeps_its_value():
     om.launch(_from_a_batch, 3)
 
 
+def _in_microbatches():
+    with om.Run(device="cpu") as run:
+        p, rows = om.placement("cpu"), torch.arange(5.0)
+        weight = om.ones(1, placement=p, sbp=B, requires_grad=True)
+
+        def accumulate(backward):
+            for part in run.microbatches(run.split(rows), parts=2):
+                backward((om.to_global(part, p, S(0)) * weight).mean(), len(part) / 5)
+
+        assert "call `loss.backward()`" in error_of(lambda: accumulate(lambda loss, _: run.backward(loss)))
+        accumulate(lambda loss, share: (loss * share).backward())
+        run.backward((om.to_global(run.split(rows), p, S(0)) * weight).mean())
+        return weight.grad.item()
+
+
+def test_a_run_refuses_to_weigh_a_global_loss_and_the_cure_works():
+    assert om.launch(_in_microbatches, 3) == pytest.approx([4] * 3)
+
+
 @thorough
 def test_torchrun_and_a_process_group_of_the_scripts_own(tmp_path):
     jobs.write(

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from onemesh._torch import dtensor, wrappers
@@ -18,7 +17,7 @@ from onemesh.tensor import dispatch, partial_sums, redistribute, sharded
 from onemesh.tensor import methods as methods  # it gives sharded tensors their behaviour
 from onemesh.tensor.axis import Axis
 from onemesh.tensor.context import context
-from onemesh.tensor.owners import Kind, Owners, Placement
+from onemesh.tensor.owners import Kind, Placement
 
 Tensor = torch.Tensor
 
@@ -100,9 +99,7 @@ def _nested(layout: Layout, meta: bool = False) -> tuple[tuple[Any, ...], Sequen
     layouts: list[Any] = []
     for axis, entry in zip(_axes(layout.mesh, meta), layout.sbp, strict=True):
         if entry.dim is not None:
-            size = shape[entry.dim]
-            ends = np.minimum(np.arange(axis.size + 1) * -(-size // axis.size), size)
-            layouts.append(sharded.layout_of(axis, shape, Placement(entry.dim, Owners.of(np.diff(ends)))))
+            layouts.append(sharded.layout_of(axis, shape, Placement(entry.dim, axis.even(shape[entry.dim]))))
             shape = layouts[-1].local_shape
         elif entry is partial_sum:
             layouts.append(sharded.Partial(shape, axis))

@@ -36,6 +36,19 @@ _NOT_ELEMENTWISE = ("_foreach_max", "_foreach_powsum", "_foreach_mm")
 @functools.cache
 def handler(op: Op) -> Handler:
     """The function that runs `op` on global tensors, below autograd."""
+    found = _handler(op)
+    return functools.partial(_view, found) if op.is_view and not describe(op).composite else found
+
+
+def _view(handle: Handler, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Under `inference_mode`, a view of an ordinary tensor must be an ordinary one, to share its version."""
+    if not torch.is_inference_mode_enabled() or args[0].is_inference():
+        return handle(op, args, kwargs)
+    with torch.inference_mode(False):
+        return handle(op, args, kwargs)
+
+
+def _handler(op: Op) -> Handler:
     operator = describe(op)
     if found := _BY_OVERLOAD.get(op) or _BY_NAME.get(operator.name):
         return found
@@ -143,6 +156,8 @@ def _one_entry(op: Op, args: list[Any], kwargs: dict[str, Any], entry: list[Any]
     first, tensors = entry[0], [x for x in entry if isinstance(x, GlobalTensor)]
     if not tensors:
         return op(*args, **kwargs)
+    if describe(op).written and not any(x._layout.is_member for x in tensors):
+        return None  # some fused optimizers have no meta kernel
     if elementwise and first is tensors[0]:
         like = (x for x in tensors if (x.shape, x._layout.mesh) == (first.shape, first._layout.mesh))
         copies = {id(x): convert(x, summed(first.sbp)) for x in like}

@@ -31,7 +31,7 @@ def run(op: Op, args: Sequence[Any], kwargs: dict[str, Any], by_rule: bool = Tru
             return op(args[0]._layout.meta(), *args[1:], **kwargs)
         kwargs = {**kwargs, "device": None}  # a result stays on its placement; `.to` is what changes that
     name, by_type, defaults = _traits(op)
-    key: list[Any] = [id(op), by_rule, *kwargs]
+    key: list[Any] = [id(op), by_rule, torch.get_default_dtype(), *kwargs]
     tensors, held = list[Any](), list[torch.Tensor]()
     given, named = _unwrap(args, key, by_type, tensors, held), {}
     if kwargs:

@@ -3,7 +3,7 @@
 A plan depends only on what all ranks know, so all make the same one, also those outside the placement.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from onemesh._util.callsite import warn_here
 from onemesh.errors import PlacementError
 from onemesh.global_tensor import as_shards
 from onemesh.global_tensor.layouts import Layout, layout_of
-from onemesh.global_tensor.sbp import Sbp, broadcast, partial_sum, summed
+from onemesh.global_tensor.sbp import Sbp, broadcast, partial_sum, split, summed
 from onemesh.tensor import rules
 from onemesh.tensor.sharded import replacing, tensors_in
 
@@ -134,6 +134,7 @@ def _by_rule(
     inputs = [
         one.with_sbp(summed(one.sbp)) if at and at in written else one for at, one in enumerate(sources)
     ]
+    others = [_other_splits(sources[0], dim) for dim in range(mesh.ndim)]
     while not all(layout.is_whole for layout in inputs):
         try:
             result, calls = as_shards.try_on_meta(op, args, kwargs, inputs)
@@ -142,7 +143,7 @@ def _by_rule(
         sbps = [as_shards.sbp_of(x, mesh) if isinstance(x, torch.Tensor) else None for x in _as_list(result)]
         for dim in range(mesh.ndim):
             if op.is_view and (calls[dim] or not _is_viewed_in_place(inputs[0], dim, wholes, sbps)):
-                changed = [_with(inputs[0], dim, broadcast), *inputs[1:]]
+                changed = [_with(inputs[0], dim, next(others[dim], broadcast)), *inputs[1:]]
             else:
                 changed = [_summed(one, dim, inputs) if calls[dim] else one for one in inputs]
             if changed != inputs:
@@ -151,6 +152,13 @@ def _by_rule(
         else:
             return inputs, sbps
     return None
+
+
+def _other_splits(layout: Layout, dim: int) -> Iterator[Sbp]:
+    """What to try before a gather, where a view cuts into the split along a dim of the placement."""
+    ranks, taken = layout.mesh.placement.shape[dim], {entry.dim for entry in layout.sbp}
+    sizes = enumerate(layout.shape if layout.sbp[dim].dim is not None else ())
+    return (split(at) for at, size in sizes if size >= ranks and at not in taken)
 
 
 def _is_viewed_in_place(base: Layout, dim: int, views: Sequence[torch.Tensor], sbps: list[Any]) -> bool:

@@ -49,6 +49,8 @@ class Axis:
 
     def even(self, size: int) -> Owners:
         """The owners of an even split of `size` indices, as for `Shard(dim)`."""
+        if self.below_autograd:  # global tensors are cut as by `torch.chunk`
+            return Owners.of(np.diff(np.minimum(np.arange(self.size + 1) * -(-size // self.size), size)))
         return Owners.even(size, len(self._ranks))
 
     def on_base(self, owners: Owners) -> Owners:

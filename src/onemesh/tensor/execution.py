@@ -60,7 +60,7 @@ def _place(plan: Plan, number: int, local: Tensor) -> Tensor:
     if plan.sums and placement is None:
         return redistribute.total(local, plan.axis, next(one.owners for one in plan.targets if one))
     result = local if placement is None else from_local(local, plan.axis, placement)
-    before = _nth(plan.restores, number) if plan.restores and not plan.axis.below_autograd else None
+    before = _nth(plan.restores, number) if plan.restores else None
     if before is not None and result.ndim > before.dim and result.shape[before.dim] == before.owners.size:
         return redistribute.shard(result, plan.axis, before)
     return result

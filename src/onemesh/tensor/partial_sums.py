@@ -13,7 +13,7 @@ from onemesh.tensor.sharded import is_partial, is_sharded, map_tensors, replacin
 Tensor = torch.Tensor
 
 _IN_THE_FIRST = frozenset(
-    """alias clone detach div expand mean narrow neg permute reshape select select_backward slice
+    """alias clone contiguous detach div expand mean narrow neg permute reshape select select_backward slice
     slice_backward split split_with_sizes squeeze sum t to _to_copy transpose unbind unsqueeze view zero
     __getitem_""".split()  # noqa: SIM905
 )

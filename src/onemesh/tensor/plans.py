@@ -155,11 +155,12 @@ def match(
     ):
         return None
     kept = {name for name in free if all(name in names for names in results)}
+    usable = set(free) if sums else kept
 
     def owners_of(x: Operand) -> Owners | None:
         """The map of the label along which `x` is sharded, if it can lead."""
         name, size = labels[x][x.dim], x.shape[x.dim]
-        if name not in (free if sums else kept) or size not in free[name]:
+        if name not in usable or size not in free[name]:
             return None
         return x.owners.factor(1, size // free[name][0]) if size else x.owners
 
@@ -172,6 +173,12 @@ def match(
         )
     elif writes or not sharded or sharded[0].axis.base is not sharded[0].axis:
         return None
+    elif sharded[0].axis.below_autograd:  # a result may stay where it is computed
+        x = max(sharded, key=lambda x: x.numel)
+        label = next((name for name in labels[x] if name in usable and free[name][0] >= x.axis.size), None)
+        if label is None:
+            return None
+        owners = x.axis.even(free[label][0])
     else:
         x = max(sharded, key=lambda x: x.numel)
         old = labels[x][x.dim]

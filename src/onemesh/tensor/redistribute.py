@@ -65,7 +65,11 @@ def local_as(x: Any, axis: Axis, placement: Placement | None) -> Tensor:
     if is_sharded(x) and x._layout.axis is not axis and x._layout.axis.base is axis.base:
         x = whole(x)  # one of the two belongs to a microbatch
     if not is_sharded(x, axis):
-        return x if placement is None else take(x, placement.dim, axis.held(placement.owners))
+        if placement is None:
+            return x  # type: ignore[no-any-return]
+        mine = take(x, placement.dim, axis.held(placement.owners))
+        # aten's kernels take some tensors to be dense, such as the statistics that a forward has saved.
+        return mine.contiguous() if axis.below_autograd else mine
     source: Placement = x._layout.placement
     if placement is not None and source.owners.key == placement.owners.key and source.dim == placement.dim:
         return x._local  # type: ignore[no-any-return]

@@ -147,6 +147,8 @@ class Backward:
         graph = leaves.walk_graph(call.roots, everything=not step.exact or context.irregular or shards)
         if graph.axes == {step.own_axis}:  # no sharded tensor has told of the leaves behind it
             graph = leaves.walk_graph(call.roots, everything=True)
+        if any(map(_is_global, graph.leaves)):
+            return self._run_on_global_tensors(call, graph, loss, weight, explicit and scales)
         if not (explicit or graph.axes or self._reaches_models(graph)):  # it is none of the ranks' business
             return call.run()
         self._admit(call, explicit)
@@ -215,6 +217,21 @@ class Backward:
         self._completed(mean := value_of(loss), weight)
         return mean
 
+    def _run_on_global_tensors(
+        self, call: _EngineCall, graph: leaves.Graph, loss: Tensor | None, weight: Weight | None, scales: bool
+    ) -> Any:
+        """They sum their own gradients, which must therefore be neither shares nor scaled."""
+        placed = (self.parameters.owns(x) or (is_shard(x) and not _is_global(x)) for x in graph.leaves)
+        if scales or graph.axes or any(placed):
+            raise UnimplementedError(
+                "a Run cannot weigh, scale or sum the gradient of a global tensor",
+                hint="compute the loss from global tensors alone, and call `loss.backward()`; for a "
+                "microbatch, first multiply it by that one's share of the rows",
+            )
+        call.run()
+        self._completed(mean := None if loss is None else loss.detach(), weight)
+        return mean
+
     def _reaches_models(self, graph: leaves.Graph) -> bool:
         return any(self.parameters.owns(x) or is_shard(x) for x in graph.leaves) or may_reenter(graph)
 
@@ -280,6 +297,10 @@ class Backward:
                 "own part of the gradient. Make it an nn.Parameter of a module, and pass that to "
                 "`run.model`.",
             )
+
+
+def _is_global(x: Tensor) -> bool:
+    return getattr(type(x), "is_global", False)
 
 
 def skipped_part() -> InvalidArgumentError:

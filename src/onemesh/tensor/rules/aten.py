@@ -31,15 +31,15 @@ Tensor = torch.Tensor
 
 # These take the arguments of torch's function of the same name.
 _AS_IN_PYTHON = """
-    addmm addmv all amax amin any argmax argmin baddbmm binary_cross_entropy binary_cross_entropy_with_logits
-    bmm bucketize cat channel_shuffle col2im constant_pad_nd count_nonzero cummax cummin cumprod cumprod_
-    cumsum cumsum_ diag_embed diagonal dot empty_like expand flip full_like gather glu histc huber_loss
-    index_add_ index_copy index_copy_ index_fill index_fill_ index_reduce index_select isin kthvalue
-    linalg_solve_triangular linalg_vector_norm logcumsumexp logsumexp max mean median min mm mode mse_loss mv
-    nanmedian nansum ones_like permute pixel_shuffle pixel_unshuffle prod repeat roll scatter scatter_
-    scatter_add scatter_add_ scatter_reduce scatter_reduce_ searchsorted select smooth_l1_loss
-    soft_margin_loss sort split split_with_sizes stack std std_mean sum t topk transpose tril tril_ triu triu_
-    unbind unfold unsafe_split unsqueeze var var_mean view view_as_complex view_as_real zeros_like
+    addmm addmv all amax amin any baddbmm binary_cross_entropy binary_cross_entropy_with_logits bmm bucketize
+    cat channel_shuffle col2im constant_pad_nd count_nonzero cummax cummin cumprod cumprod_ cumsum cumsum_
+    diag_embed diagonal dot empty_like expand flip full_like gather glu histc huber_loss index_add_ index_copy
+    index_copy_ index_fill index_fill_ index_reduce index_select isin kthvalue linalg_solve_triangular
+    linalg_vector_norm logcumsumexp logsumexp mean mm mse_loss mv nansum ones_like permute pixel_shuffle
+    pixel_unshuffle prod repeat roll scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_
+    searchsorted select smooth_l1_loss soft_margin_loss sort split split_with_sizes stack std std_mean sum t
+    transpose tril tril_ triu triu_ unbind unfold unsafe_split unsqueeze var var_mean view view_as_complex
+    view_as_real zeros_like
 """
 RULES.update({f"aten::{name}": RULES[name] for name in _AS_IN_PYTHON.split()})
 operator("unsafe_split_with_sizes")(views.split)
@@ -157,6 +157,19 @@ def softmax(func: Function, x: Operand, dim: int, /, *rest: Any) -> Plan | None:
 @operator("_softmax_backward_data _log_softmax_backward_data glu_backward")
 def along_backward(func: Function, grad: Operand, saved: Operand, dim: int, /, *rest: Any) -> Plan | None:
     return along(grad, [dim], saved)
+
+
+@operator("argmax argmin max min median nanmedian mode")
+def picked(func: Function, x: Operand, /, *args: Any) -> Answer:
+    """Along the sharded dim, another one is sharded first."""
+    if args and isinstance(args[0], int) and x.wrap(args[0]) == x.dim:
+        return along(x, args[:1], keepdim=args[1], needs_rows=True)
+    return RULES[func.__name__](func, x, *args)
+
+
+@operator("topk")
+def topk(func: Function, x: Operand, k: int, dim: int, /, *rest: Any) -> Plan | None:
+    return along(x, [dim])
 
 
 @operator("_fft_c2c _fft_c2r _fft_r2c")

@@ -4,6 +4,7 @@ A sharded batch gives the gradients of weights as partial sums.
 """
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +12,11 @@ from typing import Any
 import torch
 
 from onemesh.tensor import redistribute
+from onemesh.tensor.owners import Owners, Placement
 from onemesh.tensor.plans import Labels, Operand, Plan, fixed, match
 from onemesh.tensor.rules.losses import MEAN, SUM
 from onemesh.tensor.rules.table import Answer, Function, operator
+from onemesh.tensor.sharded import map_tensors
 
 Tensor = torch.Tensor
 
@@ -23,16 +26,17 @@ def _leading(count: int, *tensors: Any) -> dict[Any, Labels]:
     return {x: [*range(count), *fixed(*range(count, x.ndim))] for x in tensors if isinstance(x, Operand)}
 
 
-def _gradients(
-    func: Function, operands: dict[Any, Labels], wanted: Sequence[bool], *results: Labels
-) -> Plan | None:
-    """The plan of a backward with an output mask. Some kernels also give gradients that are not `wanted`."""
+def _masked(func: Function, wanted: Sequence[bool]) -> Function:
+    """A backward that keeps to its output mask. Some kernels also give gradients that are not `wanted`."""
+    return lambda *args: tuple(x if wants else None for x, wants in zip(func(*args), wanted, strict=True))
 
-    def masked(*args: Any) -> Any:
-        return tuple(x if wants else None for x, wants in zip(func(*args), wanted, strict=True))
 
-    labels = [one for one, wants in zip(results, wanted, strict=True) if wants]
-    return match(operands, *labels, sums=True, func=masked, needs_rows=True) if labels else None
+def _gradients(func: Function, operands: dict[Any, Labels], wanted: Any, *results: Labels) -> Plan | None:
+    """The plan of a backward with an output mask."""
+    labels = list(itertools.compress(results, wanted))
+    return (
+        match(operands, *labels, sums=True, func=_masked(func, wanted), needs_rows=True) if labels else None
+    )
 
 
 def _convolved(x: Operand, weight: Operand, transposed: bool, groups: int) -> tuple[Labels, Labels, Labels]:
@@ -46,8 +50,31 @@ def _convolved(x: Operand, weight: Operand, transposed: bool, groups: int) -> tu
     )
 
 
+def _by_groups(
+    groups: int, lead: Operand, dims: dict[Any, int]
+) -> tuple[Owners, dict[Operand, Placement]] | None:
+    """If `lead` is sharded between groups of channels: their owners, and each tensor's placement.
+
+    Args:
+        dims: For each tensor, the dim that runs through the groups.
+    """
+    if groups == 1 or not lead.placement or lead.dim != dims[lead] or lead.owners.size % groups:
+        return None
+    if (owners := lead.owners.factor(1, lead.owners.size // groups)) is None or not lead.axis.held(
+        owners
+    ).everyone:
+        return None
+    return owners, {
+        x: Placement(dim, owners.merged(1, x.shape[dim] // groups)) for x, dim in dims.items() if x
+    }
+
+
 @operator("convolution")
 def convolution(func: Function, x: Operand, weight: Operand, bias: Any, /, *rest: Any) -> Answer:
+    if found := _by_groups(rest[5], x if x.placement else weight, {x: 1, weight: 0, bias: 0}):
+        owners, inputs = found
+        outs, mine = weight.shape[1] if rest[3] else weight.shape[0] // rest[5], x.axis.held(owners).count
+        return Plan(inputs, [Placement(1, owners.merged(1, outs))], lambda *args: func(*args[:-1], mine))
     ins, weights, outs = _convolved(x, weight, rest[3], rest[5])
     plan = match({x: ins, weight: weights, bias: outs[1:2]}, outs, sums=True, needs_rows=True)
     return _then_bias if plan and plan.sums and bias else plan
@@ -64,6 +91,11 @@ def convolution_backward(func: Function, grad: Operand, x: Operand, weight: Oper
     def local(grad: Tensor, x: Tensor, weight: Tensor, _: Any, /, *more: Any) -> Any:
         return func.default(grad, x, weight, [grad.shape[1]], *more)  # type: ignore[attr-defined]
 
+    if found := _by_groups(rest[6], x if x.placement else weight, {grad: 1, x: 1, weight: 0}):
+        (owners, inputs), wanted = found, rest[7]
+        results = inputs[x], inputs[weight], Placement(0, inputs[grad].owners)
+        mine = _masked(lambda *args: local(*args[:-2], x.axis.held(owners).count, wanted), wanted)
+        return Plan(inputs, list(itertools.compress(results, wanted)), mine)
     plan = _gradients(local, {grad: outs, x: ins, weight: weights}, rest[7], ins, weights, outs[1:2])
     return _bias_apart if plan and plan.sums and rest[7][2] and not plan.inputs[grad] else plan
 
@@ -117,19 +149,35 @@ def layer_norm_backward(func: Function, grad: Operand, x: Operand, shape: Any, /
 
 
 @operator("native_group_norm")
-def group_norm(func: Function, x: Operand, /, *args: Any) -> Plan | None:
-    def local(x: Tensor, weight: Any, bias: Any, _: int, /, *rest: Any) -> Any:
-        return func(x, weight, bias, len(x), *rest)
+def group_norm(func: Function, x: Operand, weight: Any, bias: Any, /, *rest: Any) -> Plan | None:
+    """It is told its rows, channels and groups, which are here those of the shard."""
+    width = x.shape[1] // rest[3]
 
-    return match(_leading(1, x), [0], func=local, needs_rows=True)
+    def local(x: Tensor, weight: Any, bias: Any, /, *_: Any) -> Any:
+        return func(x, weight, bias, *x.shape[:2], rest[2], x.shape[1] // width, rest[4])
+
+    if found := _by_groups(rest[3], x, {x: 1, weight: 0, bias: 0}):
+        return Plan(found[1], [x.sharded, Placement(1, found[0])], _on_dense(local))
+    return match(_leading(1, x), [0], func=_on_dense(local), needs_rows=True)
 
 
 @operator("native_group_norm_backward")
 def group_norm_backward(func: Function, /, *args: Any) -> Plan | None:
-    def local(*given: Any) -> Any:
-        return func(*given[:5], len(given[1]), *given[6:])
+    (grad, x, mean, inverse, weight), (places, groups, wanted) = args[:5], args[7:]
 
-    return _gradients(local, _leading(1, *args[:4]), args[-1], [0], [], [])
+    def local(*given: Any) -> Any:
+        rows, channels = given[1].shape[:2]
+        return func(*given[:5], rows, channels, places, channels * groups // x.shape[1], wanted)
+
+    if found := _by_groups(groups, x, {grad: 1, x: 1, mean: 1, inverse: 1, weight: 0}):
+        results = x.sharded, *[Placement(0, x.owners)] * 2
+        return Plan(found[1], list(itertools.compress(results, wanted)), _masked(_on_dense(local), wanted))
+    return _gradients(_on_dense(local), _leading(1, *args[:4]), wanted, [0], [], [])
+
+
+def _on_dense(func: Function) -> Function:
+    """For a kernel whose tensors must share one memory format, which one that has moved may have lost."""
+    return lambda *args: func(*map_tensors(lambda x: x.contiguous(), args))
 
 
 @operator("embedding")
@@ -188,11 +236,10 @@ _ATTENTION = "flash_attention_for_cpu flash_attention efficient_attention cudnn_
 def _by_rows_and_heads(
     args: Sequence[Any], kwargs: dict[str, Any], query: Operand, key: Operand
 ) -> Plan | None:
-    """Heads cannot be sharded where several share a key. A mask broadcasts, and seeds are whole."""
-    heads = "head" if query.shape[1] == key.shape[1] else "!head"
-    labels = ["row", heads, "!token", "!width"]
+    """Heads that share a key stay together. A mask broadcasts, and seeds are whole."""
+    labels = ["row", "head" if key.shape[1] > 1 or query.shape[1] == 1 else "!head", "!token", "!width"]
     operands: dict[Any, Labels] = {x: labels[: x.ndim] for x in args if isinstance(x, Operand) and x.ndim > 2}
-    return match(operands | {kwargs.get("attn_mask"): labels}, labels[:2], needs_rows=True)
+    return match(operands | {kwargs.get("attn_mask"): labels}, labels[:2], scaled="head", needs_rows=True)
 
 
 @operator(" ".join(f"_scaled_dot_product_{name}" for name in _ATTENTION))
@@ -206,4 +253,5 @@ def attention(func: Function, /, *args: Any, **kwargs: Any) -> Answer:
 
 @operator(" ".join(f"_scaled_dot_product_{name}_backward" for name in _ATTENTION))
 def attention_backward(func: Function, /, *args: Any, **kwargs: Any) -> Plan | None:
-    return _by_rows_and_heads(args, kwargs, *args[1:3])
+    plan = _by_rows_and_heads(args, kwargs, *args[1:3])
+    return plan and dataclasses.replace(plan, outputs=[*(plan.inputs[x] for x in args[1:4]), *plan.outputs])
