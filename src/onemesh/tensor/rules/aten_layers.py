@@ -193,7 +193,9 @@ def embedding(func: Function, weight: Operand, indices: Operand, /, *args: Any) 
         elsewhere = ((mine < 0) | (mine >= held.count)) & (indices >= 0) & (indices < held.owners.size)
         return torch.embedding(shard, mine.masked_fill_(elsewhere, 0)).masked_fill_(elsewhere[..., None], 0)
 
-    return Plan({weight: weight.sharded}, [None], local, sums=True) if held.everyone else None
+    # A residual stream that began as a partial sum would stay one, and be summed at each of its uses.
+    plan = Plan({weight: weight.sharded}, [None], local, sums=True, then=lambda x, _: redistribute.whole(x))
+    return plan if held.everyone else None
 
 
 @operator("embedding_dense_backward")
