@@ -165,8 +165,12 @@ def _wrapped(inputs: Iterable[tuple[Tensor, Layout]]) -> list[Tensor]:
 def _call(op: Op, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
     part, context.part = context.part, None  # a Run's microbatch has nothing to do with these
     try:
-        given, named = sharded.replacing(tensors, (args, kwargs))
-        return dispatch.call(op, given, named)
+        each = iter(tensors)  # `replacing`, but with no call for a number or a bare tensor
+        given = [
+            next(each) if isinstance(x, Tensor) else sharded.replacing(each, x) if type(x) is list else x
+            for x in args
+        ]
+        return dispatch.call(op, given, kwargs and sharded.replacing(each, kwargs))
     finally:
         context.part = part
 

@@ -178,12 +178,14 @@ def _operator(func: Function, input: Tensor, /, *args: Any) -> Any:
         return NotImplemented
     (x, layouts, channels, rows), (training, momentum, eps) = _sides(input), args[4:]
     weight, bias, *running = _mine(channels, *args[:4])
-    mean, variance, saved = *running, [x.new_empty(0)] * 2
-    if training:
+    if not training:
+        (mean, variance), saved = running, [x.new_empty(0)] * 2
+    else:
         dtype = torch.promote_types(x.dtype, torch.float32)
-        mean = variance = x.new_zeros(x.shape[1], dtype=dtype)
         if x.numel() and not x.is_meta:
             mean, variance = torch.batch_norm_update_stats(_as(x, dtype), None, None, 0.0)
+        else:
+            mean = variance = x.new_zeros(x.shape[1], dtype=dtype)
         for one in rows:
             everyone = one.axis.group.stack(torch.stack([mean, variance]), "batch_norm")
             means, variances = everyone.unbind(1)
@@ -209,7 +211,8 @@ def _operator_backward(func: Any, gradient: Tensor, input: Tensor, /, *args: Any
     if any(one.axis is None for one in unwrap(input)[1]):
         return NotImplemented
     (x, layouts, channels, rows), (training, eps, wanted) = _sides(input), args[5:]
-    gradient, (weight, *statistics) = redistribute.conform(gradient, layouts), _mine(channels, *args[:5])
+    (shard, around), (weight, *statistics) = unwrap(gradient), _mine(channels, *args[:5])
+    gradient = shard if around == layouts else redistribute.conform(gradient, layouts)
     dtype = torch.promote_types(x.dtype, torch.float32)
     if x.numel():
         given = x.new_ones(x.shape[1], dtype=dtype) if weight is None else weight
@@ -226,4 +229,4 @@ def _operator_backward(func: Any, gradient: Tensor, input: Tensor, /, *args: Any
         of_x = _as(input_gradient(gradient, x, mean, inverse, weight, averages, fused=True), x.dtype)
     sums = _as(sums, x.dtype if weight is None else weight.dtype)
     results = zip((of_x, *sums.unbind()), (layouts, channels, channels), wanted, strict=True)
-    return tuple(rewrap(local, around) if wants else None for local, around, wants in results)
+    return tuple(rewrap(local, placed) if wants else None for local, placed, wants in results)
