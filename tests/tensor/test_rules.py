@@ -18,6 +18,7 @@ from onemesh.tensor.sharded import tensors_in
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import shards
+from ranks import THOROUGH
 
 # Their results are not defined by their arguments' values, or they read memory through strides.
 UNDEFINED = ("empty", "as_strided", "resize", "svd_lowrank", "pca_lowrank", "new_empty")
@@ -71,7 +72,7 @@ def samples_of(op, most, chance):
         yield from chance.sample(usable, min(most, len(usable)))
 
 
-def sweep(run, most, names=(), report=lambda line: None):
+def sweep(run, most, names=(), report=lambda line: None, every=1):
     """The faults, and the names of the functions that gave a sharded result."""
     # Importing them changes torch's flags, so only the ranks do.
     from torch.testing._internal import common_utils
@@ -83,11 +84,12 @@ def sweep(run, most, names=(), report=lambda line: None):
     common_utils.set_rng_seed = utils.set_rng_seed = lambda seed: None
     common_utils.extract_test_fn = lambda: None  # it would read the stack's sources for each function
     faults, ruled = [], set()
-    for op in op_db:
+    for number, op in enumerate(op_db):
         if (
             op.name.startswith(UNDEFINED)
             or op.name.startswith("jiterator")
             or (names and op.name not in names)
+            or (number % every and op.name not in SHARDED.split())
         ):
             continue
         chance = random.Random(op.full_name)
@@ -121,17 +123,18 @@ def sweep(run, most, names=(), report=lambda line: None):
     return faults, ruled
 
 
-def main(most, names):
+def main(most, names, every=1):
     torch.set_default_dtype(torch.float64)
     with om.Run(device="cpu") as run:
-        return sweep(run, most, names)
+        return sweep(run, most, names, every=every)
 
 
 @pytest.mark.timeout(900)
 def test_every_function_gives_the_whole_computation_and_its_gradients():
-    faults, ruled = om.launch(main, 2, 1, (), timeout=120)[0]
+    every = 1 if THOROUGH else 3
+    faults, ruled = om.launch(main, 2, 1, (), every, timeout=120)[0]
     assert faults == []
-    assert len(ruled) > 300 and set(SHARDED.split()) - ruled == set()
+    assert len(ruled) > 300 / every and set(SHARDED.split()) - ruled == set()
 
 
 if __name__ == "__main__":
