@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from onemesh._torch import dtensor
+from onemesh._util.shards import is_global
 from onemesh.errors import PlacementError
 
 # These read only the shape, dtype or device of their second tensor.
@@ -31,7 +32,7 @@ def check(func: Callable[..., Any], values: Sequence[Any]) -> None:
         what = (
             "an assignment" if name == "__set__" else f"`{name.strip('_') if name.endswith('__') else name}`"
         )
-        raise error(what, local, _find(values, _is_global))
+        raise error(what, local, _find(values, is_global))
 
 
 def error(what: str, local: torch.Tensor, other: Any) -> PlacementError:
@@ -50,12 +51,8 @@ def error(what: str, local: torch.Tensor, other: Any) -> PlacementError:
     )
 
 
-def _is_global(tensor: torch.Tensor) -> bool:
-    return getattr(type(tensor), "is_global", False)
-
-
 def _is_local(tensor: torch.Tensor) -> bool:
-    return not _is_global(tensor) and (tensor.ndim > 0 or tensor.requires_grad)
+    return not is_global(tensor) and (tensor.ndim > 0 or tensor.requires_grad)
 
 
 def _find(values: Sequence[Any], test: Callable[[torch.Tensor], bool]) -> torch.Tensor | None:

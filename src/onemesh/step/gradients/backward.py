@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from onemesh._torch import autograd, compiler, functions
 from onemesh._torch.patches import Original, Patches
 from onemesh._util.seeds import now_and_then
-from onemesh._util.shards import is_shard
+from onemesh._util.shards import is_global, is_shard
 from onemesh.errors import InvalidArgumentError, UnimplementedError
 from onemesh.job.devices import Precision
 from onemesh.step.collectives import skipped
@@ -147,7 +147,7 @@ class Backward:
         graph = leaves.walk_graph(call.roots, everything=not step.exact or context.irregular or shards)
         if graph.axes == {step.own_axis}:  # no sharded tensor has told of the leaves behind it
             graph = leaves.walk_graph(call.roots, everything=True)
-        if any(map(_is_global, graph.leaves)):
+        if any(map(is_global, graph.leaves)):
             return self._run_on_global_tensors(call, graph, loss, weight, explicit and scales)
         if not (explicit or graph.axes or self._reaches_models(graph)):  # it is none of the ranks' business
             return call.run()
@@ -221,7 +221,7 @@ class Backward:
         self, call: _EngineCall, graph: leaves.Graph, loss: Tensor | None, weight: Weight | None, scales: bool
     ) -> Any:
         """They sum their own gradients, which must therefore be neither shares nor scaled."""
-        placed = (self.parameters.owns(x) or (is_shard(x) and not _is_global(x)) for x in graph.leaves)
+        placed = (self.parameters.owns(x) or (is_shard(x) and not is_global(x)) for x in graph.leaves)
         if scales or graph.axes or any(placed):
             raise UnimplementedError(
                 "a Run cannot weigh, scale or sum the gradient of a global tensor",
@@ -297,10 +297,6 @@ class Backward:
                 "own part of the gradient. Make it an nn.Parameter of a module, and pass that to "
                 "`run.model`.",
             )
-
-
-def _is_global(x: Tensor) -> bool:
-    return getattr(type(x), "is_global", False)
 
 
 def skipped_part() -> InvalidArgumentError:

@@ -116,7 +116,7 @@ def overwritten(func: Function, x: Operand, source: Operand, dim: int, /, *rest:
 
 @operator("index _unsafe_index", composite=True)
 def index(func: Function, x: Any, indices: Sequence[Tensor | None], /) -> Any:
-    return x[tuple(slice(None) if entry is None else entry for entry in indices)]
+    return x[indexing.as_index(indices)]
 
 
 @operator("index_put index_put_ _index_put_impl_ _unsafe_index_put", composite=True)

@@ -112,7 +112,7 @@ def _numbered(x: Tensor, indices: Indices) -> list[Tensor | None] | None:
     return found
 
 
-def _as_index(indices: Indices) -> tuple[Any, ...]:
+def as_index(indices: Indices) -> tuple[Any, ...]:
     return tuple(ALL if entry is None else entry for entry in indices)
 
 
@@ -278,10 +278,10 @@ def _get(func: Function, x: Tensor, index: Any, /) -> Any:
     if all(entry is None for entry in indices):
         return view
     if view is not x:
-        return view[_as_index(indices)]
+        return view[as_index(indices)]
     numbered = _numbered(x, indices)
     access = numbered and _access(x, numbered)
-    return access.result(access.shard[_as_index(access.indices)]) if access else NotImplemented
+    return access.result(access.shard[as_index(access.indices)]) if access else NotImplemented
 
 
 @composite("__setitem__")
@@ -299,7 +299,7 @@ def setitem(func: Function, x: Any, index: Any, values: Any, /) -> Any:
     if all(entry is None for entry in indices):
         view.copy_(values) if isinstance(values, Tensor) else view.fill_(values)
     elif view is not x:
-        view[_as_index(indices)] = values
+        view[as_index(indices)] = values
     elif put(Tensor.index_put_, x, indices, values) is NotImplemented:
         return NotImplemented
     return None
@@ -320,7 +320,7 @@ def put(func: Function, x: Any, /, indices: Indices, values: Any, accumulate: bo
     def write(shard: Tensor, in_place: bool) -> Tensor:
         shard, mine = shard if in_place else shard.clone(), access.values(values)
         if not accumulate:
-            shard[_as_index(access.indices)] = mine
+            shard[as_index(access.indices)] = mine
             return shard
         skips = any(entry is None for entry in access.indices)  # only aten's operator takes those
         add: Any = torch.ops.aten.index_put_.default if skips else Tensor.index_put_
